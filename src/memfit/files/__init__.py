@@ -1,0 +1,1 @@
+"""Readers and writers of users' files: streaming, bounded in memory, atomic and resumable."""
