@@ -1,0 +1,208 @@
+"""The types of text formats' columns, and how JSON numbers keep their spelling.
+
+A cell from a text format is None, a bool, an int within int64, a float (perhaps NaN or infinite,
+which Python's `json` writes), a `SpelledNumber`, a str, or a list or dict of those, nested at most
+`MAX_NESTING` deep.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Final, Literal
+
+import orjson
+
+MAX_NESTING: Final = 200  # orjson writes 255 levels, and a writer adds a few of its own
+
+# Past these a column is kept as JSON text, so that its type stays small whatever the rows hold.
+_MAX_DEPTH: Final = 12
+_MAX_NODES: Final = 256
+_MAX_KEY_CHARS: Final = 128
+
+_EXACT_IN_FLOAT: Final = 1 << 53
+_FLOAT_DIGITS: Final = 19  # numpy writes a float64 with this many
+
+
+@dataclass(frozen=True, slots=True)
+class SpelledNumber:
+    """A JSON number that an int64 or a float would respell: `1.10`, `1e400`, a 30-digit integer.
+
+    It is no subclass of float, so that no serialiser can drop the spelling silently.
+    """
+
+    spelling: str
+
+    def __str__(self) -> str:
+        return self.spelling
+
+    def __float__(self) -> float:
+        return float(self.spelling)
+
+
+def parse_float(spelling: str) -> float | SpelledNumber:
+    value = float(spelling)
+    # Serialisers disagree on how to write exponents (1e-07, 1e-7), so those are always kept.
+    return value if repr(value) == spelling and "e" not in spelling else SpelledNumber(spelling)
+
+
+def parse_int(spelling: str) -> int | SpelledNumber:
+    if len(spelling) <= 20 and spelling != "-0":
+        value = int(spelling)
+        if -(1 << 63) <= value < 1 << 63:
+            return value
+    return SpelledNumber(spelling)
+
+
+def spell_number(value: object) -> orjson.Fragment:
+    """The `default` with which `orjson.dumps` writes a `SpelledNumber`."""
+    if isinstance(value, SpelledNumber):
+        return orjson.Fragment(value.spelling)
+    raise TypeError(f"a {type(value).__name__} is not a JSON value")
+
+
+def as_text(value: Any) -> str:
+    """A cell in a column that is stored as text: a string as it is, anything else as JSON."""
+    if isinstance(value, str):
+        return value
+    return orjson.dumps(value, default=spell_number).decode()
+
+
+@dataclass(frozen=True, slots=True)
+class Kind:
+    """A type that holds every value of a column; any value may be None.
+
+    A "string" column may also hold numbers and booleans, and a "json" column anything: `conform`
+    turns both into text.
+    """
+
+    name: Literal["null", "bool", "int64", "float", "string", "list", "struct", "json"]
+    item: "Kind | None" = None  # of a list
+    fields: tuple[tuple[str, "Kind"], ...] = ()  # of a struct, in the order first seen
+    past_float: bool = False  # an int64 with values that a float would round
+    nodes: int = 1  # this type and all those inside it
+
+
+NULL: Final = Kind("null")
+BOOL: Final = Kind("bool")
+INT64: Final = Kind("int64")
+FLOAT: Final = Kind("float")
+STRING: Final = Kind("string")
+JSON: Final = Kind("json")
+_LONG_INT64: Final = Kind("int64", past_float=True)
+
+
+def kind_of(value: Any) -> Kind:
+    return including(NULL, value)
+
+
+def including(kind: Kind, value: Any, depth: int = 0) -> Kind:
+    """The narrowest kind that holds `kind`'s values and `value`: `kind` itself, if it does."""
+    if value is None or kind is JSON:
+        return kind
+    if isinstance(value, list | dict):
+        shape = "list" if isinstance(value, list) else "struct"
+        if depth >= _MAX_DEPTH or kind.name not in ("null", shape):
+            return JSON
+        if isinstance(value, list):
+            return _including_items(kind, value, depth + 1)
+        return _including_fields(kind, value, depth + 1)
+    other = _scalar_kind(value)
+    return kind if other is kind else widen(kind, other)
+
+
+def widen(a: Kind, b: Kind) -> Kind:
+    """The narrowest kind that holds the values of both."""
+    if a == b or b.name == "null":
+        return a
+    if a.name == "null":
+        return b
+    if a.item and b.item:
+        return _list_of(widen(a.item, b.item))
+    if a.fields and b.fields:
+        fields = dict(a.fields)
+        for key, field in b.fields:
+            fields[key] = widen(fields.get(key, NULL), field)
+        return _struct_of(fields)
+    names = {a.name, b.name}
+    if names & {"list", "struct", "json"}:
+        return JSON
+    if names == {"int64"}:
+        return _LONG_INT64
+    if names == {"int64", "float"} and not (a.past_float or b.past_float):
+        return FLOAT
+    return STRING if "string" in names else JSON
+
+
+def conform(value: Any, kind: Kind) -> Any:
+    """`value` as plain Python of exactly `kind`, for a typed format. "json" becomes a str."""
+    if value is None:
+        return None
+    if kind.name in ("string", "json"):
+        return as_text(value)
+    if kind.name == "float":
+        return float(value)
+    if kind.item:
+        return [conform(item, kind.item) for item in value]
+    if kind.fields:
+        return {key: conform(value.get(key), field) for key, field in kind.fields}
+    return value
+
+
+def _scalar_kind(value: Any) -> Kind:
+    if isinstance(value, str):
+        return STRING
+    if isinstance(value, bool):
+        return BOOL
+    if isinstance(value, int):
+        if abs(value) <= _EXACT_IN_FLOAT:
+            return INT64
+        return _LONG_INT64 if -(1 << 63) <= value < 1 << 63 else JSON
+    if isinstance(value, float):
+        return FLOAT
+    if isinstance(value, SpelledNumber) and _fits_float(value.spelling):
+        return FLOAT
+    return JSON
+
+
+def _fits_float(spelling: str) -> bool:
+    if spelling.lstrip("-").isdigit():
+        return spelling == "-0"
+    digits = spelling.lower().partition("e")[0].replace(".", "").strip("-0")
+    value = float(spelling)
+    return len(digits) <= _FLOAT_DIGITS and math.isfinite(value) and (value != 0 or not digits)
+
+
+def _including_items(kind: Kind, values: list[Any], depth: int) -> Kind:
+    item = kind.item or NULL
+    for value in values:
+        item = including(item, value, depth)
+    return kind if item is kind.item else _list_of(item)
+
+
+def _including_fields(kind: Kind, values: dict[str, Any], depth: int) -> Kind:
+    if len(values) >= _MAX_NODES:
+        return JSON
+    fields = dict(kind.fields)
+    changed = False
+    nodes = kind.nodes
+    for key, value in values.items():
+        before = fields.get(key)
+        after = including(before or NULL, value, depth)
+        if after is not before:
+            nodes += after.nodes - (before.nodes if before else 0)
+            if nodes > _MAX_NODES or len(key) > _MAX_KEY_CHARS:
+                return JSON
+            fields[key] = after
+            changed = True
+    return kind if fields and not changed else _struct_of(fields)
+
+
+def _list_of(item: Kind) -> Kind:
+    return Kind("list", item=item, nodes=item.nodes + 1)
+
+
+def _struct_of(fields: dict[str, Kind]) -> Kind:
+    nodes = 1 + sum(field.nodes for field in fields.values())
+    # Parquet cannot store a struct that has no fields.
+    if not fields or nodes > _MAX_NODES:
+        return JSON
+    return Kind("struct", fields=tuple(fields.items()), nodes=nodes)
