@@ -1,0 +1,137 @@
+"""Where an input's bytes come from: a file, which can be read again, or a stream, which cannot."""
+
+import io
+import os
+import select
+import shutil
+import tempfile
+from collections.abc import Generator
+from pathlib import Path
+from typing import IO, Final
+
+from memfit.errors import InputError
+
+# Small, because splitting a chunk of two-byte lines costs thirty times its size.
+CHUNK_BYTES: Final = 16 << 10
+
+_QUIET_SECONDS: Final = 0.2  # a stream that pauses this long is judged by what it has sent
+
+
+class FileOrigin:
+    def __init__(self, name: str, path: Path) -> None:
+        self.name = name
+        self.path = path
+        self.rereadable = True
+        self.bytes_read = 0  # in the latest pass
+
+    def start(self, size: int, patient: bool) -> tuple[bytes, bool]:
+        """The first `size` bytes, and whether they are all there is."""
+        try:
+            with self.path.open("rb") as file:
+                data = file.read(size)
+        except OSError as error:
+            raise unreadable(self.name, error) from None
+        return data, len(data) < size
+
+    def chunks(self) -> Generator[bytes, None, None]:
+        self.bytes_read = 0
+        try:
+            with self.path.open("rb", buffering=0) as file:
+                while chunk := file.read(CHUNK_BYTES):
+                    self.bytes_read += len(chunk)
+                    yield chunk
+        except OSError as error:
+            raise unreadable(self.name, error) from None
+
+
+class StreamOrigin:
+    """Standard input or a pipe. What was sniffed is served again, and with `spool` everything is."""
+
+    def __init__(self, name: str, stream: IO[bytes], owned: bool) -> None:
+        self.name = name
+        self.rereadable = False
+        self._stream = stream
+        self._owned = owned
+        self._kept: IO[bytes] = io.BytesIO()
+        self._ended = False
+        self._used = False
+        try:
+            self._descriptor: int | None = stream.fileno()
+        except (OSError, AttributeError):  # a host program put an object of its own in sys.stdin
+            self._descriptor = None
+
+    def start(self, size: int, patient: bool) -> tuple[bytes, bool]:
+        """Up to `size` bytes. Unless `patient`, a pause after a whole line ends the wait."""
+        self._kept.seek(0)
+        data = bytearray(self._kept.read())
+        while len(data) < size and not self._ended:
+            if not patient and b"\n" in data and not self._ready(_QUIET_SECONDS):
+                break
+            chunk = self._read()
+            self._kept.write(chunk)
+            data += chunk
+        return bytes(data), self._ended
+
+    def spool(self, folder: Path | None) -> None:
+        """From now on keep what is read in a file that has no name."""
+        if self.rereadable or self._used:
+            return
+        # /tmp is often held in memory, and /var/tmp is not.
+        where = folder or ("/var/tmp" if os.access("/var/tmp", os.W_OK) else None)
+        file = tempfile.TemporaryFile(dir=where)  # noqa: SIM115 - it lives until close()
+        self._kept.seek(0)
+        shutil.copyfileobj(self._kept, file)
+        self._kept = file
+        self.rereadable = True
+
+    def as_file(self, folder: Path | None) -> Path:
+        """All of the stream on disk, for formats that are read out of order."""
+        self.spool(folder)
+        for _ in self.chunks():
+            pass
+        self._kept.flush()
+        shelf = "/proc/self/fd" if os.path.isdir("/proc/self/fd") else "/dev/fd"
+        return Path(shelf, str(self._kept.fileno()))
+
+    def chunks(self) -> Generator[bytes, None, None]:
+        if self._used and not self.rereadable:
+            raise InputError(f"{self.name} is a stream and was already read: save it to a file first")
+        self._used = True
+        self._kept.seek(0)
+        while chunk := self._kept.read(CHUNK_BYTES):
+            yield chunk
+        while not self._ended and (chunk := self._read()):
+            if self.rereadable:
+                self._kept.write(chunk)
+            yield chunk
+
+    def close(self) -> None:
+        self._kept.close()
+        if self._owned:
+            self._stream.close()
+
+    def _ready(self, timeout_seconds: float | None) -> bool:
+        if self._descriptor is None or not hasattr(select, "poll"):
+            return True
+        poll = select.poll()
+        poll.register(self._descriptor, select.POLLIN)
+        return bool(poll.poll(None if timeout_seconds is None else timeout_seconds * 1000))
+
+    def _read(self) -> bytes:
+        try:
+            if self._descriptor is None:
+                chunk = self._stream.read(CHUNK_BYTES)
+            else:
+                self._ready(None)  # the parent may have left the pipe non-blocking
+                chunk = os.read(self._descriptor, CHUNK_BYTES)
+        except OSError as error:
+            raise unreadable(self.name, error) from None
+        self._ended = not chunk
+        return chunk
+
+
+Origin = FileOrigin | StreamOrigin
+
+
+def unreadable(name: str, error: OSError) -> InputError:
+    return InputError(f"cannot read {name}: {error.strerror or error}")

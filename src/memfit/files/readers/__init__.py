@@ -1,0 +1,63 @@
+"""Readers of text formats, and the choice among them. None of this imports pyarrow."""
+
+from typing import Final
+
+from memfit.errors import InputError
+from memfit.files.columns import has_columns, takes_words
+from memfit.files.origin import Origin, StreamOrigin
+from memfit.files.readers.conll import ConllTable
+from memfit.files.readers.conll_layout import find_layout
+from memfit.files.readers.csv_header import looks_like_table
+from memfit.files.readers.csv_rows import CsvTable, TsvTable
+from memfit.files.readers.json_rows import JsonTable, looks_like_json
+from memfit.files.readers.plain import PlainTable
+from memfit.files.readers.text_input import Sample, TextInput, TextTable
+from memfit.files.rows import ReadOptions
+
+TEXT_FORMATS: Final[dict[str, type[TextTable]]] = {
+    "txt": PlainTable,
+    "csv": CsvTable,
+    "tsv": TsvTable,
+    "jsonl": JsonTable,
+    "json": JsonTable,
+    "conll": ConllTable,
+}
+
+
+def open_text(origin: Origin, format: str | None, options: ReadOptions) -> TextTable:
+    """`format` is what --input-format or the input's name says, if either does."""
+    try:
+        return _open(TextInput(origin, options.encoding), format, options, patient=False)
+    except InputError:
+        # The header may lie past the first sample, or a slow stream may not have sent it yet.
+        return _open(TextInput(origin, options.encoding), format, options, patient=True)
+
+
+def _open(text: TextInput, format: str | None, options: ReadOptions, patient: bool) -> TextTable:
+    sample = text.sample(patient)
+    if options.input_format is None:
+        found = _by_content(text, sample, format, options)
+        if found != format and sample.data:
+            text.note(f"{text.name} was read as {found}; --input-format names another format")
+        format = found
+    return TEXT_FORMATS[format or "txt"](text, sample, options)
+
+
+def _by_content(text: TextInput, sample: Sample, named: str | None, options: ReadOptions) -> str:
+    if named is None and looks_like_json(sample):
+        return "json"
+    may_be_conll = named is None or (named in ("txt", "csv", "tsv") and takes_words(options.wanted))
+    if may_be_conll and find_layout(sample).unmistakable:
+        return "conll"
+    if named is not None:
+        return named
+    if delimiter := looks_like_table(sample, options.wanted):
+        return "tsv" if delimiter == "\t" else "csv"
+    if not sample.data.strip():
+        return "jsonl" if sample.complete else "txt"
+    if isinstance(text.origin, StreamOrigin) and has_columns(options.wanted, ["text"]):
+        return "txt"
+    raise InputError(
+        f"cannot tell the format of {text.name}: name it with --input-format "
+        f"({', '.join(TEXT_FORMATS)}, parquet or arrow)"
+    )

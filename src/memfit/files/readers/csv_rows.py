@@ -1,0 +1,237 @@
+"""CSV and TSV. Every cell stays a string."""
+
+import csv
+import re
+from collections.abc import Generator, Iterator
+from itertools import chain
+from sys import getsizeof
+from typing import Final
+
+from memfit.errors import InputError
+from memfit.files.cost import BLOCK_BYTES, ROW_BYTES, VALUE_BYTES, Limits, excerpt
+from memfit.files.encoding import NOT_UTF8
+from memfit.files.kinds import STRING
+from memfit.files.origin import CHUNK_BYTES
+from memfit.files.readers.csv_header import Header, find_header
+from memfit.files.readers.csv_quotes import Quotes
+from memfit.files.readers.lines import pieces
+from memfit.files.readers.text_input import Sample, TextInput, TextTable
+from memfit.files.rows import LARGE_ROW_AHEAD, BadRow, ReadOptions, Row
+from memfit.files.table import Item
+
+_ENDS: Final = b"\r\n"
+_LINE_END: Final = re.compile(rb"\r\n?|\n")
+_NO_DELIMITER: Final = b"\n"  # a line never holds one
+_HOW_TO_QUOTE: Final = 'put the whole cell in quotes, and double each quote inside it ("")'
+_UNCLOSED: Final = f"a quote opens here and is never closed: {_HOW_TO_QUOTE}"
+
+
+class CsvTable(TextTable):
+    usual_delimiter = ","
+
+    def __init__(self, text: TextInput, sample: Sample, options: ReadOptions) -> None:
+        super().__init__(text, sample, options)
+        self.header: Header | None = None
+        self.columns = {}
+        if sample.complete and not sample.data.strip():
+            return
+        self.header = find_header(sample, self.usual_delimiter, options.wanted, self.name)
+        self.columns = dict.fromkeys(self.header.names, STRING)
+        for note in self.header.notes:
+            text.note(note)
+
+    @property
+    def buffer_bytes(self) -> int:
+        return self.text.buffer_bytes + 4 * VALUE_BYTES * len(self.columns or ())
+
+    def rows(self, large_row_bytes: int, start: int = 0) -> Iterator[Item]:
+        if self.header is None:
+            return iter(())
+        return _Pass(self, self.header, Limits(self.options.max_row_bytes, large_row_bytes)).rows()
+
+
+class TsvTable(CsvTable):
+    usual_delimiter = "\t"
+
+
+class _Pass:
+    """One reading of a table."""
+
+    def __init__(self, table: CsvTable, header: Header, limits: Limits) -> None:
+        self._table = table
+        self._header = header
+        self._limits = limits
+        self._width = len(header.names)
+        self._quoting = header.quoting
+        self._delimiter = header.delimiter.encode() if header.delimiter else _NO_DELIMITER
+        self._quotes = Quotes(self._delimiter, header.padded, self._width)
+        self._filled = re.compile(rb"[^\s%b]" % re.escape(self._delimiter))
+        self._ordinary_bytes = limits.ordinary_bytes(2 * self._width)
+        index = {name: at for at, name in enumerate(header.names)}
+        self._fields = [(role, index[name]) for role, name in table.selection.fields.items()]
+        self._cells = [(name, index[name]) for name in table.selection.cells]
+        self._used = sorted({at for _, at in self._fields + self._cells})
+        self._fixed_bytes = ROW_BYTES + getsizeof(dict(self._cells)) + BLOCK_BYTES * (len(self._used) + 2)
+        self._line = 0  # lines finished
+        self._file = pieces(table.text.chunks(), _ENDS)
+        self._again: Iterator[bytes] = iter(())  # lines that an unclosed quote took, to be read again
+
+    def rows(self) -> Iterator[Item]:
+        while self._line < self._header.lines:
+            self._line += next(self._file, b"\n")[-1] in _ENDS
+        delimiter = self._header.delimiter or "\n"
+        dialect = csv.reader((), delimiter=self._header.delimiter or ",", strict=True).dialect
+        short_bytes = -1 if self._header.padded else min(self._ordinary_bytes, self._limits.max_row_bytes)
+        while piece := next(self._again, b"") or next(self._file, b""):
+            if piece[-1] in _ENDS and len(piece) <= short_bytes and self._filled.search(piece):
+                try:
+                    text = piece.decode()
+                    if '"' in text and self._quoting != "none":
+                        cells = next(csv.reader((text,), dialect))
+                    else:
+                        cells = text.rstrip("\r\n").split(delimiter, self._width)
+                except (UnicodeDecodeError, csv.Error):
+                    cells = []
+                if len(cells) == self._width:
+                    self._line += 1
+                    yield self._row(self._line, cells)
+                    continue
+            yield from self._careful_row(piece)
+
+    def _row(self, line: int, cells: list[str]) -> Row:
+        held_bytes = self._fixed_bytes
+        for at in self._used:
+            held_bytes += cells[at].__sizeof__()
+        fields = {role: cells[at] or None for role, at in self._fields}
+        return Row(
+            self._table.name, line, "line", fields, {name: cells[at] for name, at in self._cells}, held_bytes
+        )
+
+    def _careful_row(self, piece: bytes) -> Iterator[Item]:
+        """Any row at all: long, of several lines, blank or broken."""
+        first_line = self._line + 1
+        raw = bytearray()
+        if not (yield from self._gather(piece, raw)):
+            return
+        quotes = self._quotes
+        lines = self._line - first_line + 1
+        literal = self._quoting == "none"
+        reason = None
+        if quotes.open or quotes.broken or (lines > 1 and self._reads_as_separate_rows(raw)):
+            if lines > 1:
+                self._give_back(raw, first_line)
+            literal = self._quoting == "unknown" or (
+                self._header.delimiter is None and lines == 1 and not quotes.open
+            )
+            if not literal:
+                reason = (
+                    _UNCLOSED
+                    if lines > 1 or quotes.open
+                    else f"text follows a closing quote: {_HOW_TO_QUOTE}"
+                )
+            elif self._quoting == "unknown":
+                self._quoting = "none"
+                self._table.text.note(f"{self._table.name}: from line {first_line}, quotes were read as text")
+        while raw and raw[-1] in _ENDS:
+            raw.pop()
+        if self._filled.search(raw):
+            item = self._bad(first_line, reason, raw) if reason else self._cut(first_line, raw, literal)
+            raw.clear()
+            yield item
+
+    def _gather(self, piece: bytes, raw: bytearray) -> Generator[Item, None, bool]:
+        """Puts the row in `raw`; False if it was over the limit, and has been reported and passed."""
+        quotes = self._quotes
+        quotes.reset()
+        first_line = self._line + 1
+        announced = refused = False
+        while piece:
+            if self._quoting != "none":
+                quotes.feed(piece)
+            ended = piece[-1] in _ENDS
+            self._line += ended
+            finished = ended and (not quotes.open or quotes.quoted_cells > self._width)
+            size = len(raw) + len(piece.rstrip(_ENDS) if finished else piece)
+            if size > self._limits.max_row_bytes and not refused:
+                if (
+                    self._quoting == "unknown"
+                    and self._line - ended >= first_line
+                    and self._is_whole_row(raw)
+                ):
+                    raw += piece  # a stray quote, with no other for megabytes
+                    quotes.broken = True
+                    self._line += not ended
+                    return True
+                refused = True
+                hint = ", unless a quote here is never closed" if self._line > first_line else ""
+                bad = self._bad(first_line, self._limits.too_long + hint, raw or bytearray(piece))
+                raw.clear()
+                yield bad
+            if not refused:
+                if size > self._ordinary_bytes and not announced:
+                    announced = True
+                    yield LARGE_ROW_AHEAD
+                raw += piece
+            if finished:
+                break
+            piece = next(self._again, b"") or next(self._file, b"")
+        if refused and self._line > first_line and (quotes.open or quotes.broken):
+            raise InputError(f"{self._table.name}, line {first_line}: {_UNCLOSED}")
+        return not refused
+
+    def _is_whole_row(self, raw: bytearray) -> bool:
+        """Whether the first line has every cell, if its quotes are text."""
+        end = _LINE_END.search(raw)
+        return end is not None and raw.count(self._delimiter, 0, end.start()) >= self._width - 1
+
+    def _reads_as_separate_rows(self, raw: bytearray) -> bool:
+        """Two stray quotes in a TSV look like one cell that holds all the rows between them."""
+        if self._quoting != "unknown" or self._header.delimiter is None:
+            return False
+        start = 0
+        for end in _LINE_END.finditer(raw):
+            if end.start() > start and raw.count(b"\t", start, end.start()) != self._width - 1:
+                return False
+            start = end.end()
+        return True
+
+    def _give_back(self, raw: bytearray, first_line: int) -> None:
+        """Leaves the first line in `raw`; the others will be read as rows of their own."""
+        cut = _LINE_END.search(raw).end()  # type: ignore[union-attr]
+        rest = raw[cut:]
+        del raw[cut:]
+        self._line = first_line
+        self._again = chain(_replayed(rest), self._again)
+
+    def _cut(self, line: int, raw: bytearray, literal: bool) -> Row | BadRow:
+        try:
+            cells, overflows = self._quotes.cells(raw, literal)
+        except UnicodeDecodeError:
+            return self._bad(line, NOT_UTF8, raw)
+        if overflows:
+            reason = (
+                f"it has more cells than the header's {self._width}: put a cell that holds "
+                f"{self._header.delimiter!r} in quotes"
+            )
+        elif len(cells) < self._width:
+            reason = (
+                f"it has {len(cells)} of the header's {self._width} cells: add the others, even if empty, "
+                "or put a cell that holds a line break in quotes"
+            )
+        else:
+            return self._row(line, cells)
+        return self._bad(line, reason, raw)
+
+    def _bad(self, line: int, reason: str, raw: bytearray) -> BadRow:
+        return BadRow(self._table.name, line, "line", reason, excerpt(raw))
+
+
+def _replayed(data: bytearray) -> Iterator[bytes]:
+    """`data` as the pieces that it was made of, freed as they go."""
+    while data:
+        end = _LINE_END.search(data, 0, CHUNK_BYTES)
+        size = end.end() if end else CHUNK_BYTES
+        size += data[size - 1 : size + 1] == b"\r\n"
+        piece = bytes(data[:size])
+        del data[:size]
+        yield piece

@@ -1,0 +1,49 @@
+"""Finds the wanted columns among JSON rows, any of which may leave its null keys out."""
+
+from collections.abc import Collection, Mapping
+from itertools import islice
+from typing import Any, Final
+
+from memfit.errors import InputError
+from memfit.files.columns import Alternatives, find_column, find_fields, missing_column
+
+_REMEMBERED_KEYS: Final = 32
+_REMEMBERED_CHARS: Final = 256
+
+
+class WantedKeys:
+    """A role keeps the first key that is found for it, so one file is read one way throughout."""
+
+    def __init__(self, alternatives: Alternatives, first_keys: Collection[str], name: str) -> None:
+        self._alternatives = alternatives
+        self._name = name
+        self._seen: dict[str, None] = {}  # for the message
+        found = find_fields(alternatives, first_keys, name)
+        self.settled = found is not None
+        self._keys: Mapping[str, str | None] = found or {}
+        if found is None:
+            self._keys = {w.role: None for w in alternatives[0]}
+            self._learn(first_keys)
+
+    def fields(self, row: Mapping[Any, Any]) -> dict[str, Any]:
+        if not self.settled:
+            self._learn(row)
+        return {role: row.get(key) for role, key in self._keys.items()}
+
+    def missing(self, hint: str = "") -> InputError:
+        return missing_column(self._alternatives, self._seen, self._name, hint)
+
+    def _learn(self, names: Collection[str]) -> None:
+        for name in islice(names, _REMEMBERED_KEYS):
+            if len(self._seen) < _REMEMBERED_KEYS:
+                self._seen[name[:_REMEMBERED_CHARS]] = None
+        for alternative in self._alternatives:
+            keys = {
+                w.role: self._keys.get(w.role) or find_column(w.column, names, self._name, w.flag)
+                for w in alternative
+            }
+            if any(keys.values()):
+                self._alternatives, self._keys = [alternative], keys
+                self._seen.update((key, None) for key in keys.values() if key)
+                self.settled = all(keys.values())
+                return

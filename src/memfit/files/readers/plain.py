@@ -1,0 +1,47 @@
+"""Plain text: a row for each line that is not blank, in the column `text`."""
+
+from collections.abc import Iterator
+from sys import getsizeof
+
+from memfit.files.cost import ROW_BYTES, Limits, excerpt
+from memfit.files.encoding import NOT_UTF8
+from memfit.files.kinds import STRING
+from memfit.files.readers.lines import TooLong, release, whole_lines
+from memfit.files.readers.text_input import Sample, TextInput, TextTable
+from memfit.files.rows import BadRow, LargeRowAhead, ReadOptions, Row
+from memfit.files.table import Item
+
+
+class PlainTable(TextTable):
+    def __init__(self, text: TextInput, sample: Sample, options: ReadOptions) -> None:
+        super().__init__(text, sample, options)
+        self.columns = {"text": STRING}
+
+    def rows(self, large_row_bytes: int, start: int = 0) -> Iterator[Item]:
+        limits = Limits(self.options.max_row_bytes, large_row_bytes)
+        roles, kept = tuple(self.selection.fields), self.selection.cells
+        fixed_bytes = ROW_BYTES + getsizeof({"text": ""}) + 32
+        lines = whole_lines(
+            self.text.chunks(), self.line_ends, limits.ordinary_bytes(1), limits.max_row_bytes
+        )
+        number = 0
+        for line in lines:
+            if isinstance(line, LargeRowAhead):
+                yield line
+                continue
+            number += 1
+            if isinstance(line, TooLong):
+                yield BadRow(self.name, number, "line", limits.too_long, line.start)
+                continue
+            try:
+                text: str | None = line.decode()
+            except UnicodeDecodeError:  # yield outside this block, whose exception holds a copy of the line
+                text = None
+            if text is None:
+                yield BadRow(self.name, number, "line", NOT_UTF8, excerpt(line))
+            elif text and not text.isspace():
+                release(line)
+                fields, cells = dict.fromkeys(roles, text), dict.fromkeys(kept, text)
+                yield Row(self.name, number, "line", fields, cells, fixed_bytes + getsizeof(text))
+                del fields, cells
+            del text

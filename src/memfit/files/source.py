@@ -1,0 +1,270 @@
+"""All the inputs of a job as one stream of rows: --limit, --shard, bad rows and the survey."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Final
+
+from memfit.errors import InputError
+from memfit.files.columns import find_fields, find_kept, listed, missing_column
+from memfit.files.cost import Limits, Unusable
+from memfit.files.fields import repair, repair_bytes, row_excerpt
+from memfit.files.identity import Watch, describe
+from memfit.files.inputs import open_tables
+from memfit.files.origin import FileOrigin, StreamOrigin
+from memfit.files.readers.json_rows import JsonTable
+from memfit.files.readers.text_input import TextTable
+from memfit.files.rows import LARGE_ROW_AHEAD, BadRow, LargeRowAhead, ReadOptions, Row, Source, Survey
+from memfit.files.survey import ColumnTypes
+from memfit.files.table import Item, Selection, Table
+
+_MAX_NOTES: Final = 10
+_ESTIMATE_BYTES: Final = 512 << 10
+_ESTIMATE_ROWS: Final = 100_000
+
+
+def open_source(inputs: Sequence[object], options: ReadOptions, spool_folder: Path | None = None) -> Source:
+    """Finds every input's format and columns from its first bytes, and reads no further."""
+    if not inputs:
+        raise InputError("there is no input: name a file, or - for standard input")
+    if sum(isinstance(source, str) and source == "-" for source in inputs) > 1:
+        raise InputError("standard input can be read only once: give - once")
+    with ExitStack() as streams:
+        parts = [
+            _select(table, options)
+            for source in inputs
+            for table in open_tables(source, options, spool_folder, streams)
+        ]
+        source = _Inputs(parts, options, spool_folder, streams)
+        if all(part.table.columns is not None for part in parts):
+            source.check_kept_columns()
+        source.streams = streams.pop_all()
+    return source
+
+
+@dataclass(frozen=True)
+class _Part:
+    table: Table
+    watch: Watch
+    kept: dict[str, str]  # names in --keep-columns, to this input's spelling
+    is_stream: bool
+
+
+def _select(table: Table, options: ReadOptions) -> _Part:
+    kept = table.kept_names if isinstance(table, JsonTable) else {}
+    names = table.columns
+    if names is not None:
+        empty = not names and isinstance(table, TextTable)
+        fields = {} if empty else find_fields(options.wanted, names, table.name)
+        if fields is None:
+            raise missing_column(options.wanted, names, table.name)
+        kept = find_kept(options.keep_columns or (), names, table.name)
+        table.select(
+            Selection(fields, tuple(dict.fromkeys(names if options.keep_columns is None else kept.values())))
+        )
+    is_stream = not table.rereadable or any(path.parent.name == "fd" for path in table.paths)
+    return _Part(table, Watch(table.name, table.paths), kept, is_stream)
+
+
+class _Inputs:
+    def __init__(
+        self, parts: list[_Part], options: ReadOptions, spool_folder: Path | None, streams: ExitStack
+    ) -> None:
+        self.streams = streams
+        self._parts = parts
+        self._options = options
+        self._spool_folder = spool_folder
+        self._limit = sys.maxsize if options.limit is None else options.limit
+        self._word_roles = {w.role for alternative in options.wanted for w in alternative if w.words}
+        self._unseen = set(options.keep_columns or ()).difference(*(part.kept for part in parts))
+        self._surveyed_rows: int | None = None
+
+    @property
+    def buffer_bytes(self) -> int:
+        return max(part.table.buffer_bytes for part in self._parts)
+
+    @property
+    def notes(self) -> list[str]:
+        notes = [note for part in self._parts for note in part.table.notes]
+        more = len(notes) - _MAX_NOTES
+        return notes if more <= 1 else [*notes[:_MAX_NOTES], f"and {more:,} more notes like these"]
+
+    def identity(self) -> Any | None:
+        if any(part.is_stream or not part.table.paths for part in self._parts):
+            return None
+        whole = self._options.limit is None
+        return [describe(path, whole) for part in self._parts for path in part.table.paths]
+
+    def survey(self, need_columns: bool) -> Survey:
+        if need_columns:
+            self._spool_json_streams()
+        types = ColumnTypes()
+        index, shards = self._options.shard
+        limits = Limits(self._options.max_row_bytes, self._options.max_row_bytes)
+        number = 0
+        for part in self._parts:
+            table = part.table
+            if need_columns and table.columns is not None:
+                names = table.columns if self._options.keep_columns is None else part.kept.values()
+                types.declare({name: table.columns[name] for name in names})
+            if not table.rereadable:
+                continue
+            infer = need_columns and table.columns is None
+            for item in self._items(part, limits, number):
+                if not isinstance(item, LargeRowAhead):
+                    if isinstance(item, Row) and (extra := repair_bytes(item, self._word_roles)):
+                        item = self._repaired(item, extra, limits)
+                    if isinstance(item, Row):
+                        if infer:
+                            types.infer(item)
+                    elif number % shards == index:
+                        self._refuse_unless_skipped(item)
+                    number += 1
+                del item
+        columns = types.result()
+        if all(part.table.rereadable for part in self._parts):
+            self._surveyed_rows = len(range(index, number, shards))
+            if number:
+                self.check_kept_columns()
+        if self._options.keep_columns is not None:
+            asked = (part.kept.get(name, name) for name in self._options.keep_columns for part in self._parts)
+            columns = {name: columns[name] for name in asked if name in columns}
+        return Survey(self._surveyed_rows, columns)
+
+    def read(self, large_row_bytes: int, skip: int = 0) -> Iterator[Item]:
+        index, shards = self._options.shard
+        limits = Limits(self._options.max_row_bytes, large_row_bytes)
+        first = index + skip * shards
+        number = 0
+        announced = False
+        for part in self._parts:
+            start = min(max(first - number, 0), part.table.row_count or 0)
+            number += start
+            yield from self._look_for_columns(part, limits, number)
+            for item in self._items(part, limits, number, start):
+                if isinstance(item, LargeRowAhead):
+                    if not announced:
+                        announced = True
+                        yield item
+                    continue
+                if number >= first and number % shards == index:
+                    if isinstance(item, Row) and (extra := repair_bytes(item, self._word_roles)):
+                        if item.held_bytes + extra > limits.ordinary_held_bytes and not announced:
+                            yield LARGE_ROW_AHEAD
+                        item = self._repaired(item, extra, limits)
+                    if isinstance(item, BadRow):
+                        self._refuse_unless_skipped(item)
+                    yield item
+                number += 1
+                announced = False
+                del item
+        if number:
+            self.check_kept_columns()
+
+    def estimate_rows(self) -> int | None:
+        if self._surveyed_rows is not None:
+            return self._surveyed_rows
+        if any(part.is_stream for part in self._parts):
+            return None
+        rows = 0.0
+        rates: dict[tuple[str, ...], float] = {}  # rows a byte, for each ending such as .csv.gz
+        for part in self._parts:
+            table = part.table
+            if table.row_count is not None:
+                rows += table.row_count
+            elif isinstance(table, TextTable) and isinstance(origin := table.text.origin, FileOrigin):
+                ending = tuple(origin.path.suffixes[-2:])
+                if not rates.get(ending):
+                    rates[ending] = _rows_per_byte(table, origin)
+                rows += rates[ending] * origin.path.stat().st_size
+            else:
+                return None
+        index, shards = self._options.shard
+        return len(range(index, min(round(rows), self._limit), shards))
+
+    def close(self) -> None:
+        self.streams.close()
+
+    def check_kept_columns(self) -> None:
+        if self._unseen:
+            known = {name: None for part in self._parts for name in _known_columns(part.table)}
+            present = f"; the columns are {listed(known)}" if known else ""
+            raise InputError(
+                f"--keep-columns names {listed(sorted(self._unseen))}, which no input has{present}"
+            )
+
+    def _items(self, part: _Part, limits: Limits, number: int, start: int = 0) -> Iterator[Item]:
+        """One input's items, until `number`, which counts the rows of all inputs, reaches the limit."""
+        if number >= self._limit:
+            return
+        first_input = number == 0
+        part.watch.check()
+        try:
+            for item in part.table.rows(limits.large_row_bytes, start):
+                if not isinstance(item, LargeRowAhead):
+                    number += 1
+                    if isinstance(item, BadRow):
+                        part.watch.check()  # a file that is being rewritten looks malformed
+                    elif self._unseen and part.table.columns is None:
+                        self._unseen.difference_update(item.cells)
+                yield item
+                del item
+                if number >= self._limit:
+                    break
+        except InputError:
+            part.watch.check()
+            raise
+        part.watch.check()
+        if isinstance(part.table, JsonTable) and (first_input or number < self._limit):
+            part.table.check_columns()
+
+    def _look_for_columns(self, part: _Part, limits: Limits, number: int) -> Iterator[LargeRowAhead]:
+        """Without a survey, a misnamed JSON key would give a whole file of nulls before the error."""
+        table = part.table
+        if isinstance(table, JsonTable) and table.rereadable and not table.settled:
+            for item in self._items(part, limits, number):
+                if isinstance(item, LargeRowAhead):
+                    yield item
+                elif table.settled or (isinstance(item, BadRow) and not self._options.skip_bad_rows):
+                    return
+                del item
+
+    def _spool_json_streams(self) -> None:
+        """JSON has no header: its columns are known only once every row has been seen."""
+        for part in self._parts:
+            if isinstance(part.table, JsonTable) and isinstance(part.table.text.origin, StreamOrigin):
+                part.table.text.origin.spool(self._spool_folder)
+
+    def _repaired(self, row: Row, extra_bytes: int, limits: Limits) -> Row | BadRow:
+        try:
+            if row.held_bytes + extra_bytes > limits.max_held_bytes:
+                raise Unusable(
+                    limits.too_costly(row.held_bytes + extra_bytes, "a cleaned copy of its text needs")
+                )
+            repair(row, self._word_roles)
+        except Unusable as error:
+            return BadRow(row.file, row.line, row.unit, str(error), row_excerpt(row))
+        return row
+
+    def _refuse_unless_skipped(self, bad: BadRow) -> None:
+        if not self._options.skip_bad_rows:
+            raise InputError(f"{bad.place}: {bad.reason}. --skip-bad-rows sets such rows aside and goes on")
+
+
+def _known_columns(table: Table) -> Sequence[str]:
+    return table.first_keys if isinstance(table, JsonTable) else list(table.columns or ())
+
+
+def _rows_per_byte(table: TextTable, origin: FileOrigin) -> float:
+    rows = 0
+    try:
+        for item in table.rows(_ESTIMATE_BYTES // 4):
+            rows += 1
+            # A large row is counted and not read: there may be no room for it yet.
+            if item is LARGE_ROW_AHEAD or origin.bytes_read > _ESTIMATE_BYTES or rows >= _ESTIMATE_ROWS:
+                break
+    except InputError:  # reading will report it
+        pass
+    return rows / max(origin.bytes_read, 1)
