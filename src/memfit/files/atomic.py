@@ -1,0 +1,52 @@
+"""Replacing a file so that a reader, or a crash, finds the old one or the new one and no mixture."""
+
+import contextlib
+import os
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """Make `data` the content of `path`, and any missing folders above it. Raises OSError."""
+    if path.exists() and not path.is_file():
+        # /dev/stderr, /dev/null or a pipe: renaming over it would destroy it.
+        path.write_bytes(data)
+        return
+    path = Path(os.path.realpath(path))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as file:
+        file.write(data)
+
+
+@contextlib.contextmanager
+def replacing(path: Path, scratch: Path | None = None) -> Iterator[BinaryIO]:
+    """A file that becomes `path` if the block ends well. Until then it is `scratch`, on the same disk."""
+    scratch = scratch or path.with_name(f".{os.urandom(6).hex()}.memfit-tmp")
+    try:
+        with open(scratch, "wb") as file:
+            yield file
+        sync(scratch)
+        move_into_place(scratch, path)
+    except BaseException:
+        scratch.unlink(missing_ok=True)
+        raise
+
+
+def move_into_place(new: Path, path: Path) -> None:
+    """Rename durably. A file that was private stays private."""
+    with contextlib.suppress(OSError):
+        new.chmod(stat.S_IMODE(path.stat().st_mode))
+    os.replace(new, path)
+    # Windows and some network file systems cannot sync a folder.
+    with contextlib.suppress(OSError):
+        sync(path.parent)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

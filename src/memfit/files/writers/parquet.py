@@ -1,0 +1,170 @@
+"""Parquet, as one file or a folder of parts.
+
+A Parquet file cannot be appended to, or read before its footer is written. So the spool is a run of
+small Arrow IPC streams, and `stage` gathers them into row groups.
+"""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Final
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from memfit.errors import InputError
+from memfit.files.arrow.types import POOL, arrow_type, count_nodes
+from memfit.files.atomic import sync
+from memfit.files.rows import ResultColumn, Row
+from memfit.files.writers.builders import Builder, builder_for
+from memfit.files.writers.contract import Emit, Format, Style
+from memfit.files.writers.place import PART_NAME
+from memfit.files.writers.spelling import settle
+
+_CHUNK_BYTES: Final = 256 << 10
+_GROUP_BYTES: Final = 8 << 20
+_ARRAY_BYTES: Final = 600  # the objects behind one array of one chunk, however short
+_GROUPS_IN_PART: Final = 32
+_FIELD_TYPES: Final = {str: pa.string(), int: pa.int64(), float: pa.float64()}
+
+
+class ParquetFile(Format):
+    needs_columns = True
+    is_parquet = True
+
+    def __init__(self, style: Style) -> None:
+        super().__init__(style)
+        # Mostly pages of libarrow, touched for the first time. To measure again, run
+        # pytest -s tests/files/test_write_memory.py.
+        self.buffer_bytes = 6 << 20
+        self.finish_bytes = 36 << 20
+        self._names: tuple[str, ...] = ()
+        self._builders: list[Builder] = []
+        self._schema = pa.schema([])
+        self._pending_bytes = 0
+
+    def disk_bytes(self, rows: int, cell_bytes: int, result_bytes: int) -> int:
+        if self.result.shape == "vector":
+            result_bytes = 4 * self.result.dimensions
+        return 2 * rows * (cell_bytes + result_bytes)  # the spool, and the output made from it
+
+    def begin(self, columns: Mapping[str, Any]) -> None:
+        super().begin(columns)
+        self._names = tuple(columns)
+        fields = [_storable(name, arrow_type(kind)) for name, kind in columns.items()]
+        self._schema = pa.schema([*fields, _storable(self.result.name, _result_type(self.result))])
+        self._builders = [builder_for(field.type) for field in self._schema]
+
+    def write(self, row: Row, result: Any, emit: Emit) -> None:
+        size = self._builders[-1].append(settle(result, self.result))
+        for name, builder in zip(self._names, self._builders, strict=False):
+            try:
+                size += builder.append(row.cells.get(name))
+            except OverflowError as error:
+                raise InputError(
+                    f"{row.place}: column {name!r} does not fit the type {builder.type} that the inputs "
+                    "share: leave it out with --keep-columns, or write .jsonl"
+                ) from error
+        self._pending_bytes += size
+        if self._pending_bytes >= _CHUNK_BYTES:
+            self.flush(emit)
+
+    def flush(self, emit: Emit) -> None:
+        if not self._pending_bytes:
+            return
+        self._pending_bytes = 0
+        batch = pa.RecordBatch.from_arrays([each.finish() for each in self._builders], schema=self._schema)
+        # A stream for each chunk, so that each has its own dictionaries and any may be the last.
+        with pa.ipc.new_stream(pa.PythonFile(_Sink(emit), mode="w"), self._schema) as stream:
+            stream.write_batch(batch)
+
+    def stage(self, spool: Path, staged: Path, rows: int) -> Path:
+        self._write_file(staged, self._groups(spool))
+        return staged
+
+    def _groups(self, spool: Path) -> Iterator[list[Any]]:
+        """The batches of each row group, in a list that the consumer empties."""
+        overhead = _ARRAY_BYTES * sum(count_nodes(field.type) for field in self._schema)
+        options = pa.ipc.IpcReadOptions(use_threads=False)
+        group: list[Any] = []
+        size = 0
+        with pa.OSFile(bytes(spool), memory_pool=POOL) as file:
+            end = file.size()
+            while (start := file.tell()) < end:
+                group.extend(pa.ipc.open_stream(file, options=options, memory_pool=POOL))
+                size += file.tell() - start + overhead
+                if size >= _GROUP_BYTES or file.tell() == end:
+                    yield group
+                    size = 0
+
+    def _write_file(self, path: Path, groups: Iterator[list[Any]]) -> None:
+        with pa.OSFile(bytes(path), "wb") as file, _open_writer(file, self._schema) as writer:
+            for group in groups:
+                writer.write_table(pa.Table.from_batches(group, self._schema))
+                group.clear()
+        sync(path)
+
+
+class ParquetFolder(ParquetFile):
+    is_folder = True
+
+    def stage(self, spool: Path, staged: Path, rows: int) -> Path:
+        staged.mkdir()
+        groups = self._groups(spool)
+        for number in itertools.count():
+            first = list(itertools.islice(groups, 1))
+            if number and not first:  # no rows still make one part, which holds the columns
+                break
+            part = itertools.chain(first, itertools.islice(groups, _GROUPS_IN_PART - 1))
+            self._write_file(staged / PART_NAME.format(number), part)
+        sync(staged)
+        return staged
+
+
+class _Sink:
+    """The least of a file that pyarrow will write to."""
+
+    closed = False
+
+    def __init__(self, emit: Emit) -> None:
+        self.write = emit
+
+
+def _open_writer(file: Any, schema: Any) -> Any:
+    return pq.ParquetWriter(
+        file,
+        schema,
+        compression="snappy",
+        # Both keep copies of values, and a text may be megabytes long.
+        use_dictionary=[field.name for field in schema if pa.types.is_dictionary(field.type)],
+        write_statistics=[field.name for field in schema if pa.types.is_primitive(field.type)],
+        # A page can end only after this many values, and whoever reads the file holds a whole page.
+        write_batch_size=64,
+        memory_pool=POOL,
+    )
+
+
+def _storable(name: str, type: Any) -> Any:
+    """The column's field. A type that Parquet lacks is refused now, and not after the last row."""
+    try:
+        field = pa.field(name, type)
+        schema = pa.schema([field])
+        builder = builder_for(type)
+        builder.append(None)
+        with _open_writer(pa.MockOutputStream(), schema) as writer:
+            writer.write_table(pa.Table.from_arrays([builder.finish()], schema=schema))
+    except (pa.ArrowException, NotImplementedError, UnicodeEncodeError) as error:
+        raise InputError(
+            f"Parquet cannot hold the column {name!r} ({type}): leave it out with --keep-columns, "
+            "or write .jsonl"
+        ) from error
+    return field
+
+
+def _result_type(column: ResultColumn) -> Any:
+    if column.shape == "vector":
+        return pa.list_(pa.float32(), column.dimensions)
+    if column.shape == "number":
+        return pa.float64()
+    record = pa.struct([(name, _FIELD_TYPES[kind]) for name, kind in column.fields])
+    return record if column.shape == "record" else pa.list_(record)

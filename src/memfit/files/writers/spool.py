@@ -1,0 +1,71 @@
+"""An append-only file that can be cut back to a mark, and checked against it."""
+
+import os
+import zlib
+from pathlib import Path
+from typing import Final, NamedTuple
+
+_BUFFER_BYTES: Final = 64 << 10
+
+
+class Mark(NamedTuple):
+    length: int
+    checksum: int  # CRC-32 of the bytes after the reserved ones
+
+
+class Spool:
+    def __init__(self, path: Path, mark: Mark | None = None, reserved_bytes: int = 0) -> None:
+        """Go on from `mark`, or start afresh."""
+        # Unbuffered, so that closing after a full disk does not try to write again.
+        self._file = open(path, "ab", buffering=0)  # noqa: SIM115
+        self._buffer = bytearray()
+        self._length, self._checksum = mark or (reserved_bytes, 0)
+        try:
+            self._file.truncate(self._length if mark else 0)
+            self._file.truncate(self._length)
+        except OSError:
+            self._file.close()
+            raise
+
+    def append(self, data: bytes) -> None:
+        if len(self._buffer) + len(data) > _BUFFER_BYTES:
+            self._drain()
+            if len(data) > _BUFFER_BYTES:
+                self._write(data)
+                return
+        self._buffer += data
+
+    def commit(self) -> Mark:
+        self._drain()
+        if self._length:
+            os.fsync(self._file.fileno())
+        return Mark(self._length, self._checksum)
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _drain(self) -> None:
+        data, self._buffer = self._buffer, bytearray()
+        self._write(data)
+
+    def _write(self, data: bytes | bytearray) -> None:
+        rest = memoryview(data)
+        while rest:
+            rest = rest[self._file.write(rest) :]
+        self._length += len(data)
+        self._checksum = zlib.crc32(data, self._checksum)
+
+
+def reaches(path: Path, mark: Mark) -> bool:
+    return path.is_file() and path.stat().st_size >= mark.length
+
+
+def is_intact(path: Path, mark: Mark, reserved_bytes: int = 0) -> bool:
+    """Whether the file still starts with the bytes that were committed. It reads them all."""
+    checksum, left = 0, mark.length - reserved_bytes
+    with open(path, "rb", buffering=0) as file:
+        file.seek(reserved_bytes)
+        while left > 0 and (data := file.read(min(left, _BUFFER_BYTES))):
+            checksum = zlib.crc32(data, checksum)
+            left -= len(data)
+    return left == 0 and checksum == mark.checksum
