@@ -1,1 +1,31 @@
 """Say how much memory you have; memfit says what fits, then runs the transformer job inside it."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from memfit.errors import DoesNotFit, InputError, MemfitError
+
+if TYPE_CHECKING:
+    from memfit.api import load, predict
+    from memfit.jobs.load import Predictor
+    from memfit.memory.receipt import Receipt
+
+__all__ = ["DoesNotFit", "InputError", "MemfitError", "Predictor", "Receipt", "load", "predict"]
+
+# Imports count against a command's budget, so each name is imported when it is first used.
+_HOMES = {
+    "load": "memfit.api",
+    "predict": "memfit.api",
+    "Predictor": "memfit.jobs.load",
+    "Receipt": "memfit.memory.receipt",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'memfit' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""BERT-class encoders on ONNX Runtime, straight from their safetensors: no torch and no export."""

@@ -1,0 +1,56 @@
+"""Runs small graphs on ONNX Runtime, in buffers that the caller owns. No other module imports it."""
+
+import mmap
+import os
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from memfit.backends.encoder.protobuf import Node, encode_model
+from memfit.models.weights import Floats
+
+# onnxruntime reports to its makers from the moment it is imported; its switch in the API comes too late.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+import onnxruntime
+
+onnxruntime.disable_telemetry_events()
+
+
+def allocate(count: int) -> Floats:
+    """Page-aligned floats that take memory only once written, and return it the moment they are dropped."""
+    return np.frombuffer(mmap.mmap(-1, 4 * max(count, 1), access=mmap.ACCESS_COPY), np.float32)
+
+
+class Graph:
+    """Every value in the graph, the intermediate ones too, lives in an array that `run` is given.
+
+    The runtime therefore allocates nothing while it runs, which is what makes a plan exact. A graph uses
+    the calling thread alone, releases the GIL, and may run on many threads at once.
+    """
+
+    def __init__(self, nodes: Sequence[Node], constants: Mapping[str, Floats] | None = None) -> None:
+        """`constants` are copied, and matrices among them are laid out once for faster products."""
+        used = {name for node in nodes for name in node.inputs}
+        constants = {name: array for name, array in (constants or {}).items() if name in used}
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = options.inter_op_num_threads = 1
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.log_severity_level = 3
+        values = [onnxruntime.OrtValue.ortvalue_from_numpy(array) for array in constants.values()]
+        if values:
+            options.add_external_initializers(list(constants), values)
+        model = encode_model(nodes, {name: array.shape for name, array in constants.items()})
+        self._session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        self._inputs = [value.name for value in self._session.get_inputs()]
+        self._outputs = [node.output for node in nodes]
+
+    def run(self, arrays: Mapping[str, Floats]) -> None:
+        """`arrays` are contiguous, and each has exactly its value's shape."""
+        binding = self._session.io_binding()
+        for names, bind in ((self._inputs, binding.bind_input), (self._outputs, binding.bind_output)):
+            for name in names:
+                array = arrays[name]
+                bind(name, "cpu", 0, np.float32, array.shape, array.ctypes.data)
+        self._session.run_with_iobinding(binding)

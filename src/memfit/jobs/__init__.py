@@ -1,0 +1,1 @@
+"""The verbs. Each takes the same four steps: footprint, plan, run, receipt."""

@@ -1,0 +1,121 @@
+"""What a job tells its user on stderr: notes, progress and the short receipt."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from memfit.memory.meter import Meter
+from memfit.memory.receipt import Receipt
+from memfit.memory.sizes import format_size
+
+_LOG_SECONDS = 15  # between progress lines, where stderr is not a terminal
+
+
+def format_seconds(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
+    if seconds < 90 * 60:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.1f} h" if seconds < 48 * 3600 else f"{seconds / 86400:.0f} days"
+
+
+class Report:
+    def __init__(self, quiet: bool) -> None:
+        self.quiet = quiet
+        self.on_terminal = not quiet and sys.stderr is not None and sys.stderr.isatty()
+        self._said: set[str] = set()
+
+    def say(self, message: str) -> None:
+        if not self.quiet and sys.stderr is not None:
+            print(message, file=sys.stderr, flush=True)
+
+    def note(self, *notes: str) -> None:
+        """Say each note that has not been said yet."""
+        for note in notes:
+            if note not in self._said:
+                self._said.add(note)
+                self.say(f"note: {note}")
+
+    def receipt(self, receipt: Receipt, output: str) -> None:
+        assert receipt.seconds and receipt.stages and receipt.counts and receipt.rows is not None
+        fresh_rows = receipt.rows - receipt.plan.get("resumed_rows", 0)
+        stages = sorted(receipt.stages.items(), key=lambda stage: -stage[1])
+        shares = [
+            f"{name} {share:.0%}" for name, spent in stages if (share := spent / receipt.seconds) >= 0.01
+        ]
+        self.say(
+            f"{output}: {receipt.rows:,} rows, {receipt.tokens:,} tokens "
+            f"in {format_seconds(receipt.seconds)} ({fresh_rows / receipt.seconds:,.1f} rows/s)\n"
+            f"  memory  {format_size(receipt.measured_peak_bytes or 0)} at the peak; "
+            f"{describe_memory(receipt)}\n"
+            f"  plan    {describe_plan(receipt)}\n"
+            f"  time    {', '.join(shares)}"
+        )
+        if counts := [f"{count:,} {name}" for name, count in receipt.counts.items() if count]:
+            self.say(f"  rows    {', '.join(counts)}")
+
+    @contextmanager
+    def progress(self, total: int | None, done: int, meter: Meter, budget_bytes: int) -> Iterator["Gauge"]:
+        if not self.on_terminal:
+            yield Gauge(self, None, total, done, meter, budget_bytes)
+            return
+        columns = BarColumn(bar_width=None), TextColumn("{task.description}")
+        console = Console(stderr=True)
+        with Progress(
+            *columns, console=console, transient=True, redirect_stdout=False, refresh_per_second=2
+        ) as bar:
+            yield Gauge(self, bar, total, done, meter, budget_bytes)
+
+
+class Gauge:
+    """Rows done, their rate, the time left, and memory against the budget."""
+
+    def __init__(
+        self,
+        report: Report,
+        bar: Progress | None,
+        total: int | None,
+        done: int,
+        meter: Meter,
+        budget_bytes: int,
+    ) -> None:
+        self._report, self._bar, self._total, self._meter = report, bar, total, meter
+        self._budget_bytes, self._done_before = budget_bytes, done
+        self._started = self._logged = time.monotonic()
+        if bar:
+            bar.add_task(self._line(done), total=total, completed=done)
+
+    def show(self, done: int) -> None:
+        if self._bar:
+            self._bar.update(self._bar.task_ids[0], completed=done, description=self._line(done))
+        elif time.monotonic() - self._logged >= _LOG_SECONDS:
+            self._logged = time.monotonic()
+            self._report.say(self._line(done))
+
+    def _line(self, done: int) -> str:
+        parts = [f"{done:,} rows" if self._total is None else f"{done:,}/{self._total:,} rows"]
+        if rate := (done - self._done_before) / max(time.monotonic() - self._started, 1e-6):
+            parts.append(f"{rate:,.1f} rows/s")
+            if self._total is not None:
+                parts.append(f"{format_seconds(max(0, self._total - done) / rate)} left")
+        parts.append(f"{format_size(self._meter.used_bytes())} of {format_size(self._budget_bytes)}")
+        return ", ".join(parts)
+
+
+def describe_memory(receipt: Receipt) -> str:
+    return (
+        f"planned {format_size(receipt.planned_peak_bytes)}, budget {format_size(receipt.budget_bytes)}, "
+        f"smallest budget {format_size(receipt.smallest_budget_bytes)}"
+    )
+
+
+def describe_plan(receipt: Receipt) -> str:
+    plan = receipt.plan
+    return (
+        f"{plan['task']}, weights {plan['weights']}, {plan['threads']} thread{'s' * (plan['threads'] > 1)}, "
+        f"{plan['batch_tokens']:,} tokens a batch"
+    )

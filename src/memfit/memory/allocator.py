@@ -1,0 +1,35 @@
+"""Making freed memory really leave the process."""
+
+import ctypes
+import os
+import sys
+
+from memfit.memory.sizes import KIB
+
+_M_MMAP_THRESHOLD = -3
+_M_ARENA_MAX = -8
+_PR_SET_THP_DISABLE = 41
+
+_libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+
+
+def trim() -> None:
+    """Hand the C heap's free pages back to the kernel."""
+    if malloc_trim := getattr(_libc, "malloc_trim", None):
+        malloc_trim(0)
+
+
+def settle_process() -> None:
+    """Make this process's memory repeatable. For commands only: a library leaves its host alone.
+
+    Call it before numpy and pyarrow are imported.
+    """
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # unused here, and each thread would map a buffer
+    os.environ["ARROW_DEFAULT_MEMORY_POOL"] = "system"  # the others keep what is freed
+    if mallopt := getattr(_libc, "mallopt", None):
+        # glibc raises this threshold as it goes, and then keeps large freed blocks in its heaps.
+        mallopt(_M_MMAP_THRESHOLD, 128 * KIB)
+        mallopt(_M_ARENA_MAX, 1)
+    if prctl := getattr(_libc, "prctl", None):
+        # Where huge pages are always on, one touched byte of a stack or heap can cost 2 MiB.
+        prctl(_PR_SET_THP_DISABLE, *map(ctypes.c_ulong, (1, 0, 0, 0)))

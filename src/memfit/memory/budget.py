@@ -1,0 +1,34 @@
+"""Where a job's budget comes from."""
+
+import os
+from dataclasses import dataclass
+
+from memfit.errors import InputError
+from memfit.memory.limits import available_bytes
+from memfit.memory.sizes import parse_size
+
+_DEFAULT_SHARE = "80%"
+
+
+@dataclass(frozen=True)
+class Budget:
+    limit_bytes: int
+    available_bytes: int | None = None  # what the container or host can really give the job
+
+
+def resolve_budget(budget: str | int | None, own_bytes: int = 0) -> Budget:
+    """The option, else MEMFIT_BUDGET, else a share of what is available.
+
+    `own_bytes` is memory that the job has taken already, and that its budget covers.
+    """
+    name = "--budget"
+    if budget is None and (budget := os.environ.get("MEMFIT_BUDGET") or None):
+        name = "MEMFIT_BUDGET"
+    if budget is None:
+        budget = _DEFAULT_SHARE
+    available = available_bytes()
+    if available is not None:
+        available += own_bytes
+    elif isinstance(budget, str) and "%" in budget:
+        raise InputError("this system does not say how much memory is available: give --budget, like 1GiB")
+    return Budget(parse_size(budget, name, percent_of=available), available)

@@ -1,0 +1,49 @@
+"""The kernel's count of this process's resident memory."""
+
+import sys
+
+
+def process_bytes(field: str = "VmRSS") -> int:
+    """A row of /proc/self/status: VmRSS is resident now, VmHWM its peak, RssAnon its private part."""
+    try:
+        with open("/proc/self/status", "rb") as status:
+            return next(int(line.split()[1]) * 1024 for line in status if line.startswith(field.encode()))
+    except (OSError, StopIteration):
+        return _peak_elsewhere()
+
+
+def _peak_elsewhere() -> int:
+    """Without /proc there is only the peak so far, which stands in for every figure."""
+    if sys.platform == "win32":
+        return 0
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+class Meter:
+    """Measures what a budget covers: a command's whole process, or what a call from Python adds.
+
+    Make it once the job's imports are done.
+    """
+
+    def __init__(self, *, whole_process: bool) -> None:
+        self.whole_process = whole_process
+        resident = process_bytes()
+        self._uncounted_bytes = 0 if whole_process else resident
+        # The kernel's peak tells nothing about a call until it passes the caller's earlier one.
+        self._earlier_peak_bytes = 0 if whole_process else process_bytes("VmHWM")
+        self._seen_bytes = 0
+        self.baseline_bytes = resident - self._uncounted_bytes
+
+    def used_bytes(self) -> int:
+        used = max(0, process_bytes() - self._uncounted_bytes)
+        self._seen_bytes = max(self._seen_bytes, used)
+        return used
+
+    def peak_bytes(self, tree_peak_bytes: int = 0) -> int:
+        """`tree_peak_bytes` is the most that this process and its children took together, if it had any."""
+        self.used_bytes()
+        own = process_bytes("VmHWM")
+        peak = max(own if own > self._earlier_peak_bytes else 0, tree_peak_bytes)
+        return max(self._seen_bytes, peak - self._uncounted_bytes)

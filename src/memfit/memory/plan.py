@@ -1,0 +1,51 @@
+"""The planner: of a job's ways to run, take the fastest that fits. Pure arithmetic."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from memfit.errors import DoesNotFit
+from memfit.memory.budget import Budget
+from memfit.memory.footprint import Footprint
+from memfit.memory.sizes import MIB, format_size, round_up
+
+Way = TypeVar("Way")
+
+# A process's size after its imports differs between runs, with how the libraries lie in the page
+# cache. The smallest budget that we name is this much higher, so that it works on the next run too.
+_BASELINE_DRIFT_BYTES = 3 * MIB
+
+
+@dataclass(frozen=True)
+class Plan(Generic[Way]):
+    way: Way  # the fastest that fits; if none does, the smallest
+    footprint: Footprint
+    budget_bytes: int
+    smallest_budget_bytes: int
+
+    @property
+    def fits(self) -> bool:
+        return self.footprint.peak_bytes <= self.budget_bytes
+
+    def require_fit(self, job_name: str) -> None:
+        if self.fits:
+            return
+        parts = ", ".join(f"{name} {format_size(size)}" for name, size in self.footprint.peak_parts.items())
+        raise DoesNotFit(
+            f"{job_name} needs at least {format_size(self.smallest_budget_bytes)} and the budget is "
+            f"{format_size(self.budget_bytes)}: raise --budget to {self.smallest_budget_bytes // MIB}MiB\n"
+            f"  made of: {parts}",
+            self.smallest_budget_bytes,
+        )
+
+
+def make_plan(ways: Sequence[Way], cost: Callable[[Way], Footprint], budget: Budget) -> Plan[Way]:
+    """Choose among `ways`, which come fastest first."""
+    peaks = [cost(way).peak_bytes for way in ways]
+    smallest = min(peaks)
+    room = budget.limit_bytes
+    if budget.available_bytes is not None:
+        # A budget above what the container has left would only get the job killed.
+        room = min(room, budget.available_bytes)
+    way = next(way for way, peak in zip(ways, peaks, strict=True) if peak <= max(room, smallest))
+    return Plan(way, cost(way), budget.limit_bytes, round_up(smallest + _BASELINE_DRIFT_BYTES))

@@ -1,0 +1,36 @@
+"""DistilBERT: BERT under other names, with no token types."""
+
+from memfit.models.architectures.spec import DenseSpec, EncoderSpec, LayerNames, read_activation
+from memfit.models.settings import Settings
+
+_NAMES = LayerNames(
+    stem="transformer.layer.{}.",
+    query="attention.q_lin",
+    key="attention.k_lin",
+    value="attention.v_lin",
+    mix="attention.out_lin",
+    mix_norm="sa_layer_norm",
+    expand="ffn.lin1",
+    shrink="ffn.lin2",
+    shrink_norm="output_layer_norm",
+)
+
+
+def describe(config: Settings) -> EncoderSpec:
+    hidden = config.count("dim", 768)
+    return EncoderSpec(
+        prefix="distilbert.",
+        tokenizer_class="DistilBertTokenizer",
+        layers=config.count("n_layers", 6),
+        hidden=hidden,
+        heads=config.count("n_heads", 12),
+        inner=config.count("hidden_dim", 3072),
+        vocabulary=config.count("vocab_size"),
+        positions=config.count("max_position_embeddings", 512),
+        token_types=0,
+        activation=read_activation(config, "activation"),
+        norm_epsilon=1e-12,
+        names=_NAMES,
+        pooler=DenseSpec("pre_classifier", hidden, hidden, "relu"),
+        classifier="classifier",
+    )

@@ -1,0 +1,62 @@
+"""The child process that talks to the hub: a JSON request on stdin, a JSON answer on stdout."""
+
+import json
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import HfApi, constants, errors, hf_hub_download
+
+from memfit.memory.meter import process_bytes
+from memfit.memory.sizes import KIB
+
+
+def _fetch(name: str, revision: str, folder: str, download: list[str], look_for: list[str]) -> dict[str, Any]:
+    info = HfApi().model_info(name, revision=revision, files_metadata=True, timeout=30)
+    commit, cache = str(info.sha), Path(folder)
+    sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+    for file in download:
+        if file in sizes:
+            hf_hub_download(name, file, revision=commit, cache_dir=cache.parent)
+    for file in {*download, *look_for} - sizes.keys():
+        _note(cache / ".no_exist" / commit / file, "")
+    if revision != commit:
+        _note(cache / "refs" / revision, commit)
+    return {"commit": commit, "sizes": sizes}
+
+
+def _note(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+
+
+def _explain(error: Exception) -> dict[str, Any]:
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if isinstance(error, errors.GatedRepoError):
+        reason = "the model is gated: accept its terms on huggingface.co, then set HF_TOKEN"
+    elif isinstance(error, errors.RevisionNotFoundError):
+        reason = "the hub has no such revision: check --revision"
+    elif status in (401, 403, 404):
+        reason = (
+            f"there is no such folder, and the hub does not offer such a model (HTTP {status}): "
+            "check the name, or set HF_TOKEN if it is private"
+        )
+    else:
+        detail = (str(error).splitlines() or [type(error).__name__])[0]
+        return {"error": f"the download failed ({detail}): check the network and the disk", "refused": False}
+    return {"error": reason, "refused": True}
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # the parent reports Ctrl-C
+    constants.DOWNLOAD_CHUNK_SIZE = 256 * KIB  # the default 10 MiB is held several times over
+    try:
+        answer = _fetch(**json.load(sys.stdin))
+    except Exception as error:  # the HTTP library, and so its errors, differs between client versions
+        answer = _explain(error)
+    json.dump(answer | {"peak_bytes": process_bytes("VmHWM")}, sys.stdout)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,47 @@
+"""All that can be known about a model from its small files, before anything is loaded."""
+
+from pathlib import Path
+
+from memfit.errors import InputError
+from memfit.models.architectures import describe_encoder
+from memfit.models.folder import ModelFolder
+from memfit.models.sentence_modules import read_modules
+from memfit.models.settings import Settings
+from memfit.models.weights import Weights
+
+
+class Model:
+    def __init__(self, model: str | Path, revision: str | None = None) -> None:
+        self.folder = ModelFolder(model, revision)
+        self.name = self.folder.name
+        self.modules = read_modules(self.folder)
+        # Early sentence-transformers models keep the encoder and its tokenizer in a subfolder.
+        self._subfolder = self.modules[0].subfolder if self.modules else ""
+        self.folder.fetch_settings(self._subfolder)
+        self.config = self.settings("config.json", required=True)
+        self.spec = describe_encoder(self.config)
+        self.weight_files = self.folder.weight_files(self._subfolder)
+
+    def find(self, name: str) -> Path | None:
+        return self.folder.find(name, self._subfolder)
+
+    def settings(self, name: str, *, required: bool = False) -> Settings:
+        return self.folder.settings(name, self._subfolder, required=required)
+
+    def has_head(self, suffix: str) -> bool:
+        """Whether the model was saved from a class such as Bert`ForTokenClassification`."""
+        return any(str(name).endswith(suffix) for name in self.config.optional("architectures", list) or ())
+
+    def labels(self) -> list[str]:
+        named = self.config.optional("id2label", dict)
+        if not named:
+            return [f"LABEL_{number}" for number in range(self.config.count("num_labels", 2))]
+        try:
+            return [str(named[str(number)]) for number in range(len(named))]
+        except KeyError as error:
+            raise InputError(
+                f"{self.config.path}: id2label has no label {error}; number them from 0"
+            ) from None
+
+    def open_weights(self) -> Weights:
+        return Weights(self.folder.fetch_weights(self.weight_files), self.spec.prefix)

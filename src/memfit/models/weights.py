@@ -1,0 +1,156 @@
+"""Tensors from safetensors files, read as float32 into buffers that the caller owns.
+
+The files are read, never mapped. How much a mapping makes resident depends on how the file came into
+the page cache, and a read costs under a hundredth of the arithmetic that follows it.
+"""
+
+import json
+import math
+import os
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from io import FileIO
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from memfit.errors import InputError
+from memfit.memory.sizes import KIB, MIB
+
+Floats = NDArray[np.float32]
+
+_STORED_AS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "F64": "<f8"}
+_MAX_HEADER_BYTES = 2 * MIB
+_PIECE_BYTES = 256 * KIB
+_FETCH_AGAIN = "copy or download it again"
+
+
+@dataclass(frozen=True, slots=True)
+class _Stored:
+    file: FileIO
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+    size_bytes: int
+
+
+class Weights:
+    """The tensors of one checkpoint. Reading is safe from many threads."""
+
+    def __init__(self, paths: Sequence[Path], prefix: str = "") -> None:
+        """A model with a head stores its encoder's tensors under `prefix`; names here are without it."""
+        self._files: list[FileIO] = []
+        self._tensors: dict[str, _Stored] = {}
+        try:
+            for path in paths:
+                self._files.append(FileIO(path))
+                for name, tensor in _read_header(self._files[-1]).items():
+                    # Checkpoints that came from TensorFlow call a layer norm's tensors gamma and beta.
+                    name = name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
+                    self._tensors[name.removeprefix(prefix)] = tensor
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        for file in self._files:
+            file.close()
+
+    def require(self, name: str, shape: tuple[int, ...]) -> None:
+        tensor = self._tensors.get(name)
+        if tensor is None:
+            raise InputError(
+                f"{self._files[0].name} has no tensor {name}: the model was not trained for this task, "
+                "or its config.json belongs to other weights"
+            )
+        if tensor.dtype not in _STORED_AS:
+            raise InputError(
+                f"{tensor.file.name}: {name} is stored as {tensor.dtype}; "
+                "use a float32, float16 or bfloat16 checkpoint"
+            )
+        if tensor.shape != shape:
+            raise InputError(
+                f"{tensor.file.name}: {name} has the shape {tensor.shape} where the model's settings give "
+                f"{shape}; they belong to other weights"
+            )
+
+    def read(self, name: str, shape: tuple[int, ...]) -> Floats:
+        self.require(name, shape)
+        values = np.empty(shape, np.float32)
+        self.read_into(name, values)
+        return values
+
+    def read_into(self, name: str, out: Floats, first_row: int = 0) -> None:
+        """Fill `out`, which is contiguous, from a tensor that has passed `require`."""
+        tensor = self._tensors[name]
+        stored = np.dtype(_STORED_AS[tensor.dtype])
+        offset = tensor.offset + first_row * (tensor.size_bytes // tensor.shape[0])
+        flat = out.reshape(-1)
+        if tensor.dtype == "F32":
+            _read_exactly(tensor.file, flat, offset)
+            return
+        step = _PIECE_BYTES // stored.itemsize
+        for start in range(0, len(flat), step):
+            target = flat[start : start + step]
+            piece = np.empty(len(target), stored)
+            _read_exactly(tensor.file, piece, offset + start * stored.itemsize)
+            if tensor.dtype == "BF16":  # the upper half of a float32
+                np.left_shift(piece, 16, out=target.view(np.uint32), dtype=np.uint32)
+            else:
+                target[:] = piece
+
+    def read_rows(self, name: str, rows: Sequence[int], out: Floats) -> None:
+        """Put these rows of a matrix in the leading rows of `out`."""
+        for place, row in enumerate(rows):
+            self.read_into(name, out[place], row)
+
+    def prefetch(self, names: Iterable[str]) -> None:
+        """Have the kernel start reading these tensors, in case they have left the page cache."""
+        if not hasattr(os, "posix_fadvise"):
+            return
+        for tensor in map(self._tensors.__getitem__, names):
+            # Linux cuts each request down to the device's read-ahead size.
+            for start in range(0, tensor.size_bytes, _PIECE_BYTES):
+                length = min(_PIECE_BYTES, tensor.size_bytes - start)
+                with suppress(OSError):  # only advice, which some file systems refuse
+                    os.posix_fadvise(
+                        tensor.file.fileno(), tensor.offset + start, length, os.POSIX_FADV_WILLNEED
+                    )
+
+
+def _read_exactly(file: FileIO, out: NDArray[Any], offset: int) -> None:
+    rest = out.data.cast("B")
+    while rest:
+        done = os.preadv(file.fileno(), [rest], offset)
+        if not done:
+            raise InputError(f"{file.name} got shorter while the job ran: {_FETCH_AGAIN}")
+        rest, offset = rest[done:], offset + done
+
+
+def _read_header(file: FileIO) -> dict[str, _Stored]:
+    file_bytes = os.fstat(file.fileno()).st_size
+    lead = file.read(8)
+    if lead == b"version ":
+        raise InputError(f"{file.name} is a Git LFS pointer, not the weights: run `git lfs pull` there")
+    header_bytes = int.from_bytes(lead, "little")
+    tensors = {}
+    try:
+        if header_bytes > _MAX_HEADER_BYTES:
+            raise ValueError
+        header = json.loads(file.read(header_bytes))
+        header.pop("__metadata__", None)
+        for name, entry in header.items():
+            (start, end), shape, dtype = entry["data_offsets"], tuple(entry["shape"]), str(entry["dtype"])
+            if not all(type(number) is int and number >= 0 for number in (start, end, *shape)):
+                raise ValueError
+            if dtype in _STORED_AS and end - start != math.prod(shape) * np.dtype(_STORED_AS[dtype]).itemsize:
+                raise ValueError
+            if 8 + header_bytes + end > file_bytes:
+                raise InputError(f"{file.name} is cut short, at {file_bytes:,} bytes: {_FETCH_AGAIN}")
+            tensors[name] = _Stored(file, dtype, shape, 8 + header_bytes + start, end - start)
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise InputError(f"{file.name} is not a whole safetensors file: {_FETCH_AGAIN}") from None
+    return tensors

@@ -1,0 +1,43 @@
+"""One file for each task, and the choice among them."""
+
+from dataclasses import asdict
+
+from memfit.errors import InputError
+from memfit.models.model import Model
+from memfit.tasks.classify import Classify
+from memfit.tasks.embed import Embed
+from memfit.tasks.ner import Ner
+from memfit.tasks.qa import Qa
+from memfit.tasks.rerank import Rerank
+from memfit.tasks.task import Task, TaskOptions
+
+# Each task, with the end of the name of the transformers class whose head it needs.
+_TASKS: dict[str, tuple[type[Task], str | None]] = {
+    "embed": (Embed, None),
+    "classify": (Classify, "ForSequenceClassification"),
+    "ner": (Ner, "ForTokenClassification"),
+    "qa": (Qa, "ForQuestionAnswering"),
+    "rerank": (Rerank, "ForSequenceClassification"),
+}
+
+
+def make_task(name: str | None, model: Model, options: TaskOptions) -> Task:
+    """The task called `name`, or else the one that the model was trained for."""
+    own = _own_task(model)
+    name = own if name is None else name
+    if name not in _TASKS:
+        raise InputError(f"--task {name!r} is not available: choose from {', '.join(_TASKS)}")
+    task, head = _TASKS[name]
+    if head and not model.has_head(head) and model.config.values.get("architectures"):
+        raise InputError(
+            f"{model.name} was not trained for --task {name}: use --task {own}, or a ...{head} model"
+        )
+    for option, value in asdict(options).items():
+        if value is not None and option not in ("max_length", *task.flags):
+            raise InputError(f"--{option.replace('_', '-')} does not apply to the task {name}: leave it out")
+    return task(model, options)
+
+
+def _own_task(model: Model) -> str:
+    name = next((name for name, (_, head) in _TASKS.items() if head and model.has_head(head)), "embed")
+    return "rerank" if name == "classify" and len(model.labels()) == 1 else name

@@ -1,0 +1,63 @@
+"""The best labels for each text."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from memfit.backends.encoder.tiles import Tile
+from memfit.errors import InputError
+from memfit.files.rows import ResultColumn
+from memfit.models.architectures.spec import DenseSpec
+from memfit.models.model import Model
+from memfit.models.weights import Floats
+from memfit.tasks.task import Reading, Task, TaskOptions, WholeText, sigmoid, softmax
+from memfit.text.windows import truncate_text
+
+
+class SequenceTask(Task):
+    """A task whose head scores labels from a sequence's first token."""
+
+    first_token_only = True
+
+    def __init__(self, model: Model, options: TaskOptions) -> None:
+        super().__init__(model, options)
+        self._labels, spec = model.labels(), model.spec
+        self.dense_specs = (spec.pooler, DenseSpec(spec.classifier, spec.hidden, len(self._labels)))
+
+    def reducing_bytes(self, tile_tokens: int) -> int:
+        return tile_tokens // 2 * 4 * (2 * self.model.spec.hidden + 4 * len(self._labels))
+
+
+class Classify(SequenceTask):
+    name = "classify"
+    flags = ("text_column", "top_k")
+
+    def __init__(self, model: Model, options: TaskOptions) -> None:
+        super().__init__(model, options)
+        if options.top_k is not None and options.top_k < 1:
+            raise InputError(f"--top-k {options.top_k} keeps no label: give 1 or more")
+        self._top_k = min(options.top_k or 1, len(self._labels))
+        self._problem = model.config.optional("problem_type", str)
+        self.wanted = ((self._wanted("text"),),)
+        self.column = ResultColumn("classification", "records", fields=(("label", str), ("score", float)))
+        self.sequence_bytes = 96 + 240 * self._top_k
+
+    def begin(self, fields: Mapping[str, Any], max_items: int) -> Reading:
+        return WholeText(*truncate_text(self.tokenizer, fields["text"], self.max_length))
+
+    def reduce(self, tile: Tile, states: Floats) -> Sequence[Any]:
+        results = []
+        for logits in self._logits(states):
+            # By logit: scores near 0 or 1 can round to the same number.
+            best = np.argsort(-logits, kind="stable")[: self._top_k].tolist()
+            scores = self._scores(logits)
+            results.append([{"label": self._labels[label], "score": float(scores[label])} for label in best])
+        return results
+
+    def _scores(self, logits: Floats) -> Floats:
+        if self._problem == "regression":
+            return logits
+        if self._problem == "multi_label_classification" or len(self._labels) == 1:
+            return sigmoid(logits)
+        return softmax(logits)

@@ -1,0 +1,127 @@
+"""One vector for each text, made as the model's sentence-transformers files say."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from memfit.backends.encoder.dense import Dense
+from memfit.backends.encoder.tiles import Tile
+from memfit.errors import InputError
+from memfit.files.rows import ResultColumn
+from memfit.models.model import Model
+from memfit.models.sentence_modules import DenseModule, NormalizeModule, read_recipe
+from memfit.models.weights import Floats, Weights
+from memfit.tasks.task import Reading, Task, TaskOptions, WholeText
+from memfit.text.windows import truncate_text
+
+
+class Embed(Task):
+    name = "embed"
+    flags = ("text_column", "prompt", "prompt_name", "dimensions")
+
+    def __init__(self, model: Model, options: TaskOptions) -> None:
+        self._settings = model.settings("sentence_bert_config.json")
+        super().__init__(model, options)
+        self.lowercase = self._settings.get("do_lower_case", False)
+        self._recipe = recipe = read_recipe(model.folder, model.modules, model.spec.hidden)
+        self._prompt = self._choose_prompt()
+        modules = [step for step in recipe.steps if isinstance(step, DenseModule)]
+        self.dense_specs = [module.spec for module in modules]
+        self.weight_files += [name for module in modules for name in module.weight_files]
+        self._widths = [model.spec.hidden * len(recipe.pooling), *(spec.outputs for spec in self.dense_specs)]
+        self._dimensions = self._widths[-1] if options.dimensions is None else options.dimensions
+        if not 1 <= self._dimensions <= self._widths[-1]:
+            raise InputError(
+                f"--dimensions {self._dimensions} is out of range: {model.name} gives {self._widths[-1]}"
+            )
+        self._skips_prompt = bool(self._prompt) and not recipe.pools_prompt
+        self.first_token_only = recipe.pooling == ("cls",) and not self._skips_prompt
+        self.wanted = ((self._wanted("text"),),)
+        self.column = ResultColumn("embedding", "vector", dimensions=self._dimensions)
+        self.sequence_bytes = 4 * self._dimensions + 160
+
+    def _default_length(self) -> int:
+        stated = self._settings.optional("max_seq_length", int)
+        return min(stated, self.model.spec.max_tokens) if stated else super()._default_length()
+
+    def _choose_prompt(self) -> str:
+        options, settings = self.options, self.model.folder.settings("config_sentence_transformers.json")
+        if options.prompt is not None:
+            if options.prompt_name is not None:
+                raise InputError("--prompt and --prompt-name both choose the prompt: give one of them")
+            return options.prompt
+        prompts = settings.optional("prompts", dict) or {}
+        if options.prompt_name is not None and options.prompt_name not in prompts:
+            raise InputError(
+                f"{self.model.name} has no prompt named {options.prompt_name!r} (it has "
+                f"{', '.join(prompts) or 'none'}): give the text itself with --prompt"
+            )
+        return str(prompts.get(options.prompt_name or settings.optional("default_prompt_name", str)) or "")
+
+    def reducing_bytes(self, tile_tokens: int) -> int:
+        # Every text has two special tokens, so a tile holds at most half as many texts as tokens.
+        return tile_tokens // 2 * 4 * 3 * max(self._widths)
+
+    def load_tokenizer(self) -> None:
+        super().load_tokenizer()
+        self._unpooled = 0
+        if self._skips_prompt:
+            prompt = self.tokenizer.leading_ids(self._prompt, self.max_length)
+            self._unpooled = self.tokenizer.template.before_single + len(prompt)
+
+    def load_head(self, weights: Weights) -> None:
+        self._steps: list[Callable[[Floats], Floats]] = []
+        for step in self._recipe.steps:
+            if isinstance(step, NormalizeModule):
+                self._steps.append(_normalize)
+                continue
+            own = Weights(self.model.folder.fetch_weights(step.weight_files))
+            try:
+                self._steps.append(Dense(step.spec, own))
+            finally:
+                own.close()
+
+    def begin(self, fields: Mapping[str, Any], max_items: int) -> Reading:
+        return WholeText(*truncate_text(self.tokenizer, fields["text"], self.max_length, self._prompt))
+
+    def reduce(self, tile: Tile, states: Floats) -> Sequence[Any]:
+        pooling = self._recipe.pooling
+        vectors = np.concatenate(
+            [
+                np.hstack([_pool(mode, group, self._unpooled) for mode in pooling])
+                for group in tile.views(states)
+            ]
+        )
+        for step in self._steps:
+            vectors = step(vectors)
+        if self._dimensions < vectors.shape[1]:
+            vectors = vectors[:, : self._dimensions]
+            if self._steps[-1:] == [_normalize]:  # a model that promises unit length still gives it
+                vectors = _normalize(vectors)
+        return [vector.copy() for vector in vectors]
+
+
+def _pool(mode: str, states: Floats, skipped: int) -> Any:
+    """From [position, text, width] to [text, width], leaving out the first `skipped` positions."""
+    skipped = min(skipped, len(states) - 1)
+    states = states[skipped:]
+    match mode:
+        case "cls":
+            return states[0]
+        case "lasttoken":
+            return states[-1]
+        case "max":
+            return states.max(axis=0)
+        case "weightedmean":
+            weights = np.arange(skipped + 1, skipped + 1 + len(states), dtype=np.float32)
+            return np.einsum("p,ptw->tw", weights / weights.sum(), states)
+        case "mean_sqrt_len_tokens":
+            return states.sum(axis=0) / len(states) ** 0.5
+        case _:
+            return states.sum(axis=0) / len(states)
+
+
+def _normalize(vectors: Floats) -> Floats:
+    unit: Floats = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+    return unit

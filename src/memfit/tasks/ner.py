@@ -1,0 +1,139 @@
+"""The named entities in each text, however long it is."""
+
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, overload
+
+from memfit.backends.encoder.tiles import Tile
+from memfit.files.rows import ResultColumn, Wanted
+from memfit.models.architectures.spec import DenseSpec
+from memfit.models.model import Model
+from memfit.models.weights import Floats
+from memfit.tasks.task import Reading, ResultTooLarge, Task, TaskOptions, softmax, trim_span
+from memfit.text.tags import Tag, continues, parse_tags
+from memfit.text.tokenizer import ID, START, TokenSequence
+from memfit.text.windows import Window, windows
+
+_OUTSIDE = Tag(None)
+
+
+class Ner(Task):
+    name = "ner"
+    flags = ("text_column", "stride")
+    sequence_bytes = 1536
+    token_bytes = 56  # a row of the token table, a tag and its score, and perhaps an entity
+    item_bytes = 22
+
+    def __init__(self, model: Model, options: TaskOptions) -> None:
+        super().__init__(model, options)
+        self.tags, self.overlap = parse_tags(model.labels()), self._overlap()
+        self.dense_specs = (DenseSpec("classifier", model.spec.hidden, len(self.tags)),)
+        text = self._wanted("text")
+        words = Wanted("tokens", "tokens", text.flag, words=True)
+        self.wanted = ((text,), (words,)) if options.text_column is None else ((text,),)
+        if options.text_column == words.column:
+            self.wanted = ((words,),)
+        fields = (("label", str), ("text", str), ("start", int), ("end", int), ("score", float))
+        self.column = ResultColumn("entities", "records", fields=fields)
+
+    def reducing_bytes(self, tile_tokens: int) -> int:
+        return tile_tokens * 4 * (len(self.tags) + 8)
+
+    def begin(self, fields: Mapping[str, Any], max_items: int) -> Reading:
+        return _Tagging(self, fields["text"] if "text" in fields else fields["tokens"], max_items)
+
+    def reduce(self, tile: Tile, states: Floats) -> Sequence[Any]:
+        shares = softmax(self._logits(states))
+        tags, scores = tile.views(shares.argmax(axis=1)), tile.views(shares.max(axis=1))
+        return [
+            pair
+            for group in zip(tags, scores, strict=True)
+            for pair in zip(group[0].T, group[1].T, strict=True)
+        ]
+
+
+class Entities(Sequence[dict[str, Any]]):
+    """A row's entities, kept as numbers and made into records on demand: a long text has very many."""
+
+    def __init__(self, source: str | list[str]) -> None:
+        self._source = source
+        self.labels: list[str] = []
+        self.starts, self.ends, self.scores = array("i"), array("i"), array("f")
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @overload
+    def __getitem__(self, place: int) -> dict[str, Any]: ...
+    @overload
+    def __getitem__(self, place: slice) -> list[dict[str, Any]]: ...
+    def __getitem__(self, place: int | slice) -> dict[str, Any] | list[dict[str, Any]]:
+        if isinstance(place, slice):
+            return [self[at] for at in range(len(self))[place]]
+        start, end = self.starts[place], self.ends[place]
+        covered = self._source[start:end]
+        text = covered if isinstance(covered, str) else " ".join(covered)
+        return {
+            "label": self.labels[place],
+            "text": text,
+            "start": start,
+            "end": end,
+            "score": self.scores[place],
+        }
+
+
+class _Tagging:
+    """Joins tokens into words and words into entities, as the windows come back."""
+
+    truncated = False
+
+    def __init__(self, task: Ner, source: str | list[str], max_items: int) -> None:
+        self._task, self._source, self._max_items = task, source, max_items
+        self._entities = Entities(source)
+        self._word: list[Any] = []  # the tag, score, start and end of the word that is not complete yet
+        self._previous = _OUTSIDE
+        self._score_sum, self._words = 0.0, 0  # of the latest entity
+
+    def sequences(self) -> Iterator[tuple[TokenSequence, Any]]:
+        task, source = self._task, self._source
+        tokenizer = task.tokenizer
+        pieces = tokenizer.pieces(source) if isinstance(source, str) else tokenizer.word_pieces(source)
+        for window in windows(pieces, task.max_length - tokenizer.template.single_specials, task.overlap):
+            yield tokenizer.template.single(window.tokens[:, ID]), window
+
+    def absorb(self, note: Window, output: Any) -> None:
+        skipped = self._task.tokenizer.template.before_single
+        tags, scores = (values[skipped:][note.central].tolist() for values in output)
+        spans = note.tokens[note.central, START:].tolist()
+        for (start, end, first), tag, score in zip(spans, tags, scores, strict=True):
+            if first or not self._word:
+                self._end_word()
+                self._word = [self._task.tags[tag], score, start, end]
+            else:
+                self._word[3] = end
+
+    def _end_word(self) -> None:
+        if not self._word:
+            return
+        (tag, score, start, end), self._word = self._word, []
+        if isinstance(self._source, str):
+            start, end = trim_span(self._source, start, end)
+            if start == end:  # a byte-level tokenizer makes a word of spare white space
+                return
+        entities = self._entities
+        if continues(self._previous, tag):
+            self._score_sum, self._words = self._score_sum + score, self._words + 1
+            entities.ends[-1], entities.scores[-1] = end, self._score_sum / self._words
+        elif tag.label is not None and len(entities) <= self._max_items:
+            self._score_sum, self._words = score, 1
+            entities.labels.append(tag.label)
+            entities.starts.append(start)
+            entities.ends.append(end)
+            entities.scores.append(score)
+        self._previous = tag
+
+    def result(self) -> Entities:
+        self._end_word()
+        if len(self._entities) > self._max_items:
+            raise ResultTooLarge(f"the text has more than {self._max_items:,} entities")
+        return self._entities

@@ -1,0 +1,80 @@
+"""The span of each context that best answers its question."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from memfit.backends.encoder.tiles import Tile
+from memfit.files.rows import ResultColumn
+from memfit.models.architectures.spec import DenseSpec
+from memfit.models.model import Model
+from memfit.models.weights import Floats
+from memfit.tasks.task import Reading, Task, TaskOptions, softmax, trim_span
+from memfit.text.tokenizer import END, ID, START, Tokens, TokenSequence
+from memfit.text.windows import windows
+
+MAX_ANSWER_TOKENS = 30
+
+
+class Qa(Task):
+    name = "qa"
+    flags = ("question_column", "context_column", "stride")
+    sequence_bytes = 1024
+    token_bytes = 32  # a row of the token table, two logits, and the question's ids
+
+    def __init__(self, model: Model, options: TaskOptions) -> None:
+        super().__init__(model, options)
+        self.overlap = self._overlap()
+        self.dense_specs = (DenseSpec("qa_outputs", model.spec.hidden, 2),)
+        self.wanted = ((self._wanted("question"), self._wanted("context")),)
+        fields = (("text", str), ("start", int), ("end", int), ("score", float))
+        self.column = ResultColumn("answer", "record", fields=fields)
+
+    def reducing_bytes(self, tile_tokens: int) -> int:
+        return tile_tokens * 8
+
+    def begin(self, fields: Mapping[str, Any], max_items: int) -> Reading:
+        return _Search(self, fields["question"], fields["context"])
+
+    def reduce(self, tile: Tile, states: Floats) -> Sequence[Any]:
+        return [logits for group in tile.views(self._logits(states)) for logits in group.swapaxes(0, 1)]
+
+
+class _Search:
+    """Keeps the best span of the windows seen so far."""
+
+    def __init__(self, task: Qa, question: str, context: str) -> None:
+        self._task, self._question, self._context = task, question, context
+        self._best = (0.0, 0, 0)  # score, start, end
+        self.truncated = False
+
+    def sequences(self) -> Iterator[tuple[TokenSequence, Any]]:
+        tokenizer, overlap = self._task.tokenizer, self._task.overlap
+        room = self._task.max_length - tokenizer.template.pair_specials
+        # A question may take half of what the overlap leaves, so that the windows always move on.
+        longest = (room - overlap) // 2
+        question = tokenizer.leading_ids(self._question, longest + 1)
+        self.truncated, question = len(question) > longest, tokenizer.cut(question, longest)
+        context_at = tokenizer.template.before_second + len(question)
+        for window in windows(tokenizer.pieces(self._context), room - len(question), overlap):
+            yield tokenizer.template.pair(question, window.tokens[:, ID]), (window.tokens, context_at)
+
+    def absorb(self, note: tuple[Tokens, int], output: Floats) -> None:
+        tokens, context_at = note
+        # The first token stands for "no answer here". It takes its share of the probability, so a window
+        # without the answer scores low, but it is never chosen.
+        logits = np.concatenate((output[:1], output[context_at : context_at + len(tokens)]))
+        starts, ends = softmax(logits.T.astype(np.float64))[:, 1:]
+        reachable = sliding_window_view(np.pad(ends, (0, MAX_ANSWER_TOKENS - 1)), MAX_ANSWER_TOKENS)
+        scores = starts * reachable.max(axis=1)
+        first = int(scores.argmax())
+        if scores[first] > self._best[0]:
+            last = first + int(reachable[first].argmax())
+            self._best = float(scores[first]), int(tokens[first, START]), int(tokens[last, END])
+
+    def result(self) -> dict[str, Any]:
+        score, start, end = self._best
+        start, end = trim_span(self._context, start, end)
+        return {"text": self._context[start:end], "start": start, "end": end, "score": score}

@@ -1,0 +1,171 @@
+"""What every task is: rows to tokens, the model's states to outputs, and outputs to a result."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol
+
+import numpy as np
+
+from memfit.backends.encoder.dense import Dense, dense_bytes
+from memfit.backends.encoder.tiles import Tile
+from memfit.errors import InputError
+from memfit.files.rows import ResultColumn, Wanted
+from memfit.models.architectures.spec import DenseSpec
+from memfit.models.model import Model
+from memfit.models.weights import Floats, Weights
+from memfit.text.tokenizer import TextTokenizer, TokenSequence
+from memfit.text.tokenizer_files import TokenizerFiles
+
+# Room for the special tokens of a pair, and for a few tokens of each text.
+_SHORTEST_LENGTH = 8
+
+
+@dataclass(frozen=True)
+class TaskOptions:
+    """The flags that shape results. None means that a flag was not given."""
+
+    max_length: int | None = None
+    stride: int | None = None
+    top_k: int | None = None
+    prompt: str | None = None
+    prompt_name: str | None = None
+    dimensions: int | None = None
+    text_column: str | None = None
+    question_column: str | None = None
+    context_column: str | None = None
+    query_column: str | None = None
+
+
+class Reading(Protocol):
+    """One row's passage through the model."""
+
+    @property
+    def truncated(self) -> bool: ...
+
+    def sequences(self) -> Iterator[tuple[TokenSequence, Any]]:
+        """The model's inputs, made as they are asked for, each with a note for `absorb`."""
+
+    def absorb(self, note: Any, output: Any) -> None:
+        """Take the head's output for a sequence. They come in order."""
+
+    def result(self) -> Any: ...
+
+
+class ResultTooLarge(Exception):
+    """A row's result has more items than the plan reserved."""
+
+
+@dataclass(slots=True)
+class WholeText:
+    """The reading of a row that is one sequence, and whose result is the head's output."""
+
+    sequence: TokenSequence
+    truncated: bool
+    output: Any = None
+
+    def sequences(self) -> Iterator[tuple[TokenSequence, Any]]:
+        yield self.sequence, None
+
+    def absorb(self, note: Any, output: Any) -> None:
+        self.output = output
+
+    def result(self) -> Any:
+        return self.output
+
+
+class Task(ABC):
+    """Making a task reads only the model's settings, so that it can be planned before `load`."""
+
+    name: ClassVar[str]
+    flags: ClassVar[tuple[str, ...]]  # the options that it takes, besides max_length
+
+    column: ResultColumn
+    wanted: tuple[tuple[Wanted, ...], ...]
+    dense_specs: Sequence[DenseSpec] = ()
+    first_token_only = False
+    lowercase = False
+
+    # Bytes until a wave's results are written, for each sequence and for each token; and for each item
+    # of a result whose length follows the text's.
+    sequence_bytes = 256
+    token_bytes = 0
+    item_bytes = 0
+
+    def __init__(self, model: Model, options: TaskOptions) -> None:
+        self.model, self.options = model, options
+        self.tokenizer_files = TokenizerFiles(model)
+        self.weight_files = list(model.weight_files)
+        self.max_length = self._default_length() if options.max_length is None else options.max_length
+        if not _SHORTEST_LENGTH <= self.max_length <= model.spec.max_tokens:
+            raise InputError(
+                f"--max-length {self.max_length} is out of range: {model.name} takes from "
+                f"{_SHORTEST_LENGTH} to {model.spec.max_tokens} tokens"
+            )
+
+    def _default_length(self) -> int:
+        return self.tokenizer_files.max_length
+
+    def _wanted(self, role: str) -> Wanted:
+        column = getattr(self.options, f"{role}_column")
+        return Wanted(role, role if column is None else column, f"--{role}-column")
+
+    def _overlap(self) -> int:
+        """For tasks that cover a long text by windows."""
+        stride = self.max_length // 4 if self.options.stride is None else self.options.stride
+        if not 0 <= stride <= self.max_length - _SHORTEST_LENGTH // 2 - 2:
+            raise InputError(
+                f"--stride {stride} is the overlap of windows of {self.max_length} tokens: "
+                f"give from 0 to {self.max_length - _SHORTEST_LENGTH // 2 - 2}"
+            )
+        return stride
+
+    @property
+    def head_bytes(self) -> int:
+        return sum(map(dense_bytes, self.dense_specs))
+
+    @abstractmethod
+    def reducing_bytes(self, tile_tokens: int) -> int:
+        """The most that `reduce` takes for a moment, on one thread."""
+
+    def load_tokenizer(self) -> None:
+        self.tokenizer = TextTokenizer(
+            self.tokenizer_files, self.model.spec.vocabulary, lowercase=self.lowercase
+        )
+
+    def load_head(self, weights: Weights) -> None:
+        self._dense = [Dense(spec, weights) for spec in self.dense_specs]
+
+    def _logits(self, rows: Floats) -> Floats:
+        for dense in self._dense:
+            rows = dense(rows)
+        return rows
+
+    @abstractmethod
+    def begin(self, fields: Mapping[str, Any], max_items: int) -> Reading:
+        """Start on a row with no null field. A result of over `max_items` raises `ResultTooLarge`."""
+
+    @abstractmethod
+    def reduce(self, tile: Tile, states: Floats) -> Sequence[Any]: ...
+
+
+def softmax(logits: Floats) -> Floats:
+    """Along the last axis, in place."""
+    logits -= logits.max(axis=-1, keepdims=True)
+    np.exp(logits, out=logits)
+    logits /= logits.sum(axis=-1, keepdims=True)
+    return logits
+
+
+def sigmoid(logits: Floats) -> Floats:
+    scores: Floats = np.exp(-np.logaddexp(0, -logits))  # never overflows
+    return scores
+
+
+def trim_span(text: str, start: int, end: int) -> tuple[int, int]:
+    """Without the white space that some tokenizers count as part of a token."""
+    while start < end and text[start].isspace():
+        start += 1
+    while start < end and text[end - 1].isspace():
+        end -= 1
+    return start, end

@@ -1,0 +1,1 @@
+"""From text to tokens: tokenizers, truncation, windows and tag schemes."""

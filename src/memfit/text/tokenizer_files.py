@@ -1,0 +1,149 @@
+"""Builds a model's tokenizer from its files, to give the tokens that `transformers` gives."""
+
+from pathlib import Path
+from typing import Any
+
+from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, processors
+
+from memfit.errors import InputError
+from memfit.models.model import Model
+from memfit.models.settings import Settings
+
+_ROLES = ("unk_token", "sep_token", "pad_token", "cls_token", "mask_token", "bos_token", "eos_token")
+_SQUARE = dict(zip(_ROLES, ("[UNK]", "[SEP]", "[PAD]", "[CLS]", "[MASK]"), strict=False))
+_ANGLE = dict(zip(_ROLES, ("<unk>", "</s>", "<pad>", "<s>", "<mask>", "<s>", "</s>"), strict=True))
+
+# transformers' tokenizer classes: the kind of pipeline that each builds, and its special tokens.
+_CLASSES = {
+    "BertTokenizer": ("wordpiece", _SQUARE),
+    "DistilBertTokenizer": ("wordpiece", _SQUARE),
+    "MPNetTokenizer": ("wordpiece", _ANGLE | {"unk_token": "[UNK]"}),
+    "RobertaTokenizer": ("byte-level", _ANGLE),
+    "XLMRobertaTokenizer": ("sentencepiece", _ANGLE),
+}
+_VOCABULARY_FILES = {"wordpiece": ("vocab.txt",), "byte-level": ("vocab.json", "merges.txt")}
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+class TokenizerFiles:
+    """Which files a tokenizer comes from. Making this loads nothing large; `build` does."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self.config = model.settings("tokenizer_config.json")
+        self._special_map = model.settings("special_tokens_map.json")
+        self._added = model.settings("added_tokens.json")
+        named = self.config.get("tokenizer_class", model.config.get("tokenizer_class", ""))
+        self._class = (named or model.spec.tokenizer_class).removesuffix("Fast")
+        self._kind, self._defaults = _CLASSES.get(self._class, ("", {}))
+        self.paths = self._find_vocabulary()
+
+    def _find_vocabulary(self) -> list[Path]:
+        if whole := self._model.find("tokenizer.json"):
+            return [whole]
+        paths = [self._model.find(name) for name in _VOCABULARY_FILES.get(self._kind, ())]
+        if not paths or None in paths:
+            raise InputError(
+                f"{self._model.name} has no tokenizer.json, nor a vocabulary that memfit can build its "
+                f"{self._class} from: write one with "
+                "`AutoTokenizer.from_pretrained(...).save_pretrained(FOLDER)`"
+            )
+        return [path for path in paths if path]
+
+    @property
+    def max_length(self) -> int:
+        """The model's own limit, or the tokenizer's if that is lower and so not a placeholder."""
+        stated = self.config.values.get("model_max_length", self.config.values.get("max_len"))
+        limit = self._model.spec.max_tokens
+        return int(stated) if isinstance(stated, int | float) and 1 <= stated < limit else limit
+
+    def special(self, role: str) -> Any:
+        """A special token, as an `AddedToken`; None if the tokenizer has none in this role."""
+        entry = self._special_map.values.get(role) or self.config.values.get(role) or self._defaults.get(role)
+        if isinstance(entry, str):
+            swallows_space = role == "mask_token" and self._class == "MPNetTokenizer"
+            entry = {"content": entry, "lstrip": swallows_space}
+        return _added_token(entry | {"special": True}) if isinstance(entry, dict) else None
+
+    def build(self, *, lowercase: bool = False) -> Any:
+        try:
+            whole = self.paths[0].name == "tokenizer.json"
+            tokenizer = Tokenizer.from_file(str(self.paths[0])) if whole else self._from_vocabulary()
+            self._apply_class(tokenizer)
+            self._add_tokens(tokenizer)
+        except InputError:
+            raise
+        except Exception as error:  # `tokenizers` raises nothing narrower
+            raise InputError(f"{self.paths[0]} cannot be loaded ({error}): fetch it again") from None
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        if lowercase:
+            rest = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
+            tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *rest])
+        return tokenizer
+
+    def _from_vocabulary(self) -> Any:
+        paths = [str(path) for path in self.paths]
+        if self._kind == "wordpiece":
+            vocabulary = models.WordPiece.from_file(*paths, unk_token=self.special("unk_token").content)
+        else:
+            vocabulary = models.BPE.from_file(*paths)
+        tokenizer = Tokenizer(vocabulary)
+        names = [self.special(role).content for role in ("sep_token", "cls_token")]
+        ends = [(name, tokenizer.token_to_id(name)) for name in names]
+        if self._defaults is _SQUARE:
+            tokenizer.post_processor = processors.BertProcessing(*ends)
+        else:
+            tokenizer.post_processor = processors.RobertaProcessing(*ends, add_prefix_space=False)
+        return tokenizer
+
+    def _apply_class(self, tokenizer: Any) -> None:
+        """For its own classes, transformers sets these steps from the settings, whatever the file says."""
+        config = self.config
+        if self._kind == "wordpiece" and isinstance(tokenizer.model, models.WordPiece):
+            tokenizer.normalizer = normalizers.BertNormalizer(
+                handle_chinese_chars=config.get("tokenize_chinese_chars", True),
+                strip_accents=config.optional("strip_accents", bool),
+                lowercase=config.get("do_lower_case", True),
+            )
+            tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+        elif self._kind == "byte-level" and isinstance(tokenizer.model, models.BPE):
+            tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(config.get("add_prefix_space", False))
+        elif self._kind == "sentencepiece" and isinstance(tokenizer.model, models.Unigram):
+            scheme = "always" if config.get("add_prefix_space", True) else "never"
+            tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+                [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(prepend_scheme=scheme)]
+            )
+
+    def _add_tokens(self, tokenizer: Any) -> None:
+        """Tokens that are matched whole, in the order of their ids; the file's own stay as they are."""
+        wanted = _listed_tokens(self.config, self._added)
+        specials = [token for token in map(self.special, _ROLES) if token]
+        for source in (self.config, self._special_map):
+            extras = source.optional("additional_special_tokens", list) or ()
+            specials += [
+                _added_token((extra if isinstance(extra, dict) else {"content": extra}) | {"special": True})
+                for extra in extras
+            ]
+        known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+        if not self.config.values.get("added_tokens_decoder"):
+            # added_tokens.json gives only ids: whether a token is special stands elsewhere.
+            by_content = {token.content: token for token in specials}
+            wanted = [by_content.get(token.content, token) for token in wanted]
+        wanted += [token for token in specials if tokenizer.token_to_id(token.content) is not None]
+        fresh: dict[str, Any] = {}
+        for token in wanted:
+            if token.content not in known:
+                fresh.setdefault(token.content, token)
+        tokenizer.add_tokens(list(fresh.values()))
+
+
+def _listed_tokens(config: Settings, added: Settings) -> list[Any]:
+    if described := config.optional("added_tokens_decoder", dict):
+        return [_added_token(described[number]) for number in sorted(described, key=int)]
+    return [AddedToken(content) for content in sorted(added.values, key=added.values.__getitem__)]
+
+
+def _added_token(entry: dict[str, Any]) -> Any:
+    flags = {flag: entry[flag] for flag in _TOKEN_FLAGS if flag in entry}
+    return AddedToken(entry["content"], **({"normalized": not entry.get("special")} | flags))
