@@ -15,7 +15,7 @@ _ZSTD_SKIPPABLE: Final = b"\x2a\x4d\x18"  # after a first byte of 0x50 to 0x5f; 
 # Only the first frame's header is read, so allow for later frames of any ordinary level.
 _ZSTD_USUAL_WINDOW_BYTES: Final = 8 << 20
 _ZSTD_MAX_WINDOW_BYTES: Final = 128 << 20  # the decoder refuses more
-_ZSTD_BUFFER_BYTES: Final = 6 << 20  # pyarrow's own, as tests/files/test_read_memory.py measures
+_ZSTD_BUFFER_BYTES: Final = 4 << 20  # pyarrow's own, as tests/files/test_read_memory.py measures
 
 
 def compression_of(start: bytes) -> str | None:

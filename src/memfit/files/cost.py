@@ -6,6 +6,7 @@ from typing import Any, Final
 
 from memfit.files.kinds import MAX_NESTING, SpelledNumber
 from memfit.files.rows import BYTES_PER_VALUE, HELD_FACTOR
+from memfit.memory.allocator import trim
 
 ROW_BYTES: Final = 384  # a Row, its numbers and its `fields` dict
 VALUE_BYTES: Final = HELD_FACTOR * BYTES_PER_VALUE  # the most that a value costs, apart from its text
@@ -13,6 +14,7 @@ BLOCK_BYTES: Final = 16  # what the allocator may add to an object's size
 
 # A row at the limit still has a few values; `buffer_bytes` covers these.
 _SPARE_BYTES: Final = 16 << 10
+_TIDY_BYTES: Final = 256 << 10
 _RAW_BYTES: Final = 16 << 10
 
 
@@ -68,6 +70,24 @@ def weigh(value: Any, depth: int = 0) -> int:
         elif item is not None:
             size += weigh(item, depth + 1)
     return size
+
+
+def tidy(size_bytes: int) -> None:
+    """Call between the steps of reading a row of this size.
+
+    Unless a command has fixed its threshold, glibc keeps large freed blocks: each step's copies
+    would stay resident under the next step's.
+    """
+    if size_bytes >= _TIDY_BYTES:
+        trim()
+
+
+def release(raw: bytes | bytearray) -> None:
+    """Frees a long row's bytes, whoever else still refers to them."""
+    if isinstance(raw, bytearray):
+        size_bytes = len(raw)
+        raw.clear()
+        tidy(size_bytes)
 
 
 def excerpt(raw: bytes | bytearray) -> str:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Final
 
 from memfit.errors import InputError
-from memfit.files.origin import FileOrigin, Origin, StreamOrigin, unreadable
+from memfit.files.origin import FileOrigin, Origin, StreamOrigin, is_descriptor, unreadable
 from memfit.files.readers import TEXT_FORMATS, open_text
 from memfit.files.rows import ReadOptions
 from memfit.files.table import ArrowFormat, Table
@@ -31,7 +31,6 @@ _OTHER_NAMES: Final = {
     "ipc": "arrow",
 }
 _COMPRESSED: Final = re.compile(r"\.(?:gz|gzip|zst|zstd)\Z")
-_DESCRIPTOR: Final = re.compile(r"/dev/stdin\Z|/dev/fd/|/proc/self/fd/")
 _URL: Final = re.compile(r"\w\w+://")
 
 
@@ -105,7 +104,7 @@ def _origin(path: str) -> Origin:
         return StreamOrigin("standard input", sys.stdin.buffer, owned=False)
     name = os.fsencode(path).decode(errors="replace")  # a name that is not UTF-8 must still be printable
     try:
-        if stat.S_ISREG(os.stat(path).st_mode) and not _DESCRIPTOR.match(path):
+        if stat.S_ISREG(os.stat(path).st_mode) and not is_descriptor(path):
             return FileOrigin(name, Path(path).absolute())
         return StreamOrigin(name, open(path, "rb", buffering=0), owned=True)
     except OSError as error:

@@ -22,16 +22,24 @@ _EXACT_IN_FLOAT: Final = 1 << 53
 _FLOAT_DIGITS: Final = 19  # numpy writes a float64 with this many
 
 
-@dataclass(frozen=True, slots=True)
 class SpelledNumber:
     """A JSON number that an int64 or a float would respell: `1.10`, `1e400`, a 30-digit integer.
 
-    It is no subclass of float, so that no serialiser can drop the spelling silently.
+    It is neither a float nor a dataclass, which serialisers would write in their own way, silently.
     """
 
-    spelling: str
+    __slots__ = ("spelling",)
 
-    def __str__(self) -> str:
+    def __init__(self, spelling: str) -> None:
+        self.spelling = spelling
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, SpelledNumber) and other.spelling == self.spelling
+
+    def __hash__(self) -> int:
+        return hash(self.spelling)
+
+    def __repr__(self) -> str:
         return self.spelling
 
     def __float__(self) -> float:

@@ -5,6 +5,7 @@ import os
 import select
 import shutil
 import tempfile
+import time
 from collections.abc import Generator
 from pathlib import Path
 from typing import IO, Final
@@ -14,7 +15,7 @@ from memfit.errors import InputError
 # Small, because splitting a chunk of two-byte lines costs thirty times its size.
 CHUNK_BYTES: Final = 16 << 10
 
-_QUIET_SECONDS: Final = 0.2  # a stream that pauses this long is judged by what it has sent
+_SNIFF_SECONDS: Final = 0.3  # this long after its first line, a stream is judged by what it has sent
 
 
 class FileOrigin:
@@ -55,18 +56,21 @@ class StreamOrigin:
         self._kept: IO[bytes] = io.BytesIO()
         self._ended = False
         self._used = False
+        self._deadline = 0.0
         try:
             self._descriptor: int | None = stream.fileno()
         except (OSError, AttributeError):  # a host program put an object of its own in sys.stdin
             self._descriptor = None
 
     def start(self, size: int, patient: bool) -> tuple[bytes, bool]:
-        """Up to `size` bytes. Unless `patient`, a pause after a whole line ends the wait."""
+        """Up to `size` bytes; unless `patient`, only those that come soon after the first line."""
         self._kept.seek(0)
         data = bytearray(self._kept.read())
         while len(data) < size and not self._ended:
-            if not patient and b"\n" in data and not self._ready(_QUIET_SECONDS):
-                break
+            if not patient and b"\n" in data:
+                self._deadline = self._deadline or time.monotonic() + _SNIFF_SECONDS
+                if not self._ready(max(0, self._deadline - time.monotonic())):
+                    break
             chunk = self._read()
             self._kept.write(chunk)
             data += chunk
@@ -131,6 +135,11 @@ class StreamOrigin:
 
 
 Origin = FileOrigin | StreamOrigin
+
+
+def is_descriptor(path: str | Path) -> bool:
+    """Whether a path names an open descriptor, which will mean something else in the next run."""
+    return str(path).startswith(("/dev/stdin", "/dev/fd/", "/proc/self/fd/"))
 
 
 def unreadable(name: str, error: OSError) -> InputError:

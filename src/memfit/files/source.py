@@ -13,16 +13,15 @@ from memfit.files.cost import Limits, Unusable
 from memfit.files.fields import repair, repair_bytes, row_excerpt
 from memfit.files.identity import Watch, describe
 from memfit.files.inputs import open_tables
-from memfit.files.origin import FileOrigin, StreamOrigin
+from memfit.files.origin import StreamOrigin, is_descriptor
 from memfit.files.readers.json_rows import JsonTable
 from memfit.files.readers.text_input import TextTable
+from memfit.files.row_estimate import estimate_rows
 from memfit.files.rows import LARGE_ROW_AHEAD, BadRow, LargeRowAhead, ReadOptions, Row, Source, Survey
 from memfit.files.survey import ColumnTypes
 from memfit.files.table import Item, Selection, Table
 
 _MAX_NOTES: Final = 10
-_ESTIMATE_BYTES: Final = 512 << 10
-_ESTIMATE_ROWS: Final = 100_000
 
 
 def open_source(inputs: Sequence[object], options: ReadOptions, spool_folder: Path | None = None) -> Source:
@@ -64,7 +63,7 @@ def _select(table: Table, options: ReadOptions) -> _Part:
         table.select(
             Selection(fields, tuple(dict.fromkeys(names if options.keep_columns is None else kept.values())))
         )
-    is_stream = not table.rereadable or any(path.parent.name == "fd" for path in table.paths)
+    is_stream = not table.rereadable or any(map(is_descriptor, table.paths))
     return _Part(table, Watch(table.name, table.paths), kept, is_stream)
 
 
@@ -139,10 +138,14 @@ class _Inputs:
         first = index + skip * shards
         number = 0
         announced = False
+        if self._surveyed_rows is None:
+            for ahead in self._look_for_columns(limits):
+                if not announced:
+                    announced = True
+                    yield ahead
         for part in self._parts:
             start = min(max(first - number, 0), part.table.row_count or 0)
             number += start
-            yield from self._look_for_columns(part, limits, number)
             for item in self._items(part, limits, number, start):
                 if isinstance(item, LargeRowAhead):
                     if not announced:
@@ -166,23 +169,10 @@ class _Inputs:
     def estimate_rows(self) -> int | None:
         if self._surveyed_rows is not None:
             return self._surveyed_rows
-        if any(part.is_stream for part in self._parts):
-            return None
-        rows = 0.0
-        rates: dict[tuple[str, ...], float] = {}  # rows a byte, for each ending such as .csv.gz
-        for part in self._parts:
-            table = part.table
-            if table.row_count is not None:
-                rows += table.row_count
-            elif isinstance(table, TextTable) and isinstance(origin := table.text.origin, FileOrigin):
-                ending = tuple(origin.path.suffixes[-2:])
-                if not rates.get(ending):
-                    rates[ending] = _rows_per_byte(table, origin)
-                rows += rates[ending] * origin.path.stat().st_size
-            else:
-                return None
+        is_stream = any(part.is_stream for part in self._parts)
+        rows = None if is_stream else estimate_rows(part.table for part in self._parts)
         index, shards = self._options.shard
-        return len(range(index, min(round(rows), self._limit), shards))
+        return None if rows is None else len(range(index, min(rows, self._limit), shards))
 
     def close(self) -> None:
         self.streams.close()
@@ -220,16 +210,27 @@ class _Inputs:
         if isinstance(part.table, JsonTable) and (first_input or number < self._limit):
             part.table.check_columns()
 
-    def _look_for_columns(self, part: _Part, limits: Limits, number: int) -> Iterator[LargeRowAhead]:
+    def _look_for_columns(self, limits: Limits) -> Iterator[LargeRowAhead]:
         """Without a survey, a misnamed JSON key would give a whole file of nulls before the error."""
-        table = part.table
-        if isinstance(table, JsonTable) and table.rereadable and not table.settled:
-            for item in self._items(part, limits, number):
-                if isinstance(item, LargeRowAhead):
-                    yield item
-                elif table.settled or (isinstance(item, BadRow) and not self._options.skip_bad_rows):
-                    return
-                del item
+        table = self._parts[0].table
+        if not isinstance(table, JsonTable) or not table.rereadable:
+            return
+        alone = len(self._parts) == 1
+        if table.settled and not (alone and self._unseen):
+            return
+        rows = 0
+        for item in self._items(self._parts[0], limits, 0):
+            if isinstance(item, LargeRowAhead):
+                yield item
+                continue
+            if isinstance(item, BadRow) and not self._options.skip_bad_rows:
+                return
+            if table.settled and not (alone and self._unseen):
+                return
+            rows += 1
+            del item
+        if alone and rows:
+            self.check_kept_columns()
 
     def _spool_json_streams(self) -> None:
         """JSON has no header: its columns are known only once every row has been seen."""
@@ -255,16 +256,3 @@ class _Inputs:
 
 def _known_columns(table: Table) -> Sequence[str]:
     return table.first_keys if isinstance(table, JsonTable) else list(table.columns or ())
-
-
-def _rows_per_byte(table: TextTable, origin: FileOrigin) -> float:
-    rows = 0
-    try:
-        for item in table.rows(_ESTIMATE_BYTES // 4):
-            rows += 1
-            # A large row is counted and not read: there may be no room for it yet.
-            if item is LARGE_ROW_AHEAD or origin.bytes_read > _ESTIMATE_BYTES or rows >= _ESTIMATE_ROWS:
-                break
-    except InputError:  # reading will report it
-        pass
-    return rows / max(origin.bytes_read, 1)

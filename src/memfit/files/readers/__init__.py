@@ -47,7 +47,7 @@ def _by_content(text: TextInput, sample: Sample, named: str | None, options: Rea
     if named is None and looks_like_json(sample):
         return "json"
     may_be_conll = named is None or (named in ("txt", "csv", "tsv") and takes_words(options.wanted))
-    if may_be_conll and find_layout(sample).unmistakable:
+    if may_be_conll and find_layout(sample).unmistakable and not _has_text_header(sample, options):
         return "conll"
     if named is not None:
         return named
@@ -61,3 +61,9 @@ def _by_content(text: TextInput, sample: Sample, named: str | None, options: Rea
         f"cannot tell the format of {text.name}: name it with --input-format "
         f"({', '.join(TEXT_FORMATS)}, parquet or arrow)"
     )
+
+
+def _has_text_header(sample: Sample, options: ReadOptions) -> bool:
+    """A table of short texts and their labels can look just like words and their tags."""
+    names = next(sample.lines(), b"").decode(errors="replace").split("\t")
+    return len(names) > 1 and has_columns([ask for ask in options.wanted if not takes_words([ask])], names)

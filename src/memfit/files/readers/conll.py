@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from sys import getsizeof
 from typing import Any, Final
 
-from memfit.files.cost import ROW_BYTES, VALUE_BYTES, Limits, excerpt, weigh
+from memfit.files.cost import ROW_BYTES, VALUE_BYTES, Limits, excerpt, release, tidy, weigh
 from memfit.files.encoding import NOT_UTF8
 from memfit.files.kinds import kind_of
 from memfit.files.readers.conll_layout import DOCUMENT_START, TAG, find_layout
-from memfit.files.readers.lines import TooLong, release, whole_lines
+from memfit.files.readers.lines import TooLong, whole_lines
 from memfit.files.readers.text_input import Sample, TextInput, TextTable
 from memfit.files.rows import LARGE_ROW_AHEAD, BadRow, LargeRowAhead, ReadOptions, Row
 from memfit.files.table import Item
@@ -70,8 +70,9 @@ class ConllTable(TextTable):
             elif sentence.size_bytes + len(line) > limits.max_row_bytes:
                 too_much = limits.too_long
             else:
+                size_bytes = len(line)
                 self._add(sentence, number, line)
-                release(line)
+                tidy(size_bytes)
                 if sentence.cost_bytes > ordinary_cost and not sentence.announced:
                     sentence.announced = True
                     yield LARGE_ROW_AHEAD
@@ -108,8 +109,10 @@ class ConllTable(TextTable):
             return
         if layout.numbered and not cells[0].isdigit() and _NOT_A_WORD.match(cells[0]):
             return
+        release(line)
         try:
-            word = (cells[layout.word].strip(b" ") or cells[layout.word]).decode()
+            word = cells[layout.word].decode()
+            word = word.strip(" ") or word
             if layout.tag is not None:
                 tag = cells[layout.tag].strip().decode()
                 if tag not in sentence.distinct_tags:

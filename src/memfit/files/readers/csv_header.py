@@ -15,6 +15,7 @@ from memfit.files.readers.text_input import Sample
 _DELIMITERS: Final = ",;\t|"
 _MAX_COLUMNS: Final = 16_384  # as in Excel
 _SAMPLE_LINES: Final = 200
+_QUOTING_BYTES: Final = 64 << 10
 _MAX_TITLE_ROWS: Final = 30
 
 _SEP_LINE: Final = re.compile(r'"?sep=([^\w\r\n"])"?[,;\t]*\s*\Z', re.IGNORECASE)
@@ -80,7 +81,9 @@ def find_header(sample: Sample, usual: str, wanted: Alternatives, name: str) -> 
     quoting: Quoting = "strict"
     if delimiter == "\t":
         quoting = _tsv_quoting(
-            sample.data.decode(errors="replace"), lines[header.first_line], sample.complete
+            sample.data[:_QUOTING_BYTES].decode(errors="replace"),
+            lines[header.first_line],
+            sample.complete and len(sample.data) <= _QUOTING_BYTES,
         )
     one_column = len(header.cells) == 1
     return Header(

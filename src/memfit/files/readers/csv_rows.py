@@ -8,7 +8,7 @@ from sys import getsizeof
 from typing import Final
 
 from memfit.errors import InputError
-from memfit.files.cost import BLOCK_BYTES, ROW_BYTES, VALUE_BYTES, Limits, excerpt
+from memfit.files.cost import BLOCK_BYTES, ROW_BYTES, VALUE_BYTES, Limits, excerpt, release, tidy
 from memfit.files.encoding import NOT_UTF8
 from memfit.files.kinds import STRING
 from memfit.files.origin import CHUNK_BYTES
@@ -132,11 +132,12 @@ class _Pass:
             elif self._quoting == "unknown":
                 self._quoting = "none"
                 self._table.text.note(f"{self._table.name}: from line {first_line}, quotes were read as text")
+        tidy(len(raw))
         while raw and raw[-1] in _ENDS:
             raw.pop()
         if self._filled.search(raw):
             item = self._bad(first_line, reason, raw) if reason else self._cut(first_line, raw, literal)
-            raw.clear()
+            release(raw)
             yield item
 
     def _gather(self, piece: bytes, raw: bytearray) -> Generator[Item, None, bool]:
@@ -153,11 +154,7 @@ class _Pass:
             finished = ended and (not quotes.open or quotes.quoted_cells > self._width)
             size = len(raw) + len(piece.rstrip(_ENDS) if finished else piece)
             if size > self._limits.max_row_bytes and not refused:
-                if (
-                    self._quoting == "unknown"
-                    and self._line - ended >= first_line
-                    and self._is_whole_row(raw)
-                ):
+                if self._line - ended >= first_line and self._reads_as_separate_rows(raw):
                     raw += piece  # a stray quote, with no other for megabytes
                     quotes.broken = True
                     self._line += not ended
@@ -165,7 +162,7 @@ class _Pass:
                 refused = True
                 hint = ", unless a quote here is never closed" if self._line > first_line else ""
                 bad = self._bad(first_line, self._limits.too_long + hint, raw or bytearray(piece))
-                raw.clear()
+                release(raw)
                 yield bad
             if not refused:
                 if size > self._ordinary_bytes and not announced:
@@ -179,15 +176,12 @@ class _Pass:
             raise InputError(f"{self._table.name}, line {first_line}: {_UNCLOSED}")
         return not refused
 
-    def _is_whole_row(self, raw: bytearray) -> bool:
-        """Whether the first line has every cell, if its quotes are text."""
-        end = _LINE_END.search(raw)
-        return end is not None and raw.count(self._delimiter, 0, end.start()) >= self._width - 1
-
     def _reads_as_separate_rows(self, raw: bytearray) -> bool:
         """Two stray quotes in a TSV look like one cell that holds all the rows between them."""
-        if self._quoting != "unknown" or self._header.delimiter is None:
+        if self._quoting != "unknown":
             return False
+        if self._header.delimiter is None:  # any line would do, so only a quote that stays open tells
+            return self._quotes.open
         start = 0
         for end in _LINE_END.finditer(raw):
             if end.start() > start and raw.count(b"\t", start, end.start()) != self._width - 1:

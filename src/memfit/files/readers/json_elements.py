@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Final
 
 from memfit.errors import InputError
-from memfit.files.cost import excerpt
+from memfit.files.cost import excerpt, release, tidy
 from memfit.files.readers.json_text import Masker
 from memfit.files.readers.lines import TooLong
 from memfit.files.rows import LARGE_ROW_AHEAD, LargeRowAhead
@@ -61,7 +61,7 @@ class Elements:
                 if size > self._max_bytes:
                     refused = True
                     too_long = TooLong(excerpt(held or chunk[start:at]))
-                    held.clear()
+                    release(held)
                     yield too_long
                     continue
                 if size > self._ordinary_bytes and not announced:
@@ -72,8 +72,9 @@ class Elements:
                     continue
                 held += chunk[start:at]
                 if not self._inside:
+                    tidy(len(held))
                     yield held
-                    held.clear()
+                    release(held)
             line += chunk.count(b"\n", counted)
         if self._inside:
             raise self._fault(

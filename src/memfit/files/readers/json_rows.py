@@ -52,7 +52,7 @@ class JsonTable(TextTable):
         keys, rows, all_rows = self._first_keys(sample)
         self.first_keys = [key[:64] for key in islice(keys, 32)]  # for messages
         one_object = b"\n" not in sample.data.strip() if self._by_line else rows <= 1
-        self._hint = _SHAPES if one_object and not self._in_array else ""
+        self._hint = _SHAPES if one_object and not self._in_array and ".jsonl" not in self.name else ""
         self._keys = WantedKeys(options.wanted, keys, self.name)
         self._has_objects = False
         if rows and all_rows and not self._keys.settled:

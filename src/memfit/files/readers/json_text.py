@@ -4,11 +4,10 @@ import json
 import re
 from typing import Any, Final
 
-from memfit.files.cost import VALUE_BYTES, Unusable
+from memfit.files.cost import VALUE_BYTES, Unusable, release, tidy
 from memfit.files.encoding import NOT_UTF8
 from memfit.files.kinds import MAX_NESTING, parse_float, parse_int
 from memfit.files.origin import CHUNK_BYTES
-from memfit.files.readers.lines import release
 from memfit.files.rows import HELD_FACTOR
 
 # Not strict: a raw tab inside a string means only one thing.
@@ -18,6 +17,10 @@ _DECODER: Final = json.JSONDecoder(parse_float=parse_float, parse_int=parse_int,
 _SURROGATES: Final = re.compile(
     rb"\\(?:\\|u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}|(u[dD][89a-fA-F][0-9a-fA-F]{2}))"
 )
+# An escape is matched too, so that a stray backslash cannot join one that is written after it.
+_NOT_ASCII: Final = re.compile(rb"(?s)\\.|([\x80-\xff]+)")
+_LONG_BYTES: Final = 64 << 10
+_ASCII: Final = bytes(range(0x80))
 _NOT_STRUCTURE: Final = bytes(set(range(256)) - set(b",:[{"))
 _CONTINUATIONS: Final = bytes(range(0x80, 0xC0))
 
@@ -64,7 +67,10 @@ def parse(raw: bytes | bytearray) -> tuple[Any, bool]:
     if b"\\ud" in raw or b"\\uD" in raw:
         raw = raw if isinstance(raw, bytearray) else bytearray(raw)
         replaced = _replace_lone_surrogates(raw)
+    size_bytes = len(raw)
     try:
+        if size_bytes > _LONG_BYTES and _is_mostly_ascii(raw):
+            raw = _escaped(raw)
         text = raw.decode()
     except UnicodeDecodeError:
         raise Unusable(NOT_UTF8) from None
@@ -76,6 +82,28 @@ def parse(raw: bytes | bytearray) -> tuple[Any, bool]:
         raise Unusable(f"it is not valid JSON ({what} at character {error.pos + 1}): repair it") from None
     except RecursionError:
         raise Unusable(f"it is nested more than {MAX_NESTING} deep: flatten it") from None
+    finally:
+        del text
+        tidy(size_bytes)
+
+
+def _is_mostly_ascii(raw: bytes | bytearray) -> bool:
+    return not raw.isascii() and 3 * len(raw.translate(None, _ASCII)) < len(raw)
+
+
+def _escaped(raw: bytes | bytearray) -> bytearray:
+    """The same JSON in ASCII. Otherwise one emoji would quadruple it, beside the parser's own copies."""
+    result = bytearray()
+    at = 0
+    with memoryview(raw) as view:
+        for match in _NOT_ASCII.finditer(raw):
+            if match.lastindex:
+                result += view[at : match.start()]
+                result += json.dumps(match[1].decode())[1:-1].encode()
+                at = match.end()
+        result += view[at:]
+    release(raw)
+    return result
 
 
 def _count_values(data: bytes | bytearray) -> int:

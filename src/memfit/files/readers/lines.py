@@ -4,7 +4,7 @@ import io
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from memfit.files.cost import excerpt
+from memfit.files.cost import excerpt, release, tidy
 from memfit.files.origin import CHUNK_BYTES
 from memfit.files.rows import LARGE_ROW_AHEAD, LargeRowAhead
 
@@ -41,7 +41,7 @@ def whole_lines(
 ) -> Iterator[bytes | bytearray | TooLong | LargeRowAhead]:
     """Each line without its ending, or `TooLong`; one over `ordinary_bytes` is announced first.
 
-    A long line is a bytearray, which the caller frees everywhere at once with `release`.
+    A long line is a bytearray, which the caller frees everywhere at once with `cost.release`.
     """
     short_bytes = min(ordinary_bytes, max_bytes)
     source = pieces(chunks, ends)
@@ -62,17 +62,13 @@ def whole_lines(
             piece = next(source)
         if len(line) > max_bytes:
             refused = TooLong(excerpt(line))
-            line.clear()
+            release(line)
             yield refused  # before the rest is passed over: the job may stop here
             while piece[-1] not in ends:
                 piece = next(source)
             continue
         if len(line) > ordinary_bytes and not announced:
             yield LARGE_ROW_AHEAD
+        tidy(len(line))
         yield line
-        line.clear()
-
-
-def release(raw: bytes | bytearray) -> None:
-    if isinstance(raw, bytearray):
-        raw.clear()
+        release(line)

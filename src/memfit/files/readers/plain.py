@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from sys import getsizeof
 
-from memfit.files.cost import ROW_BYTES, Limits, excerpt
+from memfit.files.cost import ROW_BYTES, Limits, excerpt, release
 from memfit.files.encoding import NOT_UTF8
 from memfit.files.kinds import STRING
-from memfit.files.readers.lines import TooLong, release, whole_lines
+from memfit.files.readers.lines import TooLong, whole_lines
 from memfit.files.readers.text_input import Sample, TextInput, TextTable
 from memfit.files.rows import BadRow, LargeRowAhead, ReadOptions, Row
 from memfit.files.table import Item
