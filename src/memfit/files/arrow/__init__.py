@@ -1,1 +1,25 @@
-"""Readers of Parquet, Arrow IPC, `datasets` folders and Arrow objects; and Arrow to and from cells."""
+"""Readers of Parquet, Arrow IPC, `datasets` folders and Arrow objects."""
+
+import importlib
+from typing import Final
+
+from memfit.files.arrow.types import merge_types
+from memfit.files.rows import ReadOptions
+from memfit.files.table import ArrowFormat, Table
+
+__all__ = ["merge_types", "open_arrow"]
+
+# By name, so that only Parquet pays for importing pyarrow.parquet.
+_READERS: Final = {
+    "parquet": ("parquet", "ParquetTable"),
+    "arrow": ("ipc", "IpcTable"),
+    "folder": ("folder", "FolderTable"),
+    "object": ("objects", "open_object"),
+}
+
+
+def open_arrow(source: object, format: ArrowFormat, options: ReadOptions) -> Table:
+    """One input, with its columns known and no row read."""
+    module, name = _READERS[format]
+    table: Table = getattr(importlib.import_module(f"{__name__}.{module}"), name)(source, options)
+    return table

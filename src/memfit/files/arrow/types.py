@@ -12,6 +12,15 @@ POOL: Final = pa.system_memory_pool()
 
 _SCALAR_KINDS: Final = {"null": pa.null(), "bool": pa.bool_(), "int64": pa.int64(), "float": pa.float64()}
 _UNITS: Final = ("s", "ms", "us", "ns")
+_LARGE: Final = frozenset(
+    type.id
+    for type in (
+        pa.large_string(),
+        pa.large_binary(),
+        pa.large_list(pa.null()),
+        pa.large_list_view(pa.null()),
+    )
+)
 _types: Final = pa.types
 
 
@@ -47,12 +56,7 @@ def is_list(type: Any) -> bool:
 
 def is_large(type: Any) -> bool:
     """Whether its offsets take eight bytes and not four."""
-    return bool(
-        _types.is_large_string(type)
-        or _types.is_large_binary(type)
-        or _types.is_large_list(type)
-        or _types.is_large_list_view(type)
-    )
+    return type.id in _LARGE
 
 
 def is_moment(type: Any) -> bool:

@@ -62,12 +62,13 @@ class Csv(Format):
             text = as_json(value)
         else:
             text = b"".join(text_pieces(value))
-            if self._is_formula(value):
+            # A negative duration, or base64 that starts with a plus; but -inf is a number.
+            if not isinstance(value, np.floating) and self._is_formula(text.decode()):
                 text = b"'" + text
         return b'"%s"' % text.replace(b'"', b'""') if _NEEDS_QUOTES.search(text) else text
 
     def _is_formula(self, value: Any) -> bool:
-        if isinstance(value, bytes):  # base64 may start with a plus
+        if isinstance(value, bytes):
             value = next(text_pieces(value[:96]), b"").decode()
         return (
             isinstance(value, str)

@@ -13,7 +13,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from memfit.errors import InputError
-from memfit.files.arrow.types import POOL, arrow_type, count_nodes
+from memfit.files.arrow.types import (
+    POOL,
+    arrow_type,
+    count_nodes,
+    is_large,
+    is_list,
+    is_list_view,
+    is_text,
+    is_view,
+)
 from memfit.files.atomic import sync
 from memfit.files.rows import ResultColumn, Row
 from memfit.files.writers.builders import Builder, builder_for
@@ -146,6 +155,7 @@ def _open_writer(file: Any, schema: Any) -> Any:
 
 def _storable(name: str, type: Any) -> Any:
     """The column's field. A type that Parquet lacks is refused now, and not after the last row."""
+    type = _without_inner_views(type)
     try:
         field = pa.field(name, type)
         schema = pa.schema([field])
@@ -159,6 +169,25 @@ def _storable(name: str, type: Any) -> Any:
             "or write .jsonl"
         ) from error
     return field
+
+
+def _without_inner_views(type: Any, is_inner: bool = False) -> Any:
+    """pyarrow cannot write string views inside a dictionary or a struct, which is how polars exports them."""
+    if is_view(type) and is_inner:
+        return pa.string() if is_text(type) else pa.binary()
+    if pa.types.is_dictionary(type):
+        return pa.dictionary(type.index_type, _without_inner_views(type.value_type, True), type.ordered)
+    fields = [type.field(index) for index in range(type.num_fields)]
+    fields = [field.with_type(_without_inner_views(field.type, True)) for field in fields]
+    if pa.types.is_struct(type):
+        return pa.struct(fields)
+    if pa.types.is_map(type):
+        return pa.map_(*fields[0].type, keys_sorted=type.keys_sorted)
+    if pa.types.is_fixed_size_list(type):
+        return pa.list_(fields[0], type.list_size)
+    if is_list_view(type):
+        return (pa.large_list_view if is_large(type) else pa.list_view)(fields[0])
+    return (pa.large_list if is_large(type) else pa.list_)(fields[0]) if is_list(type) else type
 
 
 def _result_type(column: ResultColumn) -> Any:
