@@ -214,3 +214,11 @@ def test_inputs_of_different_types_share_an_output(tmp_path):
     assert written["at"].cast(pa.int64()).to_pylist() == [10**9, 1, None]
     assert written["id"].to_pylist() == ["7", "2020-01-02", "007"]
     assert written["n"].to_pylist() == [0.5, None, 3.0]
+
+
+def test_categories_that_are_not_text_are_written_as_their_values(tmp_path):
+    frame = pd.DataFrame(
+        {"text": "a", "x": pd.Categorical([0.5, 1.5] * 200), "bin": pd.cut(range(400), [-1, 5, 400])}
+    )
+    written = pd.read_parquet(copy([frame], tmp_path / "out.parquet"))
+    assert written[["x", "bin"]].to_dict() == frame[["x", "bin"]].to_dict()

@@ -13,9 +13,9 @@ from memfit.files.rows import ReadOptions
 _SLICE_ROWS: Final = 1024
 _SLICE_BYTES: Final = 256 << 10
 _FIXED_VALUE_BYTES: Final = 32
-# Pages of the frame's library that exporting touches first. To measure again, run
-# pytest -s tests/files/test_arrow_memory.py.
-_LIBRARY_BYTES: Final = 4 << 20
+# Pages of the frame's library that exporting touches first. To measure again, give
+# the program in tests/files/test_arrow_memory.py a frame as its source.
+_LIBRARY_BYTES: Final = 2 << 20
 
 
 class PolarsTable(ArrowTable):

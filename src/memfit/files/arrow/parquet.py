@@ -74,9 +74,8 @@ class ParquetTable(ArrowTable):
                 first_row += rows
         if first_row < min(wanted, self.row_count):
             raise Damaged("its footer lists too few row groups")
-        if pa.default_memory_pool().backend_name != "system":
-            # Pages come from the default pool, whatever the reader is given, and it keeps what it frees.
-            most += most + _POOL_BYTES
+        if types.default_pool_hoards():
+            most += most // 2 + _POOL_BYTES
         if largest_page > _NOTED_PAGE_BYTES:
             self.notes.append(
                 f"{self.name} has a page of {largest_page >> 20} MiB, so reading it takes {most >> 20} MiB: "
@@ -107,6 +106,8 @@ class ParquetTable(ArrowTable):
                     ]
                     yield from _side_by_side(feeds, start, rows)
                     feeds.clear()
+                    if self.buffer_bytes > 4 * _POOL_BYTES and types.default_pool_hoards():
+                        pa.default_memory_pool().release_unused()
                 start = max(0, start - rows)
 
     @contextlib.contextmanager

@@ -59,8 +59,8 @@ def row_groups(file: FileBuffer) -> Iterator[tuple[int, list[Chunk]]]:
             for column in group[1]:
                 data_at, dictionary_at = column[3][9], column[3].get(11, 0)
                 start = dictionary_at if 0 < dictionary_at < data_at else data_at
-                chunks.append(Chunk(start, column[3][5], column[3][4]))
-            yield group[3], chunks
+                chunks.append(Chunk(int(start), int(column[3][5]), int(column[3][4])))
+            yield int(group[3]), chunks
     except (KeyError, TypeError) as error:
         raise Damaged("its footer cannot be read") from error
 

@@ -24,6 +24,11 @@ _LARGE: Final = frozenset(
 _types: Final = pa.types
 
 
+def default_pool_hoards() -> bool:
+    """Parquet's pages come from the default pool, whichever pool its reader or writer is given."""
+    return bool(pa.default_memory_pool().backend_name != "system")
+
+
 def is_text(type: Any) -> bool:
     return bool(_types.is_string(type) or _types.is_large_string(type) or _types.is_string_view(type))
 

@@ -13,20 +13,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from memfit.errors import InputError
-from memfit.files.arrow.types import (
-    POOL,
-    arrow_type,
-    count_nodes,
-    is_large,
-    is_list,
-    is_list_view,
-    is_text,
-    is_view,
-)
+from memfit.files.arrow.types import POOL, arrow_type, count_nodes, default_pool_hoards
 from memfit.files.atomic import sync
-from memfit.files.rows import ResultColumn, Row
+from memfit.files.rows import Row
 from memfit.files.writers.builders import Builder, builder_for
 from memfit.files.writers.contract import Emit, Format, Style
+from memfit.files.writers.parquet_types import result_type, stored_type
 from memfit.files.writers.place import PART_NAME
 from memfit.files.writers.spelling import settle
 
@@ -34,7 +26,6 @@ _CHUNK_BYTES: Final = 256 << 10
 _GROUP_BYTES: Final = 8 << 20
 _ARRAY_BYTES: Final = 600  # the objects behind one array of one chunk, however short
 _GROUPS_IN_PART: Final = 32
-_FIELD_TYPES: Final = {str: pa.string(), int: pa.int64(), float: pa.float64()}
 
 
 class ParquetFile(Format):
@@ -45,8 +36,8 @@ class ParquetFile(Format):
         super().__init__(style)
         # Mostly pages of libarrow, touched for the first time. To measure again, run
         # pytest -s tests/files/test_write_memory.py.
-        self.buffer_bytes = 6 << 20
-        self.finish_bytes = 36 << 20
+        self.buffer_bytes = (11 if default_pool_hoards() else 6) << 20
+        self.finish_bytes = 36 << 20  # a row group that ends in a row of the largest default size
         self._names: tuple[str, ...] = ()
         self._builders: list[Builder] = []
         self._schema = pa.schema([])
@@ -61,7 +52,7 @@ class ParquetFile(Format):
         super().begin(columns)
         self._names = tuple(columns)
         fields = [_storable(name, arrow_type(kind)) for name, kind in columns.items()]
-        self._schema = pa.schema([*fields, _storable(self.result.name, _result_type(self.result))])
+        self._schema = pa.schema([*fields, _storable(self.result.name, result_type(self.result))])
         self._builders = [builder_for(field.type) for field in self._schema]
 
     def write(self, row: Row, result: Any, emit: Emit) -> None:
@@ -95,6 +86,7 @@ class ParquetFile(Format):
         """The batches of each row group, in a list that the consumer empties."""
         overhead = _ARRAY_BYTES * sum(count_nodes(field.type) for field in self._schema)
         options = pa.ipc.IpcReadOptions(use_threads=False)
+        group_bytes = _GROUP_BYTES // 2 if default_pool_hoards() else _GROUP_BYTES
         group: list[Any] = []
         size = 0
         with pa.OSFile(bytes(spool), memory_pool=POOL) as file:
@@ -102,7 +94,7 @@ class ParquetFile(Format):
             while (start := file.tell()) < end:
                 group.extend(pa.ipc.open_stream(file, options=options, memory_pool=POOL))
                 size += file.tell() - start + overhead
-                if size >= _GROUP_BYTES or file.tell() == end:
+                if size >= group_bytes or file.tell() == end:
                     yield group
                     size = 0
 
@@ -111,6 +103,7 @@ class ParquetFile(Format):
             for group in groups:
                 writer.write_table(pa.Table.from_batches(group, self._schema))
                 group.clear()
+                pa.default_memory_pool().release_unused()
         sync(path)
 
 
@@ -155,7 +148,7 @@ def _open_writer(file: Any, schema: Any) -> Any:
 
 def _storable(name: str, type: Any) -> Any:
     """The column's field. A type that Parquet lacks is refused now, and not after the last row."""
-    type = _without_inner_views(type)
+    type = stored_type(type)
     try:
         field = pa.field(name, type)
         schema = pa.schema([field])
@@ -169,31 +162,3 @@ def _storable(name: str, type: Any) -> Any:
             "or write .jsonl"
         ) from error
     return field
-
-
-def _without_inner_views(type: Any, is_inner: bool = False) -> Any:
-    """pyarrow cannot write string views inside a dictionary or a struct, which is how polars exports them."""
-    if is_view(type) and is_inner:
-        return pa.string() if is_text(type) else pa.binary()
-    if pa.types.is_dictionary(type):
-        return pa.dictionary(type.index_type, _without_inner_views(type.value_type, True), type.ordered)
-    fields = [type.field(index) for index in range(type.num_fields)]
-    fields = [field.with_type(_without_inner_views(field.type, True)) for field in fields]
-    if pa.types.is_struct(type):
-        return pa.struct(fields)
-    if pa.types.is_map(type):
-        return pa.map_(*fields[0].type, keys_sorted=type.keys_sorted)
-    if pa.types.is_fixed_size_list(type):
-        return pa.list_(fields[0], type.list_size)
-    if is_list_view(type):
-        return (pa.large_list_view if is_large(type) else pa.list_view)(fields[0])
-    return (pa.large_list if is_large(type) else pa.list_)(fields[0]) if is_list(type) else type
-
-
-def _result_type(column: ResultColumn) -> Any:
-    if column.shape == "vector":
-        return pa.list_(pa.float32(), column.dimensions)
-    if column.shape == "number":
-        return pa.float64()
-    record = pa.struct([(name, _FIELD_TYPES[kind]) for name, kind in column.fields])
-    return record if column.shape == "record" else pa.list_(record)
