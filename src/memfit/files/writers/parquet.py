@@ -37,7 +37,8 @@ class ParquetFile(Format):
         # Mostly pages of libarrow, touched for the first time. To measure again, run
         # pytest -s tests/files/test_write_memory.py.
         self.buffer_bytes = (11 if default_pool_hoards() else 6) << 20
-        self.finish_bytes = 36 << 20  # a row group that ends in a row of the largest default size
+        # A row group that ends in a row of the largest default size.
+        self.finish_bytes = (40 if default_pool_hoards() else 36) << 20
         self._names: tuple[str, ...] = ()
         self._builders: list[Builder] = []
         self._schema = pa.schema([])
