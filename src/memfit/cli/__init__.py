@@ -1,42 +1,54 @@
-"""The `memfit` command. Errors become exit statuses here, and nowhere else."""
+"""The `memfit` command. Errors become exit statuses here, and nowhere else.
+
+It is built on argparse because imports count against the budget: typer's take 15 MiB and 0.2 s.
+"""
 
 import os
 import signal
 import sys
-from types import FrameType
-from typing import Annotated, NoReturn
+from argparse import ArgumentParser, RawDescriptionHelpFormatter
+from types import FrameType, ModuleType
+from typing import NoReturn
 
-import typer
-
+import memfit
 from memfit.cli import predict
 from memfit.errors import DoesNotFit, InputError, MemfitError
 from memfit.memory.allocator import settle_process
 
+_COMMANDS: dict[str, ModuleType] = {"predict": predict}
 _STATUSES = ((InputError, 2), (DoesNotFit, 3))
-
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command(epilog=predict.EXAMPLES, no_args_is_help=True)(predict.predict)
+_STATUS_HELP = "Exit status: 0 done, 2 bad usage or input, 3 does not fit, 1 anything else."
 
 
 class _Stopped(BaseException):
     """Raised on Ctrl-C and SIGTERM, so that a job unwinds and keeps what it has saved."""
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        from importlib.metadata import version
+def _parser(name: str, usage: str, description: str | None, epilog: str) -> ArgumentParser:
+    return ArgumentParser(
+        name,
+        f"{name} {usage}",
+        description,
+        f"{epilog}\n{_STATUS_HELP}",
+        formatter_class=RawDescriptionHelpFormatter,
+        allow_abbrev=False,  # or a new flag could break a script that shortened an old one
+    )
 
-        print(f"memfit {version('memfit')}")
-        raise typer.Exit
 
+def _run(arguments: list[str]) -> None:
+    if arguments and (command := _COMMANDS.get(arguments[0])):
+        parser = _parser(f"memfit {arguments[0]}", command.USAGE, command.SUMMARY, command.EXAMPLES)
+        command.add_flags(parser)
+        command.run(vars(parser.parse_intermixed_args(arguments[1:])))
+        return
+    listing = "".join(f"  {name:<10}{command.SUMMARY}\n" for name, command in _COMMANDS.items())
+    parser = _parser("memfit", "COMMAND ...", f"{memfit.__doc__}\n\ncommands:\n{listing}", predict.EXAMPLES)
+    parser.add_argument("--version", action="store_true", help="print the version")
+    if not parser.parse_known_args(arguments)[0].version:
+        parser.error(f"name a command first: {', '.join(_COMMANDS)} (or see --help)")
+    from importlib.metadata import version
 
-@app.callback()
-def _memfit(
-    version: Annotated[
-        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
-    ] = False,
-) -> None:
-    """Say how much memory you have; memfit says what fits, then runs the transformer job inside it."""
+    print(f"memfit {version('memfit')}")
 
 
 def _stop(number: int, frame: FrameType | None) -> NoReturn:
@@ -57,11 +69,11 @@ def main() -> None:
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _stop)
     try:
-        app(prog_name="memfit")
+        _run(sys.argv[1:])
     except MemfitError as error:
         _fail(str(error), next((status for kind, status in _STATUSES if isinstance(error, kind)), 1))
     except _Stopped as stop:
-        _fail(f"stopped by {stop}; from files to a file, the same command resumes the job", 1)
+        _fail(f"stopped by {stop}; a job from files to a file resumes when it is run again", 1)
     except BrokenPipeError:
         # Whoever read stdout has had enough. Python would complain again as it flushes on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,72 +1,62 @@
 """The flags that commands share, so that the same thing is spelled and explained the same way."""
 
-from typing import Annotated, Any
-
-import typer
-
-
-def flag(panel: str, help: str, metavar: str | None = None, *names: str) -> Any:
-    return typer.Option(*names, help=help, metavar=metavar, rich_help_panel=panel, show_default=False)
+from argparse import SUPPRESS, Action, ArgumentParser, Namespace
+from typing import Any
 
 
-_RESOURCES, _INPUT, OUTPUT = "Memory and speed", "Input", "Output"
+class _Names(Action):
+    """Names with commas between them; giving the flag again adds to them."""
 
-Model = Annotated[
-    str,
-    typer.Argument(metavar="MODEL", help="A Hugging Face name or a local folder, with safetensors weights."),
-]
-Inputs = Annotated[
-    list[str],
-    typer.Argument(
-        metavar="INPUT...",
-        help="Files or globs: .txt, .csv, .tsv, .jsonl, .json, CoNLL (all also as .gz or .zst), .parquet, "
-        ".arrow, a datasets folder; - for stdin.",
-    ),
-]
+    def __call__(self, parser: ArgumentParser, into: Namespace, names: Any, flag: str | None = None) -> None:
+        setattr(into, self.dest, f"{getattr(into, self.dest) or ''},{names}")
 
-Budget = Annotated[
-    str | None,
-    flag(
-        _RESOURCES,
-        "Peak memory of the whole command: 512MiB, 2GB, 40%. Default: MEMFIT_BUDGET, else 80% of what "
-        "is available.",
-        "SIZE",
-    ),
-]
-Threads = Annotated[int | None, flag(_RESOURCES, "Default: the cores that the CPU quota allows.", "N")]
-Device = Annotated[str, flag(_RESOURCES, "Only cpu is available.", "NAME", "--device")]
-DeviceBudget = Annotated[str | None, typer.Option(hidden=True)]
-DryRun = Annotated[
-    bool,
-    flag(
-        _RESOURCES, "Print the plan, the disk and the time that it needs; write no output.", None, "--dry-run"
-    ),
-]
-ReceiptFile = Annotated[
-    str | None,
-    flag(_RESOURCES, "Write planned and measured memory, and where the time went, as JSON.", "FILE"),
-]
 
-InputFormat = Annotated[str | None, flag(_INPUT, "Overrides what the file's name or content says.", "FORMAT")]
-Encoding = Annotated[str | None, flag(_INPUT, "Overrides the detected one, as in cp1251.", "NAME")]
-TextColumn = Annotated[str | None, flag(_INPUT, "Default: text.", "NAME")]
-QuestionColumn = Annotated[str | None, flag(_INPUT, "For qa. Default: question.", "NAME")]
-ContextColumn = Annotated[str | None, flag(_INPUT, "For qa. Default: context.", "NAME")]
-QueryColumn = Annotated[str | None, flag(_INPUT, "For rerank. Default: query.", "NAME")]
-Limit = Annotated[int | None, flag(_INPUT, "Read the first N rows and no more.", "N")]
-Shard = Annotated[
-    str | None, flag(_INPUT, "Take one of N disjoint shares of the rows; I counts from 0.", "I/N")
-]
-MaxRowBytes = Annotated[
-    str | None, flag(_INPUT, "The largest row, for which the plan keeps room. Default: 4MiB.", "SIZE")
-]
-SkipBadRows = Annotated[
-    bool,
-    flag(_INPUT, "Write malformed and oversized rows to OUTPUT.rejected and go on.", None, "--skip-bad-rows"),
-]
+def add_model_and_inputs(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a Hugging Face name or a local folder, with safetensors weights")
+    add(
+        "inputs",
+        metavar="INPUT",
+        nargs="+",
+        help="files or globs: .txt, .csv, .tsv, .jsonl, .json, CoNLL (all also as .gz or .zst), .parquet, "
+        ".arrow, a datasets folder; - for stdin",
+    )
+    add("--revision", metavar="NAME", help="a hub model's branch, tag or commit")
 
-KeepColumns = Annotated[
-    list[str] | None, flag(OUTPUT, "The input's columns to copy; '' for none. Default: all.", "A,B")
-]
-Overwrite = Annotated[bool, flag(OUTPUT, "Replace an output that exists.", None, "--overwrite")]
-Quiet = Annotated[bool, flag(OUTPUT, "Print nothing but errors.", None, "--quiet")]
+
+def add_resources(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("memory and speed").add_argument
+    add(
+        "--budget",
+        metavar="SIZE",
+        help="peak memory of the whole command: 512MiB, 2GB, 40%% (default: MEMFIT_BUDGET, else 80%% of "
+        "what is available)",
+    )
+    add("--threads", metavar="N", type=int, help="default: the cores that the CPU quota allows")
+    add("--device", metavar="NAME", default="cpu", help="only cpu is available")
+    add("--device-budget", help=SUPPRESS)
+    add("--dry-run", action="store_true", help="print the plan, the disk and the time; write no output")
+    add("--receipt", metavar="FILE", help="write planned and measured memory and the timings, as JSON")
+
+
+def add_reading(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("input").add_argument
+    for role in ("text", "question", "context", "query"):
+        add(f"--{role}-column", metavar="NAME", help=f"default: {role}")
+    add("--input-format", metavar="FORMAT", help="overrides what the file's name or content says")
+    add("--encoding", metavar="NAME", help="overrides the detected one, as in cp1251")
+    add("--limit", metavar="N", type=int, help="read the first N rows and no more")
+    add("--shard", metavar="I/N", help="take one of N disjoint shares of the rows; I counts from 0")
+    add("--max-row-bytes", metavar="SIZE", help="the largest row; the plan keeps room for it (default: 4MiB)")
+    add("--skip-bad-rows", action="store_true", help="write malformed rows to OUTPUT.rejected and go on")
+
+
+def add_writing(parser: ArgumentParser, formats: str) -> Any:
+    """Returns the group, for a command's own flags."""
+    group = parser.add_argument_group("output")
+    add = group.add_argument
+    add("-o", "--output", required=True, help=formats)
+    add("--keep-columns", metavar="A,B", action=_Names, help="input columns to copy (default: all; '': none)")
+    add("--overwrite", action="store_true", help="replace an output that exists")
+    add("--quiet", action="store_true", help="print nothing but errors")
+    return group

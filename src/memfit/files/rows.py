@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Final, Literal, Protocol
 
 DEFAULT_MAX_ROW_BYTES: Final = 4 << 20
@@ -103,6 +104,10 @@ class Source(Protocol):
     @property
     def notes(self) -> list[str]:
         """What was detected that the user should hear of: an encoding, lines skipped above a header."""
+
+    @property
+    def paths(self) -> list[Path]:
+        """The files that are read, which no output may replace."""
 
     def identity(self) -> Any | None:
         """JSON that changes when the content does; None if the input cannot be read twice."""

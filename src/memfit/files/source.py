@@ -90,11 +90,15 @@ class _Inputs:
         more = len(notes) - _MAX_NOTES
         return notes if more <= 1 else [*notes[:_MAX_NOTES], f"and {more:,} more notes like these"]
 
+    @property
+    def paths(self) -> list[Path]:
+        return [path for part in self._parts for path in part.table.paths]
+
     def identity(self) -> Any | None:
         if any(part.is_stream or not part.table.paths for part in self._parts):
             return None
         whole = self._options.limit is None
-        return [describe(path, whole) for part in self._parts for path in part.table.paths]
+        return [describe(path, whole) for path in self.paths]
 
     def survey(self, need_columns: bool) -> Survey:
         if need_columns:

@@ -56,7 +56,7 @@ class _Prediction:
 
     def run(self, source: Source) -> Receipt:
         flags, output, task = self._flags, self.output, self._task
-        self._check_receipt_path([p for part in source._parts for p in part.table.paths])
+        self._check_receipt_path(source.paths)
         self._meter = Meter(whole_process=self._whole_process)
         ways = self._ways(source)
         plan = make_plan(ways.all, ways.footprint, self._budget)
@@ -77,11 +77,7 @@ class _Prediction:
 
         self._stopwatch.switch("check")
         identity = None if output.is_stream else self._identity(source)
-        if (
-            earlier := output.check(
-                identity, flags["overwrite"], [p for part in source._parts for p in part.table.paths]
-            )
-        ) is not None:
+        if (earlier := output.check(identity, flags["overwrite"], source.paths)) is not None:
             self._report.say(f"{self._target} is up to date; --overwrite makes it again")
             self._tally.update(earlier)
             details["resumed_rows"] = self._tally["rows"]

@@ -1,0 +1,75 @@
+"""peers.py ENGINE TEXTS.jsonl OUT.npy BATCH_SIZE: embeds with one peer, and prints the seconds it worked.
+
+Run in a process of its own, so that its peak memory is its own. `sgemm` prints the machine's rate instead.
+"""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+_MINILM_ONNX = "Xenova/all-MiniLM-L6-v2"  # the same weights, exported
+_MAX_TOKENS = 256
+_CORES = len(os.sched_getaffinity(0))
+
+
+def sentence_transformers(batch_size: int) -> Callable[[list[str]], Any]:
+    from sentence_transformers import SentenceTransformer
+
+    model = SentenceTransformer(MINILM, device="cpu")
+    return lambda texts: model.encode(texts, batch_size=batch_size)
+
+
+def fastembed(batch_size: int) -> Callable[[list[str]], Any]:
+    from fastembed import TextEmbedding
+    from fastembed.common.model_description import ModelSource, PoolingType
+    from huggingface_hub import snapshot_download
+
+    folder = snapshot_download(_MINILM_ONNX, allow_patterns=["*.json", "onnx/model.onnx"])
+    TextEmbedding.add_custom_model(
+        _MINILM_ONNX, PoolingType.MEAN, True, ModelSource(hf=_MINILM_ONNX), dim=384
+    )
+    model = TextEmbedding(_MINILM_ONNX, threads=_CORES, specific_model_path=folder)
+    # The export's tokenizer cuts and pads to 128 tokens; every engine must see the same tokens.
+    model.model.tokenizer.enable_truncation(_MAX_TOKENS)
+    model.model.tokenizer.enable_padding()
+    return lambda texts: np.stack(list(model.embed(texts, batch_size=batch_size)))
+
+
+def sgemm_flops_a_second() -> float:
+    """The best of torch's and numpy's float32 matrix products, on all cores."""
+    import torch
+
+    side, best = 2048, float("inf")
+    square = np.ones((side, side), np.float32)
+    for matrix in (square, torch.from_numpy(square)):
+        for _ in range(10):
+            started = time.perf_counter()
+            matrix @ matrix
+            best = min(best, time.perf_counter() - started)
+    return 2 * side**3 / best
+
+
+def main() -> None:
+    if sys.argv[1] == "sgemm":
+        print(sgemm_flops_a_second())
+        return
+    engine, source, output, batch_size = sys.argv[1:]
+    with open(source) as file:
+        texts = [json.loads(line)["text"] for line in file]
+    embed = {"sentence-transformers": sentence_transformers, "fastembed": fastembed}[engine](int(batch_size))
+    if len(texts) > 1:
+        embed(["warm up"])
+    started = time.perf_counter()
+    vectors = embed(texts)
+    print(time.perf_counter() - started)
+    np.save(output, vectors)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Models, texts and independent answers that the tests and the benchmarks share."""

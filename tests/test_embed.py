@@ -1,0 +1,92 @@
+"""`embed` follows a model's sentence-transformers files as that library does."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
+
+import memfit
+from support import texts
+from support.answers import assert_same
+
+TEXTS = texts.mixed(16)
+MODES = ["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
+
+
+def save(zoo, folder, *after, encoder=(), **settings):
+    torch.manual_seed(0)
+    first = modules.Transformer(str(zoo("bert")), **dict(encoder))
+    SentenceTransformer(modules=[first, *after], device="cpu", **settings).save(str(folder))
+    return folder
+
+
+def assert_matches(folder, **flags):
+    wanted = SentenceTransformer(str(folder), device="cpu").encode(TEXTS, **flags)
+    with memfit.load(folder, **flags) as predictor:
+        assert_same(list(predictor.predict(TEXTS)), list(wanted))
+
+
+@pytest.mark.parametrize("mode", [*MODES, ("max", "cls")], ids=str)
+@pytest.mark.parametrize("include_prompt", [True, False])
+def test_pooling(zoo, tmp_path, mode, include_prompt):
+    save(zoo, tmp_path, modules.Pooling(32, mode, include_prompt=include_prompt))
+    assert_matches(tmp_path, prompt="Find the passage: ")
+
+
+def test_dense_layers_and_normalising(zoo, tmp_path):
+    steps = modules.Dense(32, 24), modules.Dense(24, 10, bias=False, activation_function=torch.nn.Identity())
+    assert_matches(save(zoo, tmp_path, modules.Pooling(32), *steps, modules.Normalize()))
+
+
+@pytest.mark.parametrize("flags", [{}, {"prompt_name": "query"}, {"prompt": ""}], ids=str)
+def test_prompts(zoo, tmp_path, flags):
+    prompts = {"query": "query: ", "document": "passage: "}
+    assert_matches(
+        save(zoo, tmp_path, modules.Pooling(32), prompts=prompts, default_prompt_name="document"), **flags
+    )
+
+
+def test_files_in_the_older_layout(zoo, tmp_path):
+    shutil.copytree(zoo("bert"), tmp_path / "0_Transformer")
+    (tmp_path / "1_Pooling").mkdir()
+    listed = [
+        {"idx": at, "name": str(at), "path": f"{at}_{kind}", "type": f"sentence_transformers.models.{kind}"}
+        for at, kind in enumerate(["Transformer", "Pooling", "Normalize"])
+    ]
+    flags = {
+        "pooling_mode_mean_tokens": True,
+        "pooling_mode_max_tokens": True,
+        "pooling_mode_cls_token": False,
+    }
+    for name, content in {
+        "modules.json": listed,
+        "0_Transformer/sentence_bert_config.json": {"max_seq_length": 20, "do_lower_case": True},
+        "1_Pooling/config.json": {"word_embedding_dimension": 32, **flags},
+    }.items():
+        (tmp_path / name).write_text(json.dumps(content))
+    assert_matches(tmp_path)
+
+
+def test_fewer_dimensions_keep_unit_length(zoo, tmp_path):
+    model = SentenceTransformer(str(save(zoo, tmp_path, modules.Pooling(32), modules.Normalize())))
+    wanted = model.encode(TEXTS, truncate_dim=8, normalize_embeddings=True)
+    got = np.stack(list(memfit.load(tmp_path, dimensions=8).predict(TEXTS)))
+    np.testing.assert_allclose(got, wanted, atol=1e-5)
+
+
+def test_an_unknown_module_is_refused(zoo, tmp_path):
+    save(zoo, tmp_path, modules.Pooling(32), modules.LayerNorm(32))
+    with pytest.raises(memfit.InputError, match="LayerNorm"):
+        memfit.load(tmp_path)
+
+
+def test_a_class_from_another_package_is_refused(zoo, tmp_path):
+    listed = json.loads((save(zoo, tmp_path, modules.Pooling(32)) / "modules.json").read_text())
+    listed[1]["type"] = "custom.Pooling"
+    (tmp_path / "modules.json").write_text(json.dumps(listed))
+    with pytest.raises(memfit.InputError, match=r"custom\.Pooling"):
+        memfit.load(tmp_path)
