@@ -22,7 +22,7 @@ from memfit.memory.sizes import KIB, MIB
 
 Floats = NDArray[np.float32]
 
-_STORED_AS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "F64": "<f8"}
+_STORED_AS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 _MAX_HEADER_BYTES = 2 * MIB
 _PIECE_BYTES = 256 * KIB
 _FETCH_AGAIN = "copy or download it again"
@@ -83,29 +83,33 @@ class Weights:
         self.read_into(name, values)
         return values
 
-    def read_into(self, name: str, out: Floats, first_row: int = 0) -> None:
+    def read_into(self, name: str, out: Floats) -> None:
         """Fill `out`, which is contiguous, from a tensor that has passed `require`."""
         tensor = self._tensors[name]
         stored = np.dtype(_STORED_AS[tensor.dtype])
-        offset = tensor.offset + first_row * (tensor.size_bytes // tensor.shape[0])
         flat = out.reshape(-1)
         if tensor.dtype == "F32":
-            _read_exactly(tensor.file, flat, offset)
+            _read_exactly(tensor.file, flat.data.cast("B"), tensor.offset)
             return
         step = _PIECE_BYTES // stored.itemsize
         for start in range(0, len(flat), step):
             target = flat[start : start + step]
             piece = np.empty(len(target), stored)
-            _read_exactly(tensor.file, piece, offset + start * stored.itemsize)
-            if tensor.dtype == "BF16":  # the upper half of a float32
-                np.left_shift(piece, 16, out=target.view(np.uint32), dtype=np.uint32)
-            else:
-                target[:] = piece
+            _read_exactly(tensor.file, piece.data.cast("B"), tensor.offset + start * stored.itemsize)
+            _convert(piece, target)
 
     def read_rows(self, name: str, rows: Sequence[int], out: Floats) -> None:
         """Put these rows of a matrix in the leading rows of `out`."""
+        tensor = self._tensors[name]
+        size = tensor.size_bytes // tensor.shape[0]
+        stored = out[: len(rows)]
+        if tensor.dtype != "F32":
+            stored = np.empty(stored.shape, _STORED_AS[tensor.dtype])
+        view = stored.data.cast("B")
         for place, row in enumerate(rows):
-            self.read_into(name, out[place], row)
+            _read_exactly(tensor.file, view[place * size : (place + 1) * size], tensor.offset + row * size)
+        if tensor.dtype != "F32":
+            _convert(stored, out[: len(rows)])
 
     def prefetch(self, names: Iterable[str]) -> None:
         """Have the kernel start reading these tensors, in case they have left the page cache."""
@@ -121,8 +125,14 @@ class Weights:
                     )
 
 
-def _read_exactly(file: FileIO, out: NDArray[Any], offset: int) -> None:
-    rest = out.data.cast("B")
+def _convert(stored: NDArray[Any], out: Floats) -> None:
+    if stored.dtype.kind == "u":  # bfloat16 is the upper half of a float32
+        np.left_shift(stored, 16, out=out.view(np.uint32), dtype=np.uint32)
+    else:
+        out[:] = stored
+
+
+def _read_exactly(file: FileIO, rest: memoryview, offset: int) -> None:
     while rest:
         done = os.preadv(file.fileno(), [rest], offset)
         if not done:

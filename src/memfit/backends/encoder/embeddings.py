@@ -15,6 +15,7 @@ from memfit.text.tokenizer import TokenSequence
 _WORDS = "embeddings.word_embeddings.weight"
 _POSITIONS = "embeddings.position_embeddings.weight"
 _TYPES = "embeddings.token_type_embeddings.weight"
+_ROWS_AT_ONCE = 128  # bounds the copy from which half-precision rows are converted
 
 
 class Embeddings:
@@ -53,7 +54,8 @@ class Embeddings:
 
         total, rows = scratch[: 2 * states.size].reshape(2, *states.shape)
         distinct, places = np.unique(ids, return_inverse=True)
-        self._weights.read_rows(_WORDS, distinct.tolist(), rows)
+        for start in range(0, len(distinct), _ROWS_AT_ONCE):
+            self._weights.read_rows(_WORDS, distinct[start : start + _ROWS_AT_ONCE].tolist(), rows[start:])
         # With any mode but the default, `take` writes straight to `out`.
         np.take(rows, places, axis=0, out=total, mode="clip")
         total += np.take(self._positions, positions, axis=0, out=rows, mode="clip")

@@ -5,12 +5,13 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from typing import Any, Protocol
 
 from memfit.backends.encoder.costs import TILE_TOKENS, EncoderCosts
 from memfit.backends.encoder.embeddings import Embeddings
-from memfit.backends.encoder.layers import Layer, LayerBuffer, LayerRunner
+from memfit.backends.encoder.layers import Attention, Layer, LayerBuffer, TileRun
 from memfit.backends.encoder.runtime import allocate
 from memfit.backends.encoder.tiles import Tile, pack
 from memfit.memory.allocator import trim
@@ -73,7 +74,7 @@ class Encoder:
             for name, shape in spec.layer_tensors(number).values():
                 weights.require(name, shape)
         self._embeddings = Embeddings(spec, weights, costs.max_length)
-        self._runner = LayerRunner(costs, weights)
+        self._attention = Attention(costs, weights)
         self._resident: list[Layer] = []
         self._streaming: tuple[LayerBuffer, Layer, Floats] | None = None
         self._pools: tuple[ThreadPoolExecutor, ThreadPoolExecutor] | None = None
@@ -122,11 +123,9 @@ class Encoder:
         self._weights.close()
 
     def _run_tile(self, wave: Wave, tile: Tile) -> None:
-        wave.check()
         states = self._buffer("states", self._costs.tile_tokens * self._spec.hidden)
         states = states[: tile.tokens * self._spec.hidden].reshape(tile.tokens, -1)
-        for number, layer in enumerate(self._resident):
-            self._step(wave, tile, states, number, layer)
+        self._pass(wave, tile, states, 0, self._resident)
 
     def _stream(self, wave: Wave, workers: ThreadPoolExecutor) -> None:
         wave.check()
@@ -139,7 +138,7 @@ class Encoder:
         for number in range(spec.layers):
             _join([workers.submit(buffer.load, number, role) for role in buffer.arrays])
             steps = [
-                workers.submit(self._step, wave, tile, states[end - tile.tokens : end], number, layer)
+                workers.submit(self._pass, wave, tile, states[end - tile.tokens : end], number, [layer])
                 for tile, end in zip(wave.tiles, ends, strict=True)
             ]
             self._weights.prefetch(
@@ -147,19 +146,26 @@ class Encoder:
             )
             _join(steps)
 
-    def _step(self, wave: Wave, tile: Tile, states: Floats, number: int, layer: Layer) -> None:
+    def _pass(self, wave: Wave, tile: Tile, states: Floats, first: int, layers: Sequence[Layer]) -> None:
+        """Take a tile through `layers`, of which the first has the number `first`."""
         wave.check()
         scratch = self._buffer("scratch", self._costs.scratch_floats)
-        if number == 0:
+        if first == 0:
             self._embeddings.write(tile, wave.sequences, states, scratch)
-        last = number == self._spec.layers - 1
-        first_only = last and self._head.first_token_only
-        self._runner.run(layer, tile, states, scratch, first_only)
-        if last:
-            tile = tile.first_tokens() if first_only else tile
-            for member, output in zip(
-                tile.members, self._head.reduce(tile, states[: tile.tokens]), strict=True
-            ):
+        ends = first + len(layers) == self._spec.layers
+        shortened = ends and self._head.first_token_only
+        prepare = partial(TileRun, self._attention, self._spec.inner, tile, states, scratch)
+        if whole := layers[: len(layers) - shortened]:
+            tile_run = prepare(first_only=False)
+            for layer in whole:
+                wave.check()
+                tile_run.run(layer)
+        if shortened:
+            prepare(first_only=True).run(layers[-1])
+            tile = tile.first_tokens()
+        if ends:
+            outputs = self._head.reduce(tile, states[: tile.tokens])
+            for member, output in zip(tile.members, outputs, strict=True):
                 wave.outputs[member] = output
 
     def _buffer(self, name: str, floats: int) -> Floats:

@@ -30,7 +30,9 @@ def norm(spec: EncoderSpec, role: str, source: str, output: str) -> Node:
 
 
 def projections() -> list[Node]:
-    return [linear(role, "states", role) for role in ("query", "key", "value")]
+    # The keys' bias adds the same amount to all of a query's scores, which the softmax ignores.
+    key = Node("Gemm", ("states", "key.weight"), "key", {"transB": 1})
+    return [linear("query", "states", "query"), key, linear("value", "states", "value")]
 
 
 def attention_scores(spec: EncoderSpec) -> list[Node]:

@@ -1,8 +1,9 @@
 """Running one layer over one tile, inside one thread's scratch buffer."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from memfit.backends.encoder.embeddings import DistanceBias
 from memfit.backends.encoder.runtime import Graph, allocate
 from memfit.backends.encoder.tiles import Group, Tile
 from memfit.models.weights import Floats, Weights
+
+Call = Callable[[], object]
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,9 @@ class LayerBuffer:
         return Layer(Graph(graphs.projections()), Graph(graphs.after_attention(self._spec)), self.arrays)
 
 
-class LayerRunner:
+class Attention:
+    """It has no weights of a layer, so the calls made for a tile serve in every layer."""
+
     def __init__(self, costs: EncoderCosts, weights: Weights) -> None:
         self._spec = spec = costs.spec
         scores, mix = graphs.attention_scores(spec), graphs.attention_mix()
@@ -54,31 +59,11 @@ class LayerRunner:
         self._scores = None if self._bias is None else Graph(scores)
         self._mix = Graph(mix if self._scores else scores + mix)
 
-    def run(self, layer: Layer, tile: Tile, states: Floats, scratch: Floats, first_only: bool) -> None:
-        """Replace `states` by the layer's output.
-
-        With `first_only`, only each sequence's first token is finished, in the leading rows of `states`.
-        """
-        query, key, value = scratch[: 3 * states.size].reshape(3, *states.shape)
-        layer.projections.run({**layer.weights, "states": states, "query": query, "key": key, "value": value})
-        spare, rows = scratch[3 * states.size :], 0
-        for group in tile.groups:
-            # The context overwrites queries that have been used.
-            count = len(group.members) * (1 if first_only else group.length)
-            self._attend(group, query, key, value, query[rows : rows + count], spare)
-            if first_only:
-                states[rows : rows + count] = group.view(states)[0]
-            rows += count
-        for start in range(0, rows, TILE_TOKENS):
-            block = slice(start, min(start + TILE_TOKENS, rows))
-            self._finish(layer, query[block], states[block], scratch[states.size :])
-
-    def _attend(
-        self, group: Group, query: Floats, key: Floats, value: Floats, out: Floats, spare: Floats
-    ) -> None:
+    def calls(self, group: Group, projected: Floats, out: Floats, spare: Floats) -> Iterator[Call]:
+        """These fill `out` with the context of the group's leading positions."""
         heads, length = self._spec.heads, group.length
         width, batch = self._spec.hidden // heads, len(group.members) * heads
-        query, key, value = (group.view(rows).reshape(length, batch, width) for rows in (query, key, value))
+        query, key, value = projected[:, group.start : group.end].reshape(3, length, batch, width)
         context = out.reshape(-1, batch, width)
         # As many queries at once as there is room to score, so memory grows in line with length.
         blocks = -(-len(context) // (len(spare) // (batch * (length + width))))
@@ -97,24 +82,55 @@ class LayerRunner:
                 "context": context[start:end],
             }
             if self._scores and self._bias is not None:
-                self._scores.run(arrays)
+                yield self._scores.bind(arrays)
                 by_sequence = scores.reshape(-1, heads, end - start, length)
-                np.add(by_sequence, self._bias[:, start:end, :length], out=by_sequence)
-            self._mix.run(arrays)
+                yield partial(np.add, by_sequence, self._bias[:, start:end, :length], out=by_sequence)
+            yield self._mix.bind(arrays)
 
-    def _finish(self, layer: Layer, context: Floats, states: Floats, spare: Floats) -> None:
-        rows, narrow = len(states), 2 * states.size
-        total, middle = spare[:narrow].reshape(2, *states.shape)
-        expanded, activated = spare[narrow : narrow + 2 * rows * self._spec.inner].reshape(2, rows, -1)
-        layer.after_attention.run(
-            {
-                **layer.weights,
-                **dict.fromkeys(("mixed", "mixed_sum", "shrunk", "shrunk_sum"), total),
-                "context": context,
-                "states": states,
-                "middle": middle,
-                "expanded": expanded,
-                "activated": activated,
-                "new_states": states,
-            }
-        )
+
+class TileRun:
+    """One tile's states, and where each value of a layer lies in one thread's scratch buffer.
+
+    With `first_only`, only each sequence's first token is finished, in the leading rows of the states.
+    """
+
+    def __init__(
+        self, attention: Attention, inner: int, tile: Tile, states: Floats, scratch: Floats, first_only: bool
+    ) -> None:
+        projected = scratch[: 3 * states.size].reshape(3, *states.shape)
+        self._projections = dict(zip(("states", "query", "key", "value"), (states, *projected), strict=True))
+        context, rows = projected[0], 0  # it overwrites queries that have been used
+        self._attention: list[Call] = []
+        for group in tile.groups:
+            kept = slice(rows, rows + len(group.members) * (1 if first_only else group.length))
+            self._attention += attention.calls(group, projected, context[kept], scratch[projected.size :])
+            if first_only:
+                self._attention.append(partial(np.copyto, states[kept], group.view(states)[0]))
+            rows = kept.stop
+        blocks = (slice(start, min(start + TILE_TOKENS, rows)) for start in range(0, rows, TILE_TOKENS))
+        self._blocks = [
+            _block(context[block], states[block], scratch[states.size :], inner) for block in blocks
+        ]
+
+    def run(self, layer: Layer) -> None:
+        """Replace the states by the layer's output."""
+        layer.projections.run({**layer.weights, **self._projections})
+        for call in self._attention:
+            call()
+        for block in self._blocks:
+            layer.after_attention.run({**layer.weights, **block})
+
+
+def _block(context: Floats, states: Floats, spare: Floats, inner: int) -> dict[str, Floats]:
+    rows, narrow = len(states), 2 * states.size
+    total, middle = spare[:narrow].reshape(2, *states.shape)
+    expanded, activated = spare[narrow : narrow + 2 * rows * inner].reshape(2, rows, inner)
+    return {
+        **dict.fromkeys(("mixed", "mixed_sum", "shrunk", "shrunk_sum"), total),
+        "context": context,
+        "states": states,
+        "middle": middle,
+        "expanded": expanded,
+        "activated": activated,
+        "new_states": states,
+    }

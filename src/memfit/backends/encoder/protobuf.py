@@ -12,7 +12,7 @@ Attribute = int | float | str | list[int]
 
 _IR_VERSION = 9
 _OPSETS = {"": 20, "com.microsoft": 1}
-_FLOAT32 = 1
+FLOAT32 = 1
 _STORED_ELSEWHERE = 1
 
 
@@ -59,12 +59,12 @@ def _attribute(value: Attribute) -> bytes:
 
 def _value(name: str) -> bytes:
     """A float32 tensor of any shape."""
-    return _field(1, name) + _field(2, _field(1, _field(1, _FLOAT32)))
+    return _field(1, name) + _field(2, _field(1, _field(1, FLOAT32)))
 
 
 def _constant(name: str, shape: tuple[int, ...]) -> bytes:
     location = _field(1, "location") + _field(2, "given-at-load")
-    return (_each(1, shape) + _field(2, _FLOAT32) + _field(8, name) + _field(13, location)) + _field(
+    return (_each(1, shape) + _field(2, FLOAT32) + _field(8, name) + _field(13, location)) + _field(
         14, _STORED_ELSEWHERE
     )
 

@@ -2,11 +2,12 @@
 
 import mmap
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
-from memfit.backends.encoder.protobuf import Node, encode_model
+from memfit.backends.encoder.protobuf import FLOAT32, Node, encode_model
 from memfit.models.weights import Floats
 
 # onnxruntime reports to its makers from the moment it is imported; its switch in the API comes too late.
@@ -46,11 +47,14 @@ class Graph:
         self._inputs = [value.name for value in self._session.get_inputs()]
         self._outputs = [node.output for node in nodes]
 
-    def run(self, arrays: Mapping[str, Floats]) -> None:
-        """`arrays` are contiguous, and each has exactly its value's shape."""
+    def bind(self, arrays: Mapping[str, Floats]) -> Callable[[], None]:
+        """A call that runs the graph on `arrays`: contiguous, of exactly their values' shapes, and kept alive."""
         binding = self._session.io_binding()
         for names, bind in ((self._inputs, binding.bind_input), (self._outputs, binding.bind_output)):
             for name in names:
                 array = arrays[name]
-                bind(name, "cpu", 0, np.float32, array.shape, array.ctypes.data)
-        self._session.run_with_iobinding(binding)
+                bind(name, "cpu", 0, FLOAT32, array.shape, array.ctypes.data)
+        return partial(self._session.run_with_iobinding, binding)
+
+    def run(self, arrays: Mapping[str, Floats]) -> None:
+        self.bind(arrays)()
