@@ -11,9 +11,8 @@ from harness import MINILM, Bench, mib, row, table, working_seconds
 from tokenizers import Tokenizer
 
 _PEER = [sys.executable, Path(__file__).with_name("peers.py")]
-# Each peer's default batch size, and smaller ones that pad less.
-_PEERS = [("sentence-transformers", 32), ("sentence-transformers", 8)]
-_PEERS += [("fastembed", size) for size in (256, 32, 8, 1)]
+# Each peer's default batch size, and a smaller one that pads less.
+_PEERS = [("sentence-transformers", 32), ("sentence-transformers", 8), ("fastembed", 256), ("fastembed", 8)]
 
 
 def flops(texts: list[str]) -> int:
@@ -31,7 +30,7 @@ def compare(bench: Bench, title: str, texts: list[str]) -> None:
     seconds, peaks, cosines, rates = defaultdict(list), {}, {}, []
     for _ in range(bench.options.rounds):
         rates.append(float(bench.run(*_PEER, "sgemm").stdout))
-        for name, output in (("memfit, to .jsonl", "out.jsonl"), ("memfit", ours.name)):
+        for name, output in (("memfit", ours.name), ("memfit, to .jsonl", "out.jsonl")):
             run, receipt = bench.predict(MINILM, source, "--budget", "200MiB", output=output)
             seconds[name].append(working_seconds(receipt))
             peaks[name] = run.peak_bytes

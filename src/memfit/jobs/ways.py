@@ -24,7 +24,7 @@ _RESIDENT_TILES_A_THREAD = 4
 # Streamed waves gain little past this size, and results come out a wave at a time.
 _STATES_BYTES, _STATES_BYTES_A_THREAD, _MOST_WAVE_TOKENS = 24 * MIB, 6 * MIB, 1 << 16
 # Python's own allocator, and library code that is paged in as it first runs.
-_SLACK_BYTES = 4 * MIB
+_SLACK_BYTES = 3 * MIB
 
 
 @dataclass(frozen=True)

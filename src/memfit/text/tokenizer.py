@@ -28,8 +28,8 @@ _CONTEXT_CHARACTERS = 160
 _WORD_CHARACTERS = 1024  # of a pre-split word, which is tagged by its first token alone
 
 # The most that one piece takes (of characters that become four tokens each), and the library's own
-# cache of recent words; `benchmarks/tokenizer_memory.py` measures both.
-TOKENIZING_BYTES = 3 * MIB
+# cache of recent words; `tests/support/tokenizer_memory.py` measures both.
+TOKENIZING_BYTES = 4 * MIB
 _CACHED_WORDS = 1024
 
 

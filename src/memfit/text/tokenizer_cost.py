@@ -12,7 +12,7 @@ import numpy as np
 from memfit.memory.sizes import KIB, MIB
 
 # Resident bytes for each string in the files: once loaded, and at the peak of loading. They are the
-# worst seen, with hash tables just past a doubling; `benchmarks/tokenizer_memory.py` measures them again.
+# worst seen, with hash tables just past a doubling; `tests/support/tokenizer_memory.py` measures them again.
 _WORDPIECE = (265, 400)
 _BPE = (130, 285)
 _UNIGRAM = (440, 530)
@@ -37,7 +37,7 @@ def tokenizer_cost(paths: Sequence[Path]) -> TokenizerCost:
     for path in paths:
         for tail, block in _blocks(path):
             if path.suffix == ".txt":
-                strings += block.count(b"\n") * (2 if path.name == "merges.txt" else 1)
+                strings += block.count(b"\n")
             else:
                 strings += block.count(b'"') // 2
             if path.name == "merges.txt" or _MERGES.search(tail + block):

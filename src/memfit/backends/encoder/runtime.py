@@ -48,7 +48,7 @@ class Graph:
         self._outputs = [node.output for node in nodes]
 
     def bind(self, arrays: Mapping[str, Floats]) -> Callable[[], None]:
-        """A call that runs the graph on `arrays`: contiguous, of exactly their values' shapes, and kept alive."""
+        """A call that runs the graph on `arrays`: contiguous, exactly shaped, and kept by the caller."""
         binding = self._session.io_binding()
         for names, bind in ((self._inputs, binding.bind_input), (self._outputs, binding.bind_output)):
             for name in names:

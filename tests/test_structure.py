@@ -1,0 +1,99 @@
+"""Imports run one way, a job imports no more than it needs, and nothing reports home."""
+
+import ast
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import onnx
+import pytest
+
+import memfit
+from memfit.backends.encoder import graphs
+from memfit.backends.encoder.protobuf import encode_model
+from memfit.backends.encoder.tiles import pack
+from memfit.models.model import Model
+
+# A package may import itself and those after it.
+LAYERS = ["__main__", "cli", "__init__", "api", "jobs", "tasks", "backends", "text", "models", "files"]
+LAYERS += ["memory", "errors"]
+SOURCE = Path(memfit.__file__).parent
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            yield node.module
+
+
+def test_imports_run_one_way():
+    for path in SOURCE.rglob("*.py"):
+        own = LAYERS.index(path.relative_to(SOURCE).parts[0].removesuffix(".py"))
+        for package, layer, *_ in (f"{name}.__init__".split(".") for name in imports(path)):
+            assert package != "memfit" or LAYERS.index(layer) >= own, f"{path} imports {layer}"
+
+
+def test_one_module_imports_the_runtime():
+    importers = [path.name for path in SOURCE.rglob("*.py") if "onnxruntime" in imports(path)]
+    assert importers == ["runtime.py"]
+
+
+_WATCHED = """
+import os, sys
+def watch(event, arguments):
+    # Ending the process here keeps the runtime from ever loading with its telemetry on.
+    if event == "import" and arguments[0] == "onnxruntime" and os.environ.get("ORT_DISABLE_TELEMETRY") != "1":
+        os._exit(70)
+    if event.startswith("socket."):
+        os._exit(71)
+sys.addaudithook(watch)
+{job}
+print(*sorted({{name.partition(".")[0] for name in sys.modules}}))
+"""
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        "import memfit.cli; memfit.cli.main()",
+        "import memfit; list(memfit.load(sys.argv[2]).predict(['a']))",
+    ],
+)
+@pytest.mark.parametrize("setting", [None, "0"])
+def test_telemetry_is_off_and_heavy_libraries_stay_out(zoo, tmp_path, job, setting):
+    (tmp_path / "in.csv").write_text("text\nMarta left\n")
+    environment = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"}
+    environment |= {"ORT_DISABLE_TELEMETRY": setting} if setting else {}
+    command = [sys.executable, "-c", _WATCHED.format(job=job), "predict", zoo(), "in.csv", "-o", "out.jsonl"]
+    loaded = set(subprocess.check_output(command, cwd=tmp_path, env=environment, text=True).split())
+    assert "onnxruntime" in loaded
+    assert not loaded & {"torch", "transformers", "pyarrow", "pandas", "onnx", "huggingface_hub"}
+
+
+def test_our_graphs_are_what_the_onnx_package_reads(zoo):
+    spec = Model(zoo()).spec
+    nodes = [*graphs.attention_scores(spec), *graphs.attention_mix(), *graphs.after_attention(spec)]
+    graph = onnx.load_from_string(encode_model(nodes, {"mix.weight": (32, 300)})).graph
+    for written, node in zip(graph.node, nodes, strict=True):
+        attributes = {item.name: onnx.helper.get_attribute_value(item) for item in written.attribute}
+        assert f"{written.domain}.{written.op_type}".lstrip(".") == node.operator
+        assert (tuple(written.input), list(written.output)) == (node.inputs, [node.output])
+        assert attributes == {name: pytest.approx(value) for name, value in node.attributes.items()}
+    assert [(tensor.name, list(tensor.dims)) for tensor in graph.initializer] == [("mix.weight", [32, 300])]
+
+
+def test_tiles_hold_every_sequence_once_and_no_padding():
+    rng = random.Random(0)
+    for _ in range(200):
+        lengths = [rng.choice([2, 2, 9, rng.randint(2, 700)]) for _ in range(rng.randint(1, 80))]
+        tiles = pack(lengths, 512, rng.randint(1, 5))
+        assert sorted(member for tile in tiles for member in tile.members) == list(range(len(lengths)))
+        for tile in tiles:
+            assert tile.tokens == sum(lengths[member] for member in tile.members)
+            assert tile.tokens <= 512 or len(tile.members) == 1
+            assert all(lengths[member] == group.length for group in tile.groups for member in group.members)
