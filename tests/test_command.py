@@ -74,7 +74,7 @@ def test_a_dry_run_writes_nothing(job, tmp_path):
         ("--threads 0", "--threads"),
         ("--shard 2/2", "0/4"),
         ("--limit -1", "--limit"),
-        ("--device cuda", "CPU"),
+        ("--device cuda:99", "GPU"),
         ("--dtype int8", "float32"),
         ("--text-column body", "Text"),
         ("--output-column id", "--output-column"),
@@ -85,6 +85,22 @@ def test_a_dry_run_writes_nothing(job, tmp_path):
 def test_bad_usage(job, flags, named):
     run = predict(*job, *flags.split())
     assert run.status == 2 and named in run.stderr and not job[-1].exists()
+
+
+def test_a_receipt_on_a_redirected_stream_keeps_what_is_there(job, tmp_path):
+    with (tmp_path / "log").open("a") as log:
+        subprocess.run(
+            [*MEMFIT, "predict", *job[:3], "-", "--receipt", "/dev/stdout"], stdout=log, check=True
+        )
+    assert re.fullmatch(r'(\{"id".*\n){4}\{\n  "budget_bytes(.|\n)*', (tmp_path / "log").read_text())
+
+
+def test_rows_that_could_pass_unseen(zoo, tmp_path):
+    (tmp_path / "a.csv").write_text("text\none\n\ntwo\n")
+    (tmp_path / "b.jsonl").write_text('{"text": "three"}\n' * 100 + '{"Text": "four"}\n')
+    run = predict(zoo(), tmp_path / "a.csv", tmp_path / "b.jsonl", "-o", tmp_path / "out.npy")
+    assert "blank rows were skipped, the first on line 3" in run.stderr
+    assert np.isfinite(np.load(tmp_path / "out.npy")).all(axis=1).tolist() == [True] * 103
 
 
 def test_a_pipe(zoo):
@@ -159,6 +175,43 @@ def test_a_predictor_reads_lazily_and_survives_an_abandoned_call(zoo):
         assert_same(list(predictor.predict(["Marta left"])), [first])
     with pytest.raises(memfit.MemfitError, match="closed"):
         predictor.predict(["a"])
+
+
+def test_rows_of_a_table_are_read_by_name(zoo):
+    frame = pd.DataFrame({"context": ["Marta left Lisbon by ferry"], "question": ["Who left?"]})
+    with memfit.load(zoo("bert", "qa"), threads=np.int64(1)) as predictor:
+        wanted = list(predictor.predict(frame.to_dict("records")))
+        assert list(predictor.predict(row for _, row in frame.iterrows())) == wanted
+        assert list(predictor.predict(frame.itertuples(index=False))) == wanted
+
+
+_INTERRUPTED = """
+import os, random, signal, sys, memfit
+predictor, chance = memfit.load(sys.argv[1]), random.Random(0)
+wanted = next(predictor.predict(["a b"])).tolist()
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+for _ in range(300):
+    try:
+        signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-4, 4e-3))
+        list(predictor.predict(["a b"] * 3))
+        signal.setitimer(signal.ITIMER_REAL, 0)
+    except KeyboardInterrupt:
+        pass
+started = predictor.predict(["a b"] * 9000)
+next(started)
+if child := os.fork():
+    sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+assert next(predictor.predict(["a b"])).tolist() == wanted
+try:
+    list(started)
+except memfit.MemfitError as error:
+    print(error)
+"""
+
+
+def test_a_predictor_outlives_interrupts_and_forks(zoo):
+    said = subprocess.check_output([MEMFIT[0], "-c", _INTERRUPTED, zoo()], text=True, timeout=120)
+    assert "before the process forked" in said
 
 
 class TestResuming:

@@ -78,6 +78,11 @@ def test_fewer_dimensions_keep_unit_length(zoo, tmp_path):
     np.testing.assert_allclose(got, wanted, atol=1e-5)
 
 
+def test_a_prompt_that_leaves_no_room_is_refused(zoo):
+    with pytest.raises(memfit.InputError, match="prompt fills all 16"):
+        memfit.load(zoo(), prompt="word " * 14, max_length=16)
+
+
 def test_an_unknown_module_is_refused(zoo, tmp_path):
     save(zoo, tmp_path, modules.Pooling(32), modules.LayerNorm(32))
     with pytest.raises(memfit.InputError, match="LayerNorm"):

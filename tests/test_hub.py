@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+import memfit
 from support.command import predict, read_jsonl, smallest_budget
 
 
@@ -20,6 +21,8 @@ class Hub(BaseHTTPRequestHandler):
         parts, commits = self.path.partition("?")[0].strip("/").split("/"), self.server.commits
         name, revision = (parts[2:4], parts[-1]) if parts[0] == "api" else (parts[:2], parts[3])
         commit = self.server.branches.get(revision, revision)
+        if name == ["acme", "gated"]:
+            return self.answer(403, {"X-Error-Code": "GatedRepo"})
         if name != ["acme", "tagger"] or self.headers["Authorization"] != "Bearer sesame":
             return self.answer(401, {"X-Error-Code": "RepoNotFound"})
         if commit not in commits:
@@ -74,6 +77,14 @@ def test_weights_are_fetched_once_the_job_fits_and_then_never_again(hub, job):
     assert run.status == 0 and run.receipt["measured_peak_bytes"] <= run.receipt["planned_peak_bytes"]
     hub.asked.clear()
     assert predict(*job).status == 0 and hub.asked == []
+
+
+def test_estimating_downloads_only_the_config(hub):
+    assert memfit.estimate("acme/tagger").job["task"] == "ner"
+    fetched = {path.rpartition("/")[2] for path in hub.asked if "/resolve/" in path}
+    assert fetched == {"config.json", "model.safetensors.index.json"}
+    with pytest.raises(memfit.InputError, match="gated"):
+        memfit.estimate("acme/gated")
 
 
 def test_a_revision(hub, job):

@@ -33,7 +33,7 @@ def test_a_pickle_is_refused_with_how_to_convert_it(folder):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"model_type": "gpt2"}, "gpt2"),
+        ({"model_type": "nonesuch"}, "nonesuch"),
         ({"hidden_size": 64}, "shape"),
         ({"hidden_size": "32"}, "hidden_size"),
         ({"num_hidden_layers": 3}, "encoder.layer.2"),

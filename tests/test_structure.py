@@ -13,12 +13,24 @@ import pytest
 import memfit
 from memfit.backends.encoder import graphs
 from memfit.backends.encoder.protobuf import encode_model
-from memfit.backends.encoder.tiles import pack
-from memfit.models.model import Model
+from memfit.backends.tiles import pack
+from support.models import read_model
 
 # A package may import itself and those after it.
-LAYERS = ["__main__", "cli", "__init__", "api", "jobs", "tasks", "backends", "text", "models", "files"]
-LAYERS += ["memory", "errors"]
+LAYERS = [
+    "__main__",
+    "cli",
+    "__init__",
+    "api",
+    "jobs",
+    "tasks",
+    "backends",
+    "tracing",
+    "text",
+    "models",
+    "files",
+]
+LAYERS += ["memory", "children", "extras", "errors"]
 SOURCE = Path(memfit.__file__).parent
 
 
@@ -76,7 +88,7 @@ def test_telemetry_is_off_and_heavy_libraries_stay_out(zoo, tmp_path, job, setti
 
 
 def test_our_graphs_are_what_the_onnx_package_reads(zoo):
-    spec = Model(zoo()).spec
+    spec = read_model(zoo()).spec
     nodes = [*graphs.attention_scores(spec), *graphs.attention_mix(), *graphs.after_attention(spec)]
     graph = onnx.load_from_string(encode_model(nodes, {"mix.weight": (32, 300)})).graph
     for written, node in zip(graph.node, nodes, strict=True):

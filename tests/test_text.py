@@ -10,18 +10,18 @@ import pytest
 import transformers
 from seqeval.metrics.sequence_labeling import get_entities
 
-from memfit.models.model import Model
 from memfit.text.tags import Tag, continues, parse_tags
 from memfit.text.tokenizer import END, FIRST, ID, START, TextTokenizer
 from memfit.text.tokenizer_files import TokenizerFiles
 from memfit.text.windows import truncate_pair, truncate_text, windows
 from support import texts
-from support.models import FAMILIES
+from support.answers import word_numbers
+from support.models import FAMILIES, read_model
 
 
 @functools.lru_cache(maxsize=1)
 def both(folder):
-    model = Model(folder)
+    model = read_model(folder)
     ours = TextTokenizer(TokenizerFiles(model), 1 << 30)
     return ours, transformers.AutoTokenizer.from_pretrained(folder)
 
@@ -34,7 +34,8 @@ def assert_same_tokens(folder, samples):
         assert tokens[:, ID].tolist() == wanted.ids
         spans = [text[start:end].strip() for start, end in tokens[:, START : END + 1].tolist()]
         assert spans == [text[start:end].strip() for start, end in wanted.offsets]
-        assert tokens[:, FIRST].tolist() == (np.diff(wanted.word_ids, prepend=-1) != 0).tolist()
+        words = word_numbers(theirs, text, wanted.word_ids, wanted.offsets)
+        assert tokens[:, FIRST].tolist() == (np.diff(words, prepend=-1) != 0).tolist()
         sequence, truncated = truncate_text(ours, text, 512)
         assert sequence.ids.tolist() == theirs(text, truncation=True, max_length=512)["input_ids"]
         assert truncated == (len(wanted.ids) > 510)
@@ -86,7 +87,7 @@ def test_the_tokenizers_settings_win_over_its_file(zoo, tmp_path, settings):
 def test_the_longest_text(zoo, tmp_path, family, stated, wanted):
     folder = shutil.copytree(zoo(family), tmp_path / "model")
     (folder / "tokenizer_config.json").write_text(json.dumps({"model_max_length": stated}))
-    assert TokenizerFiles(Model(folder)).max_length == wanted
+    assert TokenizerFiles(read_model(folder)).max_length == wanted
 
 
 @pytest.mark.parametrize("family", ["bert", "roberta"])

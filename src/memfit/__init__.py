@@ -6,14 +6,27 @@ from typing import TYPE_CHECKING
 from memfit.errors import DoesNotFit, InputError, MemfitError
 
 if TYPE_CHECKING:
-    from memfit.api import load, predict
+    from memfit.api import estimate, load, predict
+    from memfit.jobs.estimating.result import Estimate
     from memfit.jobs.load import Predictor
     from memfit.memory.receipt import Receipt
 
-__all__ = ["DoesNotFit", "InputError", "MemfitError", "Predictor", "Receipt", "load", "predict"]
+__all__ = [
+    "DoesNotFit",
+    "Estimate",
+    "InputError",
+    "MemfitError",
+    "Predictor",
+    "Receipt",
+    "estimate",
+    "load",
+    "predict",
+]
 
 # Imports count against a command's budget, so each name is imported when it is first used.
 _HOMES = {
+    "estimate": "memfit.api",
+    "Estimate": "memfit.jobs.estimating.result",
     "load": "memfit.api",
     "predict": "memfit.api",
     "Predictor": "memfit.jobs.load",

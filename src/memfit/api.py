@@ -3,6 +3,8 @@
 import os
 from collections.abc import Sequence
 
+from memfit.jobs.estimate import run_estimate
+from memfit.jobs.estimating.result import Estimate
 from memfit.jobs.load import Predictor, run_load
 from memfit.jobs.predict import run_predict
 from memfit.memory.receipt import Receipt
@@ -82,3 +84,33 @@ def load(
     Raises `DoesNotFit` before loading anything if the budget is too small.
     """
     return run_load(locals())
+
+
+def estimate(
+    model: _Path,
+    *,
+    task: str | None = None,
+    mode: str = "inference",
+    batch_size: int = 1,
+    length: int | None = None,
+    dtype: str = "float32",
+    optimizer: str = "adamw",
+    checkpointing: bool = False,
+    autocast: str | None = None,
+    lora_rank: int | None = None,
+    new_tokens: int | None = None,
+    allocations: int = 1,
+    malloc: str = "default",
+    device: str = "cpu",
+    revision: str | None = None,
+    budget: str | int | None = None,
+    device_budget: str | int | None = None,
+    verify: bool = False,
+    plot: _Path | None = None,
+) -> Estimate:
+    """The peak memory of an ordinary `transformers` job on `model`, from its config alone.
+
+    The budgets are that job's. One that is too small raises nothing: `fits` is False, and `suggestions`
+    says what would help. The work is done in a child process, so the caller never imports torch.
+    """
+    return run_estimate(locals())

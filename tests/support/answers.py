@@ -1,5 +1,7 @@
 """What each task should give, worked out with `transformers`, one row at a time and by brute force."""
 
+import unicodedata
+
 import numpy as np
 import torch
 import transformers
@@ -60,8 +62,10 @@ class Reference:
                     shares = output.logits[0, at].softmax(0)
                     seen[first + nth] = (margin, window.word_ids[at], window.offsets[at], shares)
             first += len(places) - self.stride
-        words = {}
-        for _, word, (start, end), shares in seen.values():
+        words, numbers = {}, [view[1] for view in seen.values()]
+        if tokens is None:
+            numbers = word_numbers(self.tokenizer, text, numbers, [view[2] for view in seen.values()])
+        for word, (_, _, (start, end), shares) in zip(numbers, seen.values(), strict=True):
             tag = self.model.config.id2label[int(shares.argmax())]
             words.setdefault(word, [tag, float(shares.max()), start, end])[3] = end
         if tokens is None:
@@ -94,6 +98,19 @@ class Reference:
                         best = (starts[i] * ends[j], offsets[places[i]][0], offsets[places[j]][1])
         start, end = _strip(context, *best[1:])
         return {"text": context[start:end], "start": start, "end": end, "score": best[0]}
+
+
+def word_numbers(tokenizer, text, word_ids, offsets):
+    """The tokenizer's words; but where it splits only at spaces, Chinese and Japanese split at each token."""
+    if type(tokenizer.backend_tokenizer.model).__name__ != "Unigram":
+        return word_ids
+    numbers = []
+    for at, (start, _) in enumerate(offsets):
+        names = [unicodedata.name(letter, "") for letter in text[start - 1 : start + 1]]
+        unspaced = any(name.startswith(("CJK", "HIRAGANA", "IDEOGRAPHIC FULL STOP")) for name in names)
+        new = at and (word_ids[at] != word_ids[at - 1] or (unspaced and start >= offsets[at - 1][1]))
+        numbers.append(numbers[-1] + new if numbers else 0)
+    return numbers
 
 
 def _strip(text, start, end):

@@ -11,6 +11,12 @@ FAMILIES = {
     "xlm-roberta": "FacebookAI/xlm-roberta-base",
     "mpnet": "sentence-transformers/all-mpnet-base-v2",
 }
+# These have no adapter.
+_OTHER_FAMILIES = {
+    "albert": "albert/albert-base-v2",
+    "gpt2": "distilbert/distilgpt2",
+    "t5": "google-t5/t5-small",
+}
 TASKS = {
     "embed": ("AutoModel", None),
     "classify": ("AutoModelForSequenceClassification", ["billing", "delivery", "other"]),
@@ -19,6 +25,13 @@ TASKS = {
     "rerank": ("AutoModelForSequenceClassification", ["relevance"]),
 }
 _TOKENIZER_FILES = ["tokenizer*.json", "special_tokens_map.json", "vocab.*", "merges.txt"]
+
+
+def read_model(folder):
+    from memfit.backends.choice import describe_model
+    from memfit.models.model import Model
+
+    return Model(folder, None, lambda model: describe_model(model, "cpu"))
 
 
 def tokenizer_folder(name):
@@ -31,7 +44,7 @@ def make_model(folder, family, task, *, hidden=32, layers=2, heads=4, dtype=None
     import torch
     import transformers
 
-    source = tokenizer_folder(FAMILIES[family])
+    source = tokenizer_folder((FAMILIES | _OTHER_FAMILIES)[family])
     config = transformers.AutoConfig.from_pretrained(source)
     config.update({"hidden_size": hidden, "num_hidden_layers": layers, "num_attention_heads": heads})
     config.update({"hidden_dim" if family == "distilbert" else "intermediate_size": 4 * hidden, **settings})

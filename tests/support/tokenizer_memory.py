@@ -25,13 +25,17 @@ def measured(action):
 
 def main():
     settle_process()
+    from memfit.backends.choice import describe_model
     from memfit.models.model import Model
     from memfit.text.tokenizer import TOKENIZING_BYTES, TextTokenizer
     from memfit.text.tokenizer_cost import tokenizer_cost
     from memfit.text.tokenizer_files import TokenizerFiles
 
-    files, rng = TokenizerFiles(Model(sys.argv[1])), random.Random(0)
-    cost, _, sizing = measured(lambda: tokenizer_cost(files.paths))
+    files, rng = (
+        TokenizerFiles(Model(sys.argv[1], None, lambda model: describe_model(model, "cpu"))),
+        random.Random(0),
+    )
+    cost, _, sizing = measured(lambda: tokenizer_cost(files.paths, rebuilt=files.needs_transformers))
     tokenizer, held, loading = measured(lambda: TextTokenizer(files, 1 << 30))
     texts = [character * 9000 for character in "🙂ﷺ.a"]
     texts += ["".join(rng.choices("abcdefgh中ж", k=250)) for _ in range(3000)]

@@ -11,11 +11,10 @@ from types import FrameType, ModuleType
 from typing import NoReturn
 
 import memfit
-from memfit.cli import predict
+from memfit.cli import estimate, predict
 from memfit.errors import DoesNotFit, InputError, MemfitError
-from memfit.memory.allocator import settle_process
 
-_COMMANDS: dict[str, ModuleType] = {"predict": predict}
+_COMMANDS: dict[str, ModuleType] = {"predict": predict, "estimate": estimate}
 _STATUSES = ((InputError, 2), (DoesNotFit, 3))
 _STATUS_HELP = "Exit status: 0 done, 2 bad usage or input, 3 does not fit, 1 anything else."
 
@@ -62,9 +61,6 @@ def _fail(message: str, status: int) -> NoReturn:
 
 
 def main() -> None:
-    settle_process()
-    # A model thread needs the GIL for a moment between two products, and by default waits 5 ms for it.
-    sys.setswitchinterval(0.0005)
     for number in (signal.SIGINT, signal.SIGTERM):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _stop)
@@ -73,7 +69,7 @@ def main() -> None:
     except MemfitError as error:
         _fail(str(error), next((status for kind, status in _STATUSES if isinstance(error, kind)), 1))
     except _Stopped as stop:
-        _fail(f"stopped by {stop}; a job from files to a file resumes when it is run again", 1)
+        _fail(f"stopped by {stop}; a job that writes from files to a file resumes when it is run again", 1)
     except BrokenPipeError:
         # Whoever read stdout has had enough. Python would complain again as it flushes on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,6 +1,6 @@
 """The flags that commands share, so that the same thing is spelled and explained the same way."""
 
-from argparse import SUPPRESS, Action, ArgumentParser, Namespace
+from argparse import Action, ArgumentParser, Namespace
 from typing import Any
 
 
@@ -33,8 +33,8 @@ def add_resources(parser: ArgumentParser) -> None:
         "what is available)",
     )
     add("--threads", metavar="N", type=int, help="default: the cores that the CPU quota allows")
-    add("--device", metavar="NAME", default="cpu", help="only cpu is available")
-    add("--device-budget", help=SUPPRESS)
+    add("--device", metavar="NAME", default="cpu", help="cpu (the default), cuda or cuda:N")
+    add("--device-budget", metavar="SIZE", help="peak memory on the GPU (default: 80%% of what is free)")
     add("--dry-run", action="store_true", help="print the plan, the disk and the time; write no output")
     add("--receipt", metavar="FILE", help="write planned and measured memory and the timings, as JSON")
 

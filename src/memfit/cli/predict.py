@@ -1,9 +1,11 @@
 """`memfit predict`."""
 
+import sys
 from argparse import ArgumentParser
 from typing import Any
 
 from memfit.cli import flags
+from memfit.memory.allocator import settle_process
 
 SUMMARY = "run a model over every row of some files, inside a memory budget"
 USAGE = "MODEL INPUT... -o OUTPUT [flags]"
@@ -20,7 +22,7 @@ def add_flags(parser: ArgumentParser) -> None:
 
     add = parser.add_argument_group("task").add_argument
     add("--task", metavar="NAME", help="embed, classify, ner, qa or rerank (default: what the model is)")
-    add("--dtype", metavar="NAME", default="float32", help="only float32 is available")
+    add("--dtype", metavar="NAME", default="float32", help="float32; on CUDA also bfloat16, float16")
     add("--max-length", metavar="N", type=int, help="tokens in a text or a window (default: the model's)")
     add("--stride", metavar="N", type=int, help="ner, qa: the overlap of windows (default: a quarter)")
     add("--top-k", metavar="N", type=int, help="classify: how many labels to give (default: 1)")
@@ -36,6 +38,9 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(given: dict[str, Any]) -> None:
+    settle_process()
+    # A model thread needs the GIL for a moment between two products, and by default waits 5 ms for it.
+    sys.setswitchinterval(0.0005)
     # Imported here, so that --help is quick and the process is settled before numpy loads.
     from memfit.jobs.dry_run import describe_dry_run
     from memfit.jobs.predict import run_predict

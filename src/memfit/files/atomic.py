@@ -7,12 +7,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+_STREAMS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/")
+
 
 def write_atomically(path: Path, data: bytes) -> None:
     """Make `data` the content of `path`, and any missing folders above it. Raises OSError."""
-    if path.exists() and not path.is_file():
-        # /dev/stderr, /dev/null or a pipe: renaming over it would destroy it.
-        path.write_bytes(data)
+    if str(path).startswith(_STREAMS) or (path.exists() and not path.is_file()):
+        # Renaming would destroy a device or a pipe, or the log that a stream is redirected to.
+        with path.open("ab") as stream:
+            stream.write(data)
         return
     path = Path(os.path.realpath(path))
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -94,8 +94,10 @@ def _python_rows(rows: Iterable[object], options: ReadOptions) -> Iterator[Row]:
 
 
 def _python_fields(item: Any, wanted: tuple[tuple[Wanted, ...], ...], place: str) -> dict[str, Any]:
-    if isinstance(item, Mapping):
-        names = [name for name in item if isinstance(name, str)]
+    if hasattr(item, "_asdict"):  # a named tuple
+        item = item._asdict()
+    if hasattr(item, "keys"):  # a mapping, or a row of a pandas table
+        names = [name for name in item.keys() if isinstance(name, str)]  # noqa: SIM118
         columns = find_fields(wanted, names, place)
         if columns is None:
             raise missing_column(wanted, names, place)

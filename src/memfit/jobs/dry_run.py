@@ -34,14 +34,14 @@ def estimate_work(ways: Ways, way: Way, source: Source, output: Output) -> dict[
             if None not in row.fields.values():
                 lengths = [len(sequence.ids) for sequence, _ in task.begin(row.fields, 0).sequences()]
                 tokens += sum(lengths)
-                flops += sum(map(ways.costs.flops, lengths))
+                flops += sum(map(ways.backend.flops, lengths))
         del row  # a large one must be gone before the next is read
         if tokens > _SAMPLE_TOKENS:
             break
     rows = max(rows, 1)
     records = tokens / rows / _TOKENS_AN_ITEM if task.item_bytes else task.options.top_k or 1
     result_bytes = task.column.dimensions * _FLOAT_BYTES or int(records * _RECORD_BYTES)
-    cores = way.speed * min(1, usable_cores() / way.layout.threads)
+    cores = ways.backend.speed(way.layout) * min(1, usable_cores() / way.layout.threads)
     return {
         "estimated_rows": total,
         "estimated_seconds": round(total * flops / rows / (cores * flops_a_second()), 1),

@@ -9,7 +9,8 @@ from typing import Any, Self
 from memfit.errors import MemfitError
 from memfit.files.fields import python_rows
 from memfit.files.rows import ReadOptions, Row
-from memfit.jobs.options import Flags, check_flags, find_task, thread_count
+from memfit.jobs.flags import Flags
+from memfit.jobs.options import check_flags, find_task, thread_count
 from memfit.jobs.pipeline import Pipeline
 from memfit.jobs.ways import Ways
 from memfit.memory.budget import resolve_budget
@@ -44,6 +45,9 @@ class Predictor:
                     result = finished.result
                     yield list(result) if is_list and result is not None else result
 
+    def close(self) -> None:
+        self._close()
+
     def __enter__(self) -> Self:
         return self
 
@@ -54,9 +58,9 @@ class Predictor:
 
 
 def run_load(flags: Flags) -> Predictor:
-    check_flags(flags)
-    budget, task = resolve_budget(flags["budget"]), find_task(flags)
-    ways = Ways(task, thread_count(flags), max_row_bytes=None)
+    flags = check_flags(flags)
+    budget, (task, backend) = resolve_budget(flags["budget"]), find_task(flags)
+    ways = Ways(task, backend, thread_count(flags), max_row_bytes=None)
     plan = make_plan(ways.all, ways.footprint, budget)
     plan.require_fit(task.model.name)
     task.model.folder.fetch_weights(task.weight_files)

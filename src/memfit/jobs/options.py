@@ -1,50 +1,38 @@
-"""Checks on the flags that jobs share, as they come from the command line or from Python."""
+"""From the flags of `predict` and `load` to a task, its backend and the options for reading."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection
 from dataclasses import fields
-from typing import Any
+from functools import partial
 
+from memfit.backends.backend import Backend
+from memfit.backends.choice import describe_model, make_backend
 from memfit.errors import InputError
 from memfit.files.rows import DEFAULT_MAX_ROW_BYTES, ReadOptions, Wanted
+from memfit.jobs.flags import Flags, check_device_flags, check_kinds
 from memfit.memory.limits import usable_cores
 from memfit.memory.sizes import KIB, parse_size
 from memfit.models.model import Model
 from memfit.tasks import make_task
 from memfit.tasks.task import Task, TaskOptions
-
-Flags = Mapping[str, Any]  # by their Python names
+from memfit.tracing.job import DTYPES
 
 _WHOLE_NUMBERS = ("threads", "limit", "max_length", "stride", "top_k", "dimensions")
 _TEXTS = ("task", "revision", "prompt", "prompt_name", "input_format", "encoding", "device", "dtype")
 _MOST_THREADS = 1024
 
 
-def check_flags(flags: Flags) -> None:
+def check_flags(flags: Flags) -> Flags:
     """What can be refused before the model is looked for."""
-    for name, value in flags.items():
-        flag = f"--{name.replace('_', '-')}"
-        if value is None:
-            continue
-        if name in _WHOLE_NUMBERS and (type(value) is not int or value < 0):
-            raise InputError(f"{flag} takes a whole number that is not negative, not {value!r}")
-        if (name in _TEXTS or name.endswith("_column")) and not _is_text(value):
-            raise InputError(f"{flag} takes text, not {value!r}")
+    flags = check_kinds(flags, _WHOLE_NUMBERS, _TEXTS)
     if flags["threads"] is not None and not 1 <= flags["threads"] <= _MOST_THREADS:
         raise InputError(f"--threads takes a number from 1 to {_MOST_THREADS}, or can be left out")
-    if not re.fullmatch(r"cpu|cuda(:\d+)?", flags["device"]):
-        raise InputError(f"--device {flags['device']!r} is not a device: give cpu")
-    if flags["device"] != "cpu":
-        raise InputError("this version of memfit runs on the CPU alone: leave --device out")
-    if flags["device_budget"] is not None:
-        raise InputError("--device-budget is for a GPU's memory, and the job runs on the CPU: use --budget")
-    if flags["dtype"] != "float32":
-        raise InputError(f"--dtype {flags['dtype']} is not available: this version of memfit runs in float32")
-
-
-def _is_text(value: object) -> bool:
-    # Bytes on a command line that are not UTF-8 arrive as lone surrogates.
-    return isinstance(value, str) and not re.search("[\ud800-\udfff]", value)
+    check_device_flags(flags)
+    if flags["dtype"] not in (("float32",) if flags["device"] == "cpu" else DTYPES):
+        raise InputError(
+            f"--dtype {flags['dtype']} is not available: float32 is, and on CUDA {', '.join(DTYPES)}"
+        )
+    return flags
 
 
 def thread_count(flags: Flags) -> int:
@@ -52,9 +40,12 @@ def thread_count(flags: Flags) -> int:
     return threads
 
 
-def find_task(flags: Flags) -> Task:
+def find_task(flags: Flags) -> tuple[Task, Backend]:
     options = TaskOptions(**{option.name: flags[option.name] for option in fields(TaskOptions)})
-    return make_task(flags["task"], Model(flags["model"], flags["revision"]), options)
+    model = Model(flags["model"], flags["revision"], partial(describe_model, device=flags["device"]))
+    task = make_task(flags["task"], model, options)
+    device = flags["device"], flags["dtype"], flags["device_budget"]
+    return task, make_backend(model, task.name, task.max_length, *device)
 
 
 def read_options(flags: Flags, wanted: tuple[tuple[Wanted, ...], ...]) -> ReadOptions:
@@ -76,9 +67,11 @@ def read_options(flags: Flags, wanted: tuple[tuple[Wanted, ...], ...]) -> ReadOp
     )
 
 
-def _column_names(names: str | Sequence[str] | None) -> tuple[str, ...] | None:
+def _column_names(names: object) -> tuple[str, ...] | None:
     if isinstance(names, str):
         names = [name.strip() for name in names.split(",") if name.strip()]
+    if names is not None and not (isinstance(names, Collection) and all(isinstance(n, str) for n in names)):
+        raise InputError(f"--keep-columns takes the names of columns, not {names!r}")
     return None if names is None else tuple(dict.fromkeys(names))
 
 

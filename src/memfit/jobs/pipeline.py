@@ -1,13 +1,13 @@
-"""Streams rows through a task and an encoder, in order, within a plan.
+"""Streams rows through a task and a backend, in order, within a plan.
 
-The calling thread reads, tokenizes and writes while the encoder's threads run the wave before.
+The calling thread reads, tokenizes and writes while the backend's threads run the wave before.
 """
 
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from memfit.backends.encoder.encoder import Encoder, Wave
+from memfit.backends.backend import Wave
 from memfit.files.rows import BadRow, LargeRowAhead, Row
 from memfit.jobs.ways import RUNNING, Way, Ways
 from memfit.memory.allocator import trim
@@ -50,16 +50,9 @@ class Pipeline:
         self.ways, self.plan, self.meter = ways, plan, meter
         self.way = plan.way
         self.sheds = 0
-        task = ways.task
-        weights = task.model.open_weights()
-        try:
-            task.load_head(weights)
-            task.load_tokenizer()
-            trim()
-            self.encoder = Encoder(ways.costs, weights, task, self.way.layout)
-        except BaseException:
-            weights.close()
-            raise
+        ways.task.load_tokenizer()
+        trim()
+        self.runner = ways.backend.open(ways.task, self.way.layout)
         trim()
 
     def run(
@@ -73,7 +66,7 @@ class Pipeline:
             stream.cancel()
 
     def close(self) -> None:
-        self.encoder.close()
+        self.runner.release(closing=True)
 
     def excess_bytes(self) -> int:
         """How far memory has gone past what was planned, towards the budget."""
@@ -90,11 +83,11 @@ class Pipeline:
 class _Stream:
     def __init__(self, pipeline: Pipeline, stopwatch: Stopwatch) -> None:
         self._pipeline, self._stopwatch = pipeline, stopwatch
-        self._task, self._encoder = pipeline.ways.task, pipeline.encoder
+        self._task, self._runner = pipeline.ways.task, pipeline.runner
         self._way = pipeline.way  # another one while a large row is held
         self._filling, self._running = _Load(), _Load()
         # The first wave is small, so that the threads start at once.
-        self._wave_tokens = self._way.layout.threads * pipeline.ways.costs.tile_tokens
+        self._wave_tokens = self._way.layout.threads * pipeline.ways.backend.tile_tokens
 
     def run(self, rows: Iterable[Row | BadRow | LargeRowAhead]) -> Iterator[list[Finished]]:
         pipeline, large = self._pipeline, False
@@ -125,7 +118,7 @@ class _Stream:
 
     def _use(self, way: Way) -> None:
         self._way, self._wave_tokens = way, way.layout.wave_tokens
-        self._encoder.release(way.layout)
+        self._runner.release(way.layout)
 
     def _add(self, row: Row | BadRow, held_bytes: int) -> Iterator[list[Finished]]:
         self._stopwatch.switch("tokenize")
@@ -154,7 +147,7 @@ class _Stream:
 
     def _turn(self) -> Iterator[list[Finished]]:
         """Start the wave that has filled, and finish the one before it."""
-        self._filling.wave = self._encoder.submit(self._filling.sequences)
+        self._filling.wave = self._runner.submit(self._filling.sequences)
         self._wave_tokens = self._way.layout.wave_tokens
         yield from self._finish_running()
         self._running, self._filling = self._filling, _Load()
@@ -170,7 +163,7 @@ class _Stream:
         yield from self._turn()
         if release:
             self._stopwatch.switch("model")
-            self._encoder.release()
+            self._runner.release()
         yield from self._finish_running()
 
     def _finish_running(self) -> Iterator[list[Finished]]:

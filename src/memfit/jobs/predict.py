@@ -16,7 +16,8 @@ from memfit.files.rows import BadRow, Source, Survey
 from memfit.files.source import open_source
 from memfit.files.writers import open_output
 from memfit.jobs.dry_run import describe_dry_run, estimate_work
-from memfit.jobs.options import Flags, check_flags, find_task, read_options, thread_count
+from memfit.jobs.flags import Flags
+from memfit.jobs.options import check_flags, find_task, read_options, thread_count
 from memfit.jobs.pipeline import Finished, Pipeline
 from memfit.jobs.report import Report
 from memfit.jobs.ways import Ways
@@ -43,11 +44,12 @@ def run_predict(flags: Flags, *, whole_process: bool) -> Receipt:
 class _Prediction:
     def __init__(self, flags: Flags, whole_process: bool) -> None:
         self._stopwatch = Stopwatch("plan")
-        check_flags(flags)
+        flags = check_flags(flags)
         self._flags, self._whole_process = flags, whole_process
         self._budget = resolve_budget(flags["budget"], process_bytes("RssAnon") if whole_process else 0)
         self._report = Report(flags["quiet"])
-        self._task = task = find_task(flags)
+        task, self._backend = find_task(flags)
+        self._task = task
         self.reading = read_options(flags, task.wanted)
         self._column = replace(task.column, name=flags["output_column"] or task.column.name)
         self._target = os.fspath(flags["output"])
@@ -60,7 +62,11 @@ class _Prediction:
         self._meter = Meter(whole_process=self._whole_process)
         ways = self._ways(source)
         plan = make_plan(ways.all, ways.footprint, self._budget)
-        details = {"task": task.name, **plan.way.describe(), "parts_bytes": plan.footprint.peak_parts}
+        details = {
+            "task": task.name,
+            **self._backend.describe(plan.way.layout),
+            "parts_bytes": plan.footprint.peak_parts,
+        }
         receipt = Receipt(plan.budget_bytes, plan.smallest_budget_bytes, plan.footprint.peak_bytes, details)
         if not plan.fits:
             self._save(receipt)
@@ -78,6 +84,10 @@ class _Prediction:
         self._stopwatch.switch("check")
         identity = None if output.is_stream else self._identity(source)
         if (earlier := output.check(identity, flags["overwrite"], source.paths)) is not None:
+            if earlier.get("rejected") and not self.reading.skip_bad_rows:
+                raise InputError(
+                    f"{self._target} was made with --skip-bad-rows and lacks rows: give that flag"
+                )
             self._report.say(f"{self._target} is up to date; --overwrite makes it again")
             self._tally.update(earlier)
             details["resumed_rows"] = self._tally["rows"]
@@ -97,7 +107,7 @@ class _Prediction:
         with closing(Pipeline(ways, plan, self._meter)) as pipeline:
             self._stream(pipeline, source, survey.rows, done)
         if pipeline.sheds:
-            details["after_shedding"] = pipeline.way.describe()
+            details["after_shedding"] = self._backend.describe(pipeline.way.layout)
             self._report.note("memory came near the budget, so the job went on with smaller buffers")
         self._stopwatch.switch("write")
         output.finish(dict(self._tally))
@@ -111,7 +121,7 @@ class _Prediction:
             "Python and libraries": self._meter.baseline_bytes,
             "file buffers": source.buffer_bytes + self.output.buffer_bytes,
         }
-        ways = Ways(self._task, thread_count(self._flags), self.reading.max_row_bytes, held)
+        ways = Ways(self._task, self._backend, thread_count(self._flags), self.reading.max_row_bytes, held)
         ways.phases["finishing"] = {"file buffers": self.output.finish_bytes}
         return ways
 
@@ -151,7 +161,8 @@ class _Prediction:
         if (inputs := source.identity()) is None:
             return None
         options = asdict(self.reading) | asdict(self._task.options)
-        del options["wanted"]
+        # Turning --skip-bad-rows on lets a job that a bad row has stopped go on from where it was.
+        del options["wanted"], options["skip_bad_rows"]
         options |= {
             "task": self._task.name,
             "output_column": self._column.name,
@@ -183,6 +194,8 @@ class _Prediction:
         if self._flags["receipt"] is None:
             return
         path = Path(self._flags["receipt"])
+        if str(path) == "-":
+            raise InputError("--receipt takes a file: for a stream, name /dev/stdout or /dev/stderr")
         if path.is_dir() or path.resolve() in [other.resolve() for other in (*inputs, Path(self._target))]:
             raise InputError(f"--receipt {path} is a folder, an input or the output: name another file")
         try:

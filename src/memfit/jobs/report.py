@@ -48,7 +48,7 @@ class Report:
             f"{name} {share:.0%}" for name, spent in stages if (share := spent / receipt.seconds) >= 0.01
         ]
         self.say(
-            f"{output}: {receipt.rows:,} rows, {receipt.tokens:,} tokens "
+            f"{output}: {receipt.rows:,} row{'s' * (receipt.rows != 1)}, {receipt.tokens:,} tokens "
             f"in {format_seconds(receipt.seconds)} ({fresh_rows / receipt.seconds:,.1f} rows/s)\n"
             f"  memory  {format_size(receipt.measured_peak_bytes or 0)} at the peak; "
             f"{describe_memory(receipt)}\n"

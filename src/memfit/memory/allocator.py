@@ -11,6 +11,7 @@ _M_ARENA_MAX = -8
 _PR_SET_THP_DISABLE = 41
 
 _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+_settled = False
 
 
 def trim() -> None:
@@ -19,16 +20,22 @@ def trim() -> None:
         malloc_trim(0)
 
 
+def is_settled() -> bool:
+    """Whether a large block leaves the process as soon as it is freed."""
+    return _settled
+
+
 def settle_process() -> None:
     """Make this process's memory repeatable. For commands only: a library leaves its host alone.
 
     Call it before numpy and pyarrow are imported.
     """
+    global _settled
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # unused here, and each thread would map a buffer
     os.environ["ARROW_DEFAULT_MEMORY_POOL"] = "system"  # the others keep what is freed
     if mallopt := getattr(_libc, "mallopt", None):
         # glibc raises this threshold as it goes, and then keeps large freed blocks in its heaps.
-        mallopt(_M_MMAP_THRESHOLD, 128 * KIB)
+        _settled = bool(mallopt(_M_MMAP_THRESHOLD, 128 * KIB))
         mallopt(_M_ARENA_MAX, 1)
     if prctl := getattr(_libc, "prctl", None):
         # Where huge pages are always on, one touched byte of a stack or heap can cost 2 MiB.

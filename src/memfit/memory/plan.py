@@ -27,13 +27,13 @@ class Plan(Generic[Way]):
     def fits(self) -> bool:
         return self.footprint.peak_bytes <= self.budget_bytes
 
-    def require_fit(self, job_name: str) -> None:
+    def require_fit(self, job_name: str, flag: str = "--budget") -> None:
         if self.fits:
             return
         parts = ", ".join(f"{name} {format_size(size)}" for name, size in self.footprint.peak_parts.items())
         raise DoesNotFit(
             f"{job_name} needs at least {format_size(self.smallest_budget_bytes)} and the budget is "
-            f"{format_size(self.budget_bytes)}: raise --budget to {self.smallest_budget_bytes // MIB}MiB\n"
+            f"{format_size(self.budget_bytes)}: raise {flag} to {self.smallest_budget_bytes // MIB}MiB\n"
             f"  made of: {parts}",
             self.smallest_budget_bytes,
         )

@@ -2,6 +2,7 @@
 
 import re
 from fractions import Fraction
+from numbers import Integral
 
 from memfit.errors import InputError
 
@@ -13,10 +14,10 @@ _SIZE = re.compile(r"\s*([0-9]{1,20}(?:\.[0-9]{1,20})?|\.[0-9]{1,20})\s*([A-Za-z
 _EXAMPLES = "512MiB, 2GiB, 500MB"
 
 
-def parse_size(size: str | int, name: str, *, percent_of: int | None = None) -> int:
+def parse_size(size: object, name: str, *, percent_of: int | None = None) -> int:
     """Bytes for `size`. `name` is the option it came from; `percent_of` allows shares such as 40%."""
-    if isinstance(size, int) and not isinstance(size, bool):
-        amount = size
+    if isinstance(size, Integral) and not isinstance(size, bool):
+        amount = int(size)
     elif isinstance(size, str) and (match := _SIZE.fullmatch(size)):
         amount = _scale(match[1], match[2], name, percent_of)
     else:

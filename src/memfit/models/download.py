@@ -1,13 +1,11 @@
-"""The child process that talks to the hub: a JSON request on stdin, a JSON answer on stdout."""
+"""The child process that talks to the hub."""
 
-import json
-import signal
-import sys
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import HfApi, constants, errors, hf_hub_download
 
+from memfit.children import answer_parent
 from memfit.memory.meter import process_bytes
 from memfit.memory.sizes import KIB
 
@@ -48,15 +46,14 @@ def _explain(error: Exception) -> dict[str, Any]:
     return {"error": reason, "refused": True}
 
 
-def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # the parent reports Ctrl-C
+def _answer(**request: Any) -> dict[str, Any]:
     constants.DOWNLOAD_CHUNK_SIZE = 256 * KIB  # the default 10 MiB is held several times over
     try:
-        answer = _fetch(**json.load(sys.stdin))
+        answer = _fetch(**request)
     except Exception as error:  # the HTTP library, and so its errors, differs between client versions
         answer = _explain(error)
-    json.dump(answer | {"peak_bytes": process_bytes("VmHWM")}, sys.stdout)
+    return answer | {"peak_bytes": process_bytes("VmHWM")}
 
 
 if __name__ == "__main__":
-    main()
+    answer_parent(_answer)

@@ -9,7 +9,7 @@ from memfit.models.hub import HubRepository, is_hub_name
 from memfit.models.settings import Settings
 
 _WEIGHTS = "model.safetensors"
-_WEIGHTS_INDEX = "model.safetensors.index.json"
+WEIGHTS_INDEX = "model.safetensors.index.json"
 
 # All that planning may read. The weights come later, once the job is known to fit.
 _SMALL_FILES = (
@@ -24,7 +24,7 @@ _SMALL_FILES = (
     "modules.json",
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
-    _WEIGHTS_INDEX,
+    WEIGHTS_INDEX,
 )
 _SAMPLE_BYTES = 1 << 16
 
@@ -32,7 +32,9 @@ _SAMPLE_BYTES = 1 << 16
 class ModelFolder:
     """Hands out a model's files by name, and fetches those of a hub model that are not cached."""
 
-    def __init__(self, model: str | Path, revision: str | None = None) -> None:
+    def __init__(
+        self, model: str | Path, revision: str | None, small_files: Iterable[str] = _SMALL_FILES
+    ) -> None:
         self.name = str(model)
         self.hub: HubRepository | None = None
         self._used: set[str] = set()
@@ -45,7 +47,7 @@ class ModelFolder:
             raise InputError(f"{model} is a file: MODEL comes first, and is a model's folder or hub name")
         elif isinstance(model, str) and is_hub_name(model):
             self.hub = HubRepository(model, revision or "main")
-            self.fetch_settings("")
+            self.fetch_settings("", names=small_files)
             self._root = self.hub.snapshot
         else:
             raise InputError(f"{model} is neither a folder nor a Hugging Face name such as owner/model")
@@ -78,7 +80,7 @@ class ModelFolder:
         single = self._inside(subfolder, _WEIGHTS)
         if self.find(single):
             return [single]
-        index = self.settings(_WEIGHTS_INDEX, subfolder)
+        index = self.settings(WEIGHTS_INDEX, subfolder)
         if shards := index.optional("weight_map", dict):
             names = sorted({self._inside(subfolder, str(shard)) for shard in shards.values()})
             self._used.update(names)
@@ -95,6 +97,11 @@ class ModelFolder:
         """How much of `names` is still to be downloaded; None if they are all here."""
         missing = self.hub.missing(names) if self.hub else []
         return sum(self.hub.sizes.get(name, 0) for name in missing) if self.hub and missing else None
+
+    def local_weights(self, names: list[str]) -> list[Path]:
+        """The files, if they are all on this machine; else none."""
+        paths = [self._root / name for name in names]
+        return paths if all(path.is_file() for path in paths) else []
 
     def fetch_weights(self, names: list[str], *, show_progress: bool = False) -> list[Path]:
         if self.hub:

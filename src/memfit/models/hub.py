@@ -4,15 +4,13 @@ A model that is cached is used without a word to the hub. Anything else is fetch
 (`download.py`), so the hub's client, its 20 MiB of imports and its buffers are gone before work starts.
 """
 
-import json
 import os
 import re
-import subprocess
-import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from memfit.children import ask_child
 from memfit.errors import InputError, MemfitError
 from memfit.memory.meter import process_bytes
 from memfit.memory.sizes import MIB
@@ -80,17 +78,18 @@ class HubRepository:
                 self._commit, self.sizes = answer["commit"], answer["sizes"]
                 return
             self._unreachable = answer["error"]
-            if not self._has_weights():
+            if not self._is_usable(look_for):
                 raise (InputError if answer["refused"] else MemfitError)(f"{self.name}: {answer['error']}")
         # As in transformers, a cached model still runs when the hub cannot be asked about its other files.
-        if not self._has_weights():
+        if not self._is_usable(look_for):
             raise InputError(
                 f"{self.name} is not a folder, is not in {self._folder.parent}, and {self._unreachable}: "
                 "run once with access to the hub, or name a folder"
             )
 
-    def _has_weights(self) -> bool:
-        return bool(self._commit) and any(self.snapshot.rglob("*.safetensors"))
+    def _is_usable(self, look_for: Sequence[str]) -> bool:
+        """Weights that are only looked for can wait: planning and estimating do without them."""
+        return bool(self._commit and look_for) and any(self.snapshot.rglob("config.json"))
 
     def _ask_child(self, names: list[str], look_for: Sequence[str], show_progress: bool) -> dict[str, Any]:
         request = {
@@ -100,21 +99,10 @@ class HubRepository:
             "download": names,
             "look_for": list(look_for),
         }
-        environment = os.environ | {
+        environment = {
             "HF_HUB_DISABLE_XET": "1",  # its buffers take gigabytes; plain HTTP streams
             "HF_HUB_DISABLE_TELEMETRY": "1",
             "HF_HUB_DISABLE_PROGRESS_BARS": "0" if show_progress else "1",
             "HF_HUB_VERBOSITY": "error",
-            "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
         }
-        child = subprocess.run(
-            [sys.executable, "-P", "-m", "memfit.models.download"],
-            input=json.dumps(request).encode(),
-            stdout=subprocess.PIPE,
-            env=environment,
-            check=False,
-        )
-        if child.returncode:
-            raise MemfitError(f"the download of {self.name} ended with status {child.returncode}: try again")
-        answer: dict[str, Any] = json.loads(child.stdout)
-        return answer
+        return ask_child("memfit.models.download", request, environment)

@@ -1,9 +1,10 @@
 """All that can be known about a model from its small files, before anything is loaded."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from memfit.errors import InputError
-from memfit.models.architectures import describe_encoder
+from memfit.models.architectures.spec import ModelShape
 from memfit.models.folder import ModelFolder
 from memfit.models.sentence_modules import read_modules
 from memfit.models.settings import Settings
@@ -11,7 +12,9 @@ from memfit.models.weights import Weights
 
 
 class Model:
-    def __init__(self, model: str | Path, revision: str | None = None) -> None:
+    def __init__(
+        self, model: str | Path, revision: str | None, describe: Callable[["Model"], ModelShape]
+    ) -> None:
         self.folder = ModelFolder(model, revision)
         self.name = self.folder.name
         self.modules = read_modules(self.folder)
@@ -19,8 +22,9 @@ class Model:
         self._subfolder = self.modules[0].subfolder if self.modules else ""
         self.folder.fetch_settings(self._subfolder)
         self.config = self.settings("config.json", required=True)
-        self.spec = describe_encoder(self.config)
+        self.config_path = Path(str(self.config.path))
         self.weight_files = self.folder.weight_files(self._subfolder)
+        self.spec = describe(self)
 
     def find(self, name: str) -> Path | None:
         return self.folder.find(name, self._subfolder)
@@ -43,5 +47,5 @@ class Model:
                 f"{self.config.path}: id2label has no label {error}; number them from 0"
             ) from None
 
-    def open_weights(self) -> Weights:
-        return Weights(self.folder.fetch_weights(self.weight_files), self.spec.prefix)
+    def open_weights(self, prefix: str = "") -> Weights:
+        return Weights(self.folder.fetch_weights(self.weight_files), prefix)

@@ -29,7 +29,7 @@ _FETCH_AGAIN = "copy or download it again"
 
 
 @dataclass(frozen=True, slots=True)
-class _Stored:
+class Stored:
     file: FileIO
     dtype: str
     shape: tuple[int, ...]
@@ -43,7 +43,7 @@ class Weights:
     def __init__(self, paths: Sequence[Path], prefix: str = "") -> None:
         """A model with a head stores its encoder's tensors under `prefix`; names here are without it."""
         self._files: list[FileIO] = []
-        self._tensors: dict[str, _Stored] = {}
+        self._tensors: dict[str, Stored] = {}
         try:
             for path in paths:
                 self._files.append(FileIO(path))
@@ -58,6 +58,11 @@ class Weights:
     def close(self) -> None:
         for file in self._files:
             file.close()
+
+    def largest(self) -> Stored:
+        if not any(tensor.size_bytes for tensor in self._tensors.values()):
+            raise InputError(f"{self._files[0].name} holds no tensors: {_FETCH_AGAIN}")
+        return max(self._tensors.values(), key=lambda tensor: tensor.size_bytes)
 
     def require(self, name: str, shape: tuple[int, ...]) -> None:
         tensor = self._tensors.get(name)
@@ -140,7 +145,7 @@ def _read_exactly(file: FileIO, rest: memoryview, offset: int) -> None:
         rest, offset = rest[done:], offset + done
 
 
-def _read_header(file: FileIO) -> dict[str, _Stored]:
+def _read_header(file: FileIO) -> dict[str, Stored]:
     file_bytes = os.fstat(file.fileno()).st_size
     lead = file.read(8)
     if lead == b"version ":
@@ -160,7 +165,7 @@ def _read_header(file: FileIO) -> dict[str, _Stored]:
                 raise ValueError
             if 8 + header_bytes + end > file_bytes:
                 raise InputError(f"{file.name} is cut short, at {file_bytes:,} bytes: {_FETCH_AGAIN}")
-            tensors[name] = _Stored(file, dtype, shape, 8 + header_bytes + start, end - start)
+            tensors[name] = Stored(file, dtype, shape, 8 + header_bytes + start, end - start)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise InputError(f"{file.name} is not a whole safetensors file: {_FETCH_AGAIN}") from None
     return tensors

@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from memfit.backends.encoder.tiles import Tile
+from memfit.backends.tiles import Tile
 from memfit.errors import InputError
 from memfit.files.rows import ResultColumn
-from memfit.models.architectures.spec import DenseSpec
 from memfit.models.model import Model
 from memfit.models.weights import Floats
 from memfit.tasks.task import Reading, Task, TaskOptions, WholeText, sigmoid, softmax
@@ -22,8 +21,8 @@ class SequenceTask(Task):
 
     def __init__(self, model: Model, options: TaskOptions) -> None:
         super().__init__(model, options)
-        self._labels, spec = model.labels(), model.spec
-        self.dense_specs = (spec.pooler, DenseSpec(spec.classifier, spec.hidden, len(self._labels)))
+        self._labels = model.labels()
+        self.dense_specs = model.spec.head_layers(self.name, len(self._labels))
 
     def reducing_bytes(self, tile_tokens: int) -> int:
         return tile_tokens // 2 * 4 * (2 * self.model.spec.hidden + 4 * len(self._labels))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from memfit.backends.encoder.dense import Dense
-from memfit.backends.encoder.tiles import Tile
+from memfit.backends.tiles import Tile
 from memfit.errors import InputError
 from memfit.files.rows import ResultColumn
 from memfit.models.model import Model
@@ -65,10 +65,10 @@ class Embed(Task):
 
     def load_tokenizer(self) -> None:
         super().load_tokenizer()
-        self._unpooled = 0
-        if self._skips_prompt:
-            prompt = self.tokenizer.leading_ids(self._prompt, self.max_length)
-            self._unpooled = self.tokenizer.template.before_single + len(prompt)
+        template, prompt = self.tokenizer.template, self.tokenizer.leading_ids(self._prompt, self.max_length)
+        if len(prompt) + template.single_specials >= self.max_length:
+            raise InputError(f"the prompt fills all {self.max_length} tokens, and leaves none for the texts")
+        self._unpooled = template.before_single + len(prompt) if self._skips_prompt else 0
 
     def load_head(self, weights: Weights) -> None:
         self._steps: list[Callable[[Floats], Floats]] = []

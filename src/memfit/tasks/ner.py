@@ -4,9 +4,8 @@ from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, overload
 
-from memfit.backends.encoder.tiles import Tile
+from memfit.backends.tiles import Tile
 from memfit.files.rows import ResultColumn, Wanted
-from memfit.models.architectures.spec import DenseSpec
 from memfit.models.model import Model
 from memfit.models.weights import Floats
 from memfit.tasks.task import Reading, ResultTooLarge, Task, TaskOptions, softmax, trim_span
@@ -27,7 +26,7 @@ class Ner(Task):
     def __init__(self, model: Model, options: TaskOptions) -> None:
         super().__init__(model, options)
         self.tags, self.overlap = parse_tags(model.labels()), self._overlap()
-        self.dense_specs = (DenseSpec("classifier", model.spec.hidden, len(self.tags)),)
+        self.dense_specs = model.spec.head_layers(self.name, len(self.tags))
         text = self._wanted("text")
         words = Wanted("tokens", "tokens", text.flag, words=True)
         self.wanted = ((text,), (words,)) if options.text_column is None else ((text,),)

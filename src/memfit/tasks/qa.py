@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from memfit.backends.encoder.tiles import Tile
+from memfit.backends.tiles import Tile
 from memfit.files.rows import ResultColumn
-from memfit.models.architectures.spec import DenseSpec
 from memfit.models.model import Model
 from memfit.models.weights import Floats
 from memfit.tasks.task import Reading, Task, TaskOptions, softmax, trim_span
@@ -27,7 +26,7 @@ class Qa(Task):
     def __init__(self, model: Model, options: TaskOptions) -> None:
         super().__init__(model, options)
         self.overlap = self._overlap()
-        self.dense_specs = (DenseSpec("qa_outputs", model.spec.hidden, 2),)
+        self.dense_specs = model.spec.head_layers(self.name, 2)
         self.wanted = ((self._wanted("question"), self._wanted("context")),)
         fields = (("text", str), ("start", int), ("end", int), ("score", float))
         self.column = ResultColumn("answer", "record", fields=fields)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Protocol
 import numpy as np
 
 from memfit.backends.encoder.dense import Dense, dense_bytes
-from memfit.backends.encoder.tiles import Tile
+from memfit.backends.tiles import Tile
 from memfit.errors import InputError
 from memfit.files.rows import ResultColumn, Wanted
 from memfit.models.architectures.spec import DenseSpec
@@ -65,7 +65,8 @@ class WholeText:
     output: Any = None
 
     def sequences(self) -> Iterator[tuple[TokenSequence, Any]]:
-        yield self.sequence, None
+        if len(self.sequence.ids):  # an empty text has no token at all under some tokenizers
+            yield self.sequence, None
 
     def absorb(self, note: Any, output: Any) -> None:
         self.output = output
@@ -125,8 +126,7 @@ class Task(ABC):
         return sum(map(dense_bytes, self.dense_specs))
 
     @abstractmethod
-    def reducing_bytes(self, tile_tokens: int) -> int:
-        """The most that `reduce` takes for a moment, on one thread."""
+    def reducing_bytes(self, tile_tokens: int) -> int: ...
 
     def load_tokenizer(self) -> None:
         self.tokenizer = TextTokenizer(

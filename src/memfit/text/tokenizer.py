@@ -5,13 +5,14 @@ it in pieces. The pieces overlap, and tokens are kept only from where a piece ha
 sides, so they are the tokens of the whole text.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from tokenizers import pre_tokenizers
+from tokenizers import models, pre_tokenizers
 
 from memfit.errors import InputError
 from memfit.memory.sizes import MIB
@@ -32,6 +33,11 @@ _WORD_CHARACTERS = 1024  # of a pre-split word, which is tagged by its first tok
 TOKENIZING_BYTES = 4 * MIB
 _CACHED_WORDS = 1024
 
+# Scripts written without spaces: Thai and Lao, Myanmar, Khmer, then kana and Han with their punctuation.
+_UNSPACED = re.compile(
+    "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3001-\u30ff\u3400-\u9fff\U00020000-\U0003ffff]"
+)
+
 
 @dataclass(frozen=True, slots=True)
 class TokenSequence:
@@ -44,7 +50,7 @@ class TokenSequence:
 class Template:
     """Where a tokenizer puts its special tokens, found by letting it frame one token and then two."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, token_types: bool) -> None:
         probe = tokenizer.encode("a", add_special_tokens=False)
         probe.truncate(1)
         single, pair = tokenizer.post_process(probe), tokenizer.post_process(probe, probe)
@@ -53,7 +59,7 @@ class Template:
         ids, pair_ids = np.array(single.ids, np.int32), np.array(pair.ids, np.int32)
         self._single = ids[:only], ids[only + 1 :]
         self._pair = pair_ids[:first], pair_ids[first + 1 : second], pair_ids[second + 1 :]
-        self._second_type_at = pair.type_ids.index(1) if 1 in pair.type_ids else None
+        self._second_type_at = pair.type_ids.index(1) if token_types and 1 in pair.type_ids else None
         self.single_specials, self.pair_specials = len(ids) - 1, len(pair_ids) - 2
         self.before_single, self.before_second = only, second - 1
 
@@ -76,7 +82,7 @@ class TextTokenizer:
         if resize_cache := getattr(tokenizer.model, "_resize_cache", None):
             resize_cache(_CACHED_WORDS)
         try:
-            self.template = Template(tokenizer)
+            self.template = Template(tokenizer, files.gives_token_types)
         except Exception as error:  # `tokenizers` raises nothing narrower
             raise InputError(f"{files.paths[0]} does not tokenize plain text ({error})") from None
         self._name, self._vocabulary = files.paths[0], vocabulary
@@ -86,6 +92,7 @@ class TextTokenizer:
         splitter = tokenizer.pre_tokenizer
         # A byte-level vocabulary spells a word with the space before it.
         lacks_space = isinstance(splitter, pre_tokenizers.ByteLevel) and not splitter.add_prefix_space
+        self._splits_only_at_spaces = isinstance(tokenizer.model, models.Unigram)
         self._word_prefix = " " if lacks_space else ""
 
     def leading_ids(self, text: str, limit: int, prompt: str = "") -> list[int]:
@@ -149,6 +156,11 @@ class TextTokenizer:
             tokens[:, ID] = ids
             tokens[:, START : END + 1] = encoding.offsets
             tokens[:, FIRST] = _changes(np.array(encoding.word_ids))
+            if self._splits_only_at_spaces and _UNSPACED.search(piece):
+                # A whole Chinese sentence would be one word. Each of its tokens is a word instead.
+                for at in np.flatnonzero(tokens[1:, START] >= np.maximum(tokens[:-1, END], 1)) + 1:
+                    start = int(tokens[at, START])
+                    tokens[at, FIRST] |= bool(_UNSPACED.search(piece, start - 1, start + 1))
         return tokens
 
     def _encode(self, text: str | list[str]) -> tuple[Any, list[int]]:

@@ -19,6 +19,7 @@ _UNIGRAM = (440, 530)
 # Unigram also keeps a trie of its pieces' bytes, with a hash table in every node that has children.
 _TRIE_NODE_BYTES = 360
 _LIBRARY_BYTES = 3 * MIB
+_PYTHON_STRING_BYTES = 200
 
 _BLOCK_BYTES = 64 * KIB
 _UNIGRAM_PIECE = re.compile(rb'\[\s*("(?:[^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*")\s*,\s*-?\d')
@@ -32,7 +33,8 @@ class TokenizerCost:
     loading_bytes: int  # on top of that, while it loads
 
 
-def tokenizer_cost(paths: Sequence[Path]) -> TokenizerCost:
+def tokenizer_cost(paths: Sequence[Path], *, rebuilt: bool = False) -> TokenizerCost:
+    """`rebuilt`: transformers loads it, parses the files again in Python, and builds a second one."""
     strings, rates, trie = 0, _WORDPIECE, None
     for path in paths:
         for tail, block in _blocks(path):
@@ -50,7 +52,10 @@ def tokenizer_cost(paths: Sequence[Path]) -> TokenizerCost:
                 )
                 trie.add([piece.encode(errors="replace") for piece in pieces])
     held = _LIBRARY_BYTES + strings * rates[0] + (trie.count() * _TRIE_NODE_BYTES if trie else 0)
-    return TokenizerCost(held, strings * (rates[1] - rates[0]))
+    loading = strings * (rates[1] - rates[0])
+    if rebuilt:  # what Python has used in passing does not all come back
+        return TokenizerCost(held + held // 2 + strings * _PYTHON_STRING_BYTES, held + 2 * loading)
+    return TokenizerCost(held, loading)
 
 
 def _blocks(path: Path) -> Iterator[tuple[bytes, bytes]]:

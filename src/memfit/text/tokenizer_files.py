@@ -6,6 +6,7 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, processors
 
 from memfit.errors import InputError
+from memfit.models.architectures.spec import EncoderSpec
 from memfit.models.model import Model
 from memfit.models.settings import Settings
 
@@ -34,14 +35,19 @@ class TokenizerFiles:
         self._special_map = model.settings("special_tokens_map.json")
         self._added = model.settings("added_tokens.json")
         named = self.config.get("tokenizer_class", model.config.get("tokenizer_class", ""))
-        self._class = (named or model.spec.tokenizer_class).removesuffix("Fast")
+        usual = model.spec.tokenizer_class if isinstance(model.spec, EncoderSpec) else ""
+        self.needs_transformers, self.gives_token_types = not usual, True
+        self._class = (named or usual or "tokenizer").removesuffix("Fast")
         self._kind, self._defaults = _CLASSES.get(self._class, ("", {}))
         self.paths = self._find_vocabulary()
 
     def _find_vocabulary(self) -> list[Path]:
         if whole := self._model.find("tokenizer.json"):
             return [whole]
-        paths = [self._model.find(name) for name in _VOCABULARY_FILES.get(self._kind, ())]
+        kind = self._kind
+        if self.needs_transformers:
+            kind = "wordpiece" if self._model.find("vocab.txt") else "byte-level"
+        paths = [self._model.find(name) for name in _VOCABULARY_FILES.get(kind, ())]
         if not paths or None in paths:
             raise InputError(
                 f"{self._model.name} has no tokenizer.json, nor a vocabulary that memfit can build its "
@@ -67,10 +73,7 @@ class TokenizerFiles:
 
     def build(self, *, lowercase: bool = False) -> Any:
         try:
-            whole = self.paths[0].name == "tokenizer.json"
-            tokenizer = Tokenizer.from_file(str(self.paths[0])) if whole else self._from_vocabulary()
-            self._apply_class(tokenizer)
-            self._add_tokens(tokenizer)
+            tokenizer = self._from_transformers() if self.needs_transformers else self._from_files()
         except InputError:
             raise
         except Exception as error:  # `tokenizers` raises nothing narrower
@@ -80,6 +83,23 @@ class TokenizerFiles:
         if lowercase:
             rest = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
             tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *rest])
+        return tokenizer
+
+    def _from_transformers(self) -> Any:
+        """For a model that runs in transformers, whose many tokenizer classes each amend the files."""
+        from transformers import AutoTokenizer
+
+        folder = self._model.config_path.parent
+        loaded: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+        self._defaults = loaded.special_tokens_map
+        self.gives_token_types = "token_type_ids" in loaded.model_input_names
+        return loaded.backend_tokenizer
+
+    def _from_files(self) -> Any:
+        whole = self.paths[0].name == "tokenizer.json"
+        tokenizer = Tokenizer.from_file(str(self.paths[0])) if whole else self._from_vocabulary()
+        self._apply_class(tokenizer)
+        self._add_tokens(tokenizer)
         return tokenizer
 
     def _from_vocabulary(self) -> Any:

@@ -7,7 +7,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from memfit.backends.encoder import graphs
 from memfit.backends.encoder.runtime import Graph
-from memfit.backends.encoder.tiles import Tile
+from memfit.backends.tiles import Tile
 from memfit.models.architectures.spec import EncoderSpec
 from memfit.models.weights import Floats, Weights
 from memfit.text.tokenizer import TokenSequence

@@ -1,20 +1,19 @@
 """Running one layer over one tile, inside one thread's scratch buffer."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
+from memfit.backends.crew import Call
 from memfit.backends.encoder import graphs
 from memfit.backends.encoder.costs import TILE_TOKENS, EncoderCosts, aligned
 from memfit.backends.encoder.embeddings import DistanceBias
 from memfit.backends.encoder.runtime import Graph, allocate
-from memfit.backends.encoder.tiles import Group, Tile
+from memfit.backends.tiles import Group, Tile
 from memfit.models.weights import Floats, Weights
-
-Call = Callable[[], object]
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,8 @@ def open_object(source: Any, options: ReadOptions) -> ArrowTable:
         return PandasTable(name, source, options)
     if _is_a(source, "polars", "DataFrame"):
         return PolarsTable(name, source, options)
+    if _is_a(source, "pandas", "Series") or _is_a(source, "polars", "Series"):
+        raise InputError('a Series is one column, not a table: pass series.to_frame("text")')
     if isinstance(source, pa.RecordBatch):
         source = pa.Table.from_batches([source])
     if isinstance(source, pa.Table):

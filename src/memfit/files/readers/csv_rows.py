@@ -73,6 +73,7 @@ class _Pass:
         self._used = sorted({at for _, at in self._fields + self._cells})
         self._fixed_bytes = ROW_BYTES + getsizeof(dict(self._cells)) + BLOCK_BYTES * (len(self._used) + 2)
         self._line = 0  # lines finished
+        self._blank_line = 0  # the first that was skipped
         self._file = pieces(table.text.chunks(), _ENDS)
         self._again: Iterator[bytes] = iter(())  # lines that an unclosed quote took, to be read again
 
@@ -97,6 +98,9 @@ class _Pass:
                     yield self._row(self._line, cells)
                     continue
             yield from self._careful_row(piece)
+        if self._blank_line:
+            where = f"{self._table.name}: blank rows were skipped, the first on line {self._blank_line}"
+            self._table.text.note(where)
 
     def _row(self, line: int, cells: list[str]) -> Row:
         held_bytes = self._fixed_bytes
@@ -139,6 +143,8 @@ class _Pass:
             item = self._bad(first_line, reason, raw) if reason else self._cut(first_line, raw, literal)
             release(raw)
             yield item
+        elif raw or self._width == 1:  # which may be how a row of nulls was saved
+            self._blank_line = self._blank_line or first_line
 
     def _gather(self, piece: bytes, raw: bytearray) -> Generator[Item, None, bool]:
         """Puts the row in `raw`; False if it was over the limit, and has been reported and passed."""

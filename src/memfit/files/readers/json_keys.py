@@ -12,7 +12,7 @@ _REMEMBERED_CHARS: Final = 256
 
 
 class WantedKeys:
-    """A role keeps the first key that is found for it, so one file is read one way throughout."""
+    """A role prefers the first key that is found for it, so one file is read one way throughout."""
 
     def __init__(self, alternatives: Alternatives, first_keys: Collection[str], name: str) -> None:
         self._alternatives = alternatives
@@ -28,7 +28,12 @@ class WantedKeys:
     def fields(self, row: Mapping[Any, Any]) -> dict[str, Any]:
         if not self.settled:
             self._learn(row)
-        return {role: row.get(key) for role, key in self._keys.items()}
+        fields = {role: row.get(key) for role, key in self._keys.items()}
+        if None in fields.values():  # files joined with cat may spell a key in two ways
+            for w in (w for alternative in self._alternatives for w in alternative if w.role in fields):
+                if self._keys[w.role] not in row:
+                    fields[w.role] = row.get(find_column(w.column, row, self._name, w.flag))
+        return fields
 
     def missing(self, hint: str = "") -> InputError:
         return missing_column(self._alternatives, self._seen, self._name, hint)

@@ -35,7 +35,8 @@ def open_output(target: str, result: ResultColumn, *, raw_csv: bool = False) -> 
     if suffix not in _FORMATS:
         raise InputError(
             f"cannot tell what format to write from the name {target!r}: end it in .jsonl, .parquet, .csv, "
-            ".npy (embeddings) or / (a folder of Parquet parts), or give - for JSON lines on stdout"
+            ".npy (embeddings) or / (a folder of Parquet parts; in Python as a str, since a Path drops the "
+            "slash), or give - for JSON lines on stdout"
         )
     module, name = _FORMATS[suffix]
     format: Format = getattr(importlib.import_module(f"{__name__}.{module}"), name)(style)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Final
 
+from memfit.errors import InputError
 from memfit.files.rows import BadRow, Row, Survey
 from memfit.files.writers.contract import Json, Style, explain
 from memfit.files.writers.jsonl import JsonLines
@@ -19,6 +20,8 @@ class StandardOutput:
     rejected_path: Path | None = None
 
     def __init__(self, style: Style) -> None:
+        if sys.stdout is None:
+            raise InputError("standard output is closed: give -o a file")
         self._format = JsonLines(style)
         self._buffer = bytearray()
         self.buffer_bytes = self.finish_bytes = self._format.buffer_bytes

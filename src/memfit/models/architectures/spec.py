@@ -45,17 +45,31 @@ class LayerNames:
 
 
 @dataclass(frozen=True)
-class EncoderSpec:
+class ModelShape:
+    """What a task needs to know of any model."""
+
+    hidden: int
+    vocabulary: int
+    positions: int
+
+    @property
+    def max_tokens(self) -> int:
+        return self.positions
+
+    def head_layers(self, task: str, outputs: int) -> tuple[DenseSpec, ...]:
+        """What a task applies to the backend's output; nothing, where the backend runs the head itself."""
+        return ()
+
+
+@dataclass(frozen=True)
+class EncoderSpec(ModelShape):
     """A post-norm transformer encoder with learned positions."""
 
     prefix: str  # of the encoder's tensors, in a checkpoint with a head
     tokenizer_class: str  # what transformers assumes when the tokenizer's settings name none
     layers: int
-    hidden: int
     heads: int
     inner: int  # the width of the feed-forward block
-    vocabulary: int
-    positions: int
     token_types: int  # 0 where there is no table of them
     activation: str
     norm_epsilon: float
@@ -70,6 +84,11 @@ class EncoderSpec:
     @property
     def max_tokens(self) -> int:
         return self.positions if self.padding_id is None else self.positions - self.padding_id - 1
+
+    def head_layers(self, task: str, outputs: int) -> tuple[DenseSpec, ...]:
+        if task in ("ner", "qa"):
+            return (DenseSpec("classifier" if task == "ner" else "qa_outputs", self.hidden, outputs),)
+        return self.pooler, DenseSpec(self.classifier, self.hidden, outputs)
 
     def layer_tensors(self, layer: int) -> dict[str, tuple[str, tuple[int, ...]]]:
         """For each role, such as `query.weight`: the stored tensor's name and shape."""

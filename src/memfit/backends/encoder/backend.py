@@ -1,0 +1,70 @@
+"""The encoder's ways to run, and what each costs."""
+
+from typing import Any
+
+from memfit.backends.backend import Head, Layout, Runner
+from memfit.backends.encoder.costs import EncoderCosts
+from memfit.backends.encoder.encoder import Encoder
+from memfit.memory.footprint import Parts
+from memfit.memory.sizes import MIB
+from memfit.models.model import Model
+
+_RESIDENT_TILES_A_THREAD = 4
+# Streamed waves gain little past this size, and results come out a wave at a time.
+_STATES_BYTES, _STATES_BYTES_A_THREAD, _MOST_WAVE_TOKENS = 24 * MIB, 6 * MIB, 1 << 16
+
+
+class EncoderBackend:
+    def __init__(self, model: Model, costs: EncoderCosts) -> None:
+        self._model, self._costs = model, costs
+        self.tile_tokens = costs.tile_tokens
+
+    def layouts(self, threads: int) -> list[Layout]:
+        tile, layouts = self.tile_tokens, []
+        for count in range(threads, 0, -1):
+            layouts.append(Layout(True, count, _RESIDENT_TILES_A_THREAD * count * tile))
+            most = max(_STATES_BYTES, _STATES_BYTES_A_THREAD * count) // self._costs.state_bytes
+            tiles = min(most, _MOST_WAVE_TOKENS) // tile
+            while tiles > count:
+                layouts.append(Layout(False, count, tiles * tile))
+                tiles = tiles * 9 // 10
+            layouts.append(Layout(False, count, count * tile))
+        return layouts
+
+    def speed(self, layout: Layout) -> float:
+        if layout.resident:
+            return layout.threads
+        # Streamed threads wait for each other after each layer, for about half a tile.
+        return 0.95 * layout.threads * layout.wave_tokens / (layout.wave_tokens + 256 * layout.threads)
+
+    def held(self, layout: Layout) -> Parts:
+        costs = self._costs
+        return {"runtime": costs.fixed_bytes, "weights": costs.resident_bytes if layout.resident else 0}
+
+    def loading_bytes(self, layout: Layout) -> int:
+        return self._costs.packing_bytes if layout.resident else 0
+
+    def running(self, layout: Layout, head: Head) -> Parts:
+        costs = self._costs
+        states = layout.threads * self.tile_tokens if layout.resident else layout.wave_tokens
+        return {
+            "weights": 0 if layout.resident else costs.layer_bytes,
+            "threads' buffers": layout.threads * (costs.thread_bytes + head.reducing_bytes(self.tile_tokens)),
+            "token states": states * costs.state_bytes,
+        }
+
+    def describe(self, layout: Layout) -> dict[str, Any]:
+        weights = "resident" if layout.resident else "streamed"
+        return {"weights": weights, "threads": layout.threads, "batch_tokens": layout.wave_tokens}
+
+    def flops(self, length: int) -> int:
+        return self._costs.flops(length)
+
+    def open(self, head: Head, layout: Layout) -> Runner:
+        weights = self._model.open_weights(self._costs.spec.prefix)
+        try:
+            head.load_head(weights)
+            return Encoder(self._costs, weights, head, layout)
+        except BaseException:
+            weights.close()
+            raise

@@ -1,0 +1,1 @@
+"""Any architecture that `transformers` has, on the CPU or on CUDA, planned from a traced footprint."""

@@ -1,0 +1,128 @@
+"""Runs a `transformers` model on batches of sequences of one length.
+
+Nothing is padded, because in some architectures padding reaches the other tokens' results.
+"""
+
+import inspect
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from transformers.utils import logging
+
+from memfit.backends.backend import Head, Layout, Runner, Wave
+from memfit.backends.crew import Crew, Pending
+from memfit.backends.tiles import Group, Tile
+from memfit.errors import InputError, MemfitError
+from memfit.memory.allocator import is_settled, trim
+from memfit.tracing.configs import first_line
+from memfit.tracing.cuda_cache import CONTEXT_BYTES
+from memfit.tracing.job import Job
+from memfit.tracing.program import load
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity(logging.ERROR)
+    logging.disable_progress_bar()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
+
+
+def check_device(device: str) -> int | None:
+    """The memory that a GPU has for this job, its context included; None for the CPU."""
+    if device == "cpu":
+        return None
+    number, count = torch.device(device).index or 0, torch.cuda.device_count()
+    if number >= count:
+        raise InputError(
+            f"--device {device}: torch {torch.__version__} sees {count or 'no'} GPU{'s' * (count != 1)}; "
+            "check the driver and that torch is a CUDA build, or leave --device out"
+        )
+    free, total = torch.cuda.mem_get_info(number)
+    return min(free + CONTEXT_BYTES, total)
+
+
+class TorchRunner(Runner):
+    def __init__(
+        self,
+        folder: Path,
+        config: Any,
+        job: Job,
+        head: Head,
+        layout: Layout,
+        rows: Callable[[Layout, int], int],
+    ) -> None:
+        super().__init__(layout)
+        self._job, self._head, self._rows_at_once, self._crew = job, head, rows, Crew(1)
+        try:
+            with quiet_transformers():
+                model, report = load(folder, job, config=config, output_loading_info=True)
+        except Exception as error:
+            raise InputError(f"transformers cannot load {folder}: {first_line(error)}") from None
+        # transformers would fill these with random numbers. An embedder does not use its pooler.
+        unused = "pooler" if job.task == "embed" else None
+        if missing := sorted(name for name in report["missing_keys"] if name.split(".")[0] != unused):
+            raise InputError(f"{folder} has no tensor {missing[0]}: the model was not trained for this task")
+        self._model = model.to(job.device).eval()
+        self._takes_types = "token_type_ids" in inspect.signature(model.forward).parameters
+
+    def _start(self, wave: Wave) -> Pending:
+        return self._crew.submit([partial(self._run, wave, self.layout)])
+
+    def _rest(self, layout: Layout, closing: bool) -> None:
+        self._crew.dismiss()
+        if closing:
+            self._model = None
+
+    def _run(self, wave: Wave, layout: Layout) -> None:
+        threads, mkldnn = torch.get_num_threads(), torch._C._get_mkldnn_enabled()
+        torch.set_num_threads(layout.threads)
+        torch._C._set_mkldnn_enabled(False)  # it would keep code and buffers for every shape that it meets
+        try:
+            by_length = sorted(range(len(wave.lengths)), key=wave.lengths.__getitem__, reverse=True)
+            for length, same in groupby(by_length, key=wave.lengths.__getitem__):
+                members, rows = tuple(same), self._rows_at_once(layout, length)
+                for start in range(0, len(members), rows):
+                    wave.check()
+                    self._run_batch(wave, Group(0, length, members[start : start + rows]))
+                    if not is_settled():
+                        trim()
+        finally:
+            torch.set_num_threads(threads)
+            torch._C._set_mkldnn_enabled(mkldnn)
+
+    def _run_batch(self, wave: Wave, group: Group) -> None:
+        sequences = [wave.sequences[member] for member in group.members]
+        ids = torch.from_numpy(np.stack([sequence.ids for sequence in sequences])).long()
+        batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        second_starts = torch.tensor([sequence.second_start for sequence in sequences])
+        if self._takes_types and (types := torch.arange(group.length) >= second_starts[:, None]).any():
+            batch["token_type_ids"] = types.long()
+        try:
+            with torch.inference_mode():
+                output = self._model(**{name: values.to(self._job.device) for name, values in batch.items()})
+        except Exception as error:  # whatever the model's own code raises
+            raise MemfitError(f"the model failed on {group.length} tokens: {first_line(error)}") from error
+        if self._job.task == "qa":
+            rows = torch.stack((output.start_logits, output.end_logits), dim=-1)
+        else:
+            rows = output.logits if self._job.task in ("classify", "ner") else output.last_hidden_state
+        tile = Tile((group,))
+        if self._head.first_token_only:
+            tile, rows = tile.first_tokens(), rows if rows.ndim == 2 else rows[:, 0]
+        else:
+            rows = rows.transpose(0, 1).flatten(0, 1)
+        wave.finish(self._head, tile, rows.float().cpu().numpy().copy())

@@ -1,0 +1,53 @@
+"""Work done in a child process, so that its imports and its memory are not the caller's."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from memfit.errors import InputError, MemfitError
+
+Json = dict[str, Any]
+
+_WATCH_SECONDS = 0.01
+
+
+def ask_child(
+    module: str, request: Json, environment: Mapping[str, str], watch: Callable[[], None] | None = None
+) -> Json:
+    """Run a module that calls `answer_parent`. `watch` is called often, and may raise to end it."""
+    variables = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), **environment}
+    command = [sys.executable, "-P", "-m", module, json.dumps(request)]
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, env=variables) as child:
+        try:
+            while True:
+                try:
+                    printed, _ = child.communicate(timeout=_WATCH_SECONDS if watch else None)
+                    break
+                except subprocess.TimeoutExpired:
+                    if watch:
+                        watch()
+        finally:
+            child.kill()
+    if child.returncode:
+        raise MemfitError(f"the child process {module} ended with status {child.returncode}")
+    answer: Json = json.loads(printed)
+    if "raised" in answer:
+        raise (InputError if answer["bad_input"] else MemfitError)(answer["raised"])
+    return answer
+
+
+def answer_parent(work: Callable[..., Json]) -> None:
+    """Call `work` with the request's keys, send back what it returns or raises, and end the process."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # the parent reports Ctrl-C
+    with os.fdopen(os.dup(sys.stdout.fileno()), "w") as parent:
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # whatever a library prints is not the answer
+        try:
+            answer = work(**json.loads(sys.argv[1]))
+        except MemfitError as error:
+            answer = {"raised": str(error), "bad_input": isinstance(error, InputError)}
+        json.dump(answer, parent)
+    os._exit(0)  # unloading torch takes a second

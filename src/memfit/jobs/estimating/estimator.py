@@ -1,0 +1,100 @@
+"""The child process that estimates. It starts as the estimated job would, so it can measure its baseline."""
+
+import functools
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from memfit.children import Json, answer_parent
+from memfit.errors import InputError
+from memfit.jobs.estimating import elasticsearch
+from memfit.jobs.estimating.fitting import MOST_TOKENS, Fitting
+from memfit.tracing import configs
+from memfit.tracing.baseline import measure_baseline
+from memfit.tracing.job import Job
+from memfit.tracing.trace import Trace
+
+
+def _settle_job(config: Any, options: Json, embeds: bool) -> Job:
+    """Fill in what the model decides, and refuse what it cannot do."""
+    task = options["task"] or ("embed" if embeds else configs.own_task(config))
+    if task == "embed" and options["mode"] == "training":
+        raise InputError("the embed task has no loss to train on: give another --task, such as classify")
+    new_tokens = options["new_tokens"] or 0
+    if new_tokens and task not in ("causal-lm", "seq2seq"):
+        raise InputError(f"--new-tokens is for the tasks causal-lm and seq2seq, and this one is {task}")
+    limit = configs.longest_input(configs.build_empty(config, task, options["dtype"]))
+    after = new_tokens if task == "causal-lm" else 0
+    usual = limit or getattr(config, "n_positions", None)
+    if not (options["length"] or usual):
+        raise InputError(f"a {config.model_type} model has no longest input to default to: give --length")
+    length = options["length"] or max(1, (usual or 0) - after)
+    if limit and max(length + after, new_tokens) > limit:
+        asked = f"--length {length}" + (f" with --new-tokens {new_tokens}" if new_tokens else "")
+        raise InputError(f"{asked} is past the model's maximum of {limit} tokens: give less")
+    if options["batch_size"] * (length + new_tokens) > 8 * MOST_TOKENS:
+        raise InputError(f"a batch of over {8 * MOST_TOKENS:,} tokens is too large to trace: give less")
+    return replace(Job(**options), task=task, length=length)
+
+
+def _estimate(
+    config_path: str, weights: list[str], options: Json, embeds: bool, budgets: list[int | None], curves: bool
+) -> Json:
+    config = configs.read_config(Path(config_path))
+    job = _settle_job(config, options, embeds)
+    baseline = measure_baseline(job)
+    # Only now, or these would be in the baseline.
+    from memfit.tracing.checkpoint import inspect_checkpoint
+    from memfit.tracing.peak import Peak, device_peak, host_peak
+    from memfit.tracing.tracer import trace_job
+
+    checkpoint = inspect_checkpoint(list(map(Path, weights)), str(config.dtype).removeprefix("torch."))
+
+    @functools.lru_cache(maxsize=4)
+    def traced(job: Job) -> Trace:
+        return trace_job(config, job)
+
+    @functools.cache
+    def peaks(job: Job) -> tuple[Peak, Peak]:
+        trace = traced(replace(job, malloc="default", allocations=1))
+        host = host_peak(job, trace, checkpoint, baseline.loaded_bytes, baseline.running_bytes)
+        return host, device_peak(job, trace) if job.on_cuda else host
+
+    def fields(peak: Peak) -> Json:
+        totals = {"peak_bytes": peak.peak_bytes, "safe_limit_bytes": peak.safe_limit_bytes}
+        parts = {f"{name}_bytes": size for name, size in peak.parts.items()}
+        return totals | parts | {"per_allocation_memory_bytes": peak.request_bytes}
+
+    host, device = peaks(job)
+    stored = traced(replace(job, malloc="default", allocations=1)).weights_bytes
+    answer: Json = fields(host) | {
+        "per_deployment_memory_bytes": stored,
+        "elasticsearch_bytes": elasticsearch.reserved_bytes(
+            stored, stored, host.request_bytes, job.allocations
+        ),
+        "job": {name: value for name, value in asdict(job).items() if name != "accumulation"},
+        "device": fields(device) if job.on_cuda else None,
+    }
+    if any(budgets):
+        fitting = Fitting(
+            lambda job: (peaks(job)[0].safe_limit_bytes, peaks(job)[1].safe_limit_bytes),
+            (budgets[0], budgets[1]),
+        )
+        fits, most = fitting.load(job) <= 1, (fitting.max_batch_size(job), fitting.max_allocations(job))
+        answer |= {"fits": fits, "max_batch_size": most[0], "max_allocations": most[1]}
+        answer["suggestions"] = [] if fits else fitting.suggestions(job, *most)
+    if curves:
+        widest = max(4, 2 * job.batch_size, answer.get("max_batch_size", 0) * 5 // 4)
+        sizes = sorted({1, widest // 3, 2 * widest // 3, widest})
+        answer["curves"] = [
+            [
+                length,
+                [[size, peaks(replace(job, batch_size=size, length=length))[1].peak_bytes] for size in sizes],
+            ]
+            for length in sorted({max(1, job.length >> halvings) for halvings in range(3)}, reverse=True)
+        ]
+    return answer
+
+
+if __name__ == "__main__":
+    answer_parent(_estimate)

@@ -1,0 +1,1 @@
+"""Footprints of torch models, from running them on fake tensors."""
