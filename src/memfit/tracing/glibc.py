@@ -18,19 +18,21 @@ from memfit.tracing.trace import Block, Event, Trace
 
 _FIRST_THRESHOLD, _LAST_THRESHOLD = 128 * KIB, 32 * MIB
 _SLIVER_BYTES = 96
-# The share of freed blocks whose sliver is occupied, and for how many later events on average.
-# Fitted on the first group of `benchmarks/estimate_cases.py`.
-_OCCUPIED, _OCCUPIED_EVENTS = 0.5, 100.0
+# The share of freed blocks whose sliver is occupied, and for how many later events on average: longer
+# in training, where autograd's graph lives on. Fitted on the first group of `benchmarks/estimate_cases.py`.
+_INFERENCE, _TRAINING = (0.4, 30), (0.5, 300)
 _SEEDS = 9
 
 
-def heap_peaks(trace: Trace) -> list[int]:
+def heap_peaks(trace: Trace, trains: bool = False) -> list[int]:
     """The peak in each replay, lowest first."""
-    return sorted(_Heap(random.Random(seed)).replay(trace.repeated(STEPS)) for seed in range(_SEEDS))
+    heaps = (_Heap(random.Random(seed), *(_TRAINING if trains else _INFERENCE)) for seed in range(_SEEDS))
+    return sorted(heap.replay(trace.repeated(STEPS)) for heap in heaps)
 
 
 class _Heap:
-    def __init__(self, chance: random.Random) -> None:
+    def __init__(self, chance: random.Random, occupied: float, occupied_events: int) -> None:
+        self._occupied, self._occupied_events = occupied, occupied_events
         self._chance, self._holes = chance, Holes()
         self._top = self._mapped = 0
         self._threshold = _FIRST_THRESHOLD
@@ -69,8 +71,8 @@ class _Heap:
             return
         start = self._starts.pop(block)
         end = start + block.size_bytes
-        if self._chance.random() < _OCCUPIED:
-            heapq.heappush(self._slivers, (now + self._chance.expovariate(1 / _OCCUPIED_EVENTS), end))
+        if self._chance.random() < self._occupied:
+            heapq.heappush(self._slivers, (now + self._chance.expovariate(1 / self._occupied_events), end))
         else:
             end += _SLIVER_BYTES
         self._give(start, end)

@@ -36,7 +36,7 @@ def host_peak(job: Job, trace: Trace, checkpoint: Checkpoint, loaded_bytes: int,
         return _highest([(loading, 0), (moving, 0)])
     tensors = trace.peak_parts()
     live = sum(tensors.values())
-    heaps = [live] if job.malloc == "fixed" else heap_peaks(trace)
+    heaps = [live] if job.malloc == "fixed" else heap_peaks(trace, job.trains)
     request = {**tensors, "allocator": max(0, int(fmean(heaps)) - live)}
     weights = checkpoint.resident_bytes(trace)
     running = {name: size * job.allocations for name, size in request.items()}
