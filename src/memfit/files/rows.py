@@ -28,6 +28,18 @@ class Wanted:
     words: bool = False  # a list of strings rather than a string
 
 
+@dataclass(frozen=True, slots=True)
+class Answer:
+    """The gold answer to a row's question: the field `answer`."""
+
+    kind: Literal["none", "span", "passage", "yes", "no"]
+    start: int = -1  # in characters of the row's `context` field; -1 where there is no span
+    end: int = -1  # exclusive
+    # The file's offset did not match its text. The answer was moved to the nearest place that has
+    # the text; where there is none, it keeps its kind and its offsets are -1.
+    mismatched: bool = False
+
+
 @dataclass(frozen=True)
 class ReadOptions:
     # Sets of columns that would each do, the preferred one first: `ner` takes text or tokens.
@@ -48,7 +60,7 @@ class Row:
     file: str
     line: int  # from 1; the row's number where a format has no lines
     unit: Literal["line", "row"]
-    fields: dict[str, Any]  # by role: str, list[str] or None; no NUL, no lone surrogate
+    fields: dict[str, Any]  # by role: str, list[str], Answer or None; no NUL, no lone surrogate
     cells: Mapping[str, Any]  # the kept columns, unchanged, under the file's own names
     held_bytes: int  # an upper bound on the memory that this row keeps alive
     replaced: bool = False  # a NUL or a lone surrogate was replaced
