@@ -1,0 +1,99 @@
+"""What every job over files does around its work: its budget, its notes, and its receipt."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+from memfit.errors import InputError
+from memfit.files.atomic import write_atomically
+from memfit.files.rows import Source
+from memfit.files.writers import Output
+from memfit.jobs.flags import Flags
+from memfit.jobs.report import Report
+from memfit.memory.budget import resolve_budget
+from memfit.memory.meter import Meter, process_bytes
+from memfit.memory.plan import Plan
+from memfit.memory.receipt import Receipt, Stopwatch, receipt_fields
+from memfit.memory.sizes import format_size
+from memfit.models.folder import ModelFolder
+
+
+def input_list(inputs: object) -> list[object]:
+    return list(inputs) if isinstance(inputs, list | tuple) else [inputs]
+
+
+class Job:
+    """`whole_process` says whether the budget covers this process, or only what the call adds to it."""
+
+    counts: ClassVar[tuple[str, ...]] = ("truncated", "replaced", "rejected")
+    meter: Meter
+
+    def __init__(self, flags: Flags, whole_process: bool) -> None:
+        self.stopwatch = Stopwatch("plan")
+        self.flags, self.whole_process = flags, whole_process
+        self.budget = resolve_budget(flags["budget"], process_bytes("RssAnon") if whole_process else 0)
+        self.report = Report(flags["quiet"])
+        self.tally: Counter[str] = Counter()  # rows, tokens and the counts
+
+    def begin(self, *files: Path) -> None:
+        """Call once the imports are done. `files` are the inputs and the output."""
+        self._check_receipt_path(files)
+        self.meter = Meter(whole_process=self.whole_process)
+
+    def accept(self, plan: Plan[Any], details: dict[str, Any], name: str) -> Receipt:
+        """The plan as a receipt. A plan that does not fit is saved and refused."""
+        details["parts_bytes"] = plan.footprint.peak_parts
+        receipt = Receipt(plan.budget_bytes, plan.smallest_budget_bytes, plan.footprint.peak_bytes, details)
+        if not plan.fits:
+            self.save(receipt)
+            plan.require_fit(name)
+        available = self.budget.available_bytes
+        if available is not None and receipt.planned_peak_bytes > available:
+            self.report.note(f"only {format_size(available)} is available here, less than the job may need")
+        return receipt
+
+    def is_done(self, output: Output, identity: dict[str, Any] | None, source: Source) -> bool:
+        """Whether this very job has made the output already; if so, the tally is that run's."""
+        earlier = output.check(identity, self.flags["overwrite"], source.paths)
+        if earlier is None:
+            return False
+        target = self.flags["output"]
+        if earlier.get("rejected") and not self.flags["skip_bad_rows"]:
+            raise InputError(f"{target} was made with --skip-bad-rows and lacks rows: give that flag")
+        self.report.say(f"{target} is up to date; --overwrite makes it again")
+        self.tally.update(earlier)
+        return True
+
+    def measured(self, receipt: Receipt, model: ModelFolder | None = None) -> Receipt:
+        stages, hub = self.stopwatch.stages(), model and model.hub
+        return replace(
+            receipt,
+            measured_peak_bytes=self.meter.peak_bytes(hub.peak_with_child_bytes if hub else 0),
+            rows=self.tally["rows"],
+            tokens=self.tally["tokens"],
+            seconds=round(sum(stages.values()), 4),
+            stages=stages,
+            counts={name: self.tally[name] for name in self.counts},
+        )
+
+    def save(self, receipt: Receipt) -> Receipt:
+        if self.flags["receipt"] is not None:
+            text = json.dumps(receipt_fields(receipt), indent=2) + "\n"
+            write_atomically(Path(self.flags["receipt"]), text.encode())
+        return receipt
+
+    def _check_receipt_path(self, files: Sequence[Path]) -> None:
+        if self.flags["receipt"] is None:
+            return
+        path = Path(self.flags["receipt"])
+        if str(path) == "-":
+            raise InputError("--receipt takes a file: for a stream, name /dev/stdout or /dev/stderr")
+        if path.is_dir() or path.resolve() in [other.resolve() for other in files]:
+            raise InputError(f"--receipt {path} is a folder, an input or the output: name another file")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"--receipt {path} cannot be written: {error.strerror}") from None
