@@ -42,8 +42,8 @@ def run(given: dict[str, Any]) -> None:
     # A model thread needs the GIL for a moment between two products, and by default waits 5 ms for it.
     sys.setswitchinterval(0.0005)
     # Imported here, so that --help is quick and the process is settled before numpy loads.
-    from memfit.jobs.dry_run import describe_dry_run
     from memfit.jobs.predict import run_predict
+    from memfit.jobs.report import describe_dry_run
 
     receipt = run_predict(given, whole_process=True)
     if given["dry_run"]:

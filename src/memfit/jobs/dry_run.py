@@ -6,12 +6,9 @@ from typing import Any
 from memfit.backends.encoder.speed import flops_a_second
 from memfit.files.rows import Row, Source
 from memfit.files.writers import Output
-from memfit.jobs.report import describe_memory, describe_plan, format_seconds
 from memfit.jobs.ways import Way, Ways
 from memfit.memory.allocator import trim
 from memfit.memory.limits import usable_cores
-from memfit.memory.receipt import Receipt
-from memfit.memory.sizes import format_size
 
 _SAMPLE_ROWS, _SAMPLE_TOKENS = 1000, 200_000
 # As JSON. A tagger is taken to find an entity in every 20 tokens.
@@ -53,22 +50,3 @@ def _spelled_bytes(cell: object) -> int:
     if isinstance(cell, list):
         return sum(_spelled_bytes(item) + 3 for item in cell)
     return len(cell) if isinstance(cell, str | bytes) else len(str(cell))
-
-
-def describe_dry_run(receipt: Receipt) -> str:
-    plan = receipt.plan
-    lines = [f"plan    {describe_plan(receipt)}", f"memory  {describe_memory(receipt)}"]
-    lines += [f"        {format_size(size):>9}  {name}" for name, size in plan["parts_bytes"].items()]
-    if "estimated_rows" in plan:
-        lines.append(f"disk    about {format_size(plan['disk_bytes'])} for the output, at the most")
-        lines.append(
-            f"time    about {format_seconds(plan['estimated_seconds'])} "
-            f"for about {plan['estimated_rows']:,} rows"
-        )
-    else:
-        lines.append("disk and time depend on the input, which is a stream and was not read")
-    if (download := plan.get("download_bytes")) is not None:
-        lines.append(
-            f"first   {format_size(download) + ' of ' if download else 'the '}weights must be downloaded"
-        )
-    return "\n".join(lines)

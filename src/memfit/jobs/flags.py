@@ -1,13 +1,18 @@
 """Checks that every job makes on its flags, as they come from the command line or from Python."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
 from memfit.errors import InputError
+from memfit.files.rows import DEFAULT_MAX_ROW_BYTES, ReadOptions, Wanted
+from memfit.memory.limits import usable_cores
+from memfit.memory.sizes import KIB, parse_size
 
 Flags = Mapping[str, Any]  # by their Python names
+
+_MOST_THREADS = 1024
 
 
 def check_kinds(flags: Flags, whole_numbers: Sequence[str], texts: Sequence[str]) -> dict[str, Any]:
@@ -21,6 +26,8 @@ def check_kinds(flags: Flags, whole_numbers: Sequence[str], texts: Sequence[str]
             checked[name] = int(value)
         if value is not None and (name in texts or name.endswith("_column")) and not _is_text(value):
             raise InputError(f"{flag} takes text, not {value!r}")
+    if checked.get("threads") is not None and not 1 <= checked["threads"] <= _MOST_THREADS:
+        raise InputError(f"--threads takes a number from 1 to {_MOST_THREADS}, or can be left out")
     return checked
 
 
@@ -29,6 +36,51 @@ def check_device_flags(flags: Flags) -> None:
         raise InputError(f"--device {flags['device']!r} is not a device: give cpu, cuda or cuda:N")
     if flags["device_budget"] is not None and flags["device"] == "cpu":
         raise InputError("--device-budget is for a GPU's memory, and the job runs on the CPU: use --budget")
+
+
+def thread_count(flags: Flags) -> int:
+    threads: int = flags["threads"] or usable_cores()
+    return threads
+
+
+def read_options(
+    flags: Flags, wanted: tuple[tuple[Wanted, ...], ...], row_bytes: int = DEFAULT_MAX_ROW_BYTES
+) -> ReadOptions:
+    """`row_bytes` is the default of --max-row-bytes."""
+    limit = flags["max_row_bytes"]
+    if isinstance(limit, str) and limit.isascii() and limit.isdecimal():
+        limit += "B"  # the flag's name gives the unit
+    max_row_bytes = row_bytes if limit is None else parse_size(limit, "--max-row-bytes")
+    if max_row_bytes < KIB // 4:
+        raise InputError(f"--max-row-bytes {flags['max_row_bytes']} is too small for a row: give 256 or more")
+    return ReadOptions(
+        wanted=wanted,
+        keep_columns=_column_names(flags["keep_columns"]),
+        input_format=flags["input_format"],
+        encoding=flags["encoding"],
+        limit=flags["limit"],
+        shard=_shard(flags["shard"]),
+        max_row_bytes=max_row_bytes,
+        skip_bad_rows=flags["skip_bad_rows"],
+    )
+
+
+def _column_names(names: object) -> tuple[str, ...] | None:
+    if isinstance(names, str):
+        names = [name.strip() for name in names.split(",") if name.strip()]
+    if names is not None and not (isinstance(names, Collection) and all(isinstance(n, str) for n in names)):
+        raise InputError(f"--keep-columns takes the names of columns, not {names!r}")
+    return None if names is None else tuple(dict.fromkeys(names))
+
+
+def _shard(shard: str | tuple[int, int] | None) -> tuple[int, int]:
+    if shard is None:
+        return 0, 1
+    spelled = "/".join(map(str, shard)) if isinstance(shard, tuple | list) else str(shard)
+    match = re.fullmatch(r"\s*([0-9]{1,9})\s*/\s*([0-9]{1,9})\s*", spelled)
+    if not match or int(match[1]) >= int(match[2]):
+        raise InputError(f"--shard {spelled} should be I/N with I from 0 to N-1, such as 0/4")
+    return int(match[1]), int(match[2])
 
 
 def _is_text(value: object) -> bool:

@@ -9,8 +9,8 @@ from typing import Any, Self
 from memfit.errors import MemfitError
 from memfit.files.fields import python_rows
 from memfit.files.rows import ReadOptions, Row
-from memfit.jobs.flags import Flags
-from memfit.jobs.options import check_flags, find_task, thread_count
+from memfit.jobs.flags import Flags, thread_count
+from memfit.jobs.options import check_flags, find_task
 from memfit.jobs.pipeline import Pipeline
 from memfit.jobs.ways import Ways
 from memfit.memory.budget import resolve_budget

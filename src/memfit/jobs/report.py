@@ -115,7 +115,28 @@ def describe_memory(receipt: Receipt) -> str:
 
 def describe_plan(receipt: Receipt) -> str:
     plan = receipt.plan
+    if "summary" in plan:
+        return str(plan["summary"])
     return (
         f"{plan['task']}, weights {plan['weights']}, {plan['threads']} thread{'s' * (plan['threads'] > 1)}, "
         f"{plan['batch_tokens']:,} tokens a batch"
     )
+
+
+def describe_dry_run(receipt: Receipt) -> str:
+    plan = receipt.plan
+    lines = [f"plan    {describe_plan(receipt)}", f"memory  {describe_memory(receipt)}"]
+    lines += [f"        {format_size(size):>9}  {name}" for name, size in plan["parts_bytes"].items()]
+    if "estimated_rows" in plan:
+        lines.append(f"disk    about {format_size(plan['disk_bytes'])} for the output, at the most")
+        lines.append(
+            f"time    about {format_seconds(plan['estimated_seconds'])} "
+            f"for about {plan['estimated_rows']:,} rows"
+        )
+    else:
+        lines.append("disk and time depend on the input, which is a stream and was not read")
+    if (download := plan.get("download_bytes")) is not None:
+        lines.append(
+            f"first   {format_size(download) + ' of ' if download else 'the '}weights must be downloaded"
+        )
+    return "\n".join(lines)
