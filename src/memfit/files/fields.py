@@ -1,4 +1,4 @@
-"""Makes a row's fields what a task expects: a clean string, a list of clean words, or None."""
+"""Makes a row's fields what a task expects: a clean string, a list of clean words, an answer, or None."""
 
 import json
 import math
@@ -12,10 +12,11 @@ from typing import Any, Final
 import orjson
 
 from memfit.errors import InputError
+from memfit.files.answers import ANSWER, first_answer
 from memfit.files.columns import find_fields, missing_column, takes_words
 from memfit.files.cost import ROW_BYTES, VALUE_BYTES, Limits, Unusable, weigh
 from memfit.files.kinds import SpelledNumber, spell_number
-from memfit.files.rows import HELD_FACTOR, ReadOptions, Row, Wanted
+from memfit.files.rows import HELD_FACTOR, Answer, ReadOptions, Row, Wanted
 
 _SURROGATE: Final = re.compile("[\ud800-\udfff]")
 _PIECE_CHARS: Final = 16 << 10
@@ -31,7 +32,7 @@ def repair_bytes(row: Row, word_roles: Collection[str]) -> int:
     extra = 0
     for role, value in row.fields.items():
         if type(value) is str:
-            if role in word_roles:
+            if role in word_roles or role == ANSWER.role:
                 values = 1 + sum(map(value.count, ",:[{{"))
                 width = 1 if value.isascii() and "\\u" not in value else HELD_FACTOR
                 extra += width * len(value) + VALUE_BYTES * values
@@ -40,7 +41,7 @@ def repair_bytes(row: Row, word_roles: Collection[str]) -> int:
         elif type(value) is list and role in word_roles:
             if not all(type(word) is str and "\0" not in word for word in value):
                 extra += 2 * sum(map(getsizeof, value)) + VALUE_BYTES * len(value)
-        elif value is not None:
+        elif value is not None and type(value) is not Answer:
             extra += VALUE_BYTES
     return extra
 
@@ -48,7 +49,11 @@ def repair_bytes(row: Row, word_roles: Collection[str]) -> int:
 def repair(row: Row, word_roles: Collection[str]) -> None:
     """Raises Unusable for a field that is no text."""
     for role, value in row.fields.items():
-        fixed = _words(value, role, row) if role in word_roles else _text(value, role, row)
+        fixed: Any
+        if role != ANSWER.role:
+            fixed = _words(value, role, row) if role in word_roles else _text(value, role, row)
+        else:  # it comes after the context, which is clean by now
+            fixed = value if type(value) is Answer else first_answer(value, row.fields.get("context") or "")
         if fixed is not value:
             row.fields[role] = fixed
             row.held_bytes += weigh(fixed)
@@ -110,8 +115,9 @@ def _python_fields(item: Any, wanted: tuple[tuple[Wanted, ...], ...], place: str
         return {next(w.role for alternative in wanted for w in alternative if w.words): item}
     if len(first) == 1:
         return {first[0].role: item}
-    if isinstance(item, list) and len(item) == len(first):
-        return {w.role: _plain(value) for w, value in zip(first, item, strict=True)}
+    for alternative in wanted:
+        if isinstance(item, list) and len(item) == len(alternative):
+            return {w.role: _plain(value) for w, value in zip(alternative, item, strict=True)}
     raise Unusable(f"a row must be ({', '.join(w.column for w in first)}), or a dict with those keys")
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Final
 
 from memfit.errors import InputError
+from memfit.files.answers import ANSWER, mismatch_note
 from memfit.files.columns import find_fields, find_kept, listed, missing_column
 from memfit.files.cost import Limits, Unusable
 from memfit.files.fields import repair, repair_bytes, row_excerpt
@@ -79,6 +80,8 @@ class _Inputs:
         self._word_roles = {w.role for alternative in options.wanted for w in alternative if w.words}
         self._unseen = set(options.keep_columns or ()).difference(*(part.kept for part in parts))
         self._surveyed_rows: int | None = None
+        self._wants_answers = any(ANSWER in alternative for alternative in options.wanted)
+        self._mismatch: list[str] = []  # a note on the first
 
     @property
     def buffer_bytes(self) -> int:
@@ -88,7 +91,9 @@ class _Inputs:
     def notes(self) -> list[str]:
         notes = [note for part in self._parts for note in part.table.notes]
         more = len(notes) - _MAX_NOTES
-        return notes if more <= 1 else [*notes[:_MAX_NOTES], f"and {more:,} more notes like these"]
+        if more > 1:
+            notes = [*notes[:_MAX_NOTES], f"and {more:,} more notes like these"]
+        return notes + self._mismatch
 
     @property
     def paths(self) -> list[Path]:
@@ -122,6 +127,8 @@ class _Inputs:
                     if isinstance(item, Row):
                         if infer:
                             types.infer(item)
+                        if self._wants_answers and number % shards == index:
+                            self._note_mismatch(item)
                     elif number % shards == index:
                         self._refuse_unless_skipped(item)
                     number += 1
@@ -163,6 +170,8 @@ class _Inputs:
                         item = self._repaired(item, extra, limits)
                     if isinstance(item, BadRow):
                         self._refuse_unless_skipped(item)
+                    elif self._wants_answers:
+                        self._note_mismatch(item)
                     yield item
                 number += 1
                 announced = False
@@ -252,6 +261,11 @@ class _Inputs:
         except Unusable as error:
             return BadRow(row.file, row.line, row.unit, str(error), row_excerpt(row))
         return row
+
+    def _note_mismatch(self, row: Row) -> None:
+        answer = row.fields.get(ANSWER.role)
+        if answer is not None and answer.mismatched and not self._mismatch:
+            self._mismatch.append(mismatch_note(row))
 
     def _refuse_unless_skipped(self, bad: BadRow) -> None:
         if not self._options.skip_bad_rows:

@@ -1,5 +1,7 @@
 """Readers of text formats, and the choice among them. None of this imports pyarrow."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Final
 
 from memfit.errors import InputError
@@ -11,16 +13,19 @@ from memfit.files.readers.csv_header import looks_like_table
 from memfit.files.readers.csv_rows import CsvTable, TsvTable
 from memfit.files.readers.json_rows import JsonTable, looks_like_json
 from memfit.files.readers.plain import PlainTable
+from memfit.files.readers.qa import QaTable, find_qa_format
+from memfit.files.readers.qa_formats import FORMATS as QA_FORMATS
 from memfit.files.readers.text_input import Sample, TextInput, TextTable
 from memfit.files.rows import ReadOptions
 
-TEXT_FORMATS: Final[dict[str, type[TextTable]]] = {
+TEXT_FORMATS: Final[dict[str, Callable[[TextInput, Sample, ReadOptions], TextTable]]] = {
     "txt": PlainTable,
     "csv": CsvTable,
     "tsv": TsvTable,
     "jsonl": JsonTable,
     "json": JsonTable,
     "conll": ConllTable,
+    **{name: partial(QaTable, format=format) for name, format in QA_FORMATS.items()},
 }
 
 
@@ -44,8 +49,8 @@ def _open(text: TextInput, format: str | None, options: ReadOptions, patient: bo
 
 
 def _by_content(text: TextInput, sample: Sample, named: str | None, options: ReadOptions) -> str:
-    if named is None and looks_like_json(sample):
-        return "json"
+    if named in ("json", "jsonl") or (named is None and looks_like_json(sample)):
+        return find_qa_format(sample, options.wanted) or named or "json"
     may_be_conll = named is None or (named in ("txt", "csv", "tsv") and takes_words(options.wanted))
     if may_be_conll and find_layout(sample).unmistakable and not _has_text_header(sample, options):
         return "conll"

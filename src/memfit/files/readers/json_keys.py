@@ -5,6 +5,7 @@ from itertools import islice
 from typing import Any, Final
 
 from memfit.errors import InputError
+from memfit.files.answers import ANSWER
 from memfit.files.columns import Alternatives, find_column, find_fields, missing_column
 
 _REMEMBERED_KEYS: Final = 32
@@ -15,6 +16,11 @@ class WantedKeys:
     """A role prefers the first key that is found for it, so one file is read one way throughout."""
 
     def __init__(self, alternatives: Alternatives, first_keys: Collection[str], name: str) -> None:
+        # Any row may have answers, whatever the first rows have, and no row needs them.
+        self._answers_key: str | None = None
+        if any(ANSWER in alternative for alternative in alternatives):
+            self._answers_key = find_column(ANSWER.column, first_keys, name, ANSWER.flag) or ANSWER.column
+            alternatives = [[w for w in alternative if w != ANSWER] for alternative in alternatives]
         self._alternatives = alternatives
         self._name = name
         self._seen: dict[str, None] = {}  # for the message
@@ -33,6 +39,9 @@ class WantedKeys:
             for w in (w for alternative in self._alternatives for w in alternative if w.role in fields):
                 if self._keys[w.role] not in row:
                     fields[w.role] = row.get(find_column(w.column, row, self._name, w.flag))
+        if key := self._answers_key:
+            spelled = key if key in row else find_column(ANSWER.column, row, self._name, ANSWER.flag)
+            fields[ANSWER.role] = row.get(spelled)
         return fields
 
     def missing(self, hint: str = "") -> InputError:

@@ -4,6 +4,8 @@ import json
 import re
 from typing import Any, Final
 
+import orjson
+
 from memfit.files.cost import VALUE_BYTES, Unusable, release, tidy
 from memfit.files.encoding import NOT_UTF8
 from memfit.files.kinds import MAX_NESTING, parse_float, parse_int
@@ -20,6 +22,7 @@ _SURROGATES: Final = re.compile(
 # An escape is matched too, so that a stray backslash cannot join one that is written after it.
 _NOT_ASCII: Final = re.compile(rb"(?s)\\.|([\x80-\xff]+)")
 _LONG_BYTES: Final = 64 << 10
+QUICK_BYTES: Final = 256 << 10  # orjson works on a copy, so longer JSON is left to `parse`
 _ASCII: Final = bytes(range(0x80))
 _NOT_STRUCTURE: Final = bytes(set(range(256)) - set(b",:[{"))
 _CONTINUATIONS: Final = bytes(range(0x80, 0xC0))
@@ -43,6 +46,11 @@ class Masker:
 def rough_cost(raw: bytes | bytearray) -> int:
     """A quick upper bound on the parsed row's memory; it counts punctuation inside strings too."""
     return HELD_FACTOR * len(raw) + VALUE_BYTES * (1 + _count_values(raw))
+
+
+def surely_fits(raw: bytes | bytearray, cost_bytes: int) -> bool:
+    """Whether `rough_cost` is within `cost_bytes`; short JSON is not looked at."""
+    return (HELD_FACTOR + 2 * VALUE_BYTES) * (len(raw) + 1) <= cost_bytes or rough_cost(raw) <= cost_bytes
 
 
 def close_cost(raw: bytes | bytearray) -> tuple[int, int]:
@@ -85,6 +93,16 @@ def parse(raw: bytes | bytearray) -> tuple[Any, bool]:
     finally:
         del text
         tidy(size_bytes)
+
+
+def parse_quickly(raw: bytes | bytearray) -> tuple[Any, bool]:
+    """`parse`, for a caller that does not need numbers to keep their spelling."""
+    if len(raw) <= QUICK_BYTES:
+        try:
+            return orjson.loads(raw), False
+        except orjson.JSONDecodeError:  # `parse` takes more, and says what is wrong with the rest
+            pass
+    return parse(raw)
 
 
 def _is_mostly_ascii(raw: bytes | bytearray) -> bool:
