@@ -9,12 +9,14 @@ if TYPE_CHECKING:
     from memfit.api import estimate, load, predict
     from memfit.jobs.estimating.result import Estimate
     from memfit.jobs.load import Predictor
+    from memfit.loading.loader import Loader
     from memfit.memory.receipt import Receipt
 
 __all__ = [
     "DoesNotFit",
     "Estimate",
     "InputError",
+    "Loader",
     "MemfitError",
     "Predictor",
     "Receipt",
@@ -28,6 +30,7 @@ _HOMES = {
     "estimate": "memfit.api",
     "Estimate": "memfit.jobs.estimating.result",
     "load": "memfit.api",
+    "Loader": "memfit.loading.loader",
     "predict": "memfit.api",
     "Predictor": "memfit.jobs.load",
     "Receipt": "memfit.memory.receipt",

@@ -1,0 +1,1 @@
+"""From a folder of Arrow files to batches of tensors: `memfit.Loader`."""
