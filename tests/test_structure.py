@@ -24,6 +24,7 @@ LAYERS = [
     "api",
     "jobs",
     "loading",
+    "preparing",
     "tasks",
     "backends",
     "tracing",

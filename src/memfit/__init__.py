@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from memfit.errors import DoesNotFit, InputError, MemfitError
 
 if TYPE_CHECKING:
-    from memfit.api import estimate, load, predict
+    from memfit.api import estimate, load, predict, prepare
     from memfit.jobs.estimating.result import Estimate
     from memfit.jobs.load import Predictor
     from memfit.loading.loader import Loader
@@ -23,6 +23,7 @@ __all__ = [
     "estimate",
     "load",
     "predict",
+    "prepare",
 ]
 
 # Imports count against a command's budget, so each name is imported when it is first used.
@@ -32,6 +33,7 @@ _HOMES = {
     "load": "memfit.api",
     "Loader": "memfit.loading.loader",
     "predict": "memfit.api",
+    "prepare": "memfit.api",
     "Predictor": "memfit.jobs.load",
     "Receipt": "memfit.memory.receipt",
 }

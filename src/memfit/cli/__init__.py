@@ -11,10 +11,10 @@ from types import FrameType, ModuleType
 from typing import NoReturn
 
 import memfit
-from memfit.cli import estimate, predict
+from memfit.cli import estimate, predict, prepare
 from memfit.errors import DoesNotFit, InputError, MemfitError
 
-_COMMANDS: dict[str, ModuleType] = {"predict": predict, "estimate": estimate}
+_COMMANDS: dict[str, ModuleType] = {"predict": predict, "estimate": estimate, "prepare": prepare}
 _STATUSES = ((InputError, 2), (DoesNotFit, 3))
 _STATUS_HELP = "Exit status: 0 done, 2 bad usage or input, 3 does not fit, 1 anything else."
 

@@ -12,8 +12,14 @@ class _Names(Action):
 
 
 def add_model_and_inputs(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "model", metavar="MODEL", help="a Hugging Face name or a local folder, with safetensors weights"
+    )
+    add_inputs(parser)
+
+
+def add_inputs(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a Hugging Face name or a local folder, with safetensors weights")
     add(
         "inputs",
         metavar="INPUT",
@@ -24,7 +30,7 @@ def add_model_and_inputs(parser: ArgumentParser) -> None:
     add("--revision", metavar="NAME", help="a hub model's branch, tag or commit")
 
 
-def add_resources(parser: ArgumentParser) -> None:
+def add_resources(parser: ArgumentParser, devices: bool = True) -> None:
     add = parser.add_argument_group("memory and speed").add_argument
     add(
         "--budget",
@@ -33,30 +39,39 @@ def add_resources(parser: ArgumentParser) -> None:
         "what is available)",
     )
     add("--threads", metavar="N", type=int, help="default: the cores that the CPU quota allows")
-    add("--device", metavar="NAME", default="cpu", help="cpu (the default), cuda or cuda:N")
-    add("--device-budget", metavar="SIZE", help="peak memory on the GPU (default: 80%% of what is free)")
+    if devices:
+        add("--device", metavar="NAME", default="cpu", help="cpu (the default), cuda or cuda:N")
+        add("--device-budget", metavar="SIZE", help="peak memory on the GPU (default: 80%% of what is free)")
     add("--dry-run", action="store_true", help="print the plan, the disk and the time; write no output")
     add("--receipt", metavar="FILE", help="write planned and measured memory and the timings, as JSON")
 
 
-def add_reading(parser: ArgumentParser) -> None:
+def add_reading(
+    parser: ArgumentParser,
+    roles: tuple[str, ...] = ("text", "question", "context", "query"),
+    largest: str = "4MiB",
+) -> None:
     add = parser.add_argument_group("input").add_argument
-    for role in ("text", "question", "context", "query"):
+    for role in roles:
         add(f"--{role}-column", metavar="NAME", help=f"default: {role}")
     add("--input-format", metavar="FORMAT", help="overrides what the file's name or content says")
     add("--encoding", metavar="NAME", help="overrides the detected one, as in cp1251")
     add("--limit", metavar="N", type=int, help="read the first N rows and no more")
     add("--shard", metavar="I/N", help="take one of N disjoint shares of the rows; I counts from 0")
-    add("--max-row-bytes", metavar="SIZE", help="the largest row; the plan keeps room for it (default: 4MiB)")
+    add(
+        "--max-row-bytes",
+        metavar="SIZE",
+        help=f"the largest row; the plan keeps room for it (default: {largest})",
+    )
     add("--skip-bad-rows", action="store_true", help="write malformed rows to OUTPUT.rejected and go on")
 
 
-def add_writing(parser: ArgumentParser, formats: str) -> Any:
+def add_writing(parser: ArgumentParser, formats: str, kept: str = "all; '': none") -> Any:
     """Returns the group, for a command's own flags."""
     group = parser.add_argument_group("output")
     add = group.add_argument
     add("-o", "--output", required=True, help=formats)
-    add("--keep-columns", metavar="A,B", action=_Names, help="input columns to copy (default: all; '': none)")
+    add("--keep-columns", metavar="A,B", action=_Names, help=f"input columns to copy (default: {kept})")
     add("--overwrite", action="store_true", help="replace an output that exists")
     add("--quiet", action="store_true", help="print nothing but errors")
     return group

@@ -121,6 +121,13 @@ class Source(Protocol):
     def paths(self) -> list[Path]:
         """The files that are read, which no output may replace."""
 
+    @property
+    def is_rereadable(self) -> bool: ...
+
+    @property
+    def plain_text_files(self) -> set[str]:
+        """Those, as `Row.file` names them, whose rows are lines of running text."""
+
     def identity(self) -> Any | None:
         """JSON that changes when the content does; None if the input cannot be read twice."""
 

@@ -16,6 +16,7 @@ from memfit.files.identity import Watch, describe
 from memfit.files.inputs import open_tables
 from memfit.files.origin import StreamOrigin, is_descriptor
 from memfit.files.readers.json_rows import JsonTable
+from memfit.files.readers.plain import PlainTable
 from memfit.files.readers.text_input import TextTable
 from memfit.files.row_estimate import estimate_rows
 from memfit.files.rows import LARGE_ROW_AHEAD, BadRow, LargeRowAhead, ReadOptions, Row, Source, Survey
@@ -99,6 +100,14 @@ class _Inputs:
     def paths(self) -> list[Path]:
         return [path for part in self._parts for path in part.table.paths]
 
+    @property
+    def is_rereadable(self) -> bool:
+        return not any(part.is_stream for part in self._parts)
+
+    @property
+    def plain_text_files(self) -> set[str]:
+        return {part.table.name for part in self._parts if isinstance(part.table, PlainTable)}
+
     def identity(self) -> Any | None:
         if any(part.is_stream or not part.table.paths for part in self._parts):
             return None
@@ -130,7 +139,7 @@ class _Inputs:
                         if self._wants_answers and number % shards == index:
                             self._note_mismatch(item)
                     elif number % shards == index:
-                        self._refuse_unless_skipped(item)
+                        self._refuse_unless_skipped(item, part)
                     number += 1
                 del item
         columns = types.result()
@@ -146,7 +155,8 @@ class _Inputs:
     def read(self, large_row_bytes: int, skip: int = 0) -> Iterator[Item]:
         index, shards = self._options.shard
         limits = Limits(self._options.max_row_bytes, large_row_bytes)
-        first = index + skip * shards
+        due = index + skip * shards  # the number of the next row to give
+        word_roles, wants_answers = self._word_roles, self._wants_answers
         number = 0
         announced = False
         if self._surveyed_rows is None:
@@ -155,22 +165,23 @@ class _Inputs:
                     announced = True
                     yield ahead
         for part in self._parts:
-            start = min(max(first - number, 0), part.table.row_count or 0)
+            start = min(max(due - number, 0), part.table.row_count or 0)
             number += start
             for item in self._items(part, limits, number, start):
-                if isinstance(item, LargeRowAhead):
+                if type(item) is LargeRowAhead:
                     if not announced:
                         announced = True
                         yield item
                     continue
-                if number >= first and number % shards == index:
-                    if isinstance(item, Row) and (extra := repair_bytes(item, self._word_roles)):
+                if number == due:
+                    due += shards
+                    if type(item) is Row and (extra := repair_bytes(item, word_roles)):
                         if item.held_bytes + extra > limits.ordinary_held_bytes and not announced:
                             yield LARGE_ROW_AHEAD
                         item = self._repaired(item, extra, limits)
-                    if isinstance(item, BadRow):
-                        self._refuse_unless_skipped(item)
-                    elif self._wants_answers:
+                    if type(item) is BadRow:
+                        self._refuse_unless_skipped(item, part)
+                    elif wants_answers and type(item) is Row:
                         self._note_mismatch(item)
                     yield item
                 number += 1
@@ -205,12 +216,13 @@ class _Inputs:
         first_input = number == 0
         part.watch.check()
         try:
-            for item in part.table.rows(limits.large_row_bytes, start):
+            items = part.table.rows(limits.large_row_bytes, start)
+            if self._options.limit is None and not self._unseen:
+                yield from items  # there is nothing to count, so the loop below finds no items left
+            for item in items:
                 if not isinstance(item, LargeRowAhead):
                     number += 1
-                    if isinstance(item, BadRow):
-                        part.watch.check()  # a file that is being rewritten looks malformed
-                    elif self._unseen and part.table.columns is None:
+                    if isinstance(item, Row) and self._unseen and part.table.columns is None:
                         self._unseen.difference_update(item.cells)
                 yield item
                 del item
@@ -267,7 +279,8 @@ class _Inputs:
         if answer is not None and answer.mismatched and not self._mismatch:
             self._mismatch.append(mismatch_note(row))
 
-    def _refuse_unless_skipped(self, bad: BadRow) -> None:
+    def _refuse_unless_skipped(self, bad: BadRow, part: _Part) -> None:
+        part.watch.check()  # a file that is being rewritten looks malformed
         if not self._options.skip_bad_rows:
             raise InputError(f"{bad.place}: {bad.reason}. --skip-bad-rows sets such rows aside and goes on")
 

@@ -55,7 +55,7 @@ def read_options(
         raise InputError(f"--max-row-bytes {flags['max_row_bytes']} is too small for a row: give 256 or more")
     return ReadOptions(
         wanted=wanted,
-        keep_columns=_column_names(flags["keep_columns"]),
+        keep_columns=name_list(flags["keep_columns"], "--keep-columns"),
         input_format=flags["input_format"],
         encoding=flags["encoding"],
         limit=flags["limit"],
@@ -65,11 +65,11 @@ def read_options(
     )
 
 
-def _column_names(names: object) -> tuple[str, ...] | None:
+def name_list(names: object, flag: str) -> tuple[str, ...] | None:
     if isinstance(names, str):
         names = [name.strip() for name in names.split(",") if name.strip()]
     if names is not None and not (isinstance(names, Collection) and all(isinstance(n, str) for n in names)):
-        raise InputError(f"--keep-columns takes the names of columns, not {names!r}")
+        raise InputError(f"{flag} takes names, not {names!r}")
     return None if names is None else tuple(dict.fromkeys(names))
 
 

@@ -5,12 +5,13 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from memfit.errors import InputError
 from memfit.files.atomic import write_atomically
 from memfit.files.rows import Source
 from memfit.files.writers import Output
+from memfit.files.writers.durable import DurableOutput
 from memfit.jobs.flags import Flags
 from memfit.jobs.report import Report
 from memfit.memory.budget import resolve_budget
@@ -28,7 +29,7 @@ def input_list(inputs: object) -> list[object]:
 class Job:
     """`whole_process` says whether the budget covers this process, or only what the call adds to it."""
 
-    counts: ClassVar[tuple[str, ...]] = ("truncated", "replaced", "rejected")
+    counts: tuple[str, ...] = ("truncated", "replaced", "rejected")
     meter: Meter
 
     def __init__(self, flags: Flags, whole_process: bool) -> None:
@@ -55,7 +56,9 @@ class Job:
             self.report.note(f"only {format_size(available)} is available here, less than the job may need")
         return receipt
 
-    def is_done(self, output: Output, identity: dict[str, Any] | None, source: Source) -> bool:
+    def is_done(
+        self, output: Output | DurableOutput, identity: dict[str, Any] | None, source: Source
+    ) -> bool:
         """Whether this very job has made the output already; if so, the tally is that run's."""
         earlier = output.check(identity, self.flags["overwrite"], source.paths)
         if earlier is None:

@@ -55,8 +55,13 @@ class Report:
             f"  plan    {describe_plan(receipt)}\n"
             f"  time    {', '.join(shares)}"
         )
-        if counts := [f"{count:,} {name}" for name, count in receipt.counts.items() if count]:
-            self.say(f"  rows    {', '.join(counts)}")
+        if "work_seconds" in receipt.plan:
+            work = receipt.plan["work_seconds"] / receipt.seconds
+            self.say(f"          {work:.0%} was real work, {1 - work:.0%} overhead")
+        if counts := [
+            f"{count:,} {name.replace('_', ' ')}" for name, count in receipt.counts.items() if count
+        ]:
+            self.say(f"  counts  {', '.join(counts)}")
 
     @contextmanager
     def progress(self, total: int | None, done: int, meter: Meter, budget_bytes: int) -> Iterator["Gauge"]:

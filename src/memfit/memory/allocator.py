@@ -4,8 +4,9 @@ import ctypes
 import os
 import sys
 
-from memfit.memory.sizes import KIB
+from memfit.memory.sizes import KIB, MIB
 
+_M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 _M_ARENA_MAX = -8
 _PR_SET_THP_DISABLE = 41
@@ -25,18 +26,23 @@ def is_settled() -> bool:
     return _settled
 
 
-def settle_process() -> None:
+def settle_process(*, many_arrays: bool = False) -> None:
     """Make this process's memory repeatable. For commands only: a library leaves its host alone.
 
-    Call it before numpy and pyarrow are imported.
+    Call it before numpy and pyarrow are imported. `many_arrays` is for a job whose time goes into short-lived
+    arrays and small blocks, in several threads: they are then reused, at the cost of some MiB.
     """
     global _settled
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # unused here, and each thread would map a buffer
     os.environ["ARROW_DEFAULT_MEMORY_POOL"] = "system"  # the others keep what is freed
     if mallopt := getattr(_libc, "mallopt", None):
         # glibc raises this threshold as it goes, and then keeps large freed blocks in its heaps.
-        _settled = bool(mallopt(_M_MMAP_THRESHOLD, 128 * KIB))
-        mallopt(_M_ARENA_MAX, 1)
+        if many_arrays:
+            mallopt(_M_MMAP_THRESHOLD, 2 * MIB)
+            mallopt(_M_TRIM_THRESHOLD, 8 * MIB)
+        else:
+            _settled = bool(mallopt(_M_MMAP_THRESHOLD, 128 * KIB))
+            mallopt(_M_ARENA_MAX, 1)
     if prctl := getattr(_libc, "prctl", None):
         # Where huge pages are always on, one touched byte of a stack or heap can cost 2 MiB.
         prctl(_PR_SET_THP_DISABLE, *map(ctypes.c_ulong, (1, 0, 0, 0)))

@@ -12,7 +12,7 @@ _WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 
 # All that planning may read. The weights come later, once the job is known to fit.
-_SMALL_FILES = (
+TOKENIZER_FILES = (
     "config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -21,6 +21,9 @@ _SMALL_FILES = (
     "vocab.txt",
     "vocab.json",
     "merges.txt",
+)
+_SMALL_FILES = (
+    *TOKENIZER_FILES,
     "modules.json",
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
@@ -33,9 +36,15 @@ class ModelFolder:
     """Hands out a model's files by name, and fetches those of a hub model that are not cached."""
 
     def __init__(
-        self, model: str | Path, revision: str | None, small_files: Iterable[str] = _SMALL_FILES
+        self,
+        model: str | Path,
+        revision: str | None,
+        small_files: Iterable[str] = _SMALL_FILES,
+        *,
+        has_weights: bool = True,
     ) -> None:
         self.name = str(model)
+        self._looked_for = _WEIGHTS if has_weights else "config.json"
         self.hub: HubRepository | None = None
         self._used: set[str] = set()
         path = Path(model).expanduser()
@@ -56,7 +65,7 @@ class ModelFolder:
         if self.hub:
             self.hub.fetch(
                 [self._inside(folder, name) for folder in subfolders for name in names],
-                look_for=[self._inside(folder, _WEIGHTS) for folder in subfolders],
+                look_for=[self._inside(folder, self._looked_for) for folder in subfolders],
             )
 
     def find(self, name: str, subfolder: str = "") -> Path | None:

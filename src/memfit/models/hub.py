@@ -89,7 +89,7 @@ class HubRepository:
 
     def _is_usable(self, look_for: Sequence[str]) -> bool:
         """Weights that are only looked for can wait: planning and estimating do without them."""
-        return bool(self._commit and look_for) and any(self.snapshot.rglob("config.json"))
+        return bool(self._commit and look_for) and any(self.snapshot.rglob("*config.json"))
 
     def _ask_child(self, names: list[str], look_for: Sequence[str], show_progress: bool) -> dict[str, Any]:
         request = {

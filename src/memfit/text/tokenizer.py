@@ -16,6 +16,7 @@ from tokenizers import models, pre_tokenizers
 
 from memfit.errors import InputError
 from memfit.memory.sizes import MIB
+from memfit.text.cuts import find_rule
 from memfit.text.tokenizer_files import TokenizerFiles
 
 # A table of tokens has one row for each, with these columns. START and END count characters, or
@@ -26,6 +27,8 @@ ID, START, END, FIRST = range(4)
 _PIECE_CHARACTERS = 3072
 # Longer than an added token, and than the longest word that WordPiece splits (100 characters).
 _CONTEXT_CHARACTERS = 160
+# More than a token takes in most texts, so that this many for each are usually enough.
+CHARACTERS_A_TOKEN = 7
 _WORD_CHARACTERS = 1024  # of a pre-split word, which is tagged by its first token alone
 
 # The most that one piece takes (of characters that become four tokens each), and the library's own
@@ -59,6 +62,11 @@ class Template:
         ids, pair_ids = np.array(single.ids, np.int32), np.array(pair.ids, np.int32)
         self._single = ids[:only], ids[only + 1 :]
         self._pair = pair_ids[:first], pair_ids[first + 1 : second], pair_ids[second + 1 :]
+        # For one text and for two: each place's id, or -1 for a text, and its token type.
+        self.layouts = [
+            (np.where(framed.special_tokens_mask, framed.ids, -1), np.array(framed.type_ids, np.int8))
+            for framed in (single, pair)
+        ]
         self._second_type_at = pair.type_ids.index(1) if token_types and 1 in pair.type_ids else None
         self.single_specials, self.pair_specials = len(ids) - 1, len(pair_ids) - 2
         self.before_single, self.before_second = only, second - 1
@@ -77,8 +85,10 @@ class Template:
 
 
 class TextTokenizer:
+    in_threads = False
+
     def __init__(self, files: TokenizerFiles, vocabulary: int, *, lowercase: bool = False) -> None:
-        self._tokenizer = tokenizer = files.build(lowercase=lowercase)
+        self.library = tokenizer = files.build(lowercase=lowercase)
         if resize_cache := getattr(tokenizer.model, "_resize_cache", None):
             resize_cache(_CACHED_WORDS)
         try:
@@ -86,35 +96,43 @@ class TextTokenizer:
         except Exception as error:  # `tokenizers` raises nothing narrower
             raise InputError(f"{files.paths[0]} does not tokenize plain text ({error})") from None
         self._name, self._vocabulary = files.paths[0], vocabulary
-        self._keeps_end = files.config.get("truncation_side", "right") == "left"
+        self.keeps_end = files.config.get("truncation_side", "right") == "left"
         unknown = files.special("unk_token")
-        self._unknown_id: int = (unknown and tokenizer.token_to_id(unknown.content)) or 0
+        self.unknown_id: int = (unknown and tokenizer.token_to_id(unknown.content)) or 0
         splitter = tokenizer.pre_tokenizer
         # A byte-level vocabulary spells a word with the space before it.
         lacks_space = isinstance(splitter, pre_tokenizers.ByteLevel) and not splitter.add_prefix_space
         self._splits_only_at_spaces = isinstance(tokenizer.model, models.Unigram)
-        self._word_prefix = " " if lacks_space else ""
+        self.word_prefix = " " if lacks_space else ""
+        self._rule = find_rule(tokenizer, offsets=False)
 
     def leading_ids(self, text: str, limit: int, prompt: str = "") -> list[int]:
         """The ids that truncating `prompt + text` to `limit` keeps. No more is tokenized than needed."""
+        enough = CHARACTERS_A_TOKEN * limit
+        if self._rule and not self.keeps_end and enough < min(len(text), _PIECE_CHARACTERS - len(prompt)):
+            head = text[: self._rule.cut_before(text, enough)]
+            if self._rule.allows(prompt + text[:_PIECE_CHARACTERS]):
+                found = self._encode(prompt + head)[1]
+                if head and len(found) >= limit:
+                    return found[:limit]
         if len(prompt) + len(text) <= _PIECE_CHARACTERS:
             return self.cut(self._encode(prompt + text)[1], limit)
         ids: list[int] = []
         for tokens in self.pieces(text, prompt):
             ids = self.cut(ids + tokens[:, ID].tolist(), limit)
-            if len(ids) == limit and not self._keeps_end:
+            if len(ids) == limit and not self.keeps_end:
                 break
         return ids
 
     def cut(self, ids: list[int], limit: int) -> list[int]:
-        return ids[max(0, len(ids) - limit) :] if self._keeps_end else ids[:limit]
+        return ids[max(0, len(ids) - limit) :] if self.keeps_end else ids[:limit]
 
     def count(self, text: str) -> int:
         return sum(map(len, self.pieces(text)))
 
-    def pieces(self, text: str, prompt: str = "") -> Iterator[Tokens]:
-        """All the tokens of `prompt + text`, a table at a time."""
-        total, begin, done = len(prompt) + len(text), 0, 0
+    def pieces(self, text: str, prompt: str = "", begin: int = 0) -> Iterator[Tokens]:
+        """All the tokens of `prompt + text`, a table at a time; or those after a safe cut at `begin`."""
+        total, done = len(prompt) + len(text), begin
         last = np.empty((0, 4), np.int32)  # held back: the next piece may show that it is longer
         while True:
             end = begin + _PIECE_CHARACTERS
@@ -137,7 +155,7 @@ class TextTokenizer:
         batch: list[str] = []
         characters = 0
         for number, word in enumerate(words, 1):
-            batch.append(self._word_prefix + word[:_WORD_CHARACTERS] if word else "")
+            batch.append(self.word_prefix + word[:_WORD_CHARACTERS] if word else "")
             characters += len(batch[-1]) + 2
             if characters >= _PIECE_CHARACTERS - _WORD_CHARACTERS or number == len(words):
                 encoding, ids = self._encode(batch)
@@ -145,7 +163,7 @@ class TextTokenizer:
                 silent = np.flatnonzero(np.bincount(owners, minlength=len(batch)) == 0)
                 places = np.searchsorted(owners, silent)
                 owners = np.insert(owners, places, silent) + (number - len(batch))
-                filled = np.insert(np.array(ids, np.int32), places, self._unknown_id)
+                filled = np.insert(np.array(ids, np.int32), places, self.unknown_id)
                 yield np.column_stack((filled, owners, owners + 1, _changes(owners))).astype(np.int32)
                 batch, characters = [], 0
 
@@ -164,13 +182,15 @@ class TextTokenizer:
         return tokens
 
     def _encode(self, text: str | list[str]) -> tuple[Any, list[int]]:
-        encoding = self._tokenizer.encode(
-            text, is_pretokenized=isinstance(text, list), add_special_tokens=False
-        )
+        options = {"is_pretokenized": isinstance(text, list), "add_special_tokens": False}
+        if self.in_threads:  # only a batch lets go of the GIL
+            encoding = self.library.encode_batch([text], **options)[0]
+        else:
+            encoding = self.library.encode(text, **options)
         ids: list[int] = encoding.ids
         if ids and max(ids) >= self._vocabulary:
             raise InputError(
-                f"{self._name} gives the token {self._tokenizer.id_to_token(max(ids))!r}, for which the "
+                f"{self._name} gives the token {self.library.id_to_token(max(ids))!r}, for which the "
                 "model has no vector: use the tokenizer that the model was trained with"
             )
         return encoding, ids

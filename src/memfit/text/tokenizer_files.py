@@ -9,6 +9,7 @@ from memfit.errors import InputError
 from memfit.models.architectures.spec import EncoderSpec
 from memfit.models.model import Model
 from memfit.models.settings import Settings
+from memfit.text.tokenizer_folder import TokenizerFolder
 
 _ROLES = ("unk_token", "sep_token", "pad_token", "cls_token", "mask_token", "bos_token", "eos_token")
 _SQUARE = dict(zip(_ROLES, ("[UNK]", "[SEP]", "[PAD]", "[CLS]", "[MASK]"), strict=False))
@@ -21,7 +22,17 @@ _CLASSES = {
     "MPNetTokenizer": ("wordpiece", _ANGLE | {"unk_token": "[UNK]"}),
     "RobertaTokenizer": ("byte-level", _ANGLE),
     "XLMRobertaTokenizer": ("sentencepiece", _ANGLE),
+    "GPT2Tokenizer": ("byte-level", dict.fromkeys(("unk_token", "bos_token", "eos_token"), "<|endoftext|>")),
+    "T5Tokenizer": ("sentencepiece", {"unk_token": "<unk>", "pad_token": "<pad>", "eos_token": "</s>"}),
+    "AlbertTokenizer": ("sentencepiece", _SQUARE | {"unk_token": "<unk>", "pad_token": "<pad>"}),
+    "DebertaTokenizer": ("", _SQUARE),
+    "DebertaV2Tokenizer": ("", _SQUARE),
 }
+_ALIASES = {
+    **dict.fromkeys(("ConvBert", "Electra", "LayoutLM", "MobileBert", "SqueezeBert"), "BertTokenizer"),
+    **dict.fromkeys(("Bart", "Longformer"), "RobertaTokenizer"),
+}
+_WITH_TOKEN_TYPES = ("BertTokenizer", "DebertaTokenizer", "DebertaV2Tokenizer")
 _VOCABULARY_FILES = {"wordpiece": ("vocab.txt",), "byte-level": ("vocab.json", "merges.txt")}
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
@@ -29,15 +40,23 @@ _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 class TokenizerFiles:
     """Which files a tokenizer comes from. Making this loads nothing large; `build` does."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model | TokenizerFolder) -> None:
         self._model = model
         self.config = model.settings("tokenizer_config.json")
         self._special_map = model.settings("special_tokens_map.json")
         self._added = model.settings("added_tokens.json")
         named = self.config.get("tokenizer_class", model.config.get("tokenizer_class", ""))
-        usual = model.spec.tokenizer_class if isinstance(model.spec, EncoderSpec) else ""
-        self.needs_transformers, self.gives_token_types = not usual, True
+        if isinstance(model, Model):
+            usual = model.spec.tokenizer_class if isinstance(model.spec, EncoderSpec) else ""
+            self._max_tokens, self.needs_transformers = model.spec.max_tokens, not usual
+        else:
+            usual, self._max_tokens, self.needs_transformers = model.usual_class, model.max_tokens, False
         self._class = (named or usual or "tokenizer").removesuffix("Fast")
+        self._class = _ALIASES.get(self._class.removesuffix("Tokenizer"), self._class)
+        # An encoder's own table of token types says whether it takes them.
+        inputs = self.config.optional("model_input_names", list)
+        listed = self._class in _WITH_TOKEN_TYPES if inputs is None else "token_type_ids" in inputs
+        self.gives_token_types = listed or isinstance(model, Model)
         self._kind, self._defaults = _CLASSES.get(self._class, ("", {}))
         self.paths = self._find_vocabulary()
 
@@ -60,7 +79,7 @@ class TokenizerFiles:
     def max_length(self) -> int:
         """The model's own limit, or the tokenizer's if that is lower and so not a placeholder."""
         stated = self.config.values.get("model_max_length", self.config.values.get("max_len"))
-        limit = self._model.spec.max_tokens
+        limit = self._max_tokens
         return int(stated) if isinstance(stated, int | float) and 1 <= stated < limit else limit
 
     def special(self, role: str) -> Any:
@@ -89,7 +108,7 @@ class TokenizerFiles:
         """For a model that runs in transformers, whose many tokenizer classes each amend the files."""
         from transformers import AutoTokenizer
 
-        folder = self._model.config_path.parent
+        folder = self.paths[0].parent
         loaded: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
         self._defaults = loaded.special_tokens_map
         self.gives_token_types = "token_type_ids" in loaded.model_input_names
@@ -109,13 +128,15 @@ class TokenizerFiles:
         else:
             vocabulary = models.BPE.from_file(*paths)
         tokenizer = Tokenizer(vocabulary)
-        names = [self.special(role).content for role in ("sep_token", "cls_token")]
-        ends = [(name, tokenizer.token_to_id(name)) for name in names]
         if self._defaults is _SQUARE:
-            tokenizer.post_processor = processors.BertProcessing(*ends)
-        else:
-            tokenizer.post_processor = processors.RobertaProcessing(*ends, add_prefix_space=False)
+            tokenizer.post_processor = processors.BertProcessing(*self._ends(tokenizer))
+        elif self._defaults.get("cls_token"):
+            tokenizer.post_processor = processors.RobertaProcessing(*self._ends(tokenizer), False, False)
         return tokenizer
+
+    def _ends(self, tokenizer: Any) -> list[tuple[str, int]]:
+        names = [self.special(role).content for role in ("sep_token", "cls_token")]
+        return [(name, tokenizer.token_to_id(name)) for name in names]
 
     def _apply_class(self, tokenizer: Any) -> None:
         """For its own classes, transformers sets these steps from the settings, whatever the file says."""
@@ -128,7 +149,13 @@ class TokenizerFiles:
             )
             tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
         elif self._kind == "byte-level" and isinstance(tokenizer.model, models.BPE):
-            tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(config.get("add_prefix_space", False))
+            prefixed = config.get("add_prefix_space", False)
+            tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(prefixed)
+            if self._class == "RobertaTokenizer":
+                trims = config.get("trim_offsets", True)
+                tokenizer.post_processor = processors.RobertaProcessing(
+                    *self._ends(tokenizer), trims, prefixed
+                )
         elif self._kind == "sentencepiece" and isinstance(tokenizer.model, models.Unigram):
             scheme = "always" if config.get("add_prefix_space", True) else "never"
             tokenizer.pre_tokenizer = pre_tokenizers.Sequence(

@@ -8,7 +8,7 @@ from typing import Final
 from memfit.errors import InputError
 from memfit.files.rows import ResultColumn
 from memfit.files.writers.contract import Format, Output, Style
-from memfit.files.writers.durable import DurableOutput
+from memfit.files.writers.durable import RowOutput
 from memfit.files.writers.stdout import StandardOutput
 
 __all__ = ["Output", "open_output"]
@@ -40,4 +40,4 @@ def open_output(target: str, result: ResultColumn, *, raw_csv: bool = False) -> 
         )
     module, name = _FORMATS[suffix]
     format: Format = getattr(importlib.import_module(f"{__name__}.{module}"), name)(style)
-    return DurableOutput(target, format)
+    return RowOutput(target, format)

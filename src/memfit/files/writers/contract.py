@@ -72,19 +72,50 @@ class Style:
     raw_csv: bool = False
 
 
-class Format(ABC):
-    """Turns rows into bytes for an append-only spool, and the spool into the finished output."""
+class Packaging:
+    """Turns an append-only spool into the finished output."""
 
     needs_columns: ClassVar[bool] = False
     is_folder: ClassVar[bool] = False
     is_parquet: ClassVar[bool] = False
     reserved_bytes: ClassVar[int] = 0  # at the spool's start, for `stage` to fill in
 
+    # The spool's buffer, a piece of a row, and library pages first touched by writing.
+    # tests/files/test_write_memory.py prints what is measured against these (pytest -s).
+    buffer_bytes = finish_bytes = 1 << 20
+
+    @property
+    def layout(self) -> object:
+        """What a spool's bytes depend on, besides the class, the columns and the job."""
+        return None
+
+    def begin(self, columns: Mapping[str, Any]) -> None:
+        """Take the kept columns' types."""
+
+    def header(self) -> bytes:
+        """The start of a new spool."""
+        return b""
+
+    def skip(self, emit: Emit) -> None:
+        """Stand in for a rejected row."""
+
+    def flush(self, emit: Emit) -> None:
+        """Emit the rows that are held back."""
+
+    def stage(self, spool: Path, staged: Path, rows: int) -> Path:
+        """The finished output, on disk: the spool itself or `staged`. The spool must stay resumable."""
+        return spool
+
+
+class Format(Packaging, ABC):
+    """Also turns each row and its result into bytes for the spool."""
+
     def __init__(self, style: Style) -> None:
         self.result = style.result
-        # The spool's buffer, a piece of a row, and library pages first touched by writing.
-        # tests/files/test_write_memory.py prints what is measured against these (pytest -s).
-        self.buffer_bytes = self.finish_bytes = 1 << 20
+
+    @property
+    def layout(self) -> object:
+        return self.result
 
     def disk_bytes(self, rows: int, cell_bytes: int, result_bytes: int) -> int:
         return rows * (cell_bytes + result_bytes + len(self.result.name) + 5)
@@ -92,22 +123,8 @@ class Format(ABC):
     def begin(self, columns: Mapping[str, Any]) -> None:
         refuse_clash(self.result, columns)
 
-    def header(self) -> bytes:
-        """The start of a new spool."""
-        return b""
-
     @abstractmethod
     def write(self, row: Row, result: Any, emit: Emit) -> None: ...
-
-    def skip(self, emit: Emit) -> None:  # noqa: B027
-        """Stand in for a rejected row."""
-
-    def flush(self, emit: Emit) -> None:  # noqa: B027
-        """Emit the rows that are held back."""
-
-    def stage(self, spool: Path, staged: Path, rows: int) -> Path:
-        """The finished output, on disk: the spool itself or `staged`. The spool must stay resumable."""
-        return spool
 
 
 def refuse_clash(result: ResultColumn, names: Container[str], row: Row | None = None) -> None:

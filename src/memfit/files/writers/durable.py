@@ -12,8 +12,8 @@ from typing import Any
 from memfit.errors import InputError
 from memfit.files.atomic import move_into_place, replacing
 from memfit.files.rows import BadRow, Row, Survey
-from memfit.files.writers.contract import Format, Json, explain
-from memfit.files.writers.place import Place, stamp, what_changed
+from memfit.files.writers.contract import Format, Json, Packaging, explain
+from memfit.files.writers.place import Place, what_changed
 from memfit.files.writers.spelling import as_json
 from memfit.files.writers.spool import Spool, is_intact
 from memfit.files.writers.state import Finished, Progress, State, remove
@@ -24,9 +24,9 @@ class DurableOutput:
     _spool: Spool
     _rejected: Spool
 
-    def __init__(self, target: str, format: Format) -> None:
+    def __init__(self, target: str, format: Packaging, place: type[Place] = Place) -> None:
         self._format = format
-        self._place = Place(target, format.is_folder)
+        self._place = place(target, format.is_folder)
         self._state = State(self._place.path)
         self._open_spools = contextlib.ExitStack()
         self._identity: Json | None = None
@@ -50,9 +50,6 @@ class DurableOutput:
     def finish_bytes(self) -> int:
         return self._format.finish_bytes
 
-    def disk_bytes(self, rows: int, cell_bytes: int, result_bytes: int) -> int:
-        return self._format.disk_bytes(rows, cell_bytes, result_bytes)
-
     def check(self, identity: Json | None, overwrite: bool, inputs: Sequence[Path]) -> Json | None:
         try:
             self._place.refuse_inputs(inputs, self._format.is_parquet)
@@ -70,7 +67,7 @@ class DurableOutput:
         format.begin(survey.columns)
         self._identity = _as_saved(identity)
         columns = survey.columns if format.needs_columns else None
-        self._layout = zlib.crc32(ascii((type(format).__name__, format.result, columns)).encode())
+        self._layout = zlib.crc32(ascii((type(format).__name__, format.layout, columns)).encode())
         with self._writing():
             self._place.refuse_unusable()
             state.lock(self._place.name)
@@ -93,16 +90,6 @@ class DurableOutput:
                 return 0, {}
             self._rows = self._saved_rows = progress.rows
             return progress.rows, progress.tally
-
-    def write(self, row: Row, result: Any) -> None:
-        # `_writing`, spelled out: a context manager would double the time that a row takes.
-        torn, self._torn = self._torn, True
-        try:
-            self._format.write(row, result, self._spool.append)
-        except OSError as error:
-            raise explain(error, self._place.name, self._identity is not None) from error
-        self._rows += 1
-        self._torn = torn
 
     def reject(self, bad: BadRow) -> None:
         with self._writing():
@@ -135,7 +122,7 @@ class DurableOutput:
             if self._identity is None:
                 remove(state.folder / "finished")
             else:
-                state.save(Finished(self._identity, tally, stamp(staged)))
+                state.save(Finished(self._identity, tally, place.stamp(staged)))
             self._publish_rejected()
             if place.is_folder and place.path.exists():
                 os.rename(place.path, state.retired)  # a folder can be renamed only over an empty one
@@ -206,6 +193,25 @@ class DurableOutput:
             yield
         except OSError as error:
             raise explain(error, self._place.name, self._identity is not None) from error
+        self._torn = torn
+
+
+class RowOutput(DurableOutput):
+    """With a row for each row of the input."""
+
+    _format: Format
+
+    def disk_bytes(self, rows: int, cell_bytes: int, result_bytes: int) -> int:
+        return self._format.disk_bytes(rows, cell_bytes, result_bytes)
+
+    def write(self, row: Row, result: Any) -> None:
+        # `_writing`, spelled out: a context manager would double the time that a row takes.
+        torn, self._torn = self._torn, True
+        try:
+            self._format.write(row, result, self._spool.append)
+        except OSError as error:
+            raise explain(error, self._place.name, self._identity is not None) from error
+        self._rows += 1
         self._torn = torn
 
 

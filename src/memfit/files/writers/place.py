@@ -27,8 +27,25 @@ class Place:
     def nearest_folder(self) -> Path:
         return next(parent for parent in self.path.parents if os.path.isdir(parent))
 
-    def stamp(self) -> Any:
-        return stamp(self.path)
+    def stamp(self, path: Path | None = None) -> Any:
+        """JSON that changes when the file or folder does, and survives a rename; None if there is nothing."""
+        path = path or self.path
+        try:
+            if path.is_dir():
+                entries = sorted(entry for entry in path.iterdir() if not self.overlooks(entry))
+                return [[entry.name, self.stamp(entry)] for entry in entries] or None
+            status = path.stat()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        return [status.st_size, status.st_mtime_ns]
+
+    def overlooks(self, entry: Path) -> bool:
+        """Whether a reader of the output folder leaves this in it, and would not miss it."""
+        return False
+
+    def owns(self, entry: Path) -> bool:
+        """Whether memfit wrote this entry of the output folder."""
+        return bool(_PART.fullmatch(entry.name)) and entry.is_file()
 
     def refuse_unusable(self) -> None:
         path, name = self.path, self.name
@@ -51,7 +68,7 @@ class Place:
             raise InputError(f"{name} exists and is not a {kind}: name another output")
         if self.is_folder:
             for entry in sorted(path.iterdir()):
-                if not (_PART.fullmatch(entry.name) and entry.is_file()):
+                if not (self.owns(entry) or self.overlooks(entry)):
                     raise InputError(
                         f"{name} holds {entry.name}, which memfit did not write, so not even --overwrite "
                         "replaces it: name a new or empty folder"
@@ -69,17 +86,6 @@ class Place:
                     f"{self.name} is inside the input folder {given}, and would be read as part of it "
                     "next time: name an output outside it"
                 )
-
-
-def stamp(path: Path) -> Any:
-    """JSON that changes when the file or folder does, and survives a rename; None if there is nothing."""
-    try:
-        if path.is_dir():
-            return [[entry.name, stamp(entry)] for entry in sorted(path.iterdir())] or None
-        status = path.stat()
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    return [status.st_size, status.st_mtime_ns]
 
 
 def what_changed(old: Json, new: Json) -> str:

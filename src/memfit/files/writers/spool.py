@@ -21,13 +21,14 @@ class Spool:
         self._buffer = bytearray()
         self._length, self._checksum = mark or (reserved_bytes, 0)
         try:
-            self._file.truncate(self._length if mark else 0)
-            self._file.truncate(self._length)
+            for length in (self._length,) if mark else (0, self._length):
+                if os.fstat(self._file.fileno()).st_size != length:  # a published link keeps its date
+                    self._file.truncate(length)
         except OSError:
             self._file.close()
             raise
 
-    def append(self, data: bytes) -> None:
+    def append(self, data: bytes | memoryview) -> None:
         if len(self._buffer) + len(data) > _BUFFER_BYTES:
             self._drain()
             if len(data) > _BUFFER_BYTES:
@@ -48,7 +49,7 @@ class Spool:
         data, self._buffer = self._buffer, bytearray()
         self._write(data)
 
-    def _write(self, data: bytes | bytearray) -> None:
+    def _write(self, data: bytes | bytearray | memoryview) -> None:
         rest = memoryview(data)
         while rest:
             rest = rest[self._file.write(rest) :]

@@ -1,0 +1,270 @@
+"""`prepare`: tokenized training rows from some files."""
+
+import json
+import os
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from dataclasses import asdict, fields, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from memfit.errors import InputError
+from memfit.files.rows import DEFAULT_MAX_ROW_BYTES, BadRow, Source, Survey
+from memfit.files.source import open_source
+from memfit.files.writers.prepared import PreparedOutput
+from memfit.jobs.flags import Flags, check_kinds, name_list, read_options, thread_count
+from memfit.jobs.job import Job, input_list
+from memfit.jobs.report import describe_dry_run
+from memfit.memory.allocator import trim
+from memfit.memory.plan import Plan, make_plan
+from memfit.memory.receipt import Receipt
+from memfit.memory.sizes import format_size
+from memfit.preparing import make_recipe
+from memfit.preparing.chunks import Chunk, chunks
+from memfit.preparing.recipe import RecipeOptions
+from memfit.preparing.stream import tokenized
+from memfit.preparing.tokenizing import BulkTokenizer, own_threads_only
+from memfit.preparing.ways import Way, Ways
+from memfit.text.tokenizer import TextTokenizer
+from memfit.text.tokenizer_folder import TokenizerFolder
+
+_WHOLE_NUMBERS = ("threads", "limit", "max_length", "stride", "seed")
+_TEXTS = ("task", "revision", "input_format", "encoding")
+_CHECKPOINT_SECONDS = 2.0
+_SAMPLE_CHUNKS = 24
+_REAL_WORK = ("tokenize", "assemble")
+
+
+def run_prepare(flags: Flags, *, whole_process: bool) -> Receipt:
+    job = _Preparation(check_kinds(flags, _WHOLE_NUMBERS, _TEXTS), whole_process)
+    with own_threads_only(), job.resources:
+        return job.run()
+
+
+class _Preparation(Job):
+    def __init__(self, flags: Flags, whole_process: bool) -> None:
+        super().__init__(flags, whole_process)
+        self._target = os.fspath(flags["output"])
+        if self._target in ("", "-"):
+            raise InputError("prepare writes a folder: name one with -o")
+        given = {option.name: flags[option.name] for option in fields(RecipeOptions)}
+        options = RecipeOptions(**given | {"labels": name_list(flags["labels"], "--labels") or None})
+        self._folder = TokenizerFolder(flags["tokenizer"], flags["revision"])
+        self._recipe = recipe = make_recipe(flags["task"], self._folder, options)
+        self.counts, self.tally = (*self.counts, *recipe.counts), recipe.tally
+        reading = read_options(flags, recipe.wanted, recipe.max_row_bytes)
+        self._reading = replace(reading, keep_columns=reading.keep_columns or ())
+        if reading.keep_columns and recipe.mixes_rows:
+            raise InputError(
+                f"--task {recipe.name} mixes rows, so it can keep no column: leave out --keep-columns"
+            )
+        self._output = PreparedOutput(self._target, recipe.columns)
+        self.resources = ExitStack()
+        self.resources.callback(self._output.close)
+
+    def run(self) -> Receipt:
+        flags, output, recipe = self.flags, self._output, self._recipe
+        source = self._open()
+        self.begin(*source.paths, Path(self._target))
+        plan = self._plan(source)
+        way, workers = plan.way, f"{plan.way.workers} thread{'s' * (plan.way.workers > 1)}"
+        summary = (
+            f"{recipe.name}, {recipe.max_length:,} tokens a row, {workers}, {way.cached_words:,} words cached"
+        )
+        details = {
+            "task": recipe.name,
+            "threads": way.workers,
+            "cached_words": way.cached_words,
+            "summary": summary,
+        }
+        receipt = self.accept(plan, details, f"preparing with {self._folder.name}")
+        self.report.note(*source.notes)
+        if way.max_row_bytes < self._reading.max_row_bytes:
+            source = self._open(max_row_bytes=way.max_row_bytes)
+
+        self.stopwatch.switch("check")
+        identity = self._identity(source)
+        if not flags["dry_run"] and self.is_done(output, identity, source):
+            details["resumed_rows"] = self.tally["rows"]
+            return self.save(self.measured(receipt, self._folder.folder))
+        if flags["dry_run"]:
+            details |= self._estimate(way, source)
+            if not self.whole_process:  # the command prints it on stdout
+                self.report.say(describe_dry_run(receipt))
+            return self.save(receipt)
+        # Only the types of kept columns need a pass over the input, which would take as long as the job.
+        survey = source.survey(True) if self._reading.keep_columns else Survey(None)
+        self._load(way, source)
+        done, earlier = output.start(identity, survey, flags["overwrite"])
+        recipe.carried = earlier.pop("carried", [])
+        self.tally.update(earlier)
+        if done:
+            details["resumed_rows"] = self.tally["rows"]
+            self.report.note(f"resuming after {done:,} rows")
+
+        self._write(way, source, done)
+        self.report.note(*source.notes)
+        receipt = self.measured(receipt, self._folder.folder)
+        self._account(receipt)
+        self.report.receipt(self.save(receipt), self._target)
+        return receipt
+
+    def _open(self, **changes: Any) -> Source:
+        source = open_source(
+            input_list(self.flags["inputs"]), replace(self._reading, **changes), self._output.folder
+        )
+        return self.resources.enter_context(closing(source))
+
+    def _plan(self, source: Source) -> Plan[Way]:
+        """QA's large default for a row gives way to a tight budget, if no row of the input needs it."""
+        limits = [self._reading.max_row_bytes]
+        while (
+            self.flags["max_row_bytes"] is None
+            and source.is_rereadable
+            and limits[-1] > DEFAULT_MAX_ROW_BYTES
+        ):
+            limits.append(limits[-1] // 2)
+        held = {
+            "Python and libraries": self.meter.baseline_bytes,
+            "file buffers": source.buffer_bytes + self._output.buffer_bytes,
+        }
+        while True:
+            ways = Ways(
+                self._recipe, thread_count(self.flags), limits, held, bool(self._reading.keep_columns)
+            )
+            plan = make_plan(ways.all, ways.footprint, self.budget)
+            limit = plan.way.max_row_bytes
+            if not plan.fits or limit == limits[0]:
+                return plan
+            rows = self._open(max_row_bytes=limit, skip_bad_rows=True).read(limit)
+            large = (row for row in rows if isinstance(row, BadRow) and "--max-row-bytes" in row.reason)
+            if (row := next(large, None)) is None:
+                return plan
+            self.report.note(f"{row.place} is over {format_size(limit)}, and how far is not known")
+            limits = limits[:1]
+
+    def _load(self, way: Way, source: Source) -> None:
+        recipe = self._recipe
+        recipe.plain_text_files = source.plain_text_files
+        if recipe.needs_survey:
+            whole = self._open(shard=(0, 1), keep_columns=()) if source.is_rereadable else None
+            recipe.survey(whole and whole.read(way.max_row_bytes))
+        self.stopwatch.switch("load")
+        trim()
+        plain = TextTokenizer(recipe.files, vocabulary=1 << 31)
+        trim()
+        tokenizer = BulkTokenizer(plain, recipe.needs_offsets, way.workers, way.cached_words)
+        self.resources.callback(tokenizer.close)
+        recipe.load(tokenizer)
+        self.stopwatch.switch("write")
+
+    def _batches(self, way: Way, source: Source, done: int) -> Iterator[tuple[Chunk, Iterator[memoryview]]]:
+        """Each chunk, with its record batches as they are stored."""
+        recipe, (shard, shards) = self._recipe, self._reading.shard
+        rows = recipe.checked(source.read(way.max_row_bytes, skip=done))
+        gathered = chunks(rows, recipe.parts, shard + done * shards, shards, bool(self._reading.keep_columns))
+
+        def encoded(chunk: Chunk, tokens: Any) -> Iterator[memoryview]:
+            self.stopwatch.switch("assemble")
+            for columns, numbers in recipe.make(chunk, tokens) if chunk.notes else ():
+                self.stopwatch.switch("write")
+                sources = [chunk.kept[number] for number in numbers.tolist()] if chunk.kept else ()
+                data, count = self._output.packaging.encode(columns, sources)
+                self.tally.update(rows=count, tokens=len(columns["input_ids"].values))
+                yield data
+                del data, columns
+                self.stopwatch.switch("assemble")
+            self.tally.update(input_rows=chunk.rows, replaced=chunk.replaced, rejected=len(chunk.rejected))
+            chunk.kept.clear()
+            self.stopwatch.switch("write")
+
+        for chunk, tokens in tokenized(gathered, recipe, way.chunks_ahead, self.stopwatch):
+            yield chunk, encoded(chunk, tokens)
+
+    def _write(self, way: Way, source: Source, done: int) -> None:
+        output, saved = self._output, time.monotonic()
+        total = source.estimate_rows() if self.report.on_terminal else None
+        with self.report.progress(total, done, self.meter, self.budget.limit_bytes) as gauge:
+            for chunk, batches in self._batches(way, source, done):
+                for bad in chunk.rejected:
+                    if not self._reading.skip_bad_rows:
+                        raise InputError(
+                            f"{bad.place}: {bad.reason}. --skip-bad-rows sets such rows aside and goes on"
+                        )
+                    output.reject(bad)
+                for data in batches:
+                    output.append(data)
+                output.advance(chunk.rows)
+                done += chunk.rows + len(chunk.rejected)
+                if not chunk.is_open and time.monotonic() - saved >= _CHECKPOINT_SECONDS:
+                    output.checkpoint({**self.tally, "carried": self._recipe.carried})
+                    saved = time.monotonic()
+                gauge.show(done)
+        self.stopwatch.switch("write")
+        output.publish(dict(self.tally), self._manifest())
+
+    def _estimate(self, way: Way, source: Source) -> dict[str, Any]:
+        """From the first rows, while the cache is cold: so the time is on the long side."""
+        if not source.is_rereadable or (total := source.estimate_rows()) is None:
+            return {}
+        if self._reading.keep_columns:
+            self._output.packaging.begin(source.survey(True).columns)
+        self._load(way, source)
+        started, size_bytes = time.perf_counter(), 0
+        for _, batches in islice(self._batches(way, source, 0), _SAMPLE_CHUNKS):
+            size_bytes += sum(map(len, batches))
+        scale = total / max(1, self.tally["input_rows"] + self.tally["rejected"])
+        seconds = round((time.perf_counter() - started) * scale, 1)
+        return {"estimated_rows": total, "estimated_seconds": seconds, "disk_bytes": int(size_bytes * scale)}
+
+    def _options(self) -> dict[str, Any]:
+        options = (
+            asdict(self._reading) | asdict(self._recipe.options) | {"max_length": self._recipe.max_length}
+        )
+        # Changing these lets a job that a bad row has stopped go on from where it was.
+        del options["wanted"], options["skip_bad_rows"]
+        as_stored: dict[str, Any] = json.loads(json.dumps(options))
+        return as_stored
+
+    def _identity(self, source: Source) -> dict[str, Any] | None:
+        """All that the output depends on. The budget and the threads are not part of it."""
+        if (inputs := source.identity()) is None:
+            return None
+        options = self._options() | {"task": self._recipe.name}
+        return {"input": inputs, "tokenizer": self._folder.folder.identity(), "options": options}
+
+    def _manifest(self) -> dict[str, Any]:
+        recipe, checksum = self._recipe, 0
+        for path in recipe.files.paths:
+            with path.open("rb") as file:
+                while block := file.read(1 << 16):
+                    checksum = zlib.crc32(block, checksum)
+        pad, hub = recipe.special_id("pad_token"), self._folder.folder.hub
+        tokenizer = {
+            "name": self._folder.name,
+            "commit": hub and hub.snapshot.name,
+            "crc32": checksum,
+            "pad_token_id": pad,
+            "padding_side": recipe.files.config.get("padding_side", "right"),
+        }
+        sizes = {name: self.tally[name] for name in ("rows", "tokens", "input_rows")}
+        options = self._options() | {"stride": recipe.stride}
+        return {
+            "task": recipe.name,
+            **sizes,
+            "tokenizer": tokenizer,
+            "options": options,
+            "labels": recipe.labels,
+        }
+
+    def _account(self, receipt: Receipt) -> None:
+        assert receipt.stages and receipt.seconds
+        work = sum(receipt.stages.get(stage, 0) for stage in _REAL_WORK)
+        seen = self._recipe.tokenizer.tally
+        receipt.plan["input_rows"] = self.tally["input_rows"]
+        receipt.plan["work_seconds"] = round(work, 4)
+        receipt.plan["overhead_seconds"] = round(receipt.seconds - work, 4)
+        receipt.plan["tokenized_share"] = round(seen["tokenized"] / max(1, seen["characters"]), 4)

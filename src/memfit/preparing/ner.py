@@ -1,0 +1,145 @@
+"""`--task ner`: a row for each window of a sentence, with each word's label on its first token."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import ClassVar
+
+import numpy as np
+
+from memfit.errors import InputError
+from memfit.files.fields import row_excerpt
+from memfit.files.rows import BadRow, LargeRowAhead, Row, Wanted
+from memfit.files.writers.prepared import Lists
+from memfit.preparing.chunks import Chunk, Part, size_of
+from memfit.preparing.frames import Windows, row_edges
+from memfit.preparing.recipe import Made, Recipe, RecipeOptions, Rows
+from memfit.preparing.tokenizing import BulkTokenizer
+from memfit.text.runs import Runs, bounds_of
+from memfit.text.tokenizer_folder import TokenizerFolder
+
+_IGNORED = -100
+_WORD_CHARACTERS = 1024  # a longer word is cut, and counted
+_PART_WORDS, _LONG_PART_WORDS = 512, 8
+_PART_BYTES = 32 << 10
+_MOST_TAG_CHARACTERS = 1 << 20  # of all the distinct tags, each with 48 for its objects
+
+
+class Ner(Recipe):
+    name = "ner"
+    flags = ("word_column", "tag_column", "stride", "labels")
+    more_columns: ClassVar = {"labels": "list<int32>", "word_ids": "list<int32>", "example_id": "int64"}
+    has_repeats = True
+    token_bytes = 96
+
+    def __init__(self, folder: TokenizerFolder, options: RecipeOptions) -> None:
+        super().__init__(folder, options)
+        self._name_labels(options.labels)
+        self.needs_survey = options.labels is None
+
+    @property
+    def wanted(self) -> tuple[tuple[Wanted, ...], ...]:
+        words = Wanted("tokens", self.options.word_column or "tokens", "--word-column", words=True)
+        names = ("tags", "ner_tags") if self.options.tag_column is None else (self.options.tag_column,)
+        return tuple((words, Wanted("tags", name, "--tag-column", words=True)) for name in names)
+
+    def survey(self, rows: Rows | None) -> None:
+        """Numbers the tags as the model does, if it knows them all; else O first, and then by name."""
+        named = self.folder.config.optional("id2label", dict) or {}
+        known = [str(named.get(str(number))) for number in range(len(named))]
+        if rows is None and "O" not in known:
+            raise InputError(
+                "a stream is read once, so its tags cannot be found first: list them with --labels"
+            )
+        tags: set[str] = set()
+        size = 0
+        for row in rows or ():
+            if isinstance(row, Row) and (new := set(row.fields["tags"] or ()) - tags):
+                tags |= new
+                if (size := size + sum(len(tag) + 48 for tag in new)) > _MOST_TAG_CHARACTERS:
+                    raise InputError(
+                        f"{row.place}: {len(tags):,} tags so far are too many: check --tag-column"
+                    )
+            del row
+        if tags and all(_is_number(tag) for tag in tags):
+            self._numbers = {tag: int(tag) for tag in tags}
+        else:
+            by_name = sorted(tags, key=lambda tag: (tag != "O", tag[2:], tag))
+            self._name_labels(known if "O" in known and tags <= set(known) else by_name)
+
+    def _name_labels(self, names: Iterable[str] | None) -> None:
+        self.labels = None if names is None else list(names)
+        self._numbers = {str(number): number for number in range(len(self.labels or ()))}
+        self._numbers |= {name: number for number, name in enumerate(self.labels or ())}
+
+    def load(self, tokenizer: BulkTokenizer) -> None:
+        super().load(tokenizer)
+        self._windows = Windows(self._overlap(0, spare=1))
+
+    def checked(self, rows: Rows) -> Iterator[Row | BadRow | LargeRowAhead]:
+        for row in rows:
+            if isinstance(row, Row) and (fault := self._fault(row)):
+                row = BadRow(row.file, row.line, row.unit, fault, row_excerpt(row))
+            yield row
+            del row
+
+    def _fault(self, row: Row) -> str | None:
+        words, tags = row.fields["tokens"] or (), row.fields["tags"] or ()
+        if len(words) != len(tags):
+            return f"it has {len(words):,} words and {len(tags):,} tags: give each word one tag"
+        if not all(map(self._numbers.__contains__, tags)):
+            unknown = next(tag for tag in tags if tag not in self._numbers)
+            return f"its tag {unknown[:60]!r} is not among the labels: list them all with --labels"
+        return None
+
+    def parts(self, row: Row) -> Iterable[Part]:
+        """The note has the number of the part's first word, its labels, and whether a word was cut."""
+        words, tags, prefix = (
+            row.fields["tokens"] or [],
+            row.fields["tags"] or [],
+            self.tokenizer.plain.word_prefix,
+        )
+        at = 0
+        while True:
+            some = words[at : at + _PART_WORDS]
+            if sum(map(len, some)) > _PART_BYTES // 4:
+                some = some[:_LONG_PART_WORDS]
+            is_cut = max(map(len, some), default=0) > _WORD_CHARACTERS
+            if is_cut:
+                some = [word[:_WORD_CHARACTERS] for word in some]
+            if prefix:
+                some = [prefix + word if word[:1] not in " " else word for word in some]
+            labels = list(map(self._numbers.__getitem__, tags[at : at + len(some)]))
+            yield some, size_of("".join(some)) + 2 * len(some), (at, labels, is_cut)
+            if (at := at + len(some)) >= len(words):
+                return
+
+    def make(self, chunk: Chunk, tokens: Runs) -> Iterator[Made]:
+        firsts, labels, cut = zip(*chunk.notes, strict=True)
+        counts = np.array([len(some) for some in labels])
+        part_bounds, edges = bounds_of(counts), row_edges(np.array(chunk.numbers))
+        self.tally.update(empty=int((counts == 0).sum()), truncated=sum(cut))
+        ids, lengths = tokens.ids, tokens.lengths
+        if len(silent := np.flatnonzero(lengths == 0)):  # such a word keeps its place and its label
+            ids, lengths[silent] = np.insert(ids, tokens.bounds[silent], self.tokenizer.plain.unknown_id), 1
+        bounds = bounds_of(lengths)
+        # Each token's word and label travel where its span would.
+        marks = np.full((len(ids), 2), _IGNORED, np.int32)
+        marks[:, 0] = np.repeat(
+            np.arange(len(lengths)) + np.repeat(firsts - part_bounds[:-1], counts), lengths
+        )
+        marks[bounds[:-1], 1] = list(chain.from_iterable(labels))
+        sentences = self._windows.continued(Runs(ids, bounds, marks).merged(part_bounds[edges]))
+        numbers = np.array(chunk.numbers)[edges[:-1]]
+        sizes, costs = np.full(len(numbers), self._room), self._row_costs(chunk, numbers)
+        for owners, stretches in self._windows.cut(sentences, sizes, chunk.is_open, costs):
+            framed = self._frame(sentences, stretches, blank=(-1, _IGNORED))
+            assert framed.runs.spans is not None
+            words, tags = (Lists(values, framed.runs.bounds) for values in framed.runs.spans.T)
+            yield (
+                framed.columns() | {"labels": tags, "word_ids": words, "example_id": numbers[owners]},
+                numbers[owners],
+            )
+
+
+def _is_number(tag: str) -> bool:
+    return tag.isascii() and (tag.isdigit() or tag == str(_IGNORED)) and len(tag) < 10

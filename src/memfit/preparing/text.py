@@ -1,0 +1,54 @@
+"""`--task text`: a row for each text, truncated."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from memfit.files.rows import Row
+from memfit.preparing.chunks import Chunk, Part, size_of
+from memfit.preparing.recipe import Made, Recipe
+from memfit.preparing.tokenizing import SEGMENT_CHARACTERS, BulkTokenizer
+from memfit.text.runs import Runs
+from memfit.text.tokenizer import CHARACTERS_A_TOKEN
+
+# A text up to this long is kept until its chunk is made, in case its head has too few tokens.
+_KEPT_CHARACTERS = 4 * SEGMENT_CHARACTERS
+
+
+class Text(Recipe):
+    name = "text"
+
+    def load(self, tokenizer: BulkTokenizer) -> None:
+        super().load(tokenizer)
+        self._enough = CHARACTERS_A_TOKEN * (self._room + 1) + 32
+        self._whole = min(self._enough, SEGMENT_CHARACTERS)
+
+    def parts(self, row: Row) -> Iterable[Part]:
+        """The note is the whole text, where only its head is tokenized."""
+        text = row.fields["text"] or ""
+        if len(text) <= self._whole:
+            return (((text,), len(text) if text.isascii() else len(text.encode()), None),)
+        rule, end = self.tokenizer.rule, 0
+        if rule and self._enough == self._whole and not self.tokenizer.plain.keeps_end:
+            end = rule.cut_before(text, self._enough) if rule.allows(text) else 0
+        if end and len(text) <= _KEPT_CHARACTERS:
+            return (((text[:end],), size_of(text[:end]) + len(text) // 4, text),)
+        if len(text) <= min(2 * self._whole, SEGMENT_CHARACTERS):
+            return (((text,), size_of(text), None),)
+        tokens = self.tokenizer.leading(text, self._room + 1)
+        return (((tokens,), size_of(tokens), None),)
+
+    def make(self, chunk: Chunk, tokens: Runs) -> Iterator[Made]:
+        room = self._room
+        if any(chunk.notes):
+            short = [at for at in np.flatnonzero(tokens.lengths <= room).tolist() if chunk.notes[at]]
+            if short:
+                order = np.arange(len(tokens))
+                order[short] = len(tokens) + np.arange(len(short))
+                longer = (self.tokenizer.leading(chunk.notes[at], room + 1) for at in short)
+                tokens = Runs.join([tokens, *longer]).select(order)
+        lengths = tokens.lengths
+        self.tally.update(truncated=int((lengths > room).sum()), empty=int((lengths == 0).sum()))
+        kept = np.minimum(lengths, room)
+        starts = tokens.bounds[1:] - kept if self.tokenizer.plain.keeps_end else tokens.bounds[:-1]
+        yield self._frame(tokens, (starts, kept)).columns(), np.array(chunk.numbers)
