@@ -23,9 +23,13 @@ class Run:
 
 
 def predict(*arguments, **options):
+    return run("predict", *arguments, **options)
+
+
+def run(verb, *arguments, **options):
     with tempfile.TemporaryDirectory() as scratch:
         peak, receipt = Path(scratch, "peak"), Path(scratch, "receipt.json")
-        command = [*MEMFIT, "predict", *map(str, arguments), "--receipt", str(receipt)]
+        command = [*MEMFIT, verb, *map(str, arguments), "--receipt", str(receipt)]
         done = subprocess.run([*_WATCH, str(peak), "--", *command], capture_output=True, text=True, **options)
         assert "Traceback" not in done.stderr, done.stderr
         fields = json.loads(receipt.read_text()) if receipt.exists() else None
@@ -34,9 +38,9 @@ def predict(*arguments, **options):
         )
 
 
-def smallest_budget(*arguments):
+def smallest_budget(*arguments, verb="predict"):
     """The budget that a refusal names."""
-    refused = predict(*arguments, "--budget", "1MiB")
+    refused = run(verb, *arguments, "--budget", "1MiB")
     assert refused.status == 3, refused.stderr
     return re.search(r"raise --budget to (\S+)", refused.stderr)[1]
 
