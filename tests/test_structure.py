@@ -25,6 +25,7 @@ LAYERS = [
     "jobs",
     "loading",
     "preparing",
+    "training",
     "tasks",
     "backends",
     "tracing",

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from memfit.errors import DoesNotFit, InputError, MemfitError
 
 if TYPE_CHECKING:
-    from memfit.api import estimate, load, predict, prepare
+    from memfit.api import estimate, evaluate, load, predict, prepare, train
     from memfit.jobs.estimating.result import Estimate
     from memfit.jobs.load import Predictor
     from memfit.loading.loader import Loader
@@ -21,21 +21,25 @@ __all__ = [
     "Predictor",
     "Receipt",
     "estimate",
+    "evaluate",
     "load",
     "predict",
     "prepare",
+    "train",
 ]
 
 # Imports count against a command's budget, so each name is imported when it is first used.
 _HOMES = {
     "estimate": "memfit.api",
     "Estimate": "memfit.jobs.estimating.result",
+    "evaluate": "memfit.api",
     "load": "memfit.api",
     "Loader": "memfit.loading.loader",
     "predict": "memfit.api",
     "prepare": "memfit.api",
     "Predictor": "memfit.jobs.load",
     "Receipt": "memfit.memory.receipt",
+    "train": "memfit.api",
 }
 
 

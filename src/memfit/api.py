@@ -2,11 +2,14 @@
 
 import os
 from collections.abc import Sequence
+from typing import Any
 
 from memfit.jobs.estimate import run_estimate
 from memfit.jobs.estimating.result import Estimate
+from memfit.jobs.evaluate import run_evaluate
 from memfit.jobs.load import Predictor, run_load
 from memfit.jobs.predict import run_predict
+from memfit.jobs.train import run_train
 from memfit.memory.receipt import Receipt
 
 _Path = str | os.PathLike[str]
@@ -155,3 +158,75 @@ def estimate(
     says what would help. The work is done in a child process, so the caller never imports torch.
     """
     return run_estimate(locals())
+
+
+def train(
+    model: _Path,
+    inputs: object,
+    output: _Path,
+    *,
+    method: str = "frozen",
+    validation: object = None,
+    validation_split: float | None = None,
+    test: object = None,
+    epochs: int | None = None,
+    patience: int | None = None,
+    batch_size: int | None = None,
+    learning_rate: float | None = None,
+    decay: float | None = None,
+    dropout: float | None = None,
+    seed: int = 0,
+    cache_dir: _Path | None = None,
+    budget: str | int | None = None,
+    threads: int | None = None,
+    device: str = "cpu",
+    device_budget: str | int | None = None,
+    revision: str | None = None,
+    max_length: int | None = None,
+    word_column: str | int | None = None,
+    tag_column: str | int | None = None,
+    input_format: str | None = None,
+    encoding: str | None = None,
+    limit: int | None = None,
+    shard: str | tuple[int, int] | None = None,
+    max_row_bytes: str | int | None = None,
+    skip_bad_rows: bool = False,
+    dry_run: bool = False,
+    receipt: _Path | None = None,
+    overwrite: bool = False,
+    quiet: bool = False,
+) -> Receipt:
+    """Train a tagger of named entities into the folder `output`, as `memfit train` does.
+
+    `inputs`, `validation` and `test` are what `predict` takes, with words and their tags. The receipt's
+    plan has `validation_f1` and `test_f1`; the folder has the scores of every label.
+    """
+    return run_train(locals(), whole_process=False)
+
+
+def evaluate(
+    model: _Path,
+    inputs: object,
+    *,
+    budget: str | int | None = None,
+    threads: int | None = None,
+    device: str = "cpu",
+    device_budget: str | int | None = None,
+    revision: str | None = None,
+    max_length: int | None = None,
+    stride: int | None = None,
+    dtype: str = "float32",
+    word_column: str | int | None = None,
+    tag_column: str | int | None = None,
+    input_format: str | None = None,
+    encoding: str | None = None,
+    limit: int | None = None,
+    shard: str | tuple[int, int] | None = None,
+    max_row_bytes: str | int | None = None,
+    skip_bad_rows: bool = False,
+    dry_run: bool = False,
+    receipt: _Path | None = None,
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """`precision`, `recall` and `f1` of whole entities, from 0 to 1; and the same `per_label`."""
+    return run_evaluate(locals(), whole_process=False)[0]

@@ -23,6 +23,10 @@ class Head(Protocol):
     def first_token_only(self) -> bool:
         """If so, the tile that `reduce` gets has one row for each sequence."""
 
+    @property
+    def mean_of_layers(self) -> bool:
+        """If so, `reduce` gets the mean of the embeddings and of every layer's states."""
+
     def load_head(self, weights: Weights) -> None: ...
 
     def reducing_bytes(self, tile_tokens: int) -> int:

@@ -11,10 +11,16 @@ from types import FrameType, ModuleType
 from typing import NoReturn
 
 import memfit
-from memfit.cli import estimate, predict, prepare
+from memfit.cli import estimate, evaluate, predict, prepare, train
 from memfit.errors import DoesNotFit, InputError, MemfitError
 
-_COMMANDS: dict[str, ModuleType] = {"predict": predict, "estimate": estimate, "prepare": prepare}
+_COMMANDS: dict[str, ModuleType] = {
+    "predict": predict,
+    "estimate": estimate,
+    "prepare": prepare,
+    "train": train,
+    "evaluate": evaluate,
+}
 _STATUSES = ((InputError, 2), (DoesNotFit, 3))
 _STATUS_HELP = "Exit status: 0 done, 2 bad usage or input, 3 does not fit, 1 anything else."
 

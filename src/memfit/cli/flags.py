@@ -50,8 +50,13 @@ def add_reading(
     parser: ArgumentParser,
     roles: tuple[str, ...] = ("text", "question", "context", "query"),
     largest: str = "4MiB",
+    tagged: bool = False,
 ) -> None:
     add = parser.add_argument_group("input").add_argument
+    for role, name in (("word", "tokens"), ("tag", "tags")) if tagged else ():
+        add(
+            f"--{role}-column", metavar="NAME", help=f"default: {name}; in CoNLL a number from 1, or detected"
+        )
     for role in roles:
         add(f"--{role}-column", metavar="NAME", help=f"default: {role}")
     add("--input-format", metavar="FORMAT", help="overrides what the file's name or content says")

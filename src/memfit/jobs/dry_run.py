@@ -15,7 +15,7 @@ _SAMPLE_ROWS, _SAMPLE_TOKENS = 1000, 200_000
 _FLOAT_BYTES, _RECORD_BYTES, _TOKENS_AN_ITEM = 13, 90, 20
 
 
-def estimate_work(ways: Ways, way: Way, source: Source, output: Output) -> dict[str, Any]:
+def estimate_work(ways: Ways, way: Way, source: Source, output: Output | None) -> dict[str, Any]:
     """More keys for the plan. A stream is left unread, so nothing is known of it."""
     total = source.estimate_rows()
     if total is None:
@@ -31,7 +31,7 @@ def estimate_work(ways: Ways, way: Way, source: Source, output: Output) -> dict[
             if None not in row.fields.values():
                 lengths = [len(sequence.ids) for sequence, _ in task.begin(row.fields, 0).sequences()]
                 tokens += sum(lengths)
-                flops += sum(map(ways.backend.flops, lengths))
+                flops += sum(map(ways.backend.flops, lengths)) + task.head_flops(sum(lengths))
         del row  # a large one must be gone before the next is read
         if tokens > _SAMPLE_TOKENS:
             break
@@ -42,7 +42,7 @@ def estimate_work(ways: Ways, way: Way, source: Source, output: Output) -> dict[
     return {
         "estimated_rows": total,
         "estimated_seconds": round(total * flops / rows / (cores * flops_a_second()), 1),
-        "disk_bytes": output.disk_bytes(total, cell_bytes // rows, result_bytes),
+        "disk_bytes": output.disk_bytes(total, cell_bytes // rows, result_bytes) if output else 0,
     }
 
 

@@ -27,9 +27,13 @@ def check_flags(flags: Flags) -> Flags:
     return flags
 
 
-def find_task(flags: Flags) -> tuple[Task, Backend]:
+def find_task(flags: Flags, must_tag: bool = False) -> tuple[Task, Backend]:
     options = TaskOptions(**{option.name: flags[option.name] for option in fields(TaskOptions)})
     model = Model(flags["model"], flags["revision"], partial(describe_model, device=flags["device"]))
+    if must_tag and not (model.tagger or model.has_head("ForTokenClassification")):
+        raise InputError(
+            f"{model.name} is not a tagger: name a ...ForTokenClassification model, or a folder from `memfit train`"
+        )
     task = make_task(flags["task"], model, options)
     device = flags["device"], flags["dtype"], flags["device_budget"]
-    return task, make_backend(model, task.name, task.max_length, *device)
+    return task, make_backend(model, task.backend_task, task.max_length, *device)

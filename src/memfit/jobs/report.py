@@ -101,6 +101,13 @@ class Gauge:
             self._logged = time.monotonic()
             self._report.say(self._line(done))
 
+    def say(self, message: str) -> None:
+        """Above the bar, if there is one."""
+        if self._bar:
+            self._bar.console.out(message, highlight=False)
+        else:
+            self._report.say(message)
+
     def _line(self, done: int) -> str:
         parts = [f"{done:,} rows" if self._total is None else f"{done:,}/{self._total:,} rows"]
         if rate := (done - self._done_before) / max(time.monotonic() - self._started, 1e-6):

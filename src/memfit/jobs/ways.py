@@ -10,7 +10,6 @@ from memfit.memory.sizes import KIB, MIB
 from memfit.models.hub import DOWNLOAD_BYTES
 from memfit.tasks.task import Task
 from memfit.text.tokenizer import TOKENIZING_BYTES
-from memfit.text.tokenizer_cost import tokenizer_cost
 
 RUNNING = "running"
 
@@ -27,12 +26,14 @@ _SLACK_BYTES = 3 * MIB
 class Way:
     layout: Layout
     ordinary_row_bytes: int
+    vector_bytes: int = 0  # of each token, where a task keeps its states
 
     @property
     def wave_row_bytes(self) -> int:
         """What the rows, tokens and results of one wave may take."""
         layout = self.layout
-        return max(_ROW_BYTES_A_TOKEN * layout.wave_tokens, 2 * layout.threads * self.ordinary_row_bytes)
+        rows = max(_ROW_BYTES_A_TOKEN * layout.wave_tokens, 2 * layout.threads * self.ordinary_row_bytes)
+        return rows + self.vector_bytes * layout.wave_tokens
 
 
 @dataclass
@@ -45,16 +46,18 @@ class Ways:
     max_row_bytes: int | None  # None where the rows are the caller's own objects
     held: Parts = field(default_factory=dict)  # what the job holds besides the model
     phases: dict[str, Parts] = field(default_factory=dict)  # and what it does when the model is idle
+    exact: bool = False  # every way must give the same bits
 
     def __post_init__(self) -> None:
-        files, hub = self.task.tokenizer_files, self.task.model.folder.hub
-        self._tokenizer = tokenizer_cost(files.paths, rebuilt=files.needs_transformers)
+        hub, self._tokenizer = self.task.model.folder.hub, self.task.tokenizer_cost()
         self._downloads = bool(hub and (hub.peak_with_child_bytes or hub.missing(self.task.weight_files)))
         limit = self.max_row_bytes or _ORDINARY_ROW_BYTES[0]
         sizes = sorted({limit, *(min(size, limit) for size in _ORDINARY_ROW_BYTES)}, reverse=True)
         # The sort is stable, so among equally fast ways the one that takes larger rows comes first.
         layouts = sorted(self.backend.layouts(self.threads), key=self.backend.speed, reverse=True)
-        self.all = [Way(layout, size) for layout in layouts for size in sizes]
+        if self.exact:  # resident weights are laid out for another order of summing
+            layouts = [layout for layout in layouts if not layout.resident] or layouts
+        self.all = [Way(layout, size, self.task.vector_bytes) for layout in layouts for size in sizes]
         by_size = sorted(self.all, key=lambda way: sum(self._running(way).values()), reverse=True)
         self._leanest = {way.layout.resident: way for way in by_size}
 

@@ -43,6 +43,16 @@ def usable_cores(root: Path = _ROOT) -> int:
     return max(1, cores)
 
 
+def is_in_memory(folder: Path) -> bool:
+    """Whether the folder's files take memory, not disk."""
+    device = folder.stat().st_dev
+    mounts = (line.partition(" - ") for line in _text(_ROOT / "proc/self/mountinfo").splitlines())
+    return any(
+        mount.split()[2] == f"{os.major(device)}:{os.minor(device)}" and kind.startswith(("tmpfs ", "ramfs "))
+        for mount, _, kind in mounts
+    )
+
+
 def _groups(root: Path, controller: str) -> Iterator[tuple[int, Path]]:
     """This process's cgroup folder for `controller`, then each parent that is visible."""
     paths: dict[int, PurePosixPath] = {}

@@ -8,6 +8,7 @@ from memfit.models.architectures.spec import ModelShape
 from memfit.models.folder import ModelFolder
 from memfit.models.sentence_modules import read_modules
 from memfit.models.settings import Settings
+from memfit.models.tagger import ENCODER, read_tagger
 from memfit.models.weights import Weights
 
 
@@ -18,8 +19,9 @@ class Model:
         self.folder = ModelFolder(model, revision)
         self.name = self.folder.name
         self.modules = read_modules(self.folder)
+        self.tagger = None if self.modules else read_tagger(self.folder)
         # Early sentence-transformers models keep the encoder and its tokenizer in a subfolder.
-        self._subfolder = self.modules[0].subfolder if self.modules else ""
+        self._subfolder = self.modules[0].subfolder if self.modules else ENCODER if self.tagger else ""
         self.folder.fetch_settings(self._subfolder)
         self.config = self.settings("config.json", required=True)
         self.config_path = Path(str(self.config.path))

@@ -59,6 +59,9 @@ class Weights:
         for file in self._files:
             file.close()
 
+    def stored(self, name: str) -> Stored | None:
+        return self._tensors.get(name)
+
     def largest(self) -> Stored:
         if not any(tensor.size_bytes for tensor in self._tensors.values()):
             raise InputError(f"{self._files[0].name} holds no tensors: {_FETCH_AGAIN}")

@@ -9,6 +9,7 @@ from memfit.tasks.embed import Embed
 from memfit.tasks.ner import Ner
 from memfit.tasks.qa import Qa
 from memfit.tasks.rerank import Rerank
+from memfit.tasks.tagger import Tagger
 from memfit.tasks.task import Task, TaskOptions
 
 # Each task, with the end of the name of the transformers class whose head it needs.
@@ -28,6 +29,10 @@ def make_task(name: str | None, model: Model, options: TaskOptions) -> Task:
     if name not in _TASKS:
         raise InputError(f"--task {name!r} is not available: choose from {', '.join(_TASKS)}")
     task, head = _TASKS[name]
+    if model.tagger:
+        if name != own:
+            raise InputError(f"{model.name} is a tagger, and does not do --task {name}: leave the flag out")
+        task, head = Tagger, None
     if head and not model.has_head(head) and model.config.values.get("architectures"):
         raise InputError(
             f"{model.name} was not trained for --task {name}: use --task {own}, or a ...{head} model"
@@ -39,5 +44,7 @@ def make_task(name: str | None, model: Model, options: TaskOptions) -> Task:
 
 
 def _own_task(model: Model) -> str:
+    if model.tagger:
+        return "ner"
     name = next((name for name, (_, head) in _TASKS.items() if head and model.has_head(head)), "embed")
     return "rerank" if name == "classify" and len(model.labels()) == 1 else name

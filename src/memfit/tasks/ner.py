@@ -14,11 +14,21 @@ from memfit.text.tokenizer import ID, START, TokenSequence
 from memfit.text.windows import Window, windows
 
 _OUTSIDE = Tag(None)
+_FIELDS = (("label", str), ("text", str), ("start", int), ("end", int), ("score", float))
+ENTITIES = ResultColumn("entities", "records", fields=_FIELDS)
+
+
+def text_or_words(column: str | None) -> tuple[tuple[Wanted, ...], ...]:
+    """What a tagger reads, given --text-column."""
+    text = Wanted("text", "text" if column is None else column, "--text-column")
+    words = Wanted("tokens", "tokens", text.flag, words=True)
+    return ((text,), (words,)) if column is None else ((words if column == words.column else text,),)
 
 
 class Ner(Task):
     name = "ner"
     flags = ("text_column", "stride")
+    column = ENTITIES
     sequence_bytes = 1536
     token_bytes = 56  # a row of the token table, a tag and its score, and perhaps an entity
     item_bytes = 22
@@ -27,13 +37,7 @@ class Ner(Task):
         super().__init__(model, options)
         self.tags, self.overlap = parse_tags(model.labels()), self._overlap()
         self.dense_specs = model.spec.head_layers(self.name, len(self.tags))
-        text = self._wanted("text")
-        words = Wanted("tokens", "tokens", text.flag, words=True)
-        self.wanted = ((text,), (words,)) if options.text_column is None else ((text,),)
-        if options.text_column == words.column:
-            self.wanted = ((words,),)
-        fields = (("label", str), ("text", str), ("start", int), ("end", int), ("score", float))
-        self.column = ResultColumn("entities", "records", fields=fields)
+        self.wanted = text_or_words(options.text_column)
 
     def reducing_bytes(self, tile_tokens: int) -> int:
         return tile_tokens * 4 * (len(self.tags) + 8)
@@ -81,17 +85,41 @@ class Entities(Sequence[dict[str, Any]]):
         }
 
 
+class Joiner:
+    """Joins tagged words into entities. An entity's score is the mean of its words'."""
+
+    def __init__(self, source: str | list[str], max_items: int) -> None:
+        self._entities, self._max_items = Entities(source), max_items
+        self._previous = _OUTSIDE
+        self._score_sum, self._words = 0.0, 0  # of the latest entity
+
+    def add(self, tag: Tag, score: float, start: int, end: int) -> None:
+        entities = self._entities
+        if continues(self._previous, tag):
+            self._score_sum, self._words = self._score_sum + score, self._words + 1
+            entities.ends[-1], entities.scores[-1] = end, self._score_sum / self._words
+        elif tag.label is not None and len(entities) <= self._max_items:
+            self._score_sum, self._words = score, 1
+            entities.labels.append(tag.label)
+            entities.starts.append(start)
+            entities.ends.append(end)
+            entities.scores.append(score)
+        self._previous = tag
+
+    def result(self) -> Entities:
+        if len(self._entities) > self._max_items:
+            raise ResultTooLarge(f"the text has more than {self._max_items:,} entities")
+        return self._entities
+
+
 class _Tagging:
-    """Joins tokens into words and words into entities, as the windows come back."""
+    """Joins tokens into words, as the windows come back."""
 
     truncated = False
 
     def __init__(self, task: Ner, source: str | list[str], max_items: int) -> None:
-        self._task, self._source, self._max_items = task, source, max_items
-        self._entities = Entities(source)
+        self._task, self._source, self._joiner = task, source, Joiner(source, max_items)
         self._word: list[Any] = []  # the tag, score, start and end of the word that is not complete yet
-        self._previous = _OUTSIDE
-        self._score_sum, self._words = 0.0, 0  # of the latest entity
 
     def sequences(self) -> Iterator[tuple[TokenSequence, Any]]:
         task, source = self._task, self._source
@@ -119,20 +147,8 @@ class _Tagging:
             start, end = trim_span(self._source, start, end)
             if start == end:  # a byte-level tokenizer makes a word of spare white space
                 return
-        entities = self._entities
-        if continues(self._previous, tag):
-            self._score_sum, self._words = self._score_sum + score, self._words + 1
-            entities.ends[-1], entities.scores[-1] = end, self._score_sum / self._words
-        elif tag.label is not None and len(entities) <= self._max_items:
-            self._score_sum, self._words = score, 1
-            entities.labels.append(tag.label)
-            entities.starts.append(start)
-            entities.ends.append(end)
-            entities.scores.append(score)
-        self._previous = tag
+        self._joiner.add(tag, score, start, end)
 
     def result(self) -> Entities:
         self._end_word()
-        if len(self._entities) > self._max_items:
-            raise ResultTooLarge(f"the text has more than {self._max_items:,} entities")
-        return self._entities
+        return self._joiner.result()

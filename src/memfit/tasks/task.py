@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
@@ -15,6 +16,7 @@ from memfit.models.architectures.spec import DenseSpec
 from memfit.models.model import Model
 from memfit.models.weights import Floats, Weights
 from memfit.text.tokenizer import TextTokenizer, TokenSequence
+from memfit.text.tokenizer_cost import TokenizerCost, tokenizer_cost
 from memfit.text.tokenizer_files import TokenizerFiles
 
 # Room for the special tokens of a pair, and for a few tokens of each text.
@@ -84,7 +86,7 @@ class Task(ABC):
     column: ResultColumn
     wanted: tuple[tuple[Wanted, ...], ...]
     dense_specs: Sequence[DenseSpec] = ()
-    first_token_only = False
+    first_token_only = mean_of_layers = False
     lowercase = False
 
     # Bytes until a wave's results are written, for each sequence and for each token; and for each item
@@ -92,10 +94,10 @@ class Task(ABC):
     sequence_bytes = 256
     token_bytes = 0
     item_bytes = 0
+    vector_bytes = 0  # the part of `token_bytes` that every wave must have room for, if it is large
 
     def __init__(self, model: Model, options: TaskOptions) -> None:
         self.model, self.options = model, options
-        self.tokenizer_files = TokenizerFiles(model)
         self.weight_files = list(model.weight_files)
         self.max_length = self._default_length() if options.max_length is None else options.max_length
         if not _SHORTEST_LENGTH <= self.max_length <= model.spec.max_tokens:
@@ -103,6 +105,18 @@ class Task(ABC):
                 f"--max-length {self.max_length} is out of range: {model.name} takes from "
                 f"{_SHORTEST_LENGTH} to {model.spec.max_tokens} tokens"
             )
+
+    @cached_property
+    def tokenizer_files(self) -> TokenizerFiles:
+        return TokenizerFiles(self.model)
+
+    def tokenizer_cost(self) -> TokenizerCost:
+        return tokenizer_cost(self.tokenizer_files.paths, rebuilt=self.tokenizer_files.needs_transformers)
+
+    @property
+    def backend_task(self) -> str:
+        """The task whose class a backend loads."""
+        return self.name
 
     def _default_length(self) -> int:
         return self.tokenizer_files.max_length
@@ -124,6 +138,10 @@ class Task(ABC):
     @property
     def head_bytes(self) -> int:
         return sum(map(dense_bytes, self.dense_specs))
+
+    def head_flops(self, length: int) -> int:
+        """For a head that is not negligible beside the model."""
+        return 0
 
     @abstractmethod
     def reducing_bytes(self, tile_tokens: int) -> int: ...

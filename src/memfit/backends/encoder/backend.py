@@ -50,7 +50,7 @@ class EncoderBackend:
         return {
             "weights": 0 if layout.resident else costs.layer_bytes,
             "threads' buffers": layout.threads * (costs.thread_bytes + head.reducing_bytes(self.tile_tokens)),
-            "token states": states * costs.state_bytes,
+            "token states": states * costs.state_bytes * (1 + head.mean_of_layers),
         }
 
     def describe(self, layout: Layout) -> dict[str, Any]:

@@ -27,6 +27,7 @@ class Encoder(Runner):
         super().__init__(layout)
         self._costs, self._weights, self._head = costs, weights, head
         self._spec = spec = costs.spec
+        self._planes = 1 + head.mean_of_layers  # the states, and perhaps their sum over the layers
         for number in range(spec.layers):
             for name, shape in spec.layer_tensors(number).values():
                 weights.require(name, shape)
@@ -58,34 +59,37 @@ class Encoder(Runner):
             self._weights.close()
 
     def _run_tile(self, wave: Wave, tile: Tile) -> None:
-        states = self._buffer("states", self._costs.tile_tokens * self._spec.hidden)
-        states = states[: tile.tokens * self._spec.hidden].reshape(tile.tokens, -1)
-        self._pass(wave, tile, states, 0, self._resident)
+        planes = self._buffer("states", self._planes * self._costs.tile_tokens * self._spec.hidden)
+        planes = planes.reshape(self._planes, -1, self._spec.hidden)
+        self._pass(wave, tile, planes[:, : tile.tokens], 0, self._resident)
 
     def _stream(self, wave: Wave, tiles: list[Tile]) -> None:
         wave.check()
         spec, ends = self._spec, list(accumulate(tile.tokens for tile in tiles))
-        if self._streaming is None or len(self._streaming[2]) < ends[-1]:
+        if self._streaming is None or self._streaming[2].shape[1] < ends[-1]:
             self._streaming = None
             buffer, rows = LayerBuffer(self._costs, self._weights), max(self.layout.wave_tokens, ends[-1])
-            self._streaming = buffer, buffer.streamed_layer(), allocate(rows * spec.hidden).reshape(rows, -1)
-        buffer, layer, states = self._streaming
+            planes = allocate(self._planes * rows * spec.hidden).reshape(self._planes, rows, -1)
+            self._streaming = buffer, buffer.streamed_layer(), planes
+        buffer, layer, planes = self._streaming
         for number in range(spec.layers):
             self._workers.submit(partial(buffer.load, number, role) for role in buffer.arrays).wait()
             passes = self._workers.submit(
-                partial(self._pass, wave, tile, states[end - tile.tokens : end], number, [layer])
+                partial(self._pass, wave, tile, planes[:, end - tile.tokens : end], number, [layer])
                 for tile, end in zip(tiles, ends, strict=True)
             )
             following = spec.layer_tensors((number + 1) % spec.layers)
             self._weights.prefetch(name for name, _ in following.values())
             passes.wait()
 
-    def _pass(self, wave: Wave, tile: Tile, states: Floats, first: int, layers: Sequence[Layer]) -> None:
+    def _pass(self, wave: Wave, tile: Tile, planes: Floats, first: int, layers: Sequence[Layer]) -> None:
         """Take a tile through `layers`, of which the first has the number `first`."""
         wave.check()
         scratch = self._buffer("scratch", self._costs.scratch_floats)
+        states, sums = planes[0], planes[1:]
         if first == 0:
             self._embeddings.write(tile, wave.sequences, states, scratch)
+            sums[:] = states
         ends = first + len(layers) == self._spec.layers
         shortened = ends and self._head.first_token_only
         prepare = partial(TileRun, self._attention, self._spec.inner, tile, states, scratch)
@@ -94,11 +98,13 @@ class Encoder(Runner):
             for layer in whole:
                 wave.check()
                 tile_run.run(layer)
+                sums += states
         if shortened:
             prepare(first_only=True).run(layers[-1])
             tile = tile.first_tokens()
         if ends:
-            wave.finish(self._head, tile, states[: tile.tokens])
+            sums /= self._spec.layers + 1
+            wave.finish(self._head, tile, planes[-1, : tile.tokens])
 
     def _buffer(self, name: str, floats: int) -> Floats:
         """The calling thread's own."""

@@ -23,7 +23,7 @@ _SHORT_TOKENS = 8
 _MOST_BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
 # Only sequences of one length share a batch, so a wave holds many batches' worth to choose from.
 _BATCHES_A_WAVE = 8
-_USUAL_TOKENS = 512  # for a model that states no limit
+_USUAL_TOKENS, _USUAL_LAYERS = 512, 24  # for a model that does not say
 
 # The kernels' code, paged in at first use, and the matrix library's buffers for each thread.
 # `tests/test_transformers_backend.py` holds plans to measured peaks.
@@ -31,6 +31,11 @@ _RUNTIME_BYTES, _THREAD_BYTES = 40 * MIB, 12 * MIB
 # Room for what a trace cannot see. Where freed blocks are kept, by glibc's default settings or by CUDA's
 # allocator, batches of changing shapes can leave as much again in holes.
 _SETTLED_MARGIN, _UNSETTLED_MARGIN = 1.15, 2.5
+
+
+def margin(job: Job) -> float:
+    """How many times its traced size a tensor is planned at."""
+    return _SETTLED_MARGIN if is_settled() and not job.on_cuda else _UNSETTLED_MARGIN
 
 
 def describe_shape(model: Model) -> ModelShape:
@@ -69,10 +74,9 @@ class TransformersBackend:
             self._job = job = Job(task, 1 if lone else 2, max_length, dtype=dtype, device=device)
             self._trace = trace_job(config, job)
             short = trace_job(config, replace(job, length=min(_SHORT_TOKENS, max_length)))
-        margin = _SETTLED_MARGIN if is_settled() and not job.on_cuda else _UNSETTLED_MARGIN
         # Some models pad every input to a block, so a sequence has a cost of its own beside its tokens'.
         self._sequence_bytes, self._longest_bytes = (
-            int(margin * sum(trace.peak_parts().values()) / job.batch_size) + 1
+            int(margin(job) * sum(trace.peak_parts().values()) / job.batch_size) + 1
             for trace in (short, self._trace)
         )
         most = 1 if lone else max(1, _MOST_BATCH_TOKENS[torch.device(device).type] // max_length)
@@ -132,6 +136,9 @@ class TransformersBackend:
         tokens = self.batch_tokens(layout)
         # The model's output, its copy laid out for the head, and what the head makes of that.
         output = 2 * tokens * 4 * self._model.spec.hidden + 3 * head.reducing_bytes(tokens)
+        if head.mean_of_layers:
+            layers = getattr(self._config.get_text_config(), "num_hidden_layers", _USUAL_LAYERS)
+            output += (layers + 3) * tokens * 4 * self._model.spec.hidden
         return {
             "activations": output
             + (0 if self._job.on_cuda else self._batch_bytes(tokens // self.tile_tokens))

@@ -113,10 +113,16 @@ class TorchRunner(Runner):
             batch["token_type_ids"] = types.long()
         try:
             with torch.inference_mode():
-                output = self._model(**{name: values.to(self._job.device) for name, values in batch.items()})
+                given = {name: values.to(self._job.device) for name, values in batch.items()}
+                output = self._model(**given, output_hidden_states=self._head.mean_of_layers)
         except Exception as error:  # whatever the model's own code raises
             raise MemfitError(f"the model failed on {group.length} tokens: {first_line(error)}") from error
-        if self._job.task == "qa":
+        if self._head.mean_of_layers:
+            # Models that pool or pad inside give some layers another length.
+            shape = output.last_hidden_state.shape
+            layers = [layer for layer in output.hidden_states if layer.shape == shape]
+            rows = sum(layers or [output.last_hidden_state]) / max(len(layers), 1)
+        elif self._job.task == "qa":
             rows = torch.stack((output.start_logits, output.end_logits), dim=-1)
         else:
             rows = output.logits if self._job.task in ("classify", "ner") else output.last_hidden_state

@@ -8,7 +8,7 @@ from typing import Any, Final
 from memfit.files.cost import ROW_BYTES, VALUE_BYTES, Limits, excerpt, release, tidy, weigh
 from memfit.files.encoding import NOT_UTF8
 from memfit.files.kinds import kind_of
-from memfit.files.readers.conll_layout import DOCUMENT_START, TAG, find_layout
+from memfit.files.readers.conll_layout import DOCUMENT_START, TAG, choose_columns, chosen_columns, find_layout
 from memfit.files.readers.lines import TooLong, whole_lines
 from memfit.files.readers.text_input import Sample, TextInput, TextTable
 from memfit.files.rows import LARGE_ROW_AHEAD, BadRow, LargeRowAhead, ReadOptions, Row
@@ -37,8 +37,10 @@ class _Sentence:
 class ConllTable(TextTable):
     def __init__(self, text: TextInput, sample: Sample, options: ReadOptions) -> None:
         super().__init__(text, sample, options)
-        self._layout = find_layout(sample)
-        self.columns = {"tokens": _WORDS} if self._layout.tag is None else {"tokens": _WORDS, "tags": _WORDS}
+        chosen = chosen_columns(options.wanted) if sample.data.strip() else {}
+        self._layout = choose_columns(find_layout(sample), chosen, self.name)
+        self._names = [chosen[role].column if role in chosen else role for role in ("tokens", "tags")]
+        self.columns = dict.fromkeys(self._names[: 1 if self._layout.tag is None else 2], _WORDS)
         if sample.complete and not sample.data.strip():
             self.columns = {}
         if self._layout.heading_line:
@@ -141,7 +143,7 @@ class ConllTable(TextTable):
     def _finish(self, sentence: _Sentence) -> Row | BadRow:
         if sentence.fault:
             return BadRow(self.name, sentence.fault[0], "line", sentence.fault[1], excerpt(sentence.raw))
-        values = {"tokens": sentence.words, "tags": sentence.tags}
+        values = dict(zip(self._names, (sentence.words, sentence.tags), strict=True))
         fields = {role: values[name] for role, name in self.selection.fields.items()}
         cells = {name: values[name] for name in self.selection.cells}
         held_bytes = ROW_BYTES + getsizeof(cells) + weigh(sentence.words)

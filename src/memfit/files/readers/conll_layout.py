@@ -2,11 +2,14 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Final
 
+from memfit.errors import InputError
+from memfit.files.columns import loosely
 from memfit.files.readers.text_input import Sample
+from memfit.files.rows import Wanted
 
 DOCUMENT_START: Final = b"-DOCSTART-"
 TAG: Final = re.compile(rb"(?:[OBI]|[BIESLUM][-_]\S+)\Z")
@@ -27,6 +30,7 @@ class Layout:
     numbered: bool  # the first column counts the words of each sentence
     heading_line: int  # a line that names the columns; 0 if there is none
     unmistakable: bool
+    headings: tuple[str, ...] = ()
 
 
 def find_layout(sample: Sample) -> Layout:
@@ -58,7 +62,35 @@ def find_layout(sample: Sample) -> Layout:
         )
     )
     is_conllu = numbered and width == 10 and separator is not None
-    return Layout(separator, width, word, tag, numbered, heading_line, unmistakable or is_conllu)
+    headings = tuple(loosely(cell.decode(errors="replace")) for cell in split[0]) if heading_line else ()
+    return Layout(separator, width, word, tag, numbered, heading_line, unmistakable or is_conllu, headings)
+
+
+def chosen_columns(wanted: tuple[tuple[Wanted, ...], ...]) -> dict[str, Wanted]:
+    """By role: the columns of words and of tags that a flag has named."""
+    first = wanted[0] if wanted else ()
+    return {ask.role: ask for ask in first if ask.role in ("tokens", "tags") and ask.column != ask.role}
+
+
+def choose_columns(layout: Layout, chosen: dict[str, Wanted], name: str) -> Layout:
+    """A flag gives a column's number, from 1, or its heading."""
+    places = {"tokens": layout.word, "tags": layout.tag}
+    for role, ask in chosen.items():
+        if ask.column.isdecimal() and len(ask.column) < 9 and 1 <= int(ask.column) <= layout.width:
+            places[role] = int(ask.column) - 1
+        elif loosely(ask.column) in layout.headings[: layout.width]:
+            places[role] = layout.headings.index(loosely(ask.column))
+        else:
+            raise InputError(
+                f"{name} is CoNLL and has no column {ask.column!r}: "
+                f"give {ask.flag} a number from 1 to {layout.width}"
+            )
+    if places["tokens"] == places["tags"]:
+        raise InputError(
+            f"{name}: the words and the tags would be one column; give --word-column and --tag-column"
+        )
+    word = places["tokens"] or 0
+    return replace(layout, word=word, tag=places["tags"], numbered=layout.numbered and word > 0)
 
 
 def _counts_words(column: list[bytes]) -> bool:

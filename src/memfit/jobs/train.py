@@ -1,0 +1,240 @@
+"""`train`: a tagger of entities, from tagged sentences, in memory that does not follow their number."""
+
+import gc
+import json
+import os
+import shutil
+from collections import Counter
+from contextlib import ExitStack, closing
+from dataclasses import asdict, fields
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from memfit.errors import InputError, MemfitError
+from memfit.extras import require_extra
+from memfit.files.rows import PEAK_FACTOR, Survey
+from memfit.jobs.flags import Flags
+from memfit.jobs.job import Job
+from memfit.jobs.training.data import TRAINING, Data
+from memfit.jobs.training.frozen import OverEncoder, OverVectors
+from memfit.jobs.training.method import TRAINING_PHASE, Method
+from memfit.jobs.training.recipe import check_flags, make_recipe
+from memfit.jobs.training.telling import describe_dry_run, describe_epoch, describe_test
+from memfit.memory.allocator import trim
+from memfit.memory.footprint import Footprint
+from memfit.memory.limits import is_in_memory
+from memfit.memory.receipt import Receipt
+from memfit.memory.sizes import KIB, MIB, format_size
+from memfit.training.cache import existing_above
+from memfit.training.curve import DRAWING_BYTES, draw
+from memfit.training.loop import Loop, Progress
+from memfit.training.order import Order
+from memfit.training.output import CURVE, LOG, SUMMARY, ModelOutput
+
+_VERSION = 1
+# A label's names and counts, in each corpus's scores and as JSON; and Python's own allocator.
+_LABEL_BYTES, _SLACK_BYTES = 4 * KIB, 3 * MIB
+_OPTIONS = ("word_column", "tag_column", "max_length", "input_format", "encoding")
+
+
+def run_train(flags: Flags, *, whole_process: bool) -> Receipt:
+    job = _Training(check_flags(flags), whole_process)
+    with closing(job.output), ExitStack() as stack:
+        return job.run(Data(job.flags, job.output.folder, stack), stack)
+
+
+class _Training(Job):
+    def __init__(self, flags: Flags, whole_process: bool) -> None:
+        super().__init__(flags, whole_process)
+        self._recipe, self._target = make_recipe(flags), os.fspath(flags["output"])
+        self.output, self._draws = ModelOutput(self._target), find_spec("matplotlib") is not None
+        self._method = self._choose_method()
+
+    def _choose_method(self) -> Method:
+        is_file = Path(self.flags["model"]).expanduser().is_file()
+        if self._recipe.method == "frozen":
+            return (OverVectors if is_file else OverEncoder)(self, self._recipe)
+        if is_file:
+            raise InputError(
+                f"{self.flags['model']} is a file, and word vectors cannot be fine-tuned: leave --method out"
+            )
+        require_extra("torch", "--method finetune")
+        from memfit.jobs.training.finetune import Finetuning
+
+        return Finetuning(self, self._recipe)
+
+    def run(self, data: Data, stack: ExitStack) -> Receipt:
+        flags, method, output = self.flags, self._method, self.output
+        self.begin(*data.paths, Path(self._target))
+        self._check_places()
+        identity = None if flags["dry_run"] else self._identity(data)
+        if not flags["dry_run"] and self.is_done(output, identity, data):
+            return self.save(self.measured(self._earlier_receipt()))
+
+        self.stopwatch.switch("read")
+        with self.report.progress(None, 0, self.meter, self.budget.limit_bytes) as gauge, output.writing():
+            data.read(gauge.show)
+        trim()
+        self.stopwatch.switch("plan")
+        order = self._order(data)
+        plan, details = method.plan(data, self._around(data))
+        details |= {"method": self._recipe.method, "tags": 1 + 2 * len(data.labels)}
+        receipt = self.accept(plan, details, method.name)
+        self.report.note(*data.notes)
+        self._check_disk(data, details)
+        if flags["dry_run"]:
+            details |= self._estimate(data, order)
+            if not self.whole_process:  # the command prints it on stdout
+                self.report.say(describe_dry_run(receipt))
+            return self.save(receipt)
+
+        done, earlier = output.start(identity, Survey(None), flags["overwrite"])
+        progress = Progress(**{field.name: earlier[field.name] for field in fields(Progress) if done})
+        if done:
+            details["resumed_rows"] = done
+            self.report.note(f"resuming after {done:,} sentences, of {order.trained:,} an epoch")
+        for bad in () if done else data.rejected():
+            output.reject(bad)
+        with closing(method.open(order, stack)) as learner:
+            validation = data.corpora.get("validation")
+            loop = Loop(
+                self._recipe, order, data.training, validation, learner, output, self.stopwatch, progress
+            )
+            summary = self._train(loop, data)
+        rows, best = loop.sentences_done, loop.best_path
+        del loop, learner
+        gc.collect()
+        trim()
+
+        self.stopwatch.switch("write")
+        details |= _outcome(summary) | {"embedded_tokens": self.tally.pop("embedded_tokens", 0)}
+        self.tally.update(data.counts, rows=rows, tokens=progress.all_words)
+        self.tally.update(
+            smallest_bytes=receipt.smallest_budget_bytes, planned_bytes=receipt.planned_peak_bytes
+        )
+        output.publish({**asdict(progress), **self.tally}, partial(self._fill, best, summary))
+        receipt = self.save(self.measured(receipt, method.folder))
+        self.report.receipt(receipt, self._target)
+        return receipt
+
+    def _train(self, loop: Loop, data: Data) -> dict[str, Any]:
+        """Gives the summary that the folder keeps."""
+        recipe, progress, report = self._recipe, loop.progress, self.report
+        if not (loop.validation or loop.order.held_out):
+            report.note("with no --validation or --validation-split, the last epoch's model is kept")
+        report.say(f"training; the log grows in {self.output.log_path}")
+        total = recipe.epochs * loop.order.trained
+        with report.progress(total, loop.sentences_done, self.meter, self.budget.limit_bytes) as gauge:
+            for record in loop.run(gauge.show):
+                gauge.say(describe_epoch(record, recipe.epochs, progress.best_epoch))
+        if loop.stopped_early:
+            report.note(f"stopped early: the validation F1 has not risen for {progress.stale_epochs} epochs")
+        summary = {"version": _VERSION, "model": self._method.name, **asdict(recipe), "labels": data.labels}
+        summary |= {"epochs_run": progress.epochs, "best_epoch": progress.best_epoch}
+        if loop.validation or loop.order.held_out:
+            summary["validation_f1"] = progress.best_f1
+        if test := data.corpora.get("test"):
+            summary["test"] = loop.score(test, range(test.sentences))
+            report.say(describe_test(summary["test"], progress.best_epoch))
+        return summary
+
+    def _fill(self, weights: Path, summary: dict[str, Any], folder: Path) -> None:
+        self._method.export(weights, folder)
+        (folder / SUMMARY).write_text(json.dumps(summary, indent=1) + "\n")
+        if self._draws:
+            title = f"{Path(self._method.name).name}, {self._recipe.method}"
+            draw(folder / CURVE, title, folder / LOG, summary["best_epoch"], summary.get("test"))
+
+    def _order(self, data: Data) -> Order:
+        recipe, sentences = self._recipe, data.training.sentences
+        held_out = round(sentences * (recipe.validation_split or 0))
+        if recipe.validation_split and not 0 < held_out < sentences:
+            raise InputError(
+                f"--validation-split {recipe.validation_split:g} of {sentences:,} sentences leaves none for "
+                f"{'training' if held_out else 'validation'}: give more sentences, or another share"
+            )
+        return Order(sentences, held_out, recipe.batch_size, recipe.seed)
+
+    def _around(self, data: Data) -> Footprint:
+        buffers = max(source.buffer_bytes for source in data.sources.values()) + self.output.buffer_bytes
+        held = {
+            "Python and libraries": self.meter.baseline_bytes + _SLACK_BYTES,
+            "file buffers": buffers,
+            "labels": len(data.training.labels) * _LABEL_BYTES,
+        }
+        phases = {
+            "reading": {"room for one row of --max-row-bytes": PEAK_FACTOR * data.reading.max_row_bytes},
+            TRAINING_PHASE: {"sentences": PEAK_FACTOR * data.row_bytes + 2 * MIB},
+            "drawing": {"drawing the learning curve": DRAWING_BYTES * self._draws},
+        }
+        return Footprint(held, phases)
+
+    def _identity(self, data: Data) -> dict[str, Any] | None:
+        """All that the weights depend on. The budget, the threads and the cache are not part of it."""
+        if (inputs := data.identity()) is None:
+            return None
+        options = asdict(self._recipe) | {name: self.flags[name] for name in _OPTIONS}
+        options |= {name: getattr(data.reading, name) for name in ("limit", "shard", "max_row_bytes")}
+        return {**inputs, "model": self._method.identity(), "options": options}
+
+    def _earlier_receipt(self) -> Receipt:
+        summary = json.loads(Path(self._target, SUMMARY).read_bytes())
+        details = {"method": self._recipe.method, "resumed_rows": self.tally["rows"], **_outcome(summary)}
+        return Receipt(
+            self.budget.limit_bytes, self.tally["smallest_bytes"], self.tally["planned_bytes"], details
+        )
+
+    def _check_places(self) -> None:
+        target, cache = Path(self._target).resolve(), self._method.cache
+        for name, path in (("the model", Path(self.flags["model"]).expanduser()), ("the cache", cache)):
+            if path and path.resolve().is_relative_to(target) and (path == cache or path.exists()):
+                raise InputError(f"writing {self._target} would replace {name}, {path}: name another output")
+
+    def _check_disk(self, data: Data, details: dict[str, Any]) -> None:
+        disk, cache = self._method.disk(), self._method.cache
+        own_bytes = disk.model_bytes + disk.checkpoint_bytes
+        spooled_bytes = sum(corpus.disk_bytes for corpus in data.corpora.values())
+        details |= {
+            "disk_bytes": own_bytes + disk.cache_bytes + spooled_bytes,
+            "model_bytes": disk.model_bytes,
+        }
+        needs = [(self.output.folder, own_bytes, "name an output on another disk")]
+        if cache:
+            details |= {"cache": str(cache), "cache_bytes": disk.cache_bytes}
+            needs.append((existing_above(cache), disk.cache_bytes, "give --cache-dir on another disk"))
+        by_disk: Counter[int] = Counter()
+        for folder, size_bytes, fix in needs:
+            by_disk[folder.stat().st_dev] += size_bytes
+            needed, free = by_disk[folder.stat().st_dev], shutil.disk_usage(folder).free
+            if size_bytes and is_in_memory(folder):
+                self.report.note(f"{folder} is in memory (tmpfs), outside the budget: {fix}")
+            if size_bytes and needed > free:
+                shortage = f"the job needs {format_size(needed)} on the disk of {folder}, which has {format_size(free)} free: free some, or {fix}"
+                if not self.flags["dry_run"]:
+                    raise MemfitError(shortage)
+                self.report.note(shortage)
+
+    def _estimate(self, data: Data, order: Order) -> dict[str, Any]:
+        seconds, words = (
+            self._method.estimate(order),
+            Counter({role: corpus.words for role, corpus in data.corpora.items()}),
+        )
+        validated = words["validation"] + words[TRAINING] * order.held_out / order.sentences
+        epoch = seconds["training"] + validated * seconds["tagging"]
+        first = self.stopwatch.stages()["read"] + seconds["preparing"]
+        return {
+            "estimated_rows": order.trained,
+            "epochs": self._recipe.epochs,
+            "estimated_preparing_seconds": round(first, 1),
+            "estimated_epoch_seconds": round(epoch, 1),
+            "estimated_seconds": round(
+                first + self._recipe.epochs * epoch + words["test"] * seconds["tagging"], 1
+            ),
+        } | ({} if (download := self._method.download_bytes()) is None else {"download_bytes": download})
+
+
+def _outcome(summary: dict[str, Any]) -> dict[str, Any]:
+    known = {name: summary[name] for name in ("epochs_run", "best_epoch", "validation_f1") if name in summary}
+    return known | ({"test_f1": summary["test"]["f1"]} if "test" in summary else {})

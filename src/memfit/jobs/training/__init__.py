@@ -1,0 +1,1 @@
+"""The parts of `train`: its flags, its inputs, and each method's plan and preparation."""

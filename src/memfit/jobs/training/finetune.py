@@ -1,0 +1,185 @@
+"""`--method finetune`: the largest micro-batches that fit beside the weights and the optimizer."""
+
+import json
+import time
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from memfit.backends.transformers.runner import check_device, quiet_transformers
+from memfit.errors import InputError
+from memfit.jobs.flags import thread_count
+from memfit.jobs.job import Job
+from memfit.jobs.training.data import Data
+from memfit.jobs.training.method import (
+    TRAINING_PHASE,
+    Disk,
+    Method,
+    copy_files,
+    embedding_task,
+    link_file,
+    sample_lengths,
+)
+from memfit.memory.allocator import trim
+from memfit.memory.budget import Budget
+from memfit.memory.footprint import Footprint, Parts
+from memfit.memory.plan import Plan, make_plan
+from memfit.memory.sizes import MIB, parse_size
+from memfit.models.architectures.spec import EncoderSpec
+from memfit.models.hub import DOWNLOAD_BYTES
+from memfit.models.vectors import VectorsSpec
+from memfit.text.tags import iob2_names
+from memfit.text.tokenizer import TOKENIZING_BYTES
+from memfit.tracing import configs, cuda_cache
+from memfit.training.finetune import FinetuneLearner
+from memfit.training.finetune_costs import trace_costs
+from memfit.training.learner import Learner, Recipe
+from memfit.training.order import Order
+from memfit.training.output import TOKENIZER_FILES
+
+# The kernels' code and the autograd engine, and the matrix library's buffers for each thread.
+# `benchmarks/train.py finetune` shows how far plans are from measured peaks.
+_RUNTIME_BYTES, _THREAD_BYTES = 48 * MIB, 12 * MIB
+_SHARE_OF_PRODUCTS = 0.5  # a step's rate, padding and all, against that of one large product
+_WEIGHT_BYTES_A_SECOND = 1e9  # through the optimizer, and the sums of gradients
+
+
+class Finetuning(Method):
+    def __init__(self, job: Job, recipe: Recipe) -> None:
+        super().__init__(job, recipe)
+        self._free_bytes = check_device(job.flags["device"])
+        self._task = embedding_task(job, "cpu")
+        model = self._task.model
+        if isinstance(model.spec, VectorsSpec):
+            raise InputError(
+                f"{model.name} holds word vectors, which have no encoder to fine-tune: leave --method out"
+            )
+        self.name, self.folder, self._threads = model.name, model.folder, thread_count(job.flags)
+        self._identity = model.folder.identity()
+        with quiet_transformers():
+            self._config = config = configs.read_config(model.config_path)
+            config.get_text_config().use_cache = False
+            for name, value in config.to_dict().items():
+                if (
+                    recipe.dropout is not None
+                    and ("dropout" in name or "pdrop" in name)
+                    and type(value) in (int, float)
+                ):
+                    setattr(config, name, recipe.dropout)
+            config.architectures = [type(configs.build_empty(config, "ner", "float32")).__name__]
+
+    def identity(self) -> object:
+        return self._identity
+
+    def plan(self, data: Data, around: Footprint) -> tuple[Plan[Any], dict[str, Any]]:
+        job, task, config, device = self.job, self._task, self._config, self.job.flags["device"]
+        self._data, names = data, iob2_names(data.labels)
+        config.id2label, config.label2id = dict(enumerate(names)), {name: at for at, name in enumerate(names)}
+        before = job.meter.used_bytes()
+        with quiet_transformers():
+            self._costs = costs = trace_costs(
+                config, task.max_length, device, not isinstance(task.model.spec, EncoderSpec)
+            )
+        trim()
+        tokenizer, rooms = task.tokenizer_cost(), costs.rooms()
+        held = {
+            **around.held,
+            "tokenizer": tokenizer.held_bytes + TOKENIZING_BYTES,
+            # Tracing has imported more of torch.
+            "runtime": max(0, job.meter.used_bytes() - before)
+            + _RUNTIME_BYTES
+            + self._threads * _THREAD_BYTES,
+        }
+        phases = {**around.phases, "loading the tokenizer": {"tokenizer": tokenizer.loading_bytes}}
+        phases["downloading"] = {"download": DOWNLOAD_BYTES}
+        details: dict[str, Any] = {}
+        if self._free_bytes is not None:
+            limit = parse_size(
+                job.flags["device_budget"] or "80%", "--device-budget", percent_of=self._free_bytes
+            )
+            context = {"CUDA's context": cuda_cache.CONTEXT_BYTES}
+            on_device = make_plan(
+                rooms,
+                lambda room: Footprint({**context, **self._tensors(room)}),
+                Budget(limit, self._free_bytes),
+            )
+            on_device.require_fit(self.name, "--device-budget")
+            details = {"device_budget_bytes": limit, "planned_device_bytes": on_device.footprint.peak_bytes}
+            rooms, held["CUDA's libraries"] = [on_device.way], cuda_cache.HOST_LIBRARY_BYTES
+
+        def footprint(room: int) -> Footprint:
+            # For a GPU the weights pass through the host, perhaps beside the file that they are converted from.
+            tensors = {"weights": 2 * costs.weights_bytes} if costs.job.on_cuda else self._tensors(room)
+            return Footprint(held, phases | {TRAINING_PHASE: {**phases[TRAINING_PHASE], **tensors}})
+
+        plan = make_plan(rooms, footprint, job.budget)
+        self._room, tokens = plan.way, (plan.way - costs.sequence_bytes) // costs.token_bytes
+        details |= {
+            "threads": self._threads,
+            "batch_tokens": tokens,
+            "checkpointing": tokens < task.max_length,
+        }
+        details["summary"] = (
+            f"fine-tuning on {device}: micro-batches of {tokens:,} tokens"
+            f"{', and checkpointing for a longer input' * details['checkpointing']}, "
+            f"{self._threads} thread{'s' * (self._threads > 1)}"
+        )
+        return plan, details
+
+    def _tensors(self, room_bytes: int) -> Parts:
+        size = self._costs.weights_bytes
+        gradients = size + self._costs.passing_bytes
+        return {"weights": size, "gradients": gradients, "optimizer": 2 * size, "activations": room_bytes}
+
+    def disk(self) -> Disk:
+        # While a checkpoint of the weights and two moments replaces the last, two best models may be there.
+        return Disk(self._costs.weights_bytes, 7 * self._costs.weights_bytes)
+
+    def download_bytes(self) -> int | None:
+        return self._task.model.folder.download_bytes(self._task.weight_files)
+
+    def estimate(self, order: Order) -> dict[str, float]:
+        corpus, costs = self._data.training, self._costs
+        self._task.load_tokenizer()
+        lengths, words = sample_lengths(self._task, corpus)
+        word_seconds = (
+            sum(lengths) / words * costs.token_flops / (_SHARE_OF_PRODUCTS * self._flops_a_second())
+        )
+        updates = 0 if costs.job.on_cuda else order.steps * costs.weights_bytes / _WEIGHT_BYTES_A_SECOND
+        training = word_seconds * corpus.words * order.trained / corpus.sentences + updates
+        return {"preparing": 0, "training": training, "tagging": word_seconds / 3}
+
+    def _flops_a_second(self) -> float:
+        side, before, timings = 4096 if self._costs.job.on_cuda else 768, torch.get_num_threads(), []
+        square = torch.ones(side, side, device=self._costs.job.device)
+        torch.set_num_threads(self._threads)
+        for _ in range(7):
+            started = time.perf_counter()
+            (square @ square)[0, 0].item()
+            timings.append(time.perf_counter() - started)
+        torch.set_num_threads(before)
+        return 2 * side**3 / sorted(timings)[3]
+
+    def open(self, order: Order, stack: ExitStack) -> Learner:
+        job, task, costs = self.job, self._task, self._costs
+        job.stopwatch.switch("load")
+        task.model.folder.fetch_weights(task.weight_files, show_progress=job.report.on_terminal)
+        task.load_tokenizer()
+        trim()
+        steps, rows = self.recipe.epochs * order.steps, partial(costs.rows_at_once, self._room)
+        return FinetuneLearner(
+            task, self._config, costs.job, self._data.training, self.recipe.seed, steps, self._threads, rows
+        )
+
+    def export(self, weights: Path, folder: Path) -> None:
+        link_file(weights, folder / "model.safetensors")
+        self._config.dtype = "float32"
+        self._config.save_pretrained(folder)
+        copy_files(map(self._task.model.find, TOKENIZER_FILES), folder)
+        settings = self._task.tokenizer_files.config.values | {"model_max_length": self._task.max_length}
+        if self._task.tokenizer.word_prefix:  # so a text's first word must get its space too
+            settings["add_prefix_space"] = True
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n")

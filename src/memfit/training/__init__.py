@@ -1,0 +1,1 @@
+"""Training a tagger in memory that does not follow the size of the data."""

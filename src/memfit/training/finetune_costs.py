@@ -1,0 +1,68 @@
+"""What fine-tuning costs, from traces of the model's training step at its longest input."""
+
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any
+
+from memfit.backends.transformers.backend import margin
+from memfit.tracing.configs import build_empty
+from memfit.tracing.job import Job
+from memfit.tracing.trace import Trace
+from memfit.tracing.tracer import trace_job
+from memfit.training.finetune import sparse_table
+
+_SHORT_TOKENS = 8
+# Products gain nothing from more tokens than these at once.
+_MOST_TOKENS = {False: 1024, True: 32768}
+_FEWEST_TOKENS = 32
+
+
+@dataclass(frozen=True)
+class FinetuneCosts:
+    weights_bytes: int
+    passing_bytes: int  # a gradient, on its way to being added to the sum
+    token_bytes: int  # of activations, at the most
+    sequence_bytes: int
+    checkpointed_bytes: int | None  # for one of the longest inputs; None if the model cannot do that
+    token_flops: int
+    job: Job
+
+    def rooms(self) -> list[int]:
+        """Sizes for a micro-batch's activations, the fastest first."""
+        most, least = max(_MOST_TOKENS[self.job.on_cuda], self.job.length), self.job.length
+        longest = self.sequence_bytes + least * self.token_bytes
+        sizes = [most * 3**cuts // 4**cuts for cuts in range(32)]
+        rooms = {
+            self.sequence_bytes + tokens * self.token_bytes for tokens in sizes if tokens >= _FEWEST_TOKENS
+        }
+        floor = longest if self.checkpointed_bytes is None else min(longest, self.checkpointed_bytes)
+        return sorted({floor, *(room for room in rooms if room > floor)}, reverse=True)
+
+    def rows_at_once(self, room_bytes: int, length: int) -> int:
+        """0 if even one sequence of this length needs checkpointing."""
+        return room_bytes // (self.sequence_bytes + length * self.token_bytes)
+
+
+def trace_costs(config: Any, max_length: int, device: str, pads_inside: bool) -> FinetuneCosts:
+    """`pads_inside`: the model may pad every input to a block, so a short one has a cost of its own."""
+    job = Job("ner", 1, max_length, mode="training", optimizer="sgd", device=device)
+    empty, trace = build_empty(config, "ner", "float32"), trace_job(config, job)
+
+    def activations(traced: Trace) -> int:
+        changes = (
+            block.size_bytes * (2 * taken - 1)
+            for block, taken in traced.events
+            if block.part == "activations"
+        )
+        return int(margin(job) * max(accumulate(changes)))
+
+    checkpointed = None
+    if empty.supports_gradient_checkpointing:
+        checkpointed = activations(trace_job(config, replace(job, checkpointing=True)))
+    short = activations(trace_job(config, replace(job, length=_SHORT_TOKENS))) if pads_inside else 0
+    table = sparse_table(empty)
+    dense = [values.numel() for values in empty.parameters() if table is None or values is not table.weight]
+    token_bytes = -(-activations(trace) // max_length)
+    return FinetuneCosts(
+        trace.weights_bytes, 8 * max(dense), token_bytes, short, checkpointed, trace.flops // max_length, job
+    )

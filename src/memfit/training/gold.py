@@ -1,0 +1,90 @@
+"""From an input's rows to sentences and the entities that people marked in them."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from memfit.errors import InputError
+from memfit.files.fields import row_excerpt
+from memfit.files.rows import BadRow, LargeRowAhead, Row, Source, Wanted
+from memfit.text.tags import Tag, parse_tags, spans
+
+Span = tuple[str, int, int]  # a label, the first word and the end
+
+_TAG_COLUMNS = ("tags", "ner_tags", "labels")
+MOST_LABELS, _LONGEST_TAG = 20_000, 128
+
+
+def wanted_columns(word_column: str | None, tag_column: str | None) -> tuple[tuple[Wanted, ...], ...]:
+    words = Wanted("tokens", word_column or "tokens", "--word-column", words=True)
+    names = _TAG_COLUMNS if tag_column is None else (tag_column,)
+    return tuple((words, Wanted("tags", name, "--tag-column", words=True)) for name in names)
+
+
+class Gold:
+    """Checks one input's tags as its rows go by, and notices their scheme."""
+
+    def __init__(self) -> None:
+        self._tags: dict[str, Tag] = {}
+        self._openings: Counter[str] = Counter()  # the first letters of entities' first tags
+
+    def rows(
+        self, source: Source, large_row_bytes: int, skip_bad: bool
+    ) -> Iterator[Row | BadRow | LargeRowAhead]:
+        """Each `Row` has as many tags as words."""
+        for row in source.read(large_row_bytes):
+            if isinstance(row, Row) and (reason := self._fault(row)):
+                if not skip_bad:
+                    raise InputError(
+                        f"{row.place}: {reason}. --skip-bad-rows sets such rows aside and goes on"
+                    )
+                row = BadRow(row.file, row.line, row.unit, reason, row_excerpt(row))
+            yield row
+            del row
+
+    def spans(self, row: Row) -> Iterator[Span]:
+        names = row.fields["tags"]
+        for span in spans(map(self._tags.__getitem__, names)):
+            opening = names[span[1]]
+            self._openings["" if opening == span[0] else opening[0].upper()] += 1
+            yield span
+
+    @property
+    def labels(self) -> set[str]:
+        return {tag.label for tag in self._tags.values() if tag.label is not None}
+
+    @property
+    def scheme(self) -> str:
+        places = {name[0].upper() for name, tag in self._tags.items() if tag.label not in (None, name)}
+        if places & {"L", "U"}:
+            return "BILOU"
+        if places & {"E", "S"}:
+            return "BIOES" if "B" in places or "S" in places else "IOE"
+        if not places:
+            return "bare labels"
+        return "IOB1" if self._openings["I"] > self._openings["B"] else "IOB2"
+
+    def _fault(self, row: Row) -> str | None:
+        words, tags = row.fields["tokens"], row.fields["tags"]
+        if words is None or tags is None:
+            return f"its {'tags' if words else 'tokens'} are null: give every sentence its words and tags"
+        if len(words) != len(tags):
+            return f"it has {len(words):,} words and {len(tags):,} tags: give one tag for each word"
+        for name in sorted(set(tags).difference(self._tags)):
+            if name.strip().lstrip("-").replace(".", "", 1).isdecimal():
+                return (
+                    f"its tag {name[:20]!r} is a number, which does not say where an entity starts: "
+                    "write tags as names such as O and B-PER, or name their column with --tag-column"
+                )
+            if not name.strip() or len(name) > _LONGEST_TAG:
+                return f"it has a tag that is blank or over {_LONGEST_TAG} characters long: repair it"
+            if len(self._tags) > 4 * MOST_LABELS:
+                raise too_many_labels(row)
+            (self._tags[name],) = parse_tags([name.strip()])
+        return None
+
+
+def too_many_labels(row: Row) -> InputError:
+    return InputError(
+        f"{row.place}: there are more than {MOST_LABELS:,} labels, so this may be the wrong column: "
+        "name the right one with --tag-column"
+    )

@@ -1,0 +1,99 @@
+"""The folder that training writes, and the checkpoints beside it.
+
+It is an output like any other: the log is its spool, and the loop's progress is its tally. The weights that
+the progress names lie in `.NAME.memfit/work/`, and are written before it is.
+"""
+
+import json
+import os
+import shutil
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from memfit.files.atomic import sync
+from memfit.files.writers.contract import Json, Packaging
+from memfit.files.writers.durable import DurableOutput
+from memfit.files.writers.place import Place
+from memfit.files.writers.state import State, remove
+from memfit.models import tagger
+
+LOG, SUMMARY, CURVE = "log.jsonl", "training.json", "curve.png"
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.txt",
+    "vocab.json",
+    "merges.txt",
+)
+_OWN = (
+    LOG,
+    SUMMARY,
+    CURVE,
+    tagger.SETTINGS,
+    tagger.WEIGHTS,
+    tagger.ENCODER,
+    "config.json",
+    "model.safetensors",
+)
+_WORK = "work"
+
+
+class _Folder(Packaging):
+    is_folder = True
+    fill: Callable[[Path], None]
+
+    def stage(self, spool: Path, staged: Path, rows: int) -> Path:
+        remove(staged)
+        staged.mkdir()
+        shutil.copyfile(spool, staged / LOG)
+        self.fill(staged)
+        for path in (*staged.rglob("*"), staged):
+            sync(path)
+        return staged
+
+
+class _Place(Place):
+    def owns(self, entry: Path) -> bool:
+        """Another model's files have the same names, but no summary of training beside them."""
+        return entry.name in (*_OWN, *TOKENIZER_FILES) and (self.path / SUMMARY).is_file()
+
+
+class _State(State):
+    def discard(self, *keep: str) -> None:
+        super().discard(*keep, *[_WORK] * ("progress" in keep))
+
+
+class ModelOutput(DurableOutput):
+    def __init__(self, target: str) -> None:
+        self._folder = _Folder()
+        super().__init__(target, self._folder, _Place)
+        self._state = _State(self._place.path)
+        self.work, self.log_path = self._state.folder / _WORK, self._state.rows
+
+    @property
+    def resumes(self) -> bool:
+        return self._identity is not None
+
+    def writing(self) -> AbstractContextManager[None]:
+        """Explains a full disk."""
+        return self._writing()
+
+    def log(self, record: Json) -> None:
+        with self._writing():
+            self._spool.append(json.dumps(record, ensure_ascii=False).encode() + b"\n")
+            self._spool.commit()
+
+    def commit(self, sentences: int, progress: Json, files: Collection[str]) -> None:
+        """`files` are those in `work` that the progress names; the others go."""
+        self._rows = sentences
+        with self._writing():
+            self._commit(progress)
+            for name in set(os.listdir(self.work)).difference(files):
+                remove(self.work / name)
+
+    def publish(self, progress: Json, fill: Callable[[Path], None]) -> None:
+        self._folder.fill = fill
+        self.finish(progress)
