@@ -9,7 +9,6 @@ from typing import Any
 
 from memfit.errors import InputError
 from memfit.files.atomic import write_atomically
-from memfit.files.rows import Source
 from memfit.files.writers import Output
 from memfit.files.writers.durable import DurableOutput
 from memfit.jobs.flags import Flags
@@ -57,10 +56,10 @@ class Job:
         return receipt
 
     def is_done(
-        self, output: Output | DurableOutput, identity: dict[str, Any] | None, source: Source
+        self, output: Output | DurableOutput, identity: dict[str, Any] | None, inputs: Sequence[Path]
     ) -> bool:
         """Whether this very job has made the output already; if so, the tally is that run's."""
-        earlier = output.check(identity, self.flags["overwrite"], source.paths)
+        earlier = output.check(identity, self.flags["overwrite"], inputs)
         if earlier is None:
             return False
         target = self.flags["output"]

@@ -62,7 +62,7 @@ class _Prediction(Job):
 
         self.stopwatch.switch("check")
         identity = None if output.is_stream else self._identity(source)
-        if self.is_done(output, identity, source):
+        if self.is_done(output, identity, source.paths):
             details["resumed_rows"] = self.tally["rows"]
             return self.save(self.measured(receipt, task.model.folder))
         # Results on stdout should start at once, so that input is checked only as it is read.

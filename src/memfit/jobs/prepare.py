@@ -87,7 +87,7 @@ class _Preparation(Job):
 
         self.stopwatch.switch("check")
         identity = self._identity(source)
-        if not flags["dry_run"] and self.is_done(output, identity, source):
+        if not flags["dry_run"] and self.is_done(output, identity, source.paths):
             details["resumed_rows"] = self.tally["rows"]
             return self.save(self.measured(receipt, self._folder.folder))
         if flags["dry_run"]:

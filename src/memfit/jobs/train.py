@@ -70,7 +70,7 @@ class _Training(Job):
         self.begin(*data.paths, Path(self._target))
         self._check_places()
         identity = None if flags["dry_run"] else self._identity(data)
-        if not flags["dry_run"] and self.is_done(output, identity, data):
+        if not flags["dry_run"] and self.is_done(output, identity, data.paths):
             return self.save(self.measured(self._earlier_receipt()))
 
         self.stopwatch.switch("read")
