@@ -6,8 +6,7 @@ from memfit.models.folder import TOKENIZER_FILES, ModelFolder
 
 # The class that transformers assumes for a `model_type`, when the tokenizer's settings name none.
 _TYPES = {
-    "BertTokenizer": "bert convbert electra ernie layoutlm megatron-bert mobilebert nomic_bert squeezebert",
-    "DistilBertTokenizer": "distilbert",
+    "BertTokenizer": "bert convbert distilbert electra ernie layoutlm mobilebert nomic_bert squeezebert",
     "MPNetTokenizer": "mpnet",
     "RobertaTokenizer": "roberta bart data2vec-text ibert longformer roberta-prelayernorm",
     "XLMRobertaTokenizer": "xlm-roberta xlm-roberta-xl xmod",
