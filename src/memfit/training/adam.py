@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from memfit.backends.encoder.runtime import allocate
+from memfit.backends.tagger.blas import one_blas_thread
 from memfit.backends.tagger.network import Share
 from memfit.models.weights import Floats
 
@@ -23,9 +24,10 @@ class Adam:
         self._weights, self._average, self._share = weights, average, share
         self.first, self.second = allocate(len(weights)), allocate(len(weights))
 
+    @one_blas_thread()
     def update(self, gradient: Floats, scale: float, step: int, rate: float) -> None:
         """`gradient` counts `scale` times, and is overwritten. Steps count from 0."""
-        norm = scale * math.sqrt(sum(float(np.dot(part, part)) for part in np.array_split(gradient, 256)))
+        norm = scale * math.sqrt(np.dot(gradient, gradient))
         scale *= _LARGEST_NORM / max(norm, _LARGEST_NORM)
         # The moments are kept as plain decayed sums, and all their constant factors are applied here.
         spread = math.sqrt((1 - _SECOND) / (1 - _SECOND ** (step + 1)))

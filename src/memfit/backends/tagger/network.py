@@ -17,6 +17,7 @@ from memfit.backends.crew import Call
 from memfit.backends.encoder.costs import aligned
 from memfit.backends.encoder.runtime import allocate
 from memfit.backends.tagger import crf
+from memfit.backends.tagger.blas import one_blas_thread
 from memfit.backends.tagger.lstm import Recurrence
 from memfit.backends.tagger.packing import Packing, Places, Scratch, gather
 from memfit.backends.tagger.spelling import (
@@ -103,6 +104,7 @@ class Dropout:
 class Pass:
     """The scores of some sentences. `vectors` are standardised, and in the order of `sentences`."""
 
+    @one_blas_thread()
     def __init__(
         self,
         weights: Parameters,
@@ -155,6 +157,7 @@ class Pass:
         marginals, _ = crf.Posterior(self.packing, self._scores, self._steps, self._scratch).marginals()
         return tags[self.packing.rows], np.minimum(marginals.at(tags), 1)[self.packing.rows]
 
+    @one_blas_thread()
     def backward(self, tags: Places, gradients: Parameters) -> float:
         """Make `gradients` those of the loss, which is summed over the sentences and returned."""
         weights, packing, scratch, share = self._weights, self.packing, self._scratch, self._share
