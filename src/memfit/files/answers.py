@@ -26,6 +26,10 @@ def wanted_with_answers(question: Wanted, context: Wanted) -> tuple[tuple[Wanted
 
 def first_answer(value: Any, context: str) -> Answer | None:
     """The first of a row's answers, which is the one that models are trained on. Raises Unusable."""
+    if type(value) is list and value and type(usual := value[0]) is dict:
+        text, start = usual.get("text"), usual.get("answer_start")
+        if text and type(text) is str and type(start) is int:
+            return located(context, text, start)
     answers = listed_answers(value)
     if answers is None:
         return None

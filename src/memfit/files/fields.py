@@ -19,6 +19,7 @@ from memfit.files.kinds import SpelledNumber, spell_number
 from memfit.files.rows import HELD_FACTOR, Answer, ReadOptions, Row, Wanted
 
 _SURROGATE: Final = re.compile("[\ud800-\udfff]")
+_ANSWER_ROLE: Final = ANSWER.role
 _PIECE_CHARS: Final = 16 << 10
 _EXCERPT_HELD_BYTES: Final = 32 << 10
 _NOT_WORDS: Final = 'must be a list of words, in JSON if it is a cell of text: ["New", "York"]'
@@ -32,16 +33,18 @@ def repair_bytes(row: Row, word_roles: Collection[str]) -> int:
     extra = 0
     for role, value in row.fields.items():
         if type(value) is str:
-            if role in word_roles or role == ANSWER.role:
+            if role in word_roles or role == _ANSWER_ROLE:
                 values = 1 + sum(map(value.count, ",:[{{"))
                 width = 1 if value.isascii() and "\\u" not in value else HELD_FACTOR
                 extra += width * len(value) + VALUE_BYTES * values
             elif "\0" in value:
                 extra += max(getsizeof(value), 2 * len(value)) + VALUE_BYTES
+        elif value is None or type(value) is Answer:
+            continue
         elif type(value) is list and role in word_roles:
             if not all(type(word) is str and "\0" not in word for word in value):
                 extra += 2 * sum(map(getsizeof, value)) + VALUE_BYTES * len(value)
-        elif value is not None and type(value) is not Answer:
+        else:
             extra += VALUE_BYTES
     return extra
 
@@ -50,7 +53,7 @@ def repair(row: Row, word_roles: Collection[str]) -> None:
     """Raises Unusable for a field that is no text."""
     for role, value in row.fields.items():
         fixed: Any
-        if role != ANSWER.role:
+        if role != _ANSWER_ROLE:
             fixed = _words(value, role, row) if role in word_roles else _text(value, role, row)
         else:  # it comes after the context, which is clean by now
             fixed = value if type(value) is Answer else first_answer(value, row.fields.get("context") or "")

@@ -5,6 +5,8 @@ import struct
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import repeat
+from operator import add
 from pathlib import Path
 from typing import Any, Final, NamedTuple
 
@@ -157,20 +159,29 @@ class ArrowTable(ABC):
             at += count
 
     def _make(self, run: Run, at: int, count: int, line: int) -> list[Row | BadRow]:
-        fields, kept = self.selection.fields.items(), self.selection.cells
-        in_order = kept == self.reads
-        columns = [column.cells(first + at, first + at + count) for column, first in run.columns]
-        rows: list[Row | BadRow] = []
-        for number, values in enumerate(zip(*columns, strict=True), line + at):
-            read = dict(zip(self.reads, values, strict=True))
-            cells = read if in_order else {name: read[name] for name in kept}
-            held = _ROW_OBJECT_BYTES + sys.getsizeof(cells) + sum(map(held_bytes, values))
-            rows.append(
-                Row(
-                    self.name, number, "row", {role: _plain(read[name]) for role, name in fields}, cells, held
-                )
+        """A column at a time, which leaves the loops over rows to C."""
+        fields, kept = self.selection.fields, self.selection.cells
+        cells, plain = {}, {}
+        held: Iterator[int] = repeat(_ROW_OBJECT_BYTES + sys.getsizeof(dict(zip(kept, kept, strict=True))))
+        for name, (column, first) in zip(self.reads, run.columns, strict=True):
+            values = cells[name] = plain[name] = column.cells(first + at, first + at + count)
+            if set(map(type, values)) == {str}:
+                held = map(add, held, [value.__sizeof__() + 16 for value in values])
+            else:
+                held = map(add, held, list(map(held_bytes, values)))
+                if name in fields.values():
+                    plain[name] = list(map(_plain, values))
+        return list(
+            map(
+                Row,
+                repeat(self.name),
+                range(line + at, line + at + count),
+                repeat("row"),
+                _dicts({role: plain[name] for role, name in fields.items()}, count),
+                _dicts({name: cells[name] for name in kept}, count),
+                held,
             )
-        return rows
+        )
 
     def _bad(self, run: Run, at: int, line: int, reason: str) -> BadRow:
         openings = (column.opening(first + at, _OPENING_BYTES) for column, first in run.columns)
@@ -186,6 +197,15 @@ def held_bytes(value: Any) -> int:
     if isinstance(value, str | bytes | int | float):
         return sys.getsizeof(value) + 16
     return 0 if value is None else sys.getsizeof(value) + 144  # and what it wraps: ticks, a spelling
+
+
+def _dicts(columns: dict[str, list[Any]], count: int) -> list[dict[str, Any]]:
+    if not columns:
+        return [{} for _ in range(count)]
+    if len(columns) == 1:
+        ((name, values),) = columns.items()
+        return [{name: value} for value in values]
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
 def _plain(value: Any) -> Any:

@@ -20,6 +20,7 @@ from memfit.files.kinds import SpelledNumber
 
 _VIEW: Final = struct.Struct("<i4sii")
 _INLINE_BYTES: Final = 12
+_COPIED_BYTES: Final = 64 << 10
 _INT32: Final = np.dtype("<i4")
 _INT64: Final = np.dtype("<i8")
 
@@ -180,6 +181,9 @@ class Texts(Column):
         data = read(self.layout.buffers[1], first, last)
         if valid:
             bounds = [pair if is_valid else (0, 0) for pair, is_valid in zip(bounds, valid, strict=True)]
+        if self._decode and len(data) <= _COPIED_BYTES:  # slices of bytes decode faster than those of a view
+            data = bytes(data)
+            return [data[left:right].decode() for left, right in bounds]
         if self._decode:
             return [str(data[left:right], "utf-8") for left, right in bounds]
         return [bytes(data[left:right]) for left, right in bounds]

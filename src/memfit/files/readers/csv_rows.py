@@ -82,20 +82,26 @@ class _Pass:
             self._line += next(self._file, b"\n")[-1] in _ENDS
         delimiter = self._header.delimiter or "\n"
         dialect = csv.reader((), delimiter=self._header.delimiter or ",", strict=True).dialect
+        width, is_filled, make_row = self._width, self._filled.search, self._row
+        blanks = b" \t\n\r\v\f" + self._delimiter
         short_bytes = -1 if self._header.padded else min(self._ordinary_bytes, self._limits.max_row_bytes)
         while piece := next(self._again, b"") or next(self._file, b""):
-            if piece[-1] in _ENDS and len(piece) <= short_bytes and self._filled.search(piece):
+            if (
+                piece[-1] in _ENDS
+                and len(piece) <= short_bytes
+                and (piece[0] not in blanks or is_filled(piece))
+            ):
                 try:
-                    text = piece.decode()
+                    text = piece.decode().rstrip("\r\n")
                     if '"' in text and self._quoting != "none":
-                        cells = next(csv.reader((text,), dialect))
+                        cells = _around_one_quoted(text, delimiter) or next(csv.reader((text,), dialect))
                     else:
-                        cells = text.rstrip("\r\n").split(delimiter, self._width)
+                        cells = text.split(delimiter, width)
                 except (UnicodeDecodeError, csv.Error):
                     cells = []
-                if len(cells) == self._width:
+                if len(cells) == width:
                     self._line += 1
-                    yield self._row(self._line, cells)
+                    yield make_row(self._line, cells)
                     continue
             yield from self._careful_row(piece)
         if self._blank_line:
@@ -106,10 +112,12 @@ class _Pass:
         held_bytes = self._fixed_bytes
         for at in self._used:
             held_bytes += cells[at].__sizeof__()
-        fields = {role: cells[at] or None for role, at in self._fields}
-        return Row(
-            self._table.name, line, "line", fields, {name: cells[at] for name, at in self._cells}, held_bytes
-        )
+        fields, kept = {}, {}  # comprehensions would each cost a call
+        for role, at in self._fields:
+            fields[role] = cells[at] or None
+        for name, at in self._cells:
+            kept[name] = cells[at]
+        return Row(self._table.name, line, "line", fields, kept, held_bytes)
 
     def _careful_row(self, piece: bytes) -> Iterator[Item]:
         """Any row at all: long, of several lines, blank or broken."""
@@ -224,6 +232,22 @@ class _Pass:
 
     def _bad(self, line: int, reason: str, raw: bytearray) -> BadRow:
         return BadRow(self._table.name, line, "line", reason, excerpt(raw))
+
+
+def _around_one_quoted(line: str, delimiter: str) -> list[str] | None:
+    """The cells of a line that quotes just one, as most do: `csv` would go a character at a time."""
+    before, _, rest = line.partition('"')
+    inside, closed, after = rest.rpartition('"')
+    cells, others = before.split(delimiter), after.split(delimiter)
+    if not closed or cells[-1] or others[0]:
+        return None
+    if '"' in inside:
+        parts = inside.split('""')
+        if '"' in "".join(parts):
+            return None
+        inside = '"'.join(parts)
+    cells[-1:] = inside, *others[1:]
+    return cells
 
 
 def _replayed(data: bytearray) -> Iterator[bytes]:

@@ -34,8 +34,13 @@ class WantedKeys:
     def fields(self, row: Mapping[Any, Any]) -> dict[str, Any]:
         if not self.settled:
             self._learn(row)
-        fields = {role: row.get(key) for role, key in self._keys.items()}
-        if None in fields.values():  # files joined with cat may spell a key in two ways
+        fields = {}
+        complete = True
+        for role, key in self._keys.items():
+            value = fields[role] = row.get(key)
+            if value is None:
+                complete = False
+        if not complete:  # files joined with cat may spell a key in two ways
             for w in (w for alternative in self._alternatives for w in alternative if w.role in fields):
                 if self._keys[w.role] not in row:
                     fields[w.role] = row.get(find_column(w.column, row, self._name, w.flag))

@@ -7,9 +7,12 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any, Final, Literal
 
+import orjson
+
 from memfit.errors import InputError
+from memfit.files.answers import ANSWER
 from memfit.files.columns import find_kept
-from memfit.files.cost import ROW_BYTES, Limits, Unusable, excerpt, weigh
+from memfit.files.cost import BLOCK_BYTES, ROW_BYTES, Limits, Unusable, excerpt, release, weigh
 from memfit.files.readers import json_text
 from memfit.files.readers.json_elements import Elements
 from memfit.files.readers.json_keys import WantedKeys
@@ -24,6 +27,8 @@ _ARRAY: Final = re.compile(rb"\s*\[")
 _ARRAY_A_LINE: Final = re.compile(rb"\s*\[[^\r\n]*\][ \t]*[\r\n]\s*[\[{]")
 _COULD_BE_JSON: Final = re.compile(rb'\s*(?:\Z|["\[]|null)|[^{]*\{')
 
+_OPEN_OBJECT: Final = ord("{")
+_BARE_ROW_BYTES: Final = ROW_BYTES + weigh({})
 _SAMPLE_ROWS: Final = 64
 _SAMPLE_ROW_COST: Final = 1 << 20
 _SAMPLE_KEYS: Final = 4096
@@ -76,8 +81,13 @@ class JsonTable(TextTable):
     def rows(self, large_row_bytes: int, start: int = 0) -> Iterator[Item]:
         limits = Limits(self.options.max_row_bytes, large_row_bytes)
         ordinary_cost = min(limits.ordinary_held_bytes - 2 * ROW_BYTES, limits.max_held_bytes)
+        short_bytes = min(json_text.longest_within(ordinary_cost), large_row_bytes)
+        bare = self._kept == ()
         first = True
         for number, raw in self._texts(self.text.chunks(), limits):
+            if type(raw) is bytes and len(raw) <= short_bytes and not first:
+                yield (bare and self._bare_row(number, raw)) or self._row(number, raw, "")
+                continue
             if isinstance(raw, LargeRowAhead):
                 yield raw
                 continue
@@ -93,7 +103,8 @@ class JsonTable(TextTable):
                     continue
                 if cost > ordinary_cost:
                     yield LARGE_ROW_AHEAD
-            yield self._row(number, raw, hint)
+            quick = bare and len(raw) <= json_text.QUICK_BYTES
+            yield (quick and self._bare_row(number, raw)) or self._row(number, raw, hint)
 
     def _texts(
         self, chunks: Iterator[bytes], limits: Limits
@@ -103,6 +114,10 @@ class JsonTable(TextTable):
         number = 0
         if self._by_line:
             for raw in whole_lines(chunks, self.line_ends, *sizes):
+                if type(raw) is bytes and raw and raw[0] == _OPEN_OBJECT:
+                    number += 1
+                    yield number, raw
+                    continue
                 number += not isinstance(raw, LargeRowAhead)
                 if isinstance(raw, bytes | bytearray):
                     if raw[:3] == codecs.BOM_UTF8:  # files joined with cat
@@ -115,6 +130,28 @@ class JsonTable(TextTable):
             for raw in elements.read(chunks):
                 number += not isinstance(raw, LargeRowAhead)
                 yield elements.line if self._unit == "line" else number, raw
+
+    def _bare_row(self, number: int, raw: bytes | bytearray) -> Row | None:
+        """A row that keeps no column, by orjson; None where that refuses it, or may respell a number."""
+        try:
+            value = orjson.loads(raw)
+        except orjson.JSONDecodeError:
+            return None
+        if type(value) is not dict:
+            return None
+        fields = self._keys.fields(value)
+        held_bytes = _BARE_ROW_BYTES
+        for role, field in fields.items():
+            if type(field) is str:
+                held_bytes += field.__sizeof__() + BLOCK_BYTES
+            elif field is None or _holds_only_text(field) or (role == ANSWER.role and _is_answers(field)):
+                held_bytes += weigh(field)
+            else:
+                return None
+        self._has_objects = True
+        if type(raw) is not bytes:
+            release(raw)
+        return Row(self.name, number, self._unit, fields, {}, held_bytes)
 
     def _row(self, number: int, raw: bytes | bytearray, hint: str) -> Row | BadRow:
         start = raw if isinstance(raw, bytes) else excerpt(raw).encode()
@@ -152,6 +189,17 @@ class JsonTable(TextTable):
                         parsed += 1
             ended = tried < _SAMPLE_ROWS
         return keys, parsed, sample.complete and ended and parsed == tried
+
+
+def _holds_only_text(value: Any) -> bool:
+    return type(value) is list and set(map(type, value)) <= {str}
+
+
+def _is_answers(value: Any) -> bool:
+    """In Hugging Face's shape, and with nothing else inside."""
+    if type(value) is not dict or len(value) != 2 or type(starts := value.get("answer_start")) is not list:
+        return False
+    return _holds_only_text(value.get("text")) and set(map(type, starts)) <= {int}
 
 
 def _as_object(value: Any) -> dict[str, Any]:

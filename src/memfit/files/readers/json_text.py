@@ -48,9 +48,9 @@ def rough_cost(raw: bytes | bytearray) -> int:
     return HELD_FACTOR * len(raw) + VALUE_BYTES * (1 + _count_values(raw))
 
 
-def surely_fits(raw: bytes | bytearray, cost_bytes: int) -> bool:
-    """Whether `rough_cost` is within `cost_bytes`; short JSON is not looked at."""
-    return (HELD_FACTOR + 2 * VALUE_BYTES) * (len(raw) + 1) <= cost_bytes or rough_cost(raw) <= cost_bytes
+def longest_within(cost_bytes: int) -> int:
+    """No JSON of this length has a `rough_cost` over `cost_bytes`, so it need not be looked at."""
+    return cost_bytes // (HELD_FACTOR + 2 * VALUE_BYTES) - 1
 
 
 def close_cost(raw: bytes | bytearray) -> tuple[int, int]:

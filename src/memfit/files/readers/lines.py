@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 
 from memfit.files.cost import excerpt, release, tidy
 from memfit.files.origin import CHUNK_BYTES
@@ -16,11 +17,16 @@ class TooLong:
 
 def pieces(chunks: Iterator[bytes], ends: bytes) -> Iterator[bytes]:
     """Lines with their endings. A long one comes in pieces; only its last ends in a byte of `ends`."""
+    return chain.from_iterable(_pieces_by_chunk(chunks, ends))
+
+
+def _pieces_by_chunk(chunks: Iterator[bytes], ends: bytes) -> Iterator[list[bytes]]:
     rest = b""
     unfinished = False
     for chunk in chunks:
         data = rest + chunk
-        lines = io.BytesIO(data).readlines() if ends == b"\n" else data.splitlines(keepends=True)
+        feeds_only = ends == b"\n" or 13 not in data  # these are found several times faster
+        lines = io.BytesIO(data).readlines() if feeds_only else data.splitlines(keepends=True)
         rest = b""
         # A last CR waits for the next chunk, which may start with its LF.
         if data[-1] != 10 and (data[-1] == 13 or len(lines[-1]) < CHUNK_BYTES):
@@ -30,10 +36,10 @@ def pieces(chunks: Iterator[bytes], ends: bytes) -> Iterator[bytes]:
                 rest = rest[-1:]
         if lines:
             unfinished = lines[-1][-1] not in ends
-        yield from lines
+        yield lines
         del lines
     if rest or unfinished:
-        yield rest if rest and rest[-1] in ends else rest + b"\n"
+        yield [rest if rest and rest[-1] in ends else rest + b"\n"]
 
 
 def whole_lines(

@@ -24,24 +24,34 @@ class PlainTable(TextTable):
         lines = whole_lines(
             self.text.chunks(), self.line_ends, limits.ordinary_bytes(1), limits.max_row_bytes
         )
+        name = self.name
+        role = roles[0] if len(roles) == 1 else None
         number = 0
         for line in lines:
-            if isinstance(line, LargeRowAhead):
-                yield line
-                continue
+            if type(line) is not bytes:
+                if isinstance(line, LargeRowAhead):
+                    yield line
+                    continue
+                if isinstance(line, TooLong):
+                    number += 1
+                    yield BadRow(name, number, "line", limits.too_long, line.start)
+                    continue
             number += 1
-            if isinstance(line, TooLong):
-                yield BadRow(self.name, number, "line", limits.too_long, line.start)
-                continue
             try:
                 text: str | None = line.decode()
             except UnicodeDecodeError:  # yield outside this block, whose exception holds a copy of the line
                 text = None
             if text is None:
-                yield BadRow(self.name, number, "line", NOT_UTF8, excerpt(line))
+                yield BadRow(name, number, "line", NOT_UTF8, excerpt(line))
             elif text and not text.isspace():
-                release(line)
-                fields, cells = dict.fromkeys(roles, text), dict.fromkeys(kept, text)
-                yield Row(self.name, number, "line", fields, cells, fixed_bytes + getsizeof(text))
-                del fields, cells
+                if type(line) is not bytes:
+                    release(line)
+                yield Row(
+                    name,
+                    number,
+                    "line",
+                    {role: text} if role else dict.fromkeys(roles, text),
+                    dict.fromkeys(kept, text) if kept else {},
+                    fixed_bytes + text.__sizeof__(),
+                )
             del text

@@ -19,6 +19,7 @@ from memfit.files.rows import LARGE_ROW_AHEAD, BadRow, LargeRowAhead, ReadOption
 from memfit.files.table import Item
 
 _NOT_BY_LINE: Final = re.compile(rb"\s*(?:\[|\{[ \t]*[\r\n])")
+_OBJECTS: Final = re.compile(rb"\[\s*(?:[{\]]|\Z)")
 _SAMPLE_KEYS: Final = 64
 _FIXED_BYTES: Final = ROW_BYTES + 2 * VALUE_BYTES  # with an `Answer`, and `cells` while it is empty
 
@@ -33,7 +34,7 @@ def find_qa_format(sample: Sample, wanted: Alternatives) -> str | None:
         if cursor.peek() == b"[":
             next(cursor.items(), None)
         for key in islice(cursor.members(), _SAMPLE_KEYS):
-            if key not in FORMATS["squad"].marks or cursor.peek() == b"[":
+            if key not in FORMATS["squad"].marks or (cursor.peek() and _OBJECTS.match(cursor.upcoming(256))):
                 keys.add(key)
             cursor.skip()
     if "question" in map(loosely, keys):

@@ -80,8 +80,14 @@ class Squad(Format):
     nested = True
 
     def entries(self, record: Members) -> list[Any]:
-        # Hugging Face's examples keep flat rows under "data".
-        return [record] if "question" in record and "qas" not in record else member(record, "qas", list)
+        if "qas" in record:
+            return member(record, "qas", list)
+        if "question" in record:  # Hugging Face's examples keep flat rows under "data"
+            return [record]
+        raise Unusable(
+            "it has no array of 'data', 'paragraphs' or 'qas': add one, or name the file's format "
+            "with --input-format"
+        )
 
     def answer(self, record: Members, entry: Members, context: str) -> Answer | None:
         return (

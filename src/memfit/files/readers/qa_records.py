@@ -52,6 +52,7 @@ class Records:
         self._keys = format.keys if titles else format.keys - {"title"}
         self._whole_bytes = min(_WHOLE_BYTES, limits.max_row_bytes)
         self._whole_cost = min(_WHOLE_COST, limits.max_held_bytes)
+        self._short_bytes = json_text.longest_within(self._whole_cost)
         self._ordinary_bytes = limits.ordinary_bytes(1)
 
     def by_line(self, chunks: Iterator[bytes], ends: bytes) -> Iterator[Record | LargeRowAhead]:
@@ -149,7 +150,7 @@ class Records:
         yield record
 
     def _fits_whole(self, raw: bytes) -> bool:
-        return json_text.surely_fits(raw, self._whole_cost)
+        return len(raw) <= self._short_bytes or json_text.rough_cost(raw) <= self._whole_cost
 
     def _parsed(self, raw: bytes, record: Record) -> Record:
         record.start = raw
