@@ -30,7 +30,7 @@ MODEL_COLUMNS: Final = (
     "end_positions",
 )
 _LABEL_NAMES: Final = ("labels", "label", "label_ids")
-_OFFSET_DTYPES: Final = {False: np.dtype("<i4"), True: np.dtype("<i8")}
+_OFFSET_DTYPES: Final[dict[bool, np.dtype[Any]]] = {False: np.dtype("<i4"), True: np.dtype("<i8")}
 
 
 class Level(NamedTuple):

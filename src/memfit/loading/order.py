@@ -40,7 +40,7 @@ class Blocks:
 
     def first_rows(self, blocks: np.ndarray) -> np.ndarray:
         size, spare = divmod(self.rows, self.count)
-        return blocks * size + blocks * spare // self.count
+        return np.asarray(blocks * size + blocks * spare // self.count)
 
 
 class Order:

@@ -63,7 +63,7 @@ class ByRows:
         if self._count == (self.steps - 1) * self._size:
             # Another rank has one row more, and a step for it: this one halves its last batch.
             before = before - (steps == self.steps - 1) * (self._size // 2)
-        return self._first + np.asarray(before)
+        return np.asarray(self._first + before)
 
     def visits(self, step: int, lengths: Lengths) -> Iterator[Visit]:
         at, last = self._rows_before(np.array([step, self.steps])).tolist()
