@@ -288,6 +288,7 @@ def mrqa(text, first, last):
     ("record", "answer"),
     [
         (tydi(1, 6), Answer("span", 1, 3)),
+        (tydi(1.0, "6"), Answer("span", 1, 3)),
         (tydi(2, 5), Answer("span", 1, 3, mismatched=True)),
         (tydi(1, 8), Answer("span", mismatched=True)),
         (nq(1, 2), Answer("passage", 17, 18)),
@@ -311,6 +312,14 @@ def test_squads_relatives(tmp_path):
     for value in ({"version": "1", "data": [flat]}, [nested], nested, [{"paragraphs": [nested]}], [flat]):
         (row,) = read(write(tmp_path, "in.json", json.dumps(value)), wanted=GOLD)
         assert row.fields == {"question": "q", "context": "a b", "answer": Answer("span", 2, 3)}
+
+
+def test_naming_the_files_own_keys_does_not_lose_its_answers_silently(tmp_path):
+    wanted = wanted_with_answers(
+        Wanted("question", "question_text", ""), Wanted("context", "document_plaintext", "")
+    )
+    source = open_source([write(tmp_path, "in.jsonl", json.dumps(tydi(1, 6)))], ReadOptions(wanted))
+    assert "looks like tydi, but its annotations are not read" in source.notes[0]
 
 
 def test_other_jobs_see_ordinary_json(tmp_path):

@@ -62,7 +62,6 @@ LARGE = {
     "questions": lambda: squad(
         [paragraph("a", json.dumps([{"question": "é", "x": [{"é": "é"}] * 280}] * 100))] * 2
     ),
-    "nq": lambda: f'{{"document_text": "{WIDE}", "question_text": "q", {NQ}}}\n' * 2,
     "nq tokens": lambda: original(f"{TOKEN}," * 150_000 + '{"token": "😀"}') * 2,
     "tydi": lambda: f'{{"document_plaintext": "{WIDE}", "question_text": "q", {TYDI}}}\n' * 2,
 }

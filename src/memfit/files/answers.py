@@ -80,6 +80,17 @@ def located(context: str, text: str, start: int | None) -> Answer:
     return Answer("span", found, found + len(text), mismatched=True)
 
 
+def whole_number(value: Any) -> int | None:
+    """Some files quote their offsets, and pandas makes floats of a column that has a null."""
+    if isinstance(value, int):
+        return None if isinstance(value, bool) else value
+    try:
+        number = float(value)
+    except (TypeError, ValueError):
+        return None
+    return int(number) if number.is_integer() else None
+
+
 def mismatch_note(row: Row) -> str:
     question = row.fields.get("question")
     which = f"the answer to {question[:80]!r}" if isinstance(question, str) else "its answer"
@@ -102,18 +113,10 @@ def _text(value: Any) -> str:
 
 
 def _offset(value: Any) -> int | None:
-    """Some files quote their offsets, and pandas makes floats of a column that has a null."""
-    if value is None:
-        return None
-    try:
-        number = float(value)
-        if number != number:
-            return None
-        if number.is_integer() and not isinstance(value, bool):
-            return int(number)
-    except (TypeError, ValueError):
-        pass
-    raise Unusable("an answer's 'answer_start' is not a whole number: give its offset in characters")
+    number = whole_number(value)
+    if number is None and value is not None and not (isinstance(value, float) and value != value):
+        raise Unusable("an answer's 'answer_start' is not a whole number: give its offset in characters")
+    return number
 
 
 def _from_cell(text: str) -> Any:

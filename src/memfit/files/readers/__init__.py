@@ -13,8 +13,7 @@ from memfit.files.readers.csv_header import looks_like_table
 from memfit.files.readers.csv_rows import CsvTable, TsvTable
 from memfit.files.readers.json_rows import JsonTable, looks_like_json
 from memfit.files.readers.plain import PlainTable
-from memfit.files.readers.qa import QaTable, find_qa_format
-from memfit.files.readers.qa_formats import FORMATS as QA_FORMATS
+from memfit.files.readers.qa import QA_FORMATS, QaTable, find_qa_format
 from memfit.files.readers.text_input import Sample, TextInput, TextTable
 from memfit.files.rows import ReadOptions
 
@@ -50,7 +49,7 @@ def _open(text: TextInput, format: str | None, options: ReadOptions, patient: bo
 
 def _by_content(text: TextInput, sample: Sample, named: str | None, options: ReadOptions) -> str:
     if named in ("json", "jsonl") or (named is None and looks_like_json(sample)):
-        return find_qa_format(sample, options.wanted) or named or "json"
+        return find_qa_format(text, sample, options.wanted) or named or "json"
     may_be_conll = named is None or (named in ("txt", "csv", "tsv") and takes_words(options.wanted))
     if may_be_conll and find_layout(sample).unmistakable and not _has_text_header(sample, options):
         return "conll"

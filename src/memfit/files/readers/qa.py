@@ -12,11 +12,14 @@ from memfit.files.answers import ANSWER
 from memfit.files.columns import Alternatives, has_columns, loosely
 from memfit.files.cost import BLOCK_BYTES, ROW_BYTES, VALUE_BYTES, Limits, Unusable, excerpt, weigh
 from memfit.files.readers.json_cursor import Broken, Cursor
-from memfit.files.readers.qa_formats import FORMATS, Format, member
+from memfit.files.readers.qa_annotated import NaturalQuestions, Tydi
+from memfit.files.readers.qa_formats import Format, Mrqa, Squad, member
 from memfit.files.readers.qa_records import TITLE_BUFFER_BYTES, WHOLE_BUFFER_BYTES, Record, Records
 from memfit.files.readers.text_input import Sample, TextInput, TextTable
 from memfit.files.rows import LARGE_ROW_AHEAD, BadRow, LargeRowAhead, ReadOptions, Row
 from memfit.files.table import Item
+
+QA_FORMATS: Final = {"tydi": Tydi(), "nq": NaturalQuestions(), "mrqa": Mrqa(), "squad": Squad()}
 
 _NOT_BY_LINE: Final = re.compile(rb"\s*(?:\[|\{[ \t]*[\r\n])")
 _OBJECTS: Final = re.compile(rb"\[\s*(?:[{\]]|\Z)")
@@ -24,9 +27,11 @@ _SAMPLE_KEYS: Final = 64
 _FIXED_BYTES: Final = ROW_BYTES + 2 * VALUE_BYTES  # with an `Answer`, and `cells` while it is empty
 
 
-def find_qa_format(sample: Sample, wanted: Alternatives) -> str | None:
+def find_qa_format(text: TextInput, sample: Sample, wanted: Alternatives) -> str | None:
     """By the first object's keys. To a job that reads no `question`, these files are ordinary JSON."""
-    if not any(loosely(w.column) == "question" for alternative in wanted for w in alternative):
+    asks_questions = any(loosely(w.column) == "question" for alternative in wanted for w in alternative)
+    asks_answers = any(ANSWER in alternative for alternative in wanted)
+    if not asks_questions and not asks_answers:
         return None
     cursor = Cursor(iter([sample.data]))
     keys = set()
@@ -34,13 +39,20 @@ def find_qa_format(sample: Sample, wanted: Alternatives) -> str | None:
         if cursor.peek() == b"[":
             next(cursor.items(), None)
         for key in islice(cursor.members(), _SAMPLE_KEYS):
-            if key not in FORMATS["squad"].marks or (cursor.peek() and _OBJECTS.match(cursor.upcoming(256))):
+            if key not in Squad.marks or (cursor.peek() and _OBJECTS.match(cursor.upcoming(256))):
                 keys.add(key)
             cursor.skip()
     if "question" in map(loosely, keys):
         return None
-    fitting = (name for name, format in FORMATS.items() if keys & format.marks)
-    return next((name for name in fitting if has_columns(wanted, FORMATS[name].columns)), None)
+    name = next((name for name, format in QA_FORMATS.items() if keys & format.marks), None)
+    if name is None or (asks_questions and has_columns(wanted, QA_FORMATS[name].columns)):
+        return name
+    if asks_answers and "annotations" in keys:
+        text.note(
+            f"{text.name} looks like {name}, but its annotations are not read: "
+            "leave out --question-column and --context-column"
+        )
+    return None
 
 
 class QaTable(TextTable):

@@ -10,7 +10,8 @@ from memfit.files.cost import Limits, Unusable, release, tidy
 from memfit.files.readers import json_text
 from memfit.files.readers.json_cursor import Broken, Cursor, TooFar
 from memfit.files.readers.lines import pieces
-from memfit.files.readers.qa_formats import Format, Members, joined_tokens
+from memfit.files.readers.qa_annotated import joined_tokens
+from memfit.files.readers.qa_formats import Format, Members
 from memfit.files.rows import HELD_FACTOR, LARGE_ROW_AHEAD, LargeRowAhead
 
 # A record within both of these is parsed at once, inside the buffer. A larger one is walked, and
