@@ -23,7 +23,8 @@ from support.texts import hostile, prose
 ALBERT, T5, GPT2 = "albert/albert-base-v2", "google-t5/t5-small", "distilbert/distilgpt2"
 _SIGNS = [
     *string.punctuation,
-    *"aAbsStT019  \t\n\r\x0b\x0c\x1c\x1f\x7f\x85\xa0\xad\u1680\u2003\u2028\u202f\u205f\u3000\u200b\u200d\ufeff\ufffd",
+    *"aAbsStT019  \t\n\r\x0b\x0c\x1c\x1f\x7f\x85",
+    *"\xa0\xad\u1680\u2003\u2028\u202f\u205f\u3000\u200b\u200d\ufeff\ufffd",
     *"\u0301\u0338\u0600\u06dd\u0d4e\u4dc0\u4dff\u4e00\u4dbf東。，Σςİßǅﬁ▁Ġéд م🙂\ue000",
     *("'s", "'ll", "``", "''", "[CLS]", "[cls]", "<unk>", "<mask>", "</s>", "<|endoftext|>", "<extra_id_7>"),
     *("new-word", "NEW-WORD", "two words", "zzz", "x" * 31, "y" * 32, "é" * 17),

@@ -51,7 +51,7 @@ class _Preparation(Job):
         if self._target in ("", "-"):
             raise InputError("prepare writes a folder: name one with -o")
         given = {option.name: flags[option.name] for option in fields(RecipeOptions)}
-        options = RecipeOptions(**given | {"labels": name_list(flags["labels"], "--labels") or None})
+        options = replace(RecipeOptions(**given), labels=name_list(flags["labels"], "--labels") or None)
         self._folder = TokenizerFolder(flags["tokenizer"], flags["revision"])
         self._recipe = recipe = make_recipe(flags["task"], self._folder, options)
         self.counts, self.tally = (*self.counts, *recipe.counts), recipe.tally
@@ -107,6 +107,10 @@ class _Preparation(Job):
 
         self._write(way, source, done)
         self.report.note(*source.notes)
+        if self.tally["unlabelled"]:
+            self.report.note(
+                "a question with no `answers` is counted as unlabelled, and marked as unanswerable"
+            )
         receipt = self.measured(receipt, self._folder.folder)
         self._account(receipt)
         self.report.receipt(self.save(receipt), self._target)
@@ -151,7 +155,7 @@ class _Preparation(Job):
         recipe.plain_text_files = source.plain_text_files
         if recipe.needs_survey:
             whole = self._open(shard=(0, 1), keep_columns=()) if source.is_rereadable else None
-            recipe.survey(whole and whole.read(way.max_row_bytes))
+            recipe.survey(whole.read(way.max_row_bytes) if whole else None)
         self.stopwatch.switch("load")
         trim()
         plain = TextTokenizer(recipe.files, vocabulary=1 << 31)
@@ -165,7 +169,8 @@ class _Preparation(Job):
         """Each chunk, with its record batches as they are stored."""
         recipe, (shard, shards) = self._recipe, self._reading.shard
         rows = recipe.checked(source.read(way.max_row_bytes, skip=done))
-        gathered = chunks(rows, recipe.parts, shard + done * shards, shards, bool(self._reading.keep_columns))
+        keeps = bool(self._reading.keep_columns)
+        gathered = chunks(rows, recipe.parts, shard + done * shards, shards, keeps, recipe.short_characters)
 
         def encoded(chunk: Chunk, tokens: Any) -> Iterator[memoryview]:
             self.stopwatch.switch("assemble")

@@ -39,12 +39,23 @@ def chunks(
     number: int,
     step: int,
     keeps_columns: bool,
+    short: int = -1,
 ) -> Iterator[Chunk]:
-    """The rows are numbered from `number`, in steps of `step`."""
-    chunk = Chunk()
+    """The rows are numbered from `number`, in steps of `step`.
+
+    A text of up to `short` characters is one part with no note. That is most rows, and they need no call.
+    """
+    chunk, short = Chunk(), -1 if keeps_columns else short
     for row in rows:
-        if type(row) is Row:
-            serial = -1
+        if type(row) is Row and short >= 0 and len(text := row.fields["text"] or "") <= short:
+            chunk.pieces.append(text)
+            chunk.notes.append(None)
+            chunk.numbers.append(number)
+            chunk.size_bytes += (len(text) if text.isascii() else len(text.encode())) + _PART_BYTES
+            chunk.rows += 1
+            chunk.replaced += row.replaced
+        elif type(row) is Row:
+            serial, text = -1, ""
             for pieces, size_bytes, note in parts_of(row):
                 if serial < 0 or chunk.size_bytes >= CHUNK_BYTES:
                     if (serial := serial + 1) > 0:

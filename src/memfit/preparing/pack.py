@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from memfit.files.rows import Row
+from memfit.preparing import tokenizing
 from memfit.preparing.chunks import Chunk, Part, size_of
 from memfit.preparing.frames import Framed, row_edges
 from memfit.preparing.recipe import Made, Recipe
@@ -19,20 +20,21 @@ class Pack(Recipe):
 
     def load(self, tokenizer: BulkTokenizer) -> None:
         super().load(tokenizer)
+        self.short_characters = tokenizing.SEGMENT_CHARACTERS
         ids, _ = self._template.layouts[0]
         self._before, self._after = np.split(ids[ids >= 0], [self._template.before_single])
         if len(ids) == 1 and (end := self.special_id("eos_token")) is not None:
             self._after = np.array([end])  # or nothing would show where a text ends
 
     def parts(self, row: Row) -> Iterable[Part]:
-        """The note says whether the text is empty."""
-        text = row.fields["text"] or ""
-        return (((piece,), size_of(piece), not text) for piece, _ in self.tokenizer.segments(text))
+        return (
+            ((piece,), size_of(piece), None) for piece, _ in self.tokenizer.segments(row.fields["text"] or "")
+        )
 
     def make(self, chunk: Chunk, tokens: Runs) -> Iterator[Made]:
-        self.tally["empty"] += sum(chunk.notes)
+        self.tally["empty"] += chunk.pieces.count("")
         edges = row_edges(np.array(chunk.numbers))
-        texts, has_text = tokens.merged(edges), ~np.array(chunk.notes)[edges[:-1]]
+        texts, has_text = tokens.merged(edges), np.array([piece != "" for piece in chunk.pieces])[edges[:-1]]
         source = np.concatenate((tokens.ids, self._before, self._after), dtype=np.int32)
         starts = np.full((len(texts), 3), [len(tokens.ids), 0, len(tokens.ids) + len(self._before)])
         lengths = np.outer(has_text, [len(self._before), 0, len(self._after)])

@@ -16,14 +16,14 @@ from memfit.preparing.tokenizing import SEGMENT_CHARACTERS, BulkTokenizer
 from memfit.text.runs import Ints, Runs
 
 _KINDS = ("none", "span", "passage", "yes", "no")
-_UNANSWERED = Answer("none")
+_UNLABELLED = Answer("none")
 
 
 class Qa(Recipe):
     name = "qa"
     flags = ("question_column", "context_column", "stride")
     texts = 2
-    counts = ("mismatched",)
+    counts = ("mismatched", "unlabelled")
     more_columns: ClassVar = {
         "example_id": "int64",
         "offset_mapping": "list<pair>",
@@ -46,7 +46,7 @@ class Qa(Recipe):
 
     def parts(self, row: Row) -> Iterable[Part]:
         """Each has the question, and a stretch of the context. The note has its place, and the answer."""
-        question, answer = row.fields["question"] or "", row.fields.get("answer") or _UNANSWERED
+        question, answer = row.fields["question"] or "", row.fields.get("answer") or _UNLABELLED
         if len(question) > SEGMENT_CHARACTERS // 4:
             question = self.tokenizer.leading(question, self.max_length)
         for piece, begin in self.tokenizer.segments(row.fields["context"] or ""):
@@ -62,9 +62,9 @@ class Qa(Recipe):
         asked = self._question_lengths(questions.lengths, contexts.lengths, chunk.is_open)
         contexts = self._windows.continued(contexts)
         answers: list[Answer] = [chunk.notes[at][1] for at in edges[:-1].tolist()]
-        self.tally["mismatched"] += sum(
-            answer.mismatched for answer in answers[: len(answers) - chunk.is_open]
-        )
+        for answer in answers[: len(answers) - chunk.is_open]:
+            self.tally["mismatched"] += answer.mismatched
+            self.tally["unlabelled"] += answer is _UNLABELLED
         kinds = np.array([_KINDS.index(answer.kind) for answer in answers])
         gold = np.array([(a.start, a.end) if a.kind in ("span", "passage") else (-1, -1) for a in answers])
         firsts, lasts = _answer_tokens(contexts, gold)

@@ -53,6 +53,7 @@ class Recipe(ABC):
     token_bytes: ClassVar[int] = 48
 
     needs_survey = False
+    short_characters = -1  # see `chunks`
     plain_text_files: Container[str] = ()
     stride: int | None = None
     tokenizer: BulkTokenizer

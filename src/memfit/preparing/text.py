@@ -21,19 +21,19 @@ class Text(Recipe):
     def load(self, tokenizer: BulkTokenizer) -> None:
         super().load(tokenizer)
         self._enough = CHARACTERS_A_TOKEN * (self._room + 1) + 32
-        self._whole = min(self._enough, SEGMENT_CHARACTERS)
+        self.short_characters = min(self._enough, SEGMENT_CHARACTERS)
 
     def parts(self, row: Row) -> Iterable[Part]:
         """The note is the whole text, where only its head is tokenized."""
         text = row.fields["text"] or ""
-        if len(text) <= self._whole:
-            return (((text,), len(text) if text.isascii() else len(text.encode()), None),)
+        if len(text) <= self.short_characters:
+            return (((text,), size_of(text), None),)
         rule, end = self.tokenizer.rule, 0
-        if rule and self._enough == self._whole and not self.tokenizer.plain.keeps_end:
+        if rule and self._enough == self.short_characters and not self.tokenizer.plain.keeps_end:
             end = rule.cut_before(text, self._enough) if rule.allows(text) else 0
         if end and len(text) <= _KEPT_CHARACTERS:
             return (((text[:end],), size_of(text[:end]) + len(text) // 4, text),)
-        if len(text) <= min(2 * self._whole, SEGMENT_CHARACTERS):
+        if len(text) <= min(2 * self.short_characters, SEGMENT_CHARACTERS):
             return (((text,), size_of(text), None),)
         tokens = self.tokenizer.leading(text, self._room + 1)
         return (((tokens,), size_of(tokens), None),)

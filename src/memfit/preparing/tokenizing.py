@@ -5,10 +5,11 @@ The calling thread does the array work. The crew only calls `tokenizers`, which 
 
 import os
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any, cast
 
 import numpy as np
 
@@ -49,9 +50,8 @@ class BulkTokenizer:
     def __init__(self, tokenizer: TextTokenizer, offsets: bool, threads: int, cached_words: int) -> None:
         self.plain, self._offsets, self._crew = tokenizer, offsets, Crew(threads)
         library, tokenizer.in_threads = tokenizer.library, True
-        self._encode = library.encode_batch if offsets else library.encode_batch_fast
         self.rule = find_rule(library, offsets=offsets)
-        self._cache = self.rule and WordCache(library, self.rule, cached_words, offsets)
+        self._cache = WordCache(library, self.rule, cached_words, offsets) if self.rule else None
         self._under_way: deque[Batch] = deque()
         self.tally: Counter[str] = Counter()
         if self._cache and not self._agrees_on(_PROBES):
@@ -68,13 +68,18 @@ class BulkTokenizer:
             seen: dict[Piece, int] = {}
             places = np.array([seen.setdefault(piece, len(seen)) for piece in pieces], np.intp)
             pieces = list(seen)
-        texts = [piece if type(piece) is str else "" for piece in pieces]
-        ready = {at: piece for at, piece in enumerate(pieces) if type(piece) is Runs}
+        texts, ready = cast("list[str]", pieces), {}
+        if Runs in map(type, pieces):
+            texts = [piece if isinstance(piece, str) else "" for piece in pieces]
+            ready = {at: piece for at, piece in enumerate(pieces) if isinstance(piece, Runs)}
         lookup, plain = self._look_up(texts)
         plain = [at for at in plain if at not in ready]
-        groups = [[question] for question in lookup.questions] if lookup else []
-        groups += _grouped([texts[at] for at in plain])
-        self.tally["tokenized"] += sum(len(text) for group in groups for text in group)
+        questions, groups = lookup.questions if lookup else [], _grouped([texts[at] for at in plain])
+        calls = [partial(self._encode, question.tokenizer, [question.words]) for question in questions]
+        calls += [partial(self._whole, group) for group in groups]
+        self.tally["tokenized"] += sum(len(each.words) for each in questions) + sum(
+            len(texts[at]) for at in plain
+        )
         self.tally["characters"] += sum(map(len, texts))
 
         order = places
@@ -82,11 +87,9 @@ class BulkTokenizer:
             order = np.arange(len(texts))
             order[[*plain, *ready]] = (len(texts) if lookup else 0) + np.arange(len(plain) + len(ready))
             order = order if places is None else order[places]
-        batch = Batch(lookup, [*[Runs.one([])] * len(groups), *ready.values()], order)
-        asked = len(lookup.questions) if lookup else 0
-        batch.pending = self._crew.submit(
-            partial(self._work, batch.results, at, group, at < asked) for at, group in enumerate(groups)
-        )
+        results = [*[Runs.one([])] * len(calls), *ready.values()]
+        batch = Batch(lookup, results, order)
+        batch.pending = self._crew.submit(partial(_store, results, *call) for call in enumerate(calls))
         self._under_way.append(batch)
         return batch
 
@@ -144,21 +147,23 @@ class BulkTokenizer:
             lookup = cache.look_up(split, _CALL_BYTES)
         return lookup, sorted(plain) if lookup else list(range(len(texts)))
 
-    def _work(self, results: list[Runs], at: int, texts: list[str], are_words: bool) -> None:
-        if not are_words and len(texts) == 1 and len(texts[0].encode()) > _WHOLE_BYTES:
-            results[at] = self._run_of(np.concatenate(list(self.plain.pieces(texts[0]))))
-        else:
-            results[at] = Runs.of_encodings(self._encode(texts, add_special_tokens=False), self._offsets)
+    def _whole(self, texts: list[str]) -> Runs:
+        if len(texts) == 1 and len(texts[0].encode()) > _WHOLE_BYTES:
+            return self._run_of(np.concatenate(list(self.plain.pieces(texts[0]))))
+        return self._encode(self.plain.library, texts)
+
+    def _encode(self, tokenizer: Any, texts: list[str]) -> Runs:
+        encode = tokenizer.encode_batch if self._offsets else tokenizer.encode_batch_fast
+        return Runs.of_encodings(encode(texts, add_special_tokens=False), self._offsets)
 
     def _finish_oldest(self) -> None:
         batch = self._under_way.popleft()
         batch.pending.wait()
         parts, batch.results = batch.results, []
         if self._cache and batch.lookup:
-            asked = len(batch.lookup.questions)
-            for answer in parts[:asked]:
-                self._cache.learn(answer)
-            parts[:asked] = [self._cache.gather(batch.lookup)]
+            for question, answer in zip(batch.lookup.questions, parts, strict=False):
+                self._cache.learn(question, answer)
+            parts[: len(batch.lookup.questions)] = [self._cache.gather(batch.lookup)]
         runs = Runs.join(parts) if parts else Runs(np.empty(0, np.int32), np.zeros(1, np.intp))
         batch.runs, batch.lookup = runs if batch.order is None else runs.select(batch.order), None
 
@@ -168,8 +173,12 @@ class BulkTokenizer:
     def _agrees_on(self, texts: Sequence[str]) -> bool:
         """A guard against a step that works differently in this version of `tokenizers`."""
         ours = self.finish(self.start(texts))
-        whole = Runs.of_encodings(self._encode(list(texts), add_special_tokens=False), self._offsets)
+        whole = self._encode(self.plain.library, list(texts))
         return all(np.array_equal(getattr(ours, name), getattr(whole, name)) for name in ("ids", "spans"))
+
+
+def _store(results: list[Runs], at: int, call: Callable[[], Runs]) -> None:
+    results[at] = call()
 
 
 def _grouped(texts: list[str]) -> list[list[str]]:

@@ -6,6 +6,7 @@ word; for any other pipeline there is no rule, and texts are tokenized whole.
 
 import json
 import string
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +35,9 @@ class CutRule:
     has_hexagram_trap: bool = False
     # A text whose first character is deleted gets all its offsets moved by one.
     needs_plain_start: bool = False
+    # How a word of ASCII letters, perhaps after one space, reaches the model; None if that is not known.
+    # Given such words directly, the model takes a third of the time that the whole pipeline does.
+    respell: Callable[[str], str] | None = None
 
     def allows(self, text: str) -> bool:
         if self.needs_plain_start and not text[:1].isprintable():
@@ -57,11 +61,14 @@ def find_rule(tokenizer: Any, *, offsets: bool) -> CutRule | None:
     if getattr(tokenizer.model, "dropout", None):
         return None
     cuts, dropped, han = np.zeros((256, 256), bool), b"", False
+    respell: Callable[[str], str] | None = None
     if kinds == ["BertPreTokenizer"] and cleaning <= {"BertNormalizer", "Lowercase", "NFD", "StripAccents"}:
         dropped, han = _SPACES, any(step.get("handle_chinese_chars") for step in normalizers)
         cuts[list(_SPACES + _PUNCTUATION + _HAN_LEADS * han), :] = cuts[:, list(_SPACES + _PUNCTUATION)] = (
             True
         )
+        lowers = any(step["type"] == "Lowercase" or step.get("lowercase") for step in normalizers)
+        respell = str.lower if lowers else str
     elif kinds == ["ByteLevel"] and splitters[0].get("use_regex", True) and cleaning <= {"NFC"}:
         prefixed = splitters[0]["add_prefix_space"]
         trims = _steps(tokenizer.post_processor, "processors")
@@ -69,13 +76,17 @@ def find_rule(tokenizer: Any, *, offsets: bool) -> CutRule | None:
         if offsets and any(s.get("trim_offsets") and (prefixed or s["add_prefix_space"]) for s in trims):
             return None
         _mark_byte_level(cuts, prefixed)
+        respell = None if offsets or prefixed else lambda words: words.replace(" ", "Ġ")
     elif _splits_at_spaces(splitters) and all(_is_local(step, kinds[0]) for step in normalizers):
         cuts[ord(" "), ord(" ") + 1 :] = True
     else:
         return None
     moves_offsets = offsets and "Precompiled" in cleaning
     fragile = _protect_added_tokens(tokenizer, cuts, all_fragile=moves_offsets)
-    return None if fragile is None else CutRule(cuts, dropped, fragile, han, moves_offsets)
+    added = tokenizer.get_added_tokens_decoder().values()
+    if any(not token.content.strip() or token.content.strip().isalpha() for token in added):
+        respell = None
+    return None if fragile is None else CutRule(cuts, dropped, fragile, han, moves_offsets, respell)
 
 
 def _steps(component: Any, key: str) -> list[dict[str, Any]]:

@@ -9,7 +9,7 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from tokenizers import AddedToken
+from tokenizers import AddedToken, Tokenizer
 
 from memfit.text.cuts import CutRule
 from memfit.text.runs import Ints, Runs, bounds_of, ranges
@@ -40,21 +40,31 @@ class Split:
 
 
 @dataclass(frozen=True)
+class Question:
+    """New words for `tokenizers`, with a gap before each."""
+
+    tokenizer: Any
+    words: str
+    numbers: Ints
+
+
+@dataclass(frozen=True)
 class Lookup:
     """Texts whose tokens can be gathered once the answers to `questions` have been learned."""
 
     numbers: Ints  # of their words
     bounds: Ints  # of the texts, among the words
     characters: Ints | None  # where each word begins in its text
-    questions: list[str]  # the new words
+    questions: list[Question]
 
 
 class WordCache:
-    """Answers must be learned in the order of the lookups that asked for them."""
+    """A lookup also needs the answers to the questions of those before it."""
 
     def __init__(self, tokenizer: Any, rule: CutRule, capacity: int, offsets: bool) -> None:
-        tokenizer.add_tokens([AddedToken(_GAP, normalized=False)])
-        self._gap_id = tokenizer.token_to_id(_GAP)
+        self._tokenizer, self._model_alone = tokenizer, Tokenizer(tokenizer.model)
+        for each in (self._tokenizer, self._model_alone):
+            each.add_tokens([AddedToken(_GAP, normalized=False)])
         self._rule, self._table = rule, WordTable(capacity)
         cuts, is_ink = rule.cuts.copy(), np.ones(256, bool)
         cuts[0, :] = cuts[:, 0] = True
@@ -65,12 +75,12 @@ class WordCache:
         self._room = capacity * _TOKENS_A_WORD
         self._ids = np.zeros(self._room, np.int32)
         self._spans = np.zeros((self._room, 2), np.int32) if offsets else None
-        self._words = self._tokens = 0  # that have been learned
+        self._tokens = 0  # that have been learned
 
     def clear(self) -> None:
         """Forget every word. No lookup from before can be gathered."""
         self._table.clear()
-        self._words = self._tokens = 0
+        self._tokens = 0
 
     def split(self, texts: Sequence[str]) -> Split:
         data = _GAP.join(["", *texts, _GAP * LONGEST_WORD_BYTES]).encode()
@@ -93,11 +103,7 @@ class WordCache:
             return None
         numbers, new = found
         data = np.frombuffer(split.data, np.uint8)
-        places, edges = ranges(split.starts[new] - 1, split.lengths[new] + 1)
-        spelled = data.take(places)
-        spelled[edges[:-1]] = 0
-        breaks = edges[np.searchsorted(edges, np.arange(0, edges[-1], question_bytes))].tolist()
-        questions = [str(spelled[a:b].data, "utf-8") for a, b in pairwise([*breaks, edges[-1]]) if a < b]
+        questions = self._ask(data, split.starts[new], split.lengths[new], numbers[new], question_bytes)
         bounds, characters = np.searchsorted(split.starts, split.gaps), None
         if self._spans is not None:
             characters, origins = split.starts, split.gaps[:-1] + 1
@@ -107,12 +113,36 @@ class WordCache:
             characters = characters - np.repeat(origins, np.diff(bounds))
         return Lookup(numbers, bounds, characters, questions)
 
-    def learn(self, answer: Runs) -> None:
-        """Take the tokens of the next question."""
-        is_token = answer.ids != self._gap_id
+    def _ask(self, data: Ints, starts: Ints, lengths: Ints, numbers: Ints, size_bytes: int) -> list[Question]:
+        places, edges = ranges(starts - 1, lengths + 1)
+        spelled, questions = data.take(places), []
+        spelled[edges[:-1]] = 0
+        is_plain = np.zeros(len(starts), bool)
+        if self._rule.respell and len(starts):
+            is_sign = ((spelled | 32) - ord("a")) >= 26  # a small letter's place in the alphabet, or over 25
+            spaced = spelled[edges[:-1] + 1] == ord(" ")
+            is_plain = np.add.reduceat(is_sign, edges[:-1], dtype=np.int32) == 1 + spaced
+        for tokenizer, respell, chosen in (
+            (self._model_alone, self._rule.respell or str, is_plain),
+            (self._tokenizer, str, ~is_plain),
+        ):
+            if chosen.any():
+                text, theirs = spelled[np.repeat(chosen, lengths + 1)].tobytes(), numbers[chosen]
+                bounds = bounds_of(lengths[chosen] + 1)
+                breaks = np.searchsorted(bounds, [*range(0, len(text), size_bytes), len(text)]).tolist()
+                questions += [
+                    Question(
+                        tokenizer, respell(text[bounds[first] : bounds[end]].decode()), theirs[first:end]
+                    )
+                    for first, end in pairwise(breaks)
+                    if first < end
+                ]
+        return questions
+
+    def learn(self, question: Question, answer: Runs) -> None:
+        is_token, words = answer.ids != answer.ids[0], question.numbers
         gaps = np.flatnonzero(~is_token)
         counts = np.diff(gaps, append=len(is_token)) - 1
-        words = slice(self._words + 1, self._words + 1 + len(gaps))
         tokens = slice(self._tokens, self._tokens + len(is_token) - len(gaps))
         if tokens.stop > len(self._ids):  # by no more than the lookups under way hold
             self._ids.resize(tokens.stop, refcheck=False)
@@ -122,7 +152,7 @@ class WordCache:
         self._ids[tokens] = answer.ids[is_token]
         if self._spans is not None and answer.spans is not None:
             self._spans[tokens] = answer.spans[is_token] - np.repeat(answer.spans[gaps, 1], counts)[:, None]
-        self._words, self._tokens = words.stop - 1, tokens.stop
+        self._tokens = tokens.stop
 
     def gather(self, lookup: Lookup) -> Runs:
         """A run for each text."""

@@ -10,11 +10,13 @@ LONGEST_WORD_BYTES = 32
 ENTRY_BYTES = 8 + LONGEST_WORD_BYTES + 4 * 4
 
 _Words = NDArray[np.uint64]
-_MASKS = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
+# By a word's length: the bits of each 8 bytes that belong to it.
+_MASKS = (255 * np.tri(LONGEST_WORD_BYTES + 1, LONGEST_WORD_BYTES, -1, np.uint8)).view("<u8")
+_FIRST_MASKS = _MASKS[:, 0].copy()
 _MIXERS = np.array(
     [0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB, 0xD6E8FEB86659FD93], np.uint64
 )
-_BLOCK_STARTS = np.arange(0, LONGEST_WORD_BYTES, 8)
+_BLOCKS = LONGEST_WORD_BYTES // 8
 
 
 class WordTable:
@@ -25,7 +27,7 @@ class WordTable:
         self._shift, self._last_slot = np.uint64(64 - bits), (1 << bits) - 1
         self._slots = np.zeros(1 << bits, np.int32)
         self._keys = np.zeros(capacity + 1, np.uint64)
-        self._spellings = np.zeros((capacity + 1, len(_BLOCK_STARTS)), np.uint64)
+        self._spellings = np.zeros((capacity + 1, _BLOCKS), np.uint64)
         self.capacity, self.count = capacity, 0
 
     def clear(self) -> None:
@@ -37,13 +39,15 @@ class WordTable:
         A word that is too long to be remembered gets a new number each time. `data` goes on for
         LONGEST_WORD_BYTES past its last word. None, with nothing changed, if there may not be room.
         """
-        blocks: _Words = np.ndarray(len(data) - 7, "<u8", data, strides=(1,))
-        keys = blocks[starts]
-        keys &= _MASKS.take(lengths, mode="clip")
+        keys: _Words = np.ndarray(len(data) - 7, "<u8", data, strides=(1,)).take(starts)
+        keys &= _FIRST_MASKS.take(lengths, mode="clip")
         # A word of up to 8 bytes is its own key. A longer one has a hash, whose first byte is NUL.
         long = np.flatnonzero(lengths > 8)
-        spellings = blocks[starts[long, None] + _BLOCK_STARTS]
-        spellings &= _MASKS.take(lengths[long, None] - _BLOCK_STARTS, mode="clip")
+        stretches: Ints = np.ndarray(
+            len(data) - LONGEST_WORD_BYTES + 1, f"V{LONGEST_WORD_BYTES}", data, strides=(1,)
+        )
+        spellings = stretches[starts[long]].view("<u8").reshape(-1, _BLOCKS)
+        spellings &= _MASKS.take(lengths[long], 0, mode="clip")
         keys[long] = _hashes(spellings)
         too_long = lengths[long] > LONGEST_WORD_BYTES
 
@@ -66,7 +70,7 @@ class WordTable:
         return numbers, np.concatenate((new, loners))
 
     def _first_slots(self, keys: _Words) -> Ints:
-        mixed = keys * _MIXERS[0]
+        mixed: _Words = keys * _MIXERS[0]
         mixed >>= self._shift
         return mixed.view(np.int64)
 
@@ -75,22 +79,25 @@ class WordTable:
         slots = self._first_slots(keys)
         numbers = self._slots.take(slots).astype(np.intp)
         unsure = searching = np.flatnonzero(self._keys.take(numbers) != keys)
-        while len(searching := searching[numbers[searching] != 0]):
-            slots[searching] = places = (slots[searching] + 1) & self._last_slot
-            numbers[searching] = found = self._slots[places]
-            searching = searching[self._keys[found] != keys[searching]]
+        searching, step = searching[numbers[searching] != 0], 0
+        while len(searching):
+            step += 1
+            numbers[searching] = found = self._slots.take(
+                slots[searching] + step * (step + 1) // 2, mode="wrap"
+            )
+            searching = searching[(self._keys.take(found) != keys[searching]) & (found != 0)]
         return numbers, unsure[numbers[unsure] == 0]
 
     def _insert(self, keys: _Words) -> None:
         numbers = np.arange(self.count + 1, self.count + 1 + len(keys))
         self._keys[numbers] = keys
         self.count += len(keys)
-        slots = self._first_slots(keys)
+        slots, step = self._first_slots(keys), 0
         while len(slots):
             free = self._slots[slots] == 0
             self._slots[slots[free]] = numbers[free]  # of several that want one slot, one gets it
-            waiting = self._slots[slots] != numbers
-            slots, numbers = (slots[waiting] + 1) & self._last_slot, numbers[waiting]
+            waiting, step = self._slots[slots] != numbers, step + 1
+            slots, numbers = (slots[waiting] + step) & self._last_slot, numbers[waiting]
 
 
 def _hashes(spellings: _Words) -> _Words:

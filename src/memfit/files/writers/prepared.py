@@ -102,10 +102,9 @@ class _Folder(Packaging):
             os.link(spool, staged / _DATA_NAME)  # the spool must stay until the folder is in place
         except OSError:
             shutil.copyfile(spool, staged / _DATA_NAME)
-            sync(staged / _DATA_NAME)
         fingerprint = f"{mark.checksum:08x}{mark.length & 0xFFFFFFFF:08x}"
         files = [{"name": _DATA_NAME, "bytes": mark.length, "rows": self.manifest["rows"]}]
-        state = {
+        state: Json = {
             "_data_files": [{"filename": _DATA_NAME}],
             "_fingerprint": fingerprint,
             "_format_columns": None,
@@ -122,8 +121,8 @@ class _Folder(Packaging):
         }
         for name, content in ("dataset_info.json", {}), ("state.json", state), (MANIFEST_NAME, manifest):
             (staged / name).write_text(json.dumps(content, indent=2) + "\n")
-            sync(staged / name)
-        sync(staged)
+        for path in (*staged.iterdir(), staged):
+            sync(path)
         return staged
 
 
@@ -146,6 +145,7 @@ class PreparedOutput(DurableOutput):
     def append(self, batch: bytes | memoryview) -> None:
         with self._writing():
             self._spool.append(batch)
+            self._spool.start_saving()
 
     def advance(self, rows: int) -> None:
         """Count input rows whose batches have all been appended."""

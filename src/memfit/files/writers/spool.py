@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Final, NamedTuple
 
 _BUFFER_BYTES: Final = 64 << 10
+_SAVING_BYTES: Final = 2 << 20
 
 
 class Mark(NamedTuple):
@@ -20,6 +21,7 @@ class Spool:
         self._file = open(path, "ab", buffering=0)  # noqa: SIM115
         self._buffer = bytearray()
         self._length, self._checksum = mark or (reserved_bytes, 0)
+        self._saving = self._length
         try:
             for length in (self._length,) if mark else (0, self._length):
                 if os.fstat(self._file.fileno()).st_size != length:  # a published link keeps its date
@@ -35,6 +37,13 @@ class Spool:
                 self._write(data)
                 return
         self._buffer += data
+
+    def start_saving(self) -> None:
+        """Have the disk start on what has been written, so that `commit` has less to wait for."""
+        if self._length - self._saving >= _SAVING_BYTES and hasattr(os, "posix_fadvise"):
+            # Linux starts writing these pages out, and keeps them: it drops only pages that are clean.
+            os.posix_fadvise(self._file.fileno(), self._saving, 0, os.POSIX_FADV_DONTNEED)
+            self._saving = self._length
 
     def commit(self) -> Mark:
         self._drain()
