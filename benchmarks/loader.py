@@ -23,7 +23,7 @@ os.environ.update(LITDATA_DISABLE_VERSION_CHECK="1", AWS_EC2_METADATA_DISABLED="
 ROWS, TOKENS, TOPICS = 195_000, 512, 20
 COLUMNS = ["input_ids", "attention_mask", "token_type_ids", "labels", "next_sentence_label"]
 PARTS = ("speed", "cold", "mixing", "waiting")
-PEER_ROWS = 64_000  # of an epoch, for the peers' speed
+PEER_ROWS = 16_384  # the peers are timed over so many rows, after as many to warm up
 STEPS = 1000
 
 
@@ -78,18 +78,20 @@ def opener(method, folder, size, columns=COLUMNS):
     return load
 
 
-def time_epoch(method, folder, size, most_rows):
+def time_epoch(method, folder, size, most_rows, warm_up_rows=0):
     from memfit.memory.meter import process_bytes
 
     make = opener(method, folder, size)
     baseline, started = process_bytes(), time.perf_counter()
     loader = make()
-    opened, cpu = time.perf_counter(), time.process_time()
-    steps = sum(1 for _ in itertools.islice(loader, -(-most_rows // size)))
+    opening, batches = time.perf_counter() - started, iter(loader)
+    sum(1 for _ in itertools.islice(batches, warm_up_rows // size))
+    started, cpu = time.perf_counter(), time.process_time()
+    steps = sum(1 for _ in itertools.islice(batches, -(-most_rows // size)))
     return {
-        "ms": 1000 * (time.perf_counter() - opened) / steps,
+        "ms": 1000 * (time.perf_counter() - started) / steps,
         "cpu_ms": 1000 * (time.process_time() - cpu) / steps,
-        "open": opened - started,
+        "open": opening,
         "baseline": baseline,
     }
 
@@ -169,8 +171,8 @@ def main():
         for size in (32, 256):
             ours = None
             for name, method, folder in [*runs, ("memcpy", "memcpy", table)]:
-                rows = ROWS if method in ("memfit", "memcpy") else PEER_ROWS
-                found, peak = child(time_epoch, method, folder, size, rows)
+                rows = [ROWS] if method in ("memfit", "memcpy") else [PEER_ROWS, PEER_ROWS]
+                found, peak = child(time_epoch, method, folder, size, *rows)
                 ours = ours or found["ms"]
                 costs = [
                     f"{found['cpu_ms']:.3f}",

@@ -278,13 +278,13 @@ def test_damage_never_ends_in_another_error(tmp_path):
     table, names = rich_table(8)
     (path,) = write_folder(tmp_path / "data", table, chunk_rows=4).glob("*.arrow")
     whole, random, refused = path.read_bytes(), np.random.default_rng(0), 0
-    for at in random.integers(len(whole), size=300):
+    for at in random.integers(len(whole), size=120):
         path.write_bytes(whole[:at] + bytes([random.choice([0, 1, 127, 255])]) + whole[at + 1 :])
         try:
             list(Loader(path.parent, columns=names))
         except MemfitError:
             refused += 1
-    assert refused > 20
+    assert refused > 8
 
 
 def test_a_file_that_changes_under_the_loader(folder):

@@ -69,8 +69,8 @@ class SparseFile(io.FileIO):
 
     def write(self, data):
         view = memoryview(data).cast("B")
-        self.seek(max(0, len(view) - MIB), io.SEEK_CUR)
-        super().write(view[-MIB:])
+        self.seek(max(0, len(view) - 8 * MIB), io.SEEK_CUR)
+        super().write(view[-8 * MIB :])
         return len(view)
 
 

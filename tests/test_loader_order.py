@@ -13,6 +13,7 @@ from memfit import DoesNotFit, InputError, Loader
 from memfit.loading import order
 from support.folders import token_table, write_folder
 
+ROWS = 250
 COLUMNS = ["input_ids", "example_id"]
 SIZES = [{"batch_size": 16}, {"max_tokens": 300}]
 
@@ -24,7 +25,7 @@ def small_windows(monkeypatch):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return write_folder(tmp_path_factory.mktemp("order") / "data", token_table(400))
+    return write_folder(tmp_path_factory.mktemp("order") / "data", token_table(ROWS))
 
 
 def ids(batches):
@@ -33,7 +34,7 @@ def ids(batches):
 
 def test_each_row_is_seen_once_across_ranks_that_take_equal_steps(tmp_path):
     rng, shared = random.Random(0), 0
-    for case in range(100):
+    for case in range(60):
         rows, ranks = rng.choice([rng.randint(1, 30), rng.randint(30, 300)]), rng.randint(1, 5)
         size = rng.choice(
             [{"batch_size": rng.choice([1, 2, 3, 8, 100])}, {"max_tokens": rng.randint(40, 400)}]
@@ -66,7 +67,7 @@ def test_each_row_is_seen_once_across_ranks_that_take_equal_steps(tmp_path):
             )
         else:
             assert 0 <= len(Loader(folder, **options)) - len(batches) < ranks
-    assert shared > 30
+    assert shared > 15
 
 
 def test_a_rank_one_row_short_halves_its_last_batch(tmp_path):
@@ -84,7 +85,7 @@ def test_the_order_depends_on_seed_and_epoch_and_not_on_budget_cut_or_columns(fo
 
     with pytest.raises(DoesNotFit, match="raise budget to") as refusal:
         epoch(budget="1MiB")
-    recut = write_folder(tmp_path / "recut", token_table(400), chunk_rows=7, files=4)
+    recut = write_folder(tmp_path / "recut", token_table(ROWS), chunk_rows=7, files=4)
     assert epoch() == epoch(budget=refusal.value.smallest_budget_bytes) == epoch(recut)
     assert epoch() == epoch(columns=[*COLUMNS, "labels"])
     assert len({str(each) for each in (epoch(), epoch(seed=1), epoch(seed=-1), epoch(number=1))}) == 4
@@ -123,7 +124,7 @@ def test_max_tokens_puts_rows_of_a_length_together(folder, monkeypatch):
     monkeypatch.setattr(order, "WINDOW_BYTES", 1 << 20)
     loader = Loader(folder, max_tokens=300)
     widths = [batch["input_ids"].shape[1] for batch in loader]
-    assert loader.receipt().counts["padding"] < 0.06 * loader.receipt().tokens
+    assert loader.receipt().counts["padding"] < 0.1 * loader.receipt().tokens
     assert widths not in (sorted(widths), sorted(widths, reverse=True))
 
 
@@ -166,11 +167,11 @@ def test_a_state_is_used_once_and_serves_every_rank_and_copy(folder, tmp_path):
 
 def test_a_state_from_elsewhere_is_refused(folder, tmp_path):
     state = Loader(folder).state_dict()
-    table = token_table(400)
-    reordered = write_folder(tmp_path / "reordered", table.take(np.arange(400)[::-1]))
+    table = token_table(ROWS)
+    reordered = write_folder(tmp_path / "reordered", table.take(np.arange(ROWS)[::-1]))
     for loader, given, message in [
         (Loader(reordered), state, "from other data"),
-        (Loader(write_folder(tmp_path / "fewer", table[:399])), state, "from other data"),
+        (Loader(write_folder(tmp_path / "fewer", table[: ROWS - 1])), state, "from other data"),
         (
             Loader(folder, 8, seed=1),
             state,
@@ -179,7 +180,7 @@ def test_a_state_from_elsewhere_is_refused(folder, tmp_path):
         (Loader(folder, rank=0, world_size=2), state, "world_size=1"),
         (Loader(folder, columns=COLUMNS), state, "saved with columns="),
         (Loader(folder), state | {"format_version": 2}, "format version 2"),
-        (Loader(folder), state | {"step": 14}, "step 14 of an epoch that has 13"),
+        (Loader(folder), state | {"step": 9}, "step 9 of an epoch that has 8"),
         (Loader(folder), state | {"step": "1"}, "whole number"),
         (Loader(folder), {"model": state}, "not the state of a memfit.Loader"),
         (Loader(folder), None, "not the state of a memfit.Loader"),

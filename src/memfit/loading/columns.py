@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Final, NamedTuple
 
 import numpy as np
@@ -60,7 +61,7 @@ class Column:
         """The one level at which a null has a meaning: no text, or a token outside every word."""
         return self.lists[-1] if self.is_text else self.leaf if self.name == "word_ids" else None
 
-    @property
+    @cached_property
     def yielded_dtype(self) -> np.dtype[Any]:
         return np.dtype({"b": np.bool_, "f": np.float32}.get(self.dtype.kind, np.int64))
 

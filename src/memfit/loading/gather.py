@@ -39,6 +39,40 @@ class _Shape(NamedTuple):
     is_padding: np.ndarray | None
 
 
+class _Lane:
+    """A column of lists of numbers, with all that is the same for every batch worked out once."""
+
+    def __init__(self, window: Window, column: Column, pad: int, pool: Pool) -> None:
+        extent = window.extents[column]
+        self.source = extent.like or column
+        self._column, self._pad, self._pool, self._nulls = column, pad, pool, window.nulls
+        self._values, self._dtype = window.buffers[column], column.yielded_dtype
+        self._inner = tuple(extent.longest[1:])
+        self._item = math.prod(self._inner)
+        self._margin = margin_values(column, extent) // max(1, self._item)
+        self._width, self._stretches = -1, self._values
+
+    def gather(self, shape: _Shape) -> np.ndarray:
+        starts, _, width, is_padding = shape
+        padded = self._pool.take((len(starts), width, *self._inner), self._dtype)
+        if not padded.size:
+            return padded
+        if width != self._width:
+            self._width, self._stretches = width, _stretches(self._values, width * self._item, self._item)
+        if self._margin:
+            starts = starts + self._margin
+        flat, row_values = padded.ravel(), width * self._item
+        step = STEP_BYTES // self._stretches.itemsize or 1
+        for at in range(0, len(starts), step):
+            copied = self._stretches[starts[at : at + step]]
+            flat[at * row_values : (at + step) * row_values] = copied.view(self._values.dtype)
+        if (nulls := self._nulls.get(self._column)) is not None:
+            flat[_stretches(nulls, row_values, self._item)[starts].view(bool)] = -1
+        if is_padding is not None:
+            np.copyto(padded, self._pad, "unsafe", is_padding.reshape(-1, width, *[1] * len(self._inner)))
+        return padded
+
+
 class Gatherer:
     def __init__(
         self,
@@ -48,10 +82,12 @@ class Gatherer:
         padding: Padding,
         pools: Mapping[str, Pool],
     ) -> None:
-        self._window, self._columns, self._lead = window, columns, lead
-        self._padding, self._pools = padding, pools
-        self._sources = {column: extent.like or column for column, extent in window.extents.items()}
-        self._margins = {column: margin_values(column, extent) for column, extent in window.extents.items()}
+        self._window, self._columns, self._padding, self._pools = window, columns, padding, pools
+        self._lead = lead and (window.extents[lead].like or lead)
+        self._lanes = {
+            name: _Lane(window, columns[name], padding_value(name, padding.token_id), pool)
+            for name, pool in pools.items()
+        }
 
     def gather(self, rows: np.ndarray, begun: Gathered | None = None) -> Gathered:
         """`begun` holds the batch's first rows, if those were in an earlier window."""
@@ -60,20 +96,19 @@ class Gatherer:
         shapes: dict[Column, _Shape] = {}
         cells: dict[str, Any] = {}
         for name, column in self._columns.items():
-            if column.is_text:
+            if lane := self._lanes.get(name):
+                if lane.source not in shapes:
+                    shapes[lane.source] = self._shape(lane.source, rows)
+                cells[name] = lane.gather(shapes[lane.source])
+            elif column.is_text:
                 cells[name] = self._texts(column, rows)
-            elif column.lists:
-                source = self._sources[column]
-                if source not in shapes:
-                    shapes[source] = self._shape(source, rows)
-                cells[name] = self._sequences(name, column, shapes[source])
             else:
                 cells[name] = self._window.buffers[column][rows].astype(column.yielded_dtype)
-                if column.nullable and (nulls := self._window.nulls[column]) is not None:
+                if (nulls := self._window.nulls.get(column)) is not None:
                     cells[name][nulls[rows]] = -1
         if self._lead is None:
             return Gathered(cells, len(rows), 0, 0)
-        _, lengths, width, is_padding = shapes[self._sources[self._lead]]
+        _, lengths, width, is_padding = shapes[self._lead]
         tokens = len(rows) * width if is_padding is None else int(lengths.sum())
         if self._padding.left:
             for name in cells.keys() & _TOKEN_INDEXES:
@@ -116,28 +151,11 @@ class Gatherer:
         step = np.zeros(2 * width, bool)
         if self._padding.left:
             step[:width] = True
-            return _Shape(starts + lengths - width, lengths, width, _stretches(step, width, 1)[lengths])
+            return _Shape(
+                starts + lengths - width, lengths, width, _stretches(step, width, 1)[lengths].view(bool)
+            )
         step[width:] = True
-        return _Shape(starts, lengths, width, _stretches(step, width, 1)[width - lengths])
-
-    def _sequences(self, name: str, column: Column, shape: _Shape) -> np.ndarray:
-        inner = self._window.extents[column].longest[1:]
-        count, item = len(shape.starts), math.prod(inner)
-        padded = self._pools[name].take((count, shape.width, *inner), column.yielded_dtype)
-        if not padded.size:
-            return padded
-        flat = padded.reshape(count, -1)
-        stretches = _stretches(self._window.buffers[column], shape.width * item, item)
-        starts = shape.starts + self._margins[column] // item
-        step = max(1, STEP_BYTES // (flat.shape[1] * column.dtype.itemsize))
-        for at in range(0, count, step):
-            flat[at : at + step] = stretches[starts[at : at + step]]
-        if column.nullable and (nulls := self._window.nulls[column]) is not None:
-            flat[_stretches(nulls, shape.width * item, item)[starts]] = -1
-        if shape.is_padding is not None:
-            where = shape.is_padding.reshape(count, shape.width, *[1] * len(inner))
-            np.copyto(padded, padding_value(name, self._padding.token_id), "unsafe", where)
-        return padded
+        return _Shape(starts, lengths, width, _stretches(step, width, 1)[width - lengths].view(bool))
 
     def _texts(self, column: Column, rows: np.ndarray) -> list[Any]:
         edges, nulls = self._window.edges[column], self._window.nulls[column]
@@ -158,8 +176,6 @@ def _text(data: memoryview, edges: list[np.ndarray], nulls: np.ndarray | None, a
 
 
 def _stretches(values: np.ndarray, width: int, step: int) -> np.ndarray:
-    """A view whose rows are `width` values each and start `step` apart. Indexing it copies whole rows."""
+    """A view whose items are `width` values each and start `step` apart: indexing it is a memcpy a row."""
     size = values.itemsize
-    return np.ndarray(
-        ((len(values) - width) // step + 1, width), values.dtype, values, 0, (step * size, size)
-    )
+    return np.ndarray((len(values) - width) // step + 1, (np.void, width * size), values, 0, (step * size,))

@@ -12,6 +12,7 @@ from memfit.loading.columns import Column, Level
 from memfit.loading.store import Store, advise, reading, stamp
 
 _MOST_OPEN_FILES: Final = 64
+_PROBE_EVERY: Final = 16  # advice on pages that are cached already costs a quarter of reading them
 
 
 class Spans(NamedTuple):
@@ -106,9 +107,19 @@ class Reader:
         return self.store.files(chunks).tolist(), positions.tolist(), ((stops - starts) * width).tolist()
 
     def _expect(self, files: list[int], positions: list[int], sizes: list[int]) -> None:
-        if hasattr(os, "posix_fadvise"):
-            for file, position, size in zip(files, positions, sizes, strict=True):
+        places = list(zip(files, positions, sizes, strict=True))
+        if hasattr(os, "posix_fadvise") and not self._are_cached(places[::_PROBE_EVERY]):
+            for file, position, size in places:
                 os.posix_fadvise(self._descriptor(file), position, size, os.POSIX_FADV_WILLNEED)
+
+    def _are_cached(self, places: list[tuple[int, int, int]]) -> bool:
+        byte = (bytearray(1),)
+        try:
+            for file, position, size in places:
+                os.preadv(self._descriptor(file), byte, position + size // 2, os.RWF_NOWAIT)
+        except (OSError, AttributeError, NotImplementedError):  # not cached, or the system cannot tell
+            return False
+        return True
 
     def _read(
         self, files: Iterable[int], positions: Iterable[int], sizes: Iterable[int], into: np.ndarray
