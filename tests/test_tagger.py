@@ -18,7 +18,9 @@ from memfit.training.order import Order, permute
 
 
 def is_legal(path):
-    return all(not tag or tag % 2 or before in (tag - 1, tag) for before, tag in itertools.pairwise((0, *path)))
+    return all(
+        not tag or tag % 2 or before in (tag - 1, tag) for before, tag in itertools.pairwise((0, *path))
+    )
 
 
 def legal_path(rng, length, labels):
@@ -56,9 +58,14 @@ def test_the_crf_equals_brute_force(spread):
         lattice, steps = crf.Lattice(outside, entity), crf.Steps(going_on, touching)
         gold = [legal_path(rng, length, labels) for length in lengths]
         best = crf.best_path(packing, lattice, steps, Scratch(1 << 12))[packing.rows]
-        loss, d_scores, d_steps = crf.loss(packing, lattice, steps, np.concatenate(gold)[packing.order], Scratch(1 << 12))
+        loss, d_scores, d_steps = crf.loss(
+            packing, lattice, steps, np.concatenate(gold)[packing.order], Scratch(1 << 12)
+        )
 
-        given = [torch.tensor(values, dtype=torch.float64, requires_grad=True) for values in (by_tag(lattice)[packing.rows], going_on, touching)]
+        given = [
+            torch.tensor(values, dtype=torch.float64, requires_grad=True)
+            for values in (by_tag(lattice)[packing.rows], going_on, touching)
+        ]
         expected, expected_best = 0, []
         for scores, path in zip(given[0].split(lengths), gold, strict=True):
             paths, totals = path_scores(scores, *given[1:])
@@ -67,7 +74,9 @@ def test_the_crf_equals_brute_force(spread):
         expected.backward()
         assert best.tolist() == expected_best
         assert loss == pytest.approx(expected.item(), rel=1e-5, abs=1e-5 * spread)
-        for found, wanted in zip((by_tag(d_scores)[packing.rows], d_steps.going_on, d_steps.touching), given, strict=True):
+        for found, wanted in zip(
+            (by_tag(d_scores)[packing.rows], d_steps.going_on, d_steps.touching), given, strict=True
+        ):
             np.testing.assert_allclose(found, wanted.grad, atol=1e-4)
 
 
@@ -86,10 +95,16 @@ def torch_scores(weights, words, vectors):
     spelled = []
     for word in map(shorten, words):
         rows = [0, *(code if code < 384 else 384 + code % 640 for code in map(ord, word)), 0]
-        filters = weights["characters.filters"].reshape(3, -1, weights["characters.filters"].shape[1]).permute(2, 1, 0)
+        filters = (
+            weights["characters.filters"]
+            .reshape(3, -1, weights["characters.filters"].shape[1])
+            .permute(2, 1, 0)
+        )
         values = torch.nn.functional.conv1d(weights["characters.table"][rows].T, filters)
         spelled.append(torch.cat((values.amax(1), torch.tensor(_casing(word)))))
-    joined = torch.cat(((vectors @ weights["vectors.weight"] + weights["vectors.bias"]).relu(), torch.stack(spelled)), 1)
+    joined = torch.cat(
+        ((vectors @ weights["vectors.weight"] + weights["vectors.bias"]).relu(), torch.stack(spelled)), 1
+    )
     lstm = torch.nn.LSTM(joined.shape[1], weights["lstm.state"].shape[1], bidirectional=True).double()
     given = {}
     for direction, suffix in enumerate(("l0", "l0_reverse")):
@@ -97,7 +112,9 @@ def torch_scores(weights, words, vectors):
             entering, keeping, showing, candidate = weights[f"lstm.{ours}"][direction].T.squeeze(1).chunk(4)
             given[f"{theirs}_{suffix}"] = torch.cat((2 * entering, 2 * keeping, candidate, 2 * showing))
         given[f"bias_hh_{suffix}"] = 0 * given[f"bias_ih_{suffix}"]
-    outputs = torch.func.functional_call(lstm, given, joined)[0] @ weights["scores.weight"] + weights["scores.bias"]
+    outputs = (
+        torch.func.functional_call(lstm, given, joined)[0] @ weights["scores.weight"] + weights["scores.bias"]
+    )
     return torch.cat((outputs[:, :1], (outputs[:, 3:, None] + outputs[:, None, 1:3]).flatten(1)), 1)
 
 
@@ -118,13 +135,22 @@ def test_the_network_and_its_gradients_equal_torchs():
     tags, shares = Pass(weights, SENTENCES, vectors, Scratch(1 << 15)).decode()
     loss = Pass(weights, SENTENCES, vectors, Scratch(1 << 15)).backward(np.concatenate(gold), gradients)
 
-    twins = {name: torch.tensor(values, dtype=torch.float64, requires_grad=True) for name, values in weights.named.items()}
+    twins = {
+        name: torch.tensor(values, dtype=torch.float64, requires_grad=True)
+        for name, values in weights.named.items()
+    }
     expected, best, marginals = 0, [], []
-    for words, rows, path in zip(SENTENCES, torch.tensor(vectors).double().split([2, 4, 1, 2]), gold, strict=True):
-        paths, totals = path_scores(torch_scores(twins, words, rows), twins["crf.going_on"], twins["crf.touching"])
+    for words, rows, path in zip(
+        SENTENCES, torch.tensor(vectors).double().split([2, 4, 1, 2]), gold, strict=True
+    ):
+        paths, totals = path_scores(
+            torch_scores(twins, words, rows), twins["crf.going_on"], twins["crf.touching"]
+        )
         expected += totals.logsumexp(0) - totals[paths.index(tuple(path))]
         best += paths[totals.argmax()]
-        marginals += (totals.softmax(0) @ (torch.tensor(paths) == torch.tensor(paths[totals.argmax()])).double()).tolist()
+        marginals += (
+            totals.softmax(0) @ (torch.tensor(paths) == torch.tensor(paths[totals.argmax()])).double()
+        ).tolist()
     expected.backward()
     assert loss == pytest.approx(expected.item(), rel=1e-5) and tags.tolist() == best
     np.testing.assert_allclose(shares, marginals, atol=1e-5)
@@ -135,10 +161,15 @@ def test_the_network_and_its_gradients_equal_torchs():
 
 def test_gradients_under_dropout_are_the_slopes_of_the_loss():
     weights, gradients, spare = random_weights(SMALL), Parameters(SMALL), Parameters(SMALL)
-    vectors, tags = np.random.default_rng(1).standard_normal((9, 7), np.float32), np.array([1, 2, 0, 3, 4, 1, 0, 0, 3])
+    vectors, tags = (
+        np.random.default_rng(1).standard_normal((9, 7), np.float32),
+        np.array([1, 2, 0, 3, 4, 1, 0, 0, 3]),
+    )
 
     def loss(into):
-        return Pass(weights, SENTENCES, vectors, Scratch(1 << 15), Dropout(0.5, np.random.default_rng(3))).backward(tags, into)
+        return Pass(
+            weights, SENTENCES, vectors, Scratch(1 << 15), Dropout(0.5, np.random.default_rng(3))
+        ).backward(tags, into)
 
     loss(gradients)
     for name, values in weights.named.items():
@@ -146,7 +177,9 @@ def test_gradients_under_dropout_are_the_slopes_of_the_loss():
         values += nudge
         higher = loss(spare)
         values -= 2 * nudge
-        assert (higher - loss(spare)) / 2e-3 == pytest.approx(np.linalg.norm(gradients[name]), rel=0.03, abs=0.005), name
+        assert (higher - loss(spare)) / 2e-3 == pytest.approx(
+            np.linalg.norm(gradients[name]), rel=0.03, abs=0.005
+        ), name
         values += nudge
 
 
@@ -156,10 +189,15 @@ def test_the_planned_buffer_holds_the_worst_pass(vector, labels, length):
     shape = TaggerShape(vector, labels)
     for training in (True, False):
         words = pass_words(shape, training) // length * length
-        scratch, sentences = Scratch(scratch_floats(shape, words, training)), [["w" * 40] * length] * (words // length)
+        scratch, sentences = (
+            Scratch(scratch_floats(shape, words, training)),
+            [["w" * 40] * length] * (words // length),
+        )
         dropout = Dropout(0.5, np.random.default_rng(0)) if training else None
         run = Pass(Parameters(shape), sentences, scratch.take(words, vector), scratch, dropout)
-        assert np.isfinite(run.backward(np.zeros(words, np.intp), Parameters(shape)) if training else run.decode()[1]).all()
+        assert np.isfinite(
+            run.backward(np.zeros(words, np.intp), Parameters(shape)) if training else run.decode()[1]
+        ).all()
 
 
 def test_adam_equals_torchs():
@@ -190,7 +228,9 @@ def test_an_epoch_has_every_sentence_once_and_resumes_at_any_step():
         held, first, second = list(order.validation()), list(order.batches(0)), list(order.batches(1))
         for batches in (first, second):
             assert sorted(itertools.chain(held, *batches)) == list(range(sentences))
-            assert len(batches) == order.steps and {len(batch) for batch in batches[:-1]} <= {order.batch_size}
+            assert len(batches) == order.steps and {len(batch) for batch in batches[:-1]} <= {
+                order.batch_size
+            }
         assert first != second or order.trained < 6
         step = rng.randrange(order.steps + 1)
         assert list(order.batches(1, step)) == second[step:]

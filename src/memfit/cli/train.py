@@ -27,7 +27,7 @@ def add_flags(parser: ArgumentParser) -> None:
         "--method",
         metavar="NAME",
         default="frozen",
-        help="frozen (the default): a BiLSTM and a CRF over the encoder's vectors; finetune: the whole encoder",
+        help="frozen (the default): a BiLSTM and a CRF over MODEL's vectors; finetune: the whole encoder",
     )
     add(
         "--validation",

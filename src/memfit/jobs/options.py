@@ -32,7 +32,8 @@ def find_task(flags: Flags, must_tag: bool = False) -> tuple[Task, Backend]:
     model = Model(flags["model"], flags["revision"], partial(describe_model, device=flags["device"]))
     if must_tag and not (model.tagger or model.has_head("ForTokenClassification")):
         raise InputError(
-            f"{model.name} is not a tagger: name a ...ForTokenClassification model, or a folder from `memfit train`"
+            f"{model.name} is not a tagger: name a ...ForTokenClassification model, or a folder that "
+            "`memfit train` wrote"
         )
     task = make_task(flags["task"], model, options)
     device = flags["device"], flags["dtype"], flags["device_budget"]

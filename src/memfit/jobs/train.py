@@ -211,7 +211,10 @@ class _Training(Job):
             if size_bytes and is_in_memory(folder):
                 self.report.note(f"{folder} is in memory (tmpfs), outside the budget: {fix}")
             if size_bytes and needed > free:
-                shortage = f"the job needs {format_size(needed)} on the disk of {folder}, which has {format_size(free)} free: free some, or {fix}"
+                shortage = (
+                    f"the job needs {format_size(needed)} on the disk of {folder}, which has "
+                    f"{format_size(free)} free: free some, or {fix}"
+                )
                 if not self.flags["dry_run"]:
                     raise MemfitError(shortage)
                 self.report.note(shortage)

@@ -71,7 +71,7 @@ class VectorCache:
         self._descriptor: int | None = None
 
     def done(self) -> int:
-        """How many sentences are there. A record that is damaged, or ahead of its rows, counts for nothing."""
+        """How many sentences are there. A record that is damaged, or ahead of its rows, is void."""
         with suppress(OSError, ValueError, TypeError, KeyError):
             saved = json.loads((self.folder / "progress").read_bytes())
             count = saved["sentences"]

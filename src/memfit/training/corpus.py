@@ -3,7 +3,7 @@
 import hashlib
 import os
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -76,9 +76,9 @@ class Corpus:
         tags = np.frombuffer(record, np.uint16, count).copy()
         return Sentence(str(memoryview(record)[2 * count :], "utf-8").split("\0"), tags, first_word)
 
-    def sample(self, count: int) -> Iterator[int]:
+    def sample(self, count: int) -> range:
         """Sentences from all over the corpus."""
-        return iter(range(0, self.sentences, max(1, self.sentences // count)))
+        return range(0, self.sentences, max(1, self.sentences // count))
 
     def close(self) -> None:
         for file in (self._data, self._marks):

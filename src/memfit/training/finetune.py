@@ -47,7 +47,7 @@ def sparse_table(model: Any) -> Any:
 
 
 class FinetuneLearner:
-    """`rows_at_once` says how many sequences of a length fit; where none does, one runs with checkpointing."""
+    """`rows_at_once` says how many sequences of a length fit; if none, one runs with checkpointing."""
 
     def __init__(
         self,

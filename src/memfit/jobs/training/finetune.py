@@ -111,7 +111,7 @@ class Finetuning(Method):
             rooms, held["CUDA's libraries"] = [on_device.way], cuda_cache.HOST_LIBRARY_BYTES
 
         def footprint(room: int) -> Footprint:
-            # For a GPU the weights pass through the host, perhaps beside the file that they are converted from.
+            # For a GPU the weights pass through the host, perhaps beside the file that they come from.
             tensors = {"weights": 2 * costs.weights_bytes} if costs.job.on_cuda else self._tensors(room)
             return Footprint(held, phases | {TRAINING_PHASE: {**phases[TRAINING_PHASE], **tensors}})
 

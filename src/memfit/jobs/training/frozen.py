@@ -76,7 +76,7 @@ class _Frozen(Method):
 
     def estimate(self, order: Order) -> dict[str, float]:
         """The tagger is timed on real batches. Its speed does not depend on the vectors."""
-        corpus, rates, words = self._data.training, [], 0
+        corpus, rates = self._data.training, []
         ones = {corpus: lambda first, words, out: out.fill(1)}
         with closing(FrozenLearner(self._shape, self.recipe, corpus, ones, self._threads)) as learner:
             for step, batch in enumerate(islice(order.batches(0), _TIMED_STEPS)):

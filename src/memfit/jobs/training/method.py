@@ -65,7 +65,7 @@ class Method(ABC):
 
     @abstractmethod
     def export(self, weights: Path, folder: Path) -> None:
-        """Write all but the weights that were trained, and link those in."""
+        """Make `folder` a model, with the trained `weights`."""
 
 
 def embedding_task(job: Job, device: str) -> Embedding:

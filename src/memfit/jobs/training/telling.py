@@ -13,7 +13,8 @@ _MOST_LABELS = 20
 
 def describe_epoch(record: dict[str, Any], epochs: int, best_epoch: int) -> str:
     rate = record["words"] / max(record["seconds"], 1e-3)
-    line = f"epoch {record['epoch']}/{epochs}: loss {record['loss']:.4f}, {format_seconds(record['seconds'])}, {rate:,.0f} words/s"
+    line = f"epoch {record['epoch']}/{epochs}: loss {record['loss']:.4f}, "
+    line += f"{format_seconds(record['seconds'])}, {rate:,.0f} words/s"
     if "validation" not in record:
         return line
     verdict = "the best so far" if best_epoch == record["epoch"] else f"epoch {best_epoch} is the best"
@@ -28,13 +29,14 @@ def describe_test(scores: dict[str, Any], epoch: int) -> str:
 
 def describe_dry_run(receipt: Receipt) -> str:
     plan = receipt.plan
-    disk = f"about {format_size(plan['disk_bytes'])} at the most; the model keeps {format_size(plan['model_bytes'])}"
+    disk = f"about {format_size(plan['disk_bytes'])} at the most; "
+    disk += f"the model keeps {format_size(plan['model_bytes'])}"
     if plan.get("cache_bytes"):
         disk += f", and the cache in {plan['cache']} {format_size(plan['cache_bytes'])}"
-    time = (
-        f"about {format_seconds(plan['estimated_seconds'])}: {format_seconds(plan['estimated_preparing_seconds'])} "
-        f"to prepare, then {plan['epochs']:,} × {format_seconds(plan['estimated_epoch_seconds'])} for an epoch of "
-        f"{plan['estimated_rows']:,} sentences"
+    whole, first, epoch = (
+        format_seconds(plan[f"estimated_{part}seconds"]) for part in ("", "preparing_", "epoch_")
     )
+    time = f"about {whole}: {first} to prepare, then {plan['epochs']:,} x {epoch} for an epoch "
+    time += f"of {plan['estimated_rows']:,} sentences"
     own = {"disk": f"disk    {disk}", "time": f"time    {time}"}
     return "\n".join(own.get(line[:4], line) for line in report.describe_dry_run(receipt).split("\n"))
