@@ -163,6 +163,7 @@ def test_a_moved_folder_tags_words_and_raw_text_of_any_length(here, zoo, source)
 
 
 def test_every_scheme_layout_and_format_trains_the_same_model(here):
+    import datasets
     import pandas
 
     rows = [{"words": words, "ner_tags": tags_of(len(words), entities)} for words, entities in TRAIN]
@@ -180,6 +181,14 @@ def test_every_scheme_layout_and_format_trains_the_same_model(here):
     }
     cases["json"] = {"inputs": write_jsonl("rows.jsonl", rows), "word_column": "words"}
     cases["frame"] = {"inputs": pandas.DataFrame(rows), "word_column": "words"}
+    names = sorted({tag for row in rows for tag in row["ner_tags"]})
+    numbered = datasets.Dataset.from_list(
+        [row | {"ner_tags": list(map(names.index, row["ner_tags"]))} for row in rows]
+    )
+    numbered = numbered.cast_column("ner_tags", datasets.List(datasets.ClassLabel(names=names)))
+    numbered.save_to_disk("saved"), numbered.to_parquet("classes.parquet")
+    for name, inputs in (("dataset", numbered), ("saved", "saved"), ("parquet", "classes.parquet")):
+        cases[name] = {"inputs": inputs, "word_column": "words"}
     train(epochs=1)
     for name, options in cases.items():
         train(f"{name}-out", epochs=1, **options)
@@ -222,7 +231,7 @@ def test_thousands_of_tags_are_learnt(here):
         model="many.txt",
         inputs="many.conll",
         test=write_conll("some.conll", made[::5]),
-        epochs=4,
+        epochs=6,
         batch_size=64,
         dropout=0,
         learning_rate=0.005,
@@ -260,6 +269,15 @@ def test_a_job_that_fails_at_any_write_resumes_to_the_same_weights(here, monkeyp
         (e["loss"], e["validation"]) for e in read_log("whole")
     ]
     assert [path.name for path in (here / ".out.memfit").iterdir()] == ["finished"]
+
+
+def test_a_checkpoint_whose_weights_have_gone_starts_again(here, monkeypatch):
+    train("whole")
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("memfit.jobs.train.describe_epoch", lambda *given: 1 / 0)
+        train()
+    next(here.glob(".out.memfit/work/step-*")).unlink()
+    assert "resumed_rows" not in train().plan and weights("out") == weights("whole")
 
 
 def test_a_finished_job_is_left_alone_and_other_folders_are_never_replaced(here, zoo):

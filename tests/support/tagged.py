@@ -11,7 +11,8 @@ NAMES = {
     "LOC": ["Paris", "New York", "Köln", "Rio de Janeiro"],
     "ORG": ["Siemens", "Red Cross", "U.N."],
 }
-OTHERS = ['the', 'a', 'met', 'left', 'in', 'for', 'said', 'and', 'with', 'yesterday', 'saw', '#', '#tag', '"', 'n/a', 'null', 'NaN', ',', '.']
+OTHERS = ["the", "a", "met", "left", "in", "for", "said", "and", "with", "yesterday", "saw", "#", "#tag"]
+OTHERS += ['"', "n/a", "null", "NaN", ",", "."]
 
 
 def sentences(count, seed=0, names=NAMES, parts=(1, 9)):

@@ -26,6 +26,7 @@ class Wanted:
     column: str  # its name in the file: the role, unless a flag says otherwise
     flag: str  # the flag that names it, for messages
     words: bool = False  # a list of strings rather than a string
+    named: bool = False  # numbered classes come by their names, where the input has those
 
 
 @dataclass(frozen=True, slots=True)

@@ -42,7 +42,9 @@ class _Evaluation(Job):
         task, self._backend = find_task(flags, must_tag=True)
         assert isinstance(task, Ner | Tagger)
         self._task, self._gold, self._scores = task, Gold(), Scores()
-        self.reading = read_options(flags, wanted_columns(flags["word_column"], flags["tag_column"]))
+        self.reading = read_options(
+            flags, wanted_columns(flags["word_column"], flags["tag_column"], named=True)
+        )
 
     def run(self, source: Source) -> tuple[dict[str, Any], Receipt]:
         task, model = self._task, self._task.model

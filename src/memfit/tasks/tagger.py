@@ -29,7 +29,7 @@ from memfit.models.model import Model
 from memfit.models.weights import Floats, Weights
 from memfit.tasks.ner import ENTITIES, Entities, Joiner, Ner, text_or_words
 from memfit.tasks.task import Reading, TaskOptions
-from memfit.tasks.words import Pooling, WordTask
+from memfit.tasks.words import LONGEST_WORD, Pooling, WordTask
 from memfit.text.tags import iob2_names, parse_tags
 from memfit.text.tokenizer import TokenSequence
 
@@ -120,7 +120,7 @@ class _Tagged:
             spans = ((at, at + 1) for at in range(len(source)))
         while run := list(islice(spans, _RUN_WORDS)):
             if isinstance(source, str):
-                words = [source[start:end] for start, end in run]
+                words = [source[start : min(end, start + LONGEST_WORD)] for start, end in run]
             else:
                 words = source[run[0][0] : run[-1][1]]
             self._spans += run

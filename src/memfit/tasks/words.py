@@ -15,6 +15,8 @@ from memfit.text.tokenizer import FIRST, ID, TokenSequence
 from memfit.text.tokenizer_cost import TokenizerCost
 from memfit.text.windows import windows
 
+LONGEST_WORD = 1024  # in characters; tokenizers are given no more of one
+
 
 @dataclass(frozen=True, slots=True)
 class _Note:

@@ -19,7 +19,7 @@ def _parse(name: str) -> Tag:
     if name in ("O", "o"):
         return Tag(None)
     # A lone B or I marks entities of one unnamed kind.
-    place = name[:1].upper()
+    place = name[:1] if name[1:2] == "_" else name[:1].upper()  # b-per is a tag, and e_mail a label
     if place in tuple("BIESLUM") and name[1:2] in ("-", "_", ""):
         return Tag(name[2:] or "_", opens=place in "BSU", closes=place in "ELSU")
     return Tag(name)

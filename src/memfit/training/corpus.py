@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from memfit.files.rows import BYTES_PER_VALUE
+from memfit.tasks.words import LONGEST_WORD
 from memfit.training.gold import Span
 
 _MARK = struct.Struct("<QQ")  # where a sentence starts: in the file, and among all the words
 _TWO_MARKS = struct.Struct("<QQQQ")
-_LONGEST_WORD = 1024  # tokenizers are given no more of one
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,8 +43,8 @@ class Corpus:
             begin = 2 * self.labels.setdefault(label, len(self.labels)) + 1
             tags[start], tags[start + 1 : end] = begin, begin + 1
             self.entities += 1
-        if max(map(len, words)) > _LONGEST_WORD:
-            words = [word[:_LONGEST_WORD] for word in words]
+        if max(map(len, words)) > LONGEST_WORD:
+            words = [word[:LONGEST_WORD] for word in words]
         text = "\0".join(words).encode()  # readers leave no NUL in a word
         self._digest.update(b"%d %d " % (len(words), len(text)))
         self._digest.update(text)

@@ -14,10 +14,12 @@ _TAG_COLUMNS = ("tags", "ner_tags", "labels")
 MOST_LABELS, _LONGEST_TAG = 20_000, 128
 
 
-def wanted_columns(word_column: str | None, tag_column: str | None) -> tuple[tuple[Wanted, ...], ...]:
+def wanted_columns(
+    word_column: str | None, tag_column: str | None, named: bool = False
+) -> tuple[tuple[Wanted, ...], ...]:
     words = Wanted("tokens", word_column or "tokens", "--word-column", words=True)
     names = _TAG_COLUMNS if tag_column is None else (tag_column,)
-    return tuple((words, Wanted("tags", name, "--tag-column", words=True)) for name in names)
+    return tuple((words, Wanted("tags", name, "--tag-column", words=True, named=named)) for name in names)
 
 
 class Gold:

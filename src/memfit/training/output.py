@@ -15,7 +15,7 @@ from memfit.files.atomic import sync
 from memfit.files.writers.contract import Json, Packaging
 from memfit.files.writers.durable import DurableOutput
 from memfit.files.writers.place import Place
-from memfit.files.writers.state import State, remove
+from memfit.files.writers.state import Progress, State, remove
 from memfit.models import tagger
 
 LOG, SUMMARY, CURVE = "log.jsonl", "training.json", "curve.png"
@@ -62,6 +62,15 @@ class _Place(Place):
 
 
 class _State(State):
+    def progress(self) -> Progress | None:
+        """A checkpoint counts only while the files that it names are there."""
+        saved = super().progress()
+        return (
+            saved
+            if saved and all((self.folder / _WORK / name).is_file() for name in saved.tally.get("files", ()))
+            else None
+        )
+
     def discard(self, *keep: str) -> None:
         super().discard(*keep, *[_WORK] * ("progress" in keep))
 
@@ -72,6 +81,7 @@ class ModelOutput(DurableOutput):
         super().__init__(target, self._folder, _Place)
         self._state = _State(self._place.path)
         self.work, self.log_path = self._state.folder / _WORK, self._state.rows
+        self._files: list[str] = []
 
     @property
     def resumes(self) -> bool:
@@ -88,12 +98,15 @@ class ModelOutput(DurableOutput):
 
     def commit(self, sentences: int, progress: Json, files: Collection[str]) -> None:
         """`files` are those in `work` that the progress names; the others go."""
-        self._rows = sentences
+        self._rows, self._files = sentences, [name for name in files if (self.work / name).is_file()]
         with self._writing():
             self._commit(progress)
             for name in set(os.listdir(self.work)).difference(files):
                 remove(self.work / name)
 
+    def _commit(self, tally: Json) -> None:
+        super()._commit(tally | {"files": self._files})
+
     def publish(self, progress: Json, fill: Callable[[Path], None]) -> None:
-        self._folder.fill = fill
+        self._folder.fill, self._files = fill, os.listdir(self.work)
         self.finish(progress)

@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from memfit.errors import InputError
 from memfit.files.arrow import types
+from memfit.files.arrow.class_names import class_names, named
 from memfit.files.arrow.columns import Column
 from memfit.files.arrow.layout import Damaged, Layout, layout_of
 from memfit.files.arrow.nested import column_for, is_readable
@@ -56,6 +57,7 @@ class ArrowTable(ABC):
         self.selection = Selection({}, ())
         self.reads: tuple[str, ...] = ()  # the selected columns, each once
         self._step = _WINDOW_ROWS
+        self._class_names: dict[str, dict[int, str]] = {}
 
     @abstractmethod
     def plan(self) -> int:
@@ -67,6 +69,8 @@ class ArrowTable(ABC):
 
     def describe(self, schema: Any) -> None:
         self.columns = dict(zip(schema.names, schema.types, strict=True))
+        if any(ask.named for alternative in self.options.wanted for ask in alternative):
+            self._class_names = class_names((schema.metadata or {}).get(b"huggingface", b""))
         if len(self.columns) < len(schema):
             twice = next(name for name in self.columns if schema.names.count(name) > 1)
             raise InputError(f"{self.name} has two columns named {twice!r}: rename one")
@@ -171,6 +175,8 @@ class ArrowTable(ABC):
                 held = map(add, held, list(map(held_bytes, values)))
                 if name in fields.values():
                     plain[name] = list(map(_plain, values))
+                    if name in self._class_names:
+                        plain[name] = [named(value, self._class_names[name]) for value in plain[name]]
         return list(
             map(
                 Row,

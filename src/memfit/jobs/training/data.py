@@ -29,7 +29,9 @@ class Data:
     """--limit and --shard choose among the training sentences only."""
 
     def __init__(self, flags: Flags, folder: Path, stack: ExitStack) -> None:
-        self.reading = read_options(flags, wanted_columns(flags["word_column"], flags["tag_column"]))
+        self.reading = read_options(
+            flags, wanted_columns(flags["word_column"], flags["tag_column"], named=True)
+        )
         self._folder, self._stack = folder, stack
         given = {role: input_list(flags[flag]) for role, flag in _FLAGS.items() if flags[flag] is not None}
         if sum(any(isinstance(one, str) and one == "-" for one in inputs) for inputs in given.values()) > 1:
