@@ -28,7 +28,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add("--seed", metavar="N", type=int, help="pretrain: decides the pairs and the masks (default: 0)")
     add("--labels", metavar="A,B", help="ner: the tags, in the order of their ids (default: found)")
     add("--word-column", metavar="NAME", help="ner: default: tokens")
-    add("--tag-column", metavar="NAME", help="ner: default: tags or ner_tags")
+    add("--tag-column", metavar="NAME", help="ner: default: tags, ner_tags or labels")
 
     flags.add_reading(parser, ("text", "question", "context"), "4MiB; for qa 32MiB")
     flags.add_writing(parser, "the folder to write", kept="none")

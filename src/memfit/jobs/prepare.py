@@ -1,12 +1,9 @@
 """`prepare`: tokenized training rows from some files."""
 
-import json
 import os
 import time
-import zlib
-from collections.abc import Iterator
 from contextlib import ExitStack, closing
-from dataclasses import asdict, fields, replace
+from dataclasses import fields, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -21,11 +18,11 @@ from memfit.jobs.report import describe_dry_run
 from memfit.memory.allocator import trim
 from memfit.memory.plan import Plan, make_plan
 from memfit.memory.receipt import Receipt
-from memfit.memory.sizes import format_size
+from memfit.memory.sizes import MIB, format_size
 from memfit.preparing import make_recipe
-from memfit.preparing.chunks import Chunk, chunks
+from memfit.preparing.description import manifest, stored_options
 from memfit.preparing.recipe import RecipeOptions
-from memfit.preparing.stream import tokenized
+from memfit.preparing.stream import Stream
 from memfit.preparing.tokenizing import BulkTokenizer, own_threads_only
 from memfit.preparing.ways import Way, Ways
 from memfit.text.tokenizer import TextTokenizer
@@ -35,6 +32,7 @@ _WHOLE_NUMBERS = ("threads", "limit", "max_length", "stride", "seed")
 _TEXTS = ("task", "revision", "input_format", "encoding")
 _CHECKPOINT_SECONDS = 2.0
 _SAMPLE_CHUNKS = 24
+_NEAR_BYTES = 8 * MIB  # this close to its plan, the job hands back what the heap has freed
 _REAL_WORK = ("tokenize", "assemble")
 
 
@@ -97,7 +95,7 @@ class _Preparation(Job):
             return self.save(receipt)
         # Only the types of kept columns need a pass over the input, which would take as long as the job.
         survey = source.survey(True) if self._reading.keep_columns else Survey(None)
-        self._load(way, source)
+        stream = self._load(way, source)
         done, earlier = output.start(identity, survey, flags["overwrite"])
         recipe.carried = earlier.pop("carried", [])
         self.tally.update(earlier)
@@ -105,7 +103,7 @@ class _Preparation(Job):
             details["resumed_rows"] = self.tally["rows"]
             self.report.note(f"resuming after {done:,} rows")
 
-        self._write(way, source, done)
+        self._write(stream, source, done, receipt.planned_peak_bytes)
         self.report.note(*source.notes)
         if self.tally["unlabelled"]:
             self.report.note(
@@ -147,10 +145,12 @@ class _Preparation(Job):
             large = (row for row in rows if isinstance(row, BadRow) and "--max-row-bytes" in row.reason)
             if (row := next(large, None)) is None:
                 return plan
-            self.report.note(f"{row.place} is over {format_size(limit)}, and how far is not known")
+            self.report.note(
+                f"{row.place} is over {format_size(limit)}, so the plan needs the whole row limit"
+            )
             limits = limits[:1]
 
-    def _load(self, way: Way, source: Source) -> None:
+    def _load(self, way: Way, source: Source) -> Stream:
         recipe = self._recipe
         recipe.plain_text_files = source.plain_text_files
         if recipe.needs_survey:
@@ -164,52 +164,31 @@ class _Preparation(Job):
         self.resources.callback(tokenizer.close)
         recipe.load(tokenizer)
         self.stopwatch.switch("write")
+        return Stream(recipe, self._output, self._reading, way, self.stopwatch)
 
-    def _batches(self, way: Way, source: Source, done: int) -> Iterator[tuple[Chunk, Iterator[memoryview]]]:
-        """Each chunk, with its record batches as they are stored."""
-        recipe, (shard, shards) = self._recipe, self._reading.shard
-        rows = recipe.checked(source.read(way.max_row_bytes, skip=done))
-        keeps = bool(self._reading.keep_columns)
-        gathered = chunks(rows, recipe.parts, shard + done * shards, shards, keeps, recipe.short_characters)
-
-        def encoded(chunk: Chunk, tokens: Any) -> Iterator[memoryview]:
-            self.stopwatch.switch("assemble")
-            for columns, numbers in recipe.make(chunk, tokens) if chunk.notes else ():
-                self.stopwatch.switch("write")
-                sources = [chunk.kept[number] for number in numbers.tolist()] if chunk.kept else ()
-                data, count = self._output.packaging.encode(columns, sources)
-                self.tally.update(rows=count, tokens=len(columns["input_ids"].values))
-                yield data
-                del data, columns
-                self.stopwatch.switch("assemble")
-            self.tally.update(input_rows=chunk.rows, replaced=chunk.replaced, rejected=len(chunk.rejected))
-            chunk.kept.clear()
-            self.stopwatch.switch("write")
-
-        for chunk, tokens in tokenized(gathered, recipe, way.chunks_ahead, self.stopwatch):
-            yield chunk, encoded(chunk, tokens)
-
-    def _write(self, way: Way, source: Source, done: int) -> None:
+    def _write(self, stream: Stream, source: Source, done: int, planned_bytes: int) -> None:
         output, saved = self._output, time.monotonic()
         total = source.estimate_rows() if self.report.on_terminal else None
         with self.report.progress(total, done, self.meter, self.budget.limit_bytes) as gauge:
-            for chunk, batches in self._batches(way, source, done):
+            for chunk, tokens in stream.chunks(source, done):
                 for bad in chunk.rejected:
                     if not self._reading.skip_bad_rows:
                         raise InputError(
                             f"{bad.place}: {bad.reason}. --skip-bad-rows sets such rows aside and goes on"
                         )
                     output.reject(bad)
-                for data in batches:
+                for data in stream.batches(chunk, tokens):
                     output.append(data)
                 output.advance(chunk.rows)
                 done += chunk.rows + len(chunk.rejected)
                 if not chunk.is_open and time.monotonic() - saved >= _CHECKPOINT_SECONDS:
                     output.checkpoint({**self.tally, "carried": self._recipe.carried})
                     saved = time.monotonic()
+                if self.meter.used_bytes() > planned_bytes - _NEAR_BYTES:
+                    trim()
                 gauge.show(done)
         self.stopwatch.switch("write")
-        output.publish(dict(self.tally), self._manifest())
+        output.publish(dict(self.tally), manifest(self._recipe, self._reading))
 
     def _estimate(self, way: Way, source: Source) -> dict[str, Any]:
         """From the first rows, while the cache is cold: so the time is on the long side."""
@@ -217,53 +196,20 @@ class _Preparation(Job):
             return {}
         if self._reading.keep_columns:
             self._output.packaging.begin(source.survey(True).columns)
-        self._load(way, source)
+        stream = self._load(way, source)
         started, size_bytes = time.perf_counter(), 0
-        for _, batches in islice(self._batches(way, source, 0), _SAMPLE_CHUNKS):
-            size_bytes += sum(map(len, batches))
+        for chunk, tokens in islice(stream.chunks(source, 0), _SAMPLE_CHUNKS):
+            size_bytes += sum(map(len, stream.batches(chunk, tokens)))
         scale = total / max(1, self.tally["input_rows"] + self.tally["rejected"])
         seconds = round((time.perf_counter() - started) * scale, 1)
         return {"estimated_rows": total, "estimated_seconds": seconds, "disk_bytes": int(size_bytes * scale)}
-
-    def _options(self) -> dict[str, Any]:
-        options = (
-            asdict(self._reading) | asdict(self._recipe.options) | {"max_length": self._recipe.max_length}
-        )
-        # Changing these lets a job that a bad row has stopped go on from where it was.
-        del options["wanted"], options["skip_bad_rows"]
-        as_stored: dict[str, Any] = json.loads(json.dumps(options))
-        return as_stored
 
     def _identity(self, source: Source) -> dict[str, Any] | None:
         """All that the output depends on. The budget and the threads are not part of it."""
         if (inputs := source.identity()) is None:
             return None
-        options = self._options() | {"task": self._recipe.name}
+        options = stored_options(self._recipe, self._reading) | {"task": self._recipe.name}
         return {"input": inputs, "tokenizer": self._folder.folder.identity(), "options": options}
-
-    def _manifest(self) -> dict[str, Any]:
-        recipe, checksum = self._recipe, 0
-        for path in recipe.files.paths:
-            with path.open("rb") as file:
-                while block := file.read(1 << 16):
-                    checksum = zlib.crc32(block, checksum)
-        pad, hub = recipe.special_id("pad_token"), self._folder.folder.hub
-        tokenizer = {
-            "name": self._folder.name,
-            "commit": hub and hub.snapshot.name,
-            "crc32": checksum,
-            "pad_token_id": pad,
-            "padding_side": recipe.files.config.get("padding_side", "right"),
-        }
-        sizes = {name: self.tally[name] for name in ("rows", "tokens", "input_rows")}
-        options = self._options() | {"stride": recipe.stride}
-        return {
-            "task": recipe.name,
-            **sizes,
-            "tokenizer": tokenizer,
-            "options": options,
-            "labels": recipe.labels,
-        }
 
     def _account(self, receipt: Receipt) -> None:
         assert receipt.stages and receipt.seconds

@@ -16,6 +16,7 @@ from memfit.preparing.recipe import Made, Recipe, RecipeOptions, Rows
 from memfit.preparing.tokenizing import BulkTokenizer
 from memfit.text.runs import Runs, bounds_of
 from memfit.text.tokenizer_folder import TokenizerFolder
+from memfit.training.gold import wanted_columns
 
 _IGNORED = -100
 _WORD_CHARACTERS = 1024  # a longer word is cut, and counted
@@ -38,9 +39,7 @@ class Ner(Recipe):
 
     @property
     def wanted(self) -> tuple[tuple[Wanted, ...], ...]:
-        words = Wanted("tokens", self.options.word_column or "tokens", "--word-column", words=True)
-        names = ("tags", "ner_tags") if self.options.tag_column is None else (self.options.tag_column,)
-        return tuple((words, Wanted("tags", name, "--tag-column", words=True)) for name in names)
+        return wanted_columns(self.options.word_column, self.options.tag_column)
 
     def survey(self, rows: Rows | None) -> None:
         """Numbers the tags as the model does, if it knows them all; else O first, and then by name."""
