@@ -242,6 +242,26 @@ def test_rows_of_one_length_need_no_padding_token(tmp_path):
     assert [batch["input_ids"].shape for batch in Loader(folder)] == [(9, 5)]
 
 
+def test_rows_of_one_length_are_found_without_their_offsets(tmp_path):
+    """`halves` has one length in each of its two files, and so is not such a column."""
+    table = token_table(600, 5, 5).select(["input_ids", "example_id"])
+    more = {
+        "offset_mapping": [[[row, at] for at in range(3)] for row in range(600)],
+        "code": [f"{row:04d}" for row in range(600)],
+        "words": [["é" * (row % 3), str(row)] for row in range(600)],
+        "halves": [[row] * (2 + row // 300) for row in range(600)],
+    }
+    for name, cells in more.items():
+        table = table.append_column(name, [cells])
+    rows, seen = table.to_pylist(), []
+    for batch in Loader(write_folder(tmp_path / "data", table, 17, 2), 13, columns=table.column_names):
+        seen += (ids := batch["example_id"].tolist())
+        for name, cell in batch.items():
+            found = cell if isinstance(cell, list) else cell.tolist()
+            assert found == expected([rows[number] for number in ids], name), name
+    assert sorted(seen) == list(range(600))
+
+
 def test_what_is_not_a_folder_of_data(tmp_path, folder):
     data = datasets.Dataset.from_dict({"input_ids": [[1]]})
     datasets.DatasetDict(train=data, test=data).save_to_disk(tmp_path / "splits")

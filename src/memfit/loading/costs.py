@@ -22,8 +22,8 @@ _TENSOR_BYTES: Final = 5 * KIB  # the objects, and the rest of a page
 
 # Beside those made ahead: the one that the loop holds, the one before, and the two parts of one being joined.
 SPARE_BATCHES: Final = 4
-_MOST_AHEAD_BYTES: Final = 40 * MIB
-_BUNDLE_BYTES: Final = 2 * MIB
+_MOST_AHEAD_BYTES: Final = 20 * MIB  # more only pushes the buffers out of the CPU's cache
+_BUNDLE_BYTES: Final = 4 * MIB
 
 
 class Way(NamedTuple):
@@ -62,7 +62,7 @@ def plan_loader(source: Source, budget: Budget, pinned: bool) -> Plan[Way]:
 
     ways = []
     for ahead in (64, 32, 16, 8, 4, 2, 1):
-        if ahead <= 2 or ahead * batch <= _MOST_AHEAD_BYTES:
+        if ahead <= 4 or ahead * batch <= _MOST_AHEAD_BYTES:
             bundle = max(1, min(ahead // 4, round(_BUNDLE_BYTES / batch)))
             ways.append(Way(bundle, ahead // bundle))
     return make_plan(ways, cost, budget)

@@ -34,9 +34,9 @@ class _Shape(NamedTuple):
     """Of the rows of all columns that share their offsets."""
 
     starts: np.ndarray  # with left padding, before the row by as much
-    lengths: np.ndarray
     width: int
-    is_padding: np.ndarray | None
+    lengths: np.ndarray | None = None  # None if all are the width
+    is_padding: np.ndarray | None = None
 
 
 class _Lane:
@@ -53,7 +53,7 @@ class _Lane:
         self._width, self._stretches = -1, self._values
 
     def gather(self, shape: _Shape) -> np.ndarray:
-        starts, _, width, is_padding = shape
+        starts, width, _, is_padding = shape
         padded = self._pool.take((len(starts), width, *self._inner), self._dtype)
         if not padded.size:
             return padded
@@ -108,8 +108,10 @@ class Gatherer:
                     cells[name][nulls[rows]] = -1
         if self._lead is None:
             return Gathered(cells, len(rows), 0, 0)
-        _, lengths, width, is_padding = shapes[self._lead]
-        tokens = len(rows) * width if is_padding is None else int(lengths.sum())
+        _, width, lengths, _ = shapes[self._lead]
+        if lengths is None:
+            return Gathered(cells, len(rows), len(rows) * width, 0)
+        tokens = int(lengths.sum())
         if self._padding.left:
             for name in cells.keys() & _TOKEN_INDEXES:
                 cells[name] += width - lengths
@@ -143,19 +145,21 @@ class Gatherer:
     def _shape(self, column: Column, rows: np.ndarray) -> _Shape:
         edges, extent = self._window.edges[column][0], self._window.extents[column]
         starts = edges[rows]
+        if not extent.is_ragged:
+            return _Shape(starts, extent.longest[0])
         lengths = edges[1:][rows] - starts
-        width = int(lengths.max()) if extent.is_ragged else extent.longest[0]
-        if not extent.is_ragged or lengths.min() == width:
-            return _Shape(starts, lengths, width, None)
+        width = int(lengths.max())
+        if lengths.min() == width:
+            return _Shape(starts, width)
         # Each row's mask is a stretch of one step: copying it is quicker than comparing.
         step = np.zeros(2 * width, bool)
         if self._padding.left:
             step[:width] = True
             return _Shape(
-                starts + lengths - width, lengths, width, _stretches(step, width, 1)[lengths].view(bool)
+                starts + lengths - width, width, lengths, _stretches(step, width, 1)[lengths].view(bool)
             )
         step[width:] = True
-        return _Shape(starts, lengths, width, _stretches(step, width, 1)[width - lengths].view(bool))
+        return _Shape(starts, width, lengths, _stretches(step, width, 1)[width - lengths].view(bool))
 
     def _texts(self, column: Column, rows: np.ndarray) -> list[Any]:
         edges, nulls = self._window.edges[column], self._window.nulls[column]

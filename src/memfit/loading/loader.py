@@ -154,7 +154,7 @@ class Loader:
         moving = self._device.type != "cpu"
         try:
             while batch := running.take():
-                cells = _moved(batch.cells, self._device) if moving else batch.cells
+                cells = _moved(batch.cells, self._device) if moving else batch.cells.copy()
                 self._step += 1
                 counts["batches"] += 1
                 counts["rows"] += batch.rows

@@ -22,6 +22,7 @@ class Extent:
     row_items: list[int] = field(default_factory=list)  # the most in one row
     window_items: list[int] = field(default_factory=list)  # the most that any window of any epoch holds
     like: Column | None = None  # an earlier column with the same outermost offsets, which are read once
+    is_grid: bool = False  # row n of a chunk starts at n times the one length, so no offset need be read
 
     @property
     def is_ragged(self) -> bool:
@@ -31,7 +32,7 @@ class Extent:
 class _Tally:
     def __init__(self, column: Column, earlier: list[Column], blocks: Blocks, shuffle: bool) -> None:
         depth = len(column.lists)
-        self.extent = Extent([2**62] * depth, [0] * depth, [0] * depth)
+        self.extent = Extent([2**62] * depth, [0] * depth, [0] * depth, is_grid=True)
         self.alike = list(earlier)
         self._blocks, self._shuffle = blocks, shuffle
         self._items = np.zeros((depth, blocks.strata if shuffle else blocks.windows), np.int64)
@@ -54,6 +55,7 @@ class _Tally:
         extent.window_items = (
             self._items.sum(1) if self._shuffle else self._items.max(1, initial=0)
         ).tolist()
+        extent.is_grid &= not extent.is_ragged
         extent.like = self.alike[0] if self.alike else None
         return extent
 
@@ -75,6 +77,7 @@ def survey(reader: Reader, blocks: Blocks, shuffle: bool) -> dict[Column, Extent
                 lengths, spans = found = reader.descend(level, spans)
                 if depth == 0:
                     outermost[column] = found
+                    tally.extent.is_grid &= np.array_equal(spans.starts, rows.starts * lengths[0])
                     tally.alike = [other for other in tally.alike if _same(outermost[other], found)]
                 row_edges = np.concatenate(([0], np.cumsum(lengths)))[row_edges]
                 tally.add(depth, lengths, row_edges)

@@ -47,7 +47,7 @@ class Window:
         reader = self._reader
         rows = reader.spans(starts, stops)
         for column, extent in self.extents.items():
-            if column.lists and not extent.like:
+            if column.lists and not (extent.like or extent.is_grid):
                 reader.expect_offsets(column.lists[0], rows)
                 yield
         for column, extent in self.extents.items():
@@ -55,6 +55,9 @@ class Window:
             if extent.like:
                 edges.append(located.edges[extent.like][0])
                 spans.append(located.spans[extent.like][1])
+            elif extent.is_grid:
+                edges.append(np.arange(rows.total + 1) * extent.longest[0])
+                spans.append(rows.times(extent.longest[0]))
             for level in column.lists[len(edges) :]:
                 if level.offsets is None and edges and not column.is_text:
                     spans.append(spans[-1].times(level.size))
