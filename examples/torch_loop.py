@@ -13,7 +13,7 @@ import memfit
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("model", help="a BERT model")
-parser.add_argument("text", help="a file with a paragraph a line")
+parser.add_argument("text", help="a text file, with a blank line between documents")
 parser.add_argument("output", type=Path)
 parser.add_argument("--epochs", type=int, default=1)
 parser.add_argument("--learning-rate", type=float, default=5e-5)

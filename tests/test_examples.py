@@ -52,7 +52,7 @@ def labelled(path, labels):
 
 def test_a_torch_loop_resumes_with_the_same_losses(example, zoo, tmp_path):
     rng = random.Random(0)
-    (tmp_path / "in.txt").write_text("".join(f"{filler(rng, 9)}. {filler(rng, 9)}.\n" for _ in range(50)))
+    (tmp_path / "in.txt").write_text("\n\n".join(f"{filler(rng, 9)}. {filler(rng, 9)}." for _ in range(50)))
     arguments, flags = (zoo(), tmp_path / "in.txt"), ("--epochs", 2, "--learning-rate", 0.02)
     unbroken = losses(example("torch_loop.py", *arguments, tmp_path / "whole", *flags))
     first = losses(example("torch_loop.py", *arguments, tmp_path / "parts", *flags, "--stop-after", 1))
