@@ -1,4 +1,4 @@
-"""Measures `memfit train` and `memfit evaluate`. Each part prints one table of docs/benchmarks.md."""
+"""Measures `memfit train` and `memfit evaluate`. Each part prints a table of docs/benchmarks-training.md."""
 
 import argparse
 import json
@@ -16,6 +16,7 @@ from support.tagged import read_log, tags_of, write_conll
 
 BERT, MBERT = "google-bert/bert-base-cased", "google-bert/bert-base-multilingual-cased"
 MEMFIT = [sys.executable, "-m", "memfit"]
+CONLL = "conll2003"
 WNUT = ("wnut17/wnut17train.conll", "wnut17/emerging.dev.conll", "wnut17/emerging.test.annotated")
 UNER = ("uner-ewt/en_ewt-ud-dev.iob2", "uner-ewt/en_ewt-ud-test.iob2")
 Sentence = tuple[list[str], list[str]]
@@ -35,16 +36,28 @@ def read_conll(path: Path, word: int = 0, tag: int = -1) -> list[Sentence]:
 class Training(Bench):
     def __init__(self) -> None:
         parser = argparse.ArgumentParser()
-        parser.add_argument("parts", nargs="+", choices=_PARTS)
-        parser.add_argument("--conll", type=Path, required=True, help="holds eng.train, eng.testa, eng.testb")
+        parser.add_argument("parts", nargs="*", help=f"any of {', '.join(_PARTS)}; by default, all")
+        parser.add_argument("--conll", type=Path, help=f"CoNLL-2003's folder; by default DATA/{CONLL}")
         parser.add_argument("--cache-dir", type=Path, help="keeps BERT's vectors between runs")
         parser.add_argument("--seeds", type=int, nargs="+", default=[0])
         parser.add_argument("--threads", default="1")
         parser.add_argument(
-            "--plain", help="finetune: the plain loop, called with the flags of `memfit estimate`"
+            "--plain",
+            help="finetune: a plain loop that takes `memfit estimate`'s flags, in place of its --verify",
         )
         super().__init__(__doc__, parser)
-        self.conll = [self.options.conll / f"eng.{part}" for part in ("train", "testa", "testb")]
+        self.parts = self.options.parts or list(_PARTS)
+        if unknown := set(self.parts).difference(_PARTS):
+            parser.error(f"there is no part {min(unknown)}: choose from {', '.join(_PARTS)}")
+        conll = self.options.conll or self.options.data / CONLL
+        self.conll = [conll / f"eng.{part}" for part in ("train", "testa", "testb")]
+        needed = [self.options.data / name for name in (*WNUT, *UNER)]
+        for path in needed + self.conll * bool(set(self.parts) - {"wnut", "tags"}):
+            if not path.is_file():
+                parser.error(
+                    f"{path} is missing: docs/benchmarks-training.md says where to get it"
+                    + "; --conll names another folder" * (path in self.conll)
+                )
         self.output = self.folder / "tagger"
 
     def train(self, *arguments: object, statuses: tuple[int, ...] = (0,)) -> tuple[Measured, dict[str, Any]]:
@@ -182,18 +195,13 @@ def finetune(bench: Training) -> None:
             losses = ", ".join(f"{epoch['loss']:.7f}" for epoch in read_log(bench.output))
             memory = mib(receipt["planned_peak_bytes"]), mib(run.peak_bytes)
             row(model, budget, receipt["plan"]["summary"], *memory, losses, round(receipt["cpu_seconds"]))
+        flags = "--task", "ner", "--mode", "training", "--batch-size", 32, "--length", 128
         if bench.options.plain:
-            flags = "--task", "ner", "--mode", "training", "--batch-size", 32, "--length", 128
             peak = bench.run(sys.executable, bench.options.plain, model, *flags).peak_bytes
-            row(
-                model,
-                "",
-                "the plain loop",
-                "",
-                mib(peak),
-                f"the smallest budget is {smallest / peak:.0%}",
-                "",
-            )
+        else:
+            verified = bench.run(*MEMFIT, "estimate", model, *flags, "--verify", "--format", "json")
+            peak = json.loads(verified.stdout)["measured_peak_bytes"]
+        row(model, "", "the plain loop", "", mib(peak), f"the smallest budget is {smallest / peak:.0%}", "")
 
 
 def seqeval(bench: Training) -> None:
@@ -254,5 +262,5 @@ _PARTS = {part.__name__: part for part in (conll, wnut, small, multilingual, gro
 
 if __name__ == "__main__":
     bench = Training()
-    for part in bench.options.parts:
+    for part in bench.parts:
         _PARTS[part](bench)
