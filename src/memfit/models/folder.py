@@ -11,7 +11,7 @@ from memfit.models.settings import Settings
 _WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 
-# All that planning may read. The weights come later, once the job is known to fit.
+# config.json names the tokenizer's class when its own settings do not.
 TOKENIZER_FILES = (
     "config.json",
     "tokenizer.json",
@@ -22,6 +22,7 @@ TOKENIZER_FILES = (
     "vocab.json",
     "merges.txt",
 )
+# All that planning may read. The weights come later, once the job is known to fit.
 _SMALL_FILES = (
     *TOKENIZER_FILES,
     "modules.json",

@@ -17,27 +17,10 @@ from memfit.files.writers.durable import DurableOutput
 from memfit.files.writers.place import Place
 from memfit.files.writers.state import Progress, State, remove
 from memfit.models import tagger
+from memfit.models.folder import TOKENIZER_FILES
 
 LOG, SUMMARY, CURVE = "log.jsonl", "training.json", "curve.png"
-TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.txt",
-    "vocab.json",
-    "merges.txt",
-)
-_OWN = (
-    LOG,
-    SUMMARY,
-    CURVE,
-    tagger.SETTINGS,
-    tagger.WEIGHTS,
-    tagger.ENCODER,
-    "config.json",
-    "model.safetensors",
-)
+_OWN = (LOG, SUMMARY, CURVE, tagger.SETTINGS, tagger.WEIGHTS, tagger.ENCODER, "model.safetensors")
 _WORK = "work"
 
 

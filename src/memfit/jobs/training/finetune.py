@@ -29,6 +29,7 @@ from memfit.memory.footprint import Footprint, Parts
 from memfit.memory.plan import Plan, make_plan
 from memfit.memory.sizes import MIB, parse_size
 from memfit.models.architectures.spec import EncoderSpec
+from memfit.models.folder import TOKENIZER_FILES
 from memfit.models.hub import DOWNLOAD_BYTES
 from memfit.models.vectors import VectorsSpec
 from memfit.text.tags import iob2_names
@@ -38,7 +39,6 @@ from memfit.training.finetune import FinetuneLearner
 from memfit.training.finetune_costs import trace_costs
 from memfit.training.learner import Learner, Recipe
 from memfit.training.order import Order
-from memfit.training.output import TOKENIZER_FILES
 
 # The kernels' code and the autograd engine, and the matrix library's buffers for each thread.
 # `benchmarks/train.py finetune` shows how far plans are from measured peaks.
@@ -176,9 +176,9 @@ class Finetuning(Method):
 
     def export(self, weights: Path, folder: Path) -> None:
         link_file(weights, folder / "model.safetensors")
-        self._config.dtype = "float32"
-        self._config.save_pretrained(folder)
         copy_files(map(self._task.model.find, TOKENIZER_FILES), folder)
+        self._config.dtype = "float32"
+        self._config.save_pretrained(folder)  # over the encoder's config.json, which came with the tokenizer
         settings = self._task.tokenizer_files.config.values | {"model_max_length": self._task.max_length}
         if self._task.tokenizer.word_prefix:  # so a text's first word must get its space too
             settings["add_prefix_space"] = True

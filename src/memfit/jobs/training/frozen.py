@@ -36,7 +36,7 @@ from memfit.memory.footprint import Footprint, Parts
 from memfit.memory.limits import usable_cores
 from memfit.memory.plan import Plan, make_plan
 from memfit.models import tagger
-from memfit.models.folder import WEIGHTS_INDEX
+from memfit.models.folder import TOKENIZER_FILES, WEIGHTS_INDEX
 from memfit.models.settings import Settings
 from memfit.models.tagger import TaggerShape, TaggerSpec
 from memfit.models.vectors import LEXICON_BYTES, WINDOW_WORDS, Lexicon, describe_vectors
@@ -47,7 +47,6 @@ from memfit.training.corpus import Corpus
 from memfit.training.frozen import MOST_THREADS, FrozenLearner, Vectors, frozen_parts
 from memfit.training.learner import Learner, Recipe
 from memfit.training.order import Order
-from memfit.training.output import TOKENIZER_FILES
 
 _COMMIT_SECONDS = 5.0
 _TIMED_STEPS, _TIMED_SENTENCES = 12, 32
@@ -210,7 +209,7 @@ class OverEncoder(_Frozen):
 
     def _encoder_files(self) -> list[Path | None]:
         model = self._task.model
-        settings = map(model.find, ("config.json", WEIGHTS_INDEX, *TOKENIZER_FILES))
+        settings = map(model.find, (WEIGHTS_INDEX, *TOKENIZER_FILES))
         return [*settings, *model.folder.fetch_weights(model.weight_files)]
 
 
