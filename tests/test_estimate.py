@@ -14,7 +14,8 @@ from memfit.jobs import estimate as estimate_job
 from memfit.jobs.estimating import elasticsearch, estimator
 from memfit.memory.sizes import GIB, MIB
 from memfit.tracing import configs
-from memfit.tracing.job import PARTS
+from memfit.tracing.baseline import Baseline
+from memfit.tracing.job import PARTS, Job
 from support.command import MEMFIT
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -67,7 +68,8 @@ def test_a_job_that_does_not_fit_is_told_what_would(zoo, tmp_path):
     assert done.returncode == 3 and "does not fit" in done.stderr
     fitting = [line for line in done.stdout.splitlines() if " fits " in line]
     assert "(--batch-size " in fitting[0] and "(memfit predict " in fitting[-1]
-    assert "Elasticsearch would reserve" in done.stdout and "<svg" in (tmp_path / "peak.svg").read_text()
+    assert "Elasticsearch would reserve" in done.stdout
+    assert "largest safe batch" in (tmp_path / "peak.svg").read_text()
 
 
 def test_seven_billion_parameters_on_a_gpu_from_a_config_alone(tmp_path):
@@ -149,6 +151,41 @@ def test_a_model_that_cannot_be_estimated(tmp_path, config, flags, named):
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(memfit.InputError, match=named):
         estimator._settle_job(configs.read_config(tmp_path / "config.json"), defaults() | flags, embeds=False)
+
+
+def estimate_here(monkeypatch, folder, config, flags, **request):
+    """The child's work in this process, where there is no baseline to measure."""
+    monkeypatch.setattr(estimator, "measure_baseline", lambda job: Baseline(0, 0))
+    small = {"vocab_size": 99, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    (folder / "config.json").write_text(json.dumps(small | config))
+    options = {name: value for name, value in (defaults() | flags).items() if name in Job.__annotations__}
+    request = {"embeds": False, "budgets": [None, None], "curves": False, "verifies": False} | request
+    return estimator._estimate(str(folder / "config.json"), [], options, **request)
+
+
+def test_a_classifier_that_takes_one_text_at_a_time_has_a_largest_batch_of_one(monkeypatch, tmp_path):
+    flags, request = {"task": "classify", "length": 2}, {"budgets": [GIB, None], "curves": True}
+    found = estimate_here(monkeypatch, tmp_path, {"model_type": "llama"}, flags, **request)
+    assert (found["fits"], found["max_batch_size"]) == (True, 1)
+    assert [[size for size, _ in points] for _, points in found["curves"]] == [[1], [1]]
+
+
+@pytest.mark.parametrize(("saved", "notes"), [("BertForPreTraining", 1), ("BertModel", 0)])
+def test_a_head_that_is_left_out_is_noted(monkeypatch, tmp_path, saved, notes):
+    found = estimate_here(monkeypatch, tmp_path, {"model_type": "bert", "architectures": [saved]}, {})
+    assert ["without a head" in note for note in found["notes"]] == [True] * notes
+
+
+def test_verify_on_a_gpu_that_is_not_there(monkeypatch, tmp_path):
+    with pytest.raises(memfit.InputError, match="leave --verify out"):
+        estimate_here(monkeypatch, tmp_path, {"model_type": "bert"}, {"device": "cuda:99"}, verifies=True)
+
+
+def test_verify_does_not_run_another_config_than_it_estimated(tmp_path):
+    for name in ("config.json", "wider.json", "model.safetensors"):
+        (tmp_path / name).write_text('{"model_type": "bert"}')
+    with pytest.raises(memfit.InputError, match=r"own config\.json"):
+        memfit.estimate(tmp_path / "wider.json", verify=True)
 
 
 def test_without_torch_the_error_names_the_extra(monkeypatch):

@@ -28,6 +28,9 @@ BERT = transformers.BertConfig(**SMALL, intermediate_size=512)
 LLAMA = transformers.LlamaConfig(**SMALL, intermediate_size=256, num_key_value_heads=2)
 MISTRAL = transformers.MistralConfig(**SMALL, intermediate_size=256, num_key_value_heads=2, sliding_window=32)
 T5 = transformers.T5Config(**SMALL, d_ff=256, d_kv=32, num_decoder_layers=2, decoder_start_token_id=0)
+MIXTRAL = transformers.MixtralConfig(
+    **SMALL, intermediate_size=256, num_key_value_heads=2, num_local_experts=4
+)
 NESTED = transformers.Gemma3Config(
     text_config={**SMALL, "intermediate_size": 256, "head_dim": 32, "sliding_window": 32},
     vision_config={
@@ -43,7 +46,7 @@ TRAINING = {"mode": "training"}
 
 def real_peak_bytes(config, job):
     """The most that torch's allocator held for tensors, over a real run."""
-    model = program.model_class(job.task).from_config(config)
+    model = program.model_class(job.task).from_config(config, dtype=getattr(torch, job.dtype))
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         program.run(model, job)
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
@@ -62,6 +65,9 @@ def real_peak_bytes(config, job):
         (LLAMA, "causal-lm", {"new_tokens": 12}),
         (MISTRAL, "causal-lm", {}),
         (NESTED, "causal-lm", {}),
+        (LLAMA, "causal-lm", {"dtype": "bfloat16"}),
+        (MIXTRAL, "causal-lm", TRAINING),
+        (T5, "classify", {}),
         (T5, "seq2seq", TRAINING),
         (T5, "seq2seq", {"new_tokens": 12}),
     ],
@@ -85,8 +91,14 @@ def test_an_operator_that_needs_real_values_is_an_error(monkeypatch):
         return states[states.sum(-1) > 0].mean() + states.repeat(1, 1, 4) if states.sum() > 0 else None
 
     monkeypatch.setattr(transformers.models.bert.modeling_bert.BertIntermediate, "forward", forward)
-    with pytest.raises(InputError, match=r"cannot be traced at aten\."):
+    with pytest.raises(InputError, match=r"cannot be traced at aten\..*modeling_bert\.py, line"):
         trace_job(BERT, Job("embed", 1, 8))
+
+
+def test_a_model_with_no_default_lora_is_an_error(monkeypatch):
+    monkeypatch.setattr(transformers.BertConfig, "model_type", "unlisted")
+    with pytest.raises(InputError, match="leave --lora-rank out"):
+        trace_job(BERT, Job("ner", 1, 8, lora_rank=4))
 
 
 @pytest.mark.parametrize(
@@ -102,6 +114,11 @@ def test_the_dtype_that_runs_is_counted_with_the_copy_made_while_converting():
     trace = trace_job(BERT, job)
     peak = host_peak(job, trace, Checkpoint("float16"), 0, 0)
     assert peak.parts["weights"] == pytest.approx(elements * (4 + 2), rel=0.01)
+
+
+def test_experts_are_resident_twice_since_loading_joins_them():
+    trace, expert_bytes = trace_job(MIXTRAL, Job("causal-lm", 1, 8)), 2 * 4 * 3 * 128 * 256 * 4
+    assert Checkpoint("float32").resident_bytes(trace, at_most=True) == trace.weights_bytes + expert_bytes
 
 
 def test_only_the_touched_part_of_a_table_is_resident_but_all_of_it_may_be():

@@ -27,6 +27,14 @@ def test_matches_transformers(zoo, family, task):
     assert_same(list(memfit.load(model, max_length=128).predict(rows)), [reference(row) for row in rows])
 
 
+def test_bart_classifies_by_its_end_token_however_many_a_text_has(zoo, tmp_path):
+    model = shutil.copytree(zoo("roberta"), tmp_path / "model")
+    config = transformers.BartConfig(d_model=32, encoder_layers=1, decoder_layers=1, init_std=0.3)
+    transformers.BartForSequenceClassification(config).save_pretrained(model)
+    rows = [{"text": text} for text in ("a b c", "a</s> c", "d e f", texts.prose(0, 20))]
+    assert_same(list(memfit.load(model).predict(rows)), list(map(Reference(model, "classify"), rows)))
+
+
 def test_a_text_with_no_token_gives_a_null(zoo):
     assert [vector is None for vector in memfit.load(zoo("gpt2")).predict(["", "a"])] == [True, False]
 

@@ -52,6 +52,8 @@ def run_estimate(flags: Flags) -> Estimate:
         _budget(flags["device_budget"], "--device-budget"),
     ]
     model = _ModelFiles(flags["model"], flags["revision"])
+    if flags["verify"] and model.config_path.name != "config.json":
+        raise InputError(f"--verify runs a model's own config.json, not {flags['model']}: name its folder")
     if flags["verify"] and not model.weight_names:
         model.folder.weight_files(model.subfolder)  # which says what is missing
     request = {
@@ -61,10 +63,13 @@ def run_estimate(flags: Flags) -> Estimate:
         "embeds": model.embeds,
         "budgets": budgets,
         "curves": flags["plot"] is not None,
+        "verifies": bool(flags["verify"]),
     }
     answer = ask_child("memfit.jobs.estimating.estimator", request, _environment(flags))
     curves = answer.pop("curves", None)
-    estimate = Estimate(**answer, notes=[_CUDA_NOTE] if answer["device"] else [])
+    estimate = Estimate(**answer)
+    if estimate.device:
+        estimate.notes.insert(0, _CUDA_NOTE)
     if estimate.suggestions is not None and not estimate.fits and budgets[0]:
         estimate.suggestions.extend(_with_predict(flags, estimate.job, budgets[0]))
     if flags["verify"]:

@@ -27,13 +27,18 @@ class Checkpoint:
     spans: Sequence[int] = (_SMALLEST_SPAN,)  # what one touch maps, at sampled places
 
     def _converts(self, weight: Weight) -> bool:
-        return weight.stored and weight.dtype != self.dtype and weight.dtype in _DTYPES.values()
+        other_dtype = weight.dtype != self.dtype and weight.dtype in _DTYPES.values()
+        return weight.stored and (other_dtype or weight.rearranged)
 
-    def loading_bytes(self, trace: Trace) -> int:
+    def _read_bytes(self, trace: Trace) -> int:
         """To convert a tensor is to read it, and the file stays mapped until the last one is done."""
         item_bytes = 4 if self.dtype == "float32" else 2
+        return sum(weight.elements * item_bytes for weight in filter(self._converts, trace.weights))
+
+    def loading_bytes(self, trace: Trace) -> int:
+        """Both copies of what is converted."""
         converted = filter(self._converts, trace.weights)
-        return sum(weight.size_bytes + weight.elements * item_bytes for weight in converted)
+        return self._read_bytes(trace) + sum(weight.size_bytes for weight in converted)
 
     def resident_bytes(self, trace: Trace, requests: int = 1, *, at_most: bool = False) -> int:
         """The weights while the job runs: on average, or however the file is cached."""
@@ -50,9 +55,7 @@ class Checkpoint:
                 total += weight.size_bytes
         if any(weight.stored and not self._converts(weight) for weight in trace.weights):
             # One tensor that needs no converting keeps the whole file mapped, with all that was read.
-            total += self.loading_bytes(trace) - sum(
-                w.size_bytes for w in filter(self._converts, trace.weights)
-            )
+            total += self._read_bytes(trace)
         return int(total)
 
 

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import Chunk, WeightConverter
 
 from memfit.errors import InputError
 from memfit.models.settings import Settings
@@ -76,6 +78,19 @@ def build_empty(config: Any, task: str, dtype: str) -> Any:
         if name.rpartition(".")[2] in exact:
             module.float()
     return model
+
+
+def rearranged_tensors(model: Any) -> list[torch.Tensor]:
+    """Those that `from_pretrained` must copy, since a checkpoint holds them in pieces or in another order."""
+    saving = [
+        rule.reverse_transform()
+        for rule in get_model_conversion_mapping(model)
+        if isinstance(rule, WeightConverter)
+        # Rows that are only split off stay where they are.
+        and not all(isinstance(step, Chunk) and step.dim == 0 for step in rule.operations)
+    ]
+    named = model.named_parameters()
+    return [tensor for name, tensor in named if any(rule.rename_source_key(name)[1] for rule in saving)]
 
 
 def longest_input(model: Any) -> int | None:

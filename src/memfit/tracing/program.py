@@ -42,9 +42,17 @@ def make_optimizer(model: Any, job: Job, **options: bool) -> Any:
     return getattr(torch.optim, OPTIMIZERS[job.optimizer])(model.parameters(), lr=1e-5, **options)
 
 
+def closing_token(config: Any, job: Job) -> int | None:
+    """BART and T5 classify a text by its end token, and want as many in each text of a batch."""
+    end = config.eos_token_id if job.task == "classify" and config.is_encoder_decoder else None
+    return end if isinstance(end, int) else None
+
+
 def make_batch(model: Any, job: Job, device: str) -> dict[str, torch.Tensor]:
     vocabulary = model.config.get_text_config().vocab_size
     ids = torch.randint(_FIRST_ORDINARY_ID, vocabulary, (job.batch_size, job.length), device=device)
+    if (end := closing_token(model.config, job)) is not None:
+        ids.masked_fill_(ids == end, end - 1)[:, -1] = end
     batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     if job.task == "seq2seq" and not job.new_tokens:
         batch["decoder_input_ids"] = ids

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import flop_registry
 
 from memfit.tracing.trace import Block, Trace, Weight
-from memfit.tracing.workspace import adds_in_place, workspace_bytes
+from memfit.tracing.workspace import adds_in_place, fake_twin, workspace_bytes
 
 
 def storage_key(tensor: torch.Tensor) -> int:
@@ -72,9 +72,9 @@ class Recorder(TorchDispatchMode):
         all_real = not any(isinstance(tensor, FakeTensor) for tensor in inputs)
         if all_real and inputs and (func.is_view or _reads_values(func)):
             return func(*args, **kwargs), inputs
-        faked = tree_map_only(torch.Tensor, self._fake, (args, kwargs))
+        faked = tree_map_only(torch.Tensor, self._fake, (_with_positions(func, args), kwargs))
         with self._fakes:
-            result = func(*faked[0], **faked[1])
+            result = fake_twin(func)(*faked[0], **faked[1])
         if all_real and all(tensor.numel() <= self._real_elements for tensor in _tensors(result)):
             return func(*args, **kwargs), inputs
         return result, _tensors(faked)
@@ -124,6 +124,17 @@ class Recorder(TorchDispatchMode):
             block.kept = True
         self._live.clear()
         return self.trace
+
+
+def _with_positions(func: Any, args: Any) -> Any:
+    """Indexing by a real mask becomes indexing by its positions, whose number a fake mask would hide."""
+    if func is not torch.ops.aten.index.Tensor:
+        return args
+    indices: list[Any] = []
+    for index in args[1]:
+        real_mask = index is not None and index.dtype == torch.bool and not isinstance(index, FakeTensor)
+        indices += index.nonzero(as_tuple=True) if real_mask else [index]
+    return args[0], indices
 
 
 def _reads_values(func: Any) -> bool:

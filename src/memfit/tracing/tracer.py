@@ -1,8 +1,10 @@
 """Traces one step of a job on a model that has no weights."""
 
 import copy
+import traceback
 from collections.abc import Callable
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,7 +15,7 @@ from transformers import Cache
 
 from memfit.errors import InputError
 from memfit.tracing import program
-from memfit.tracing.configs import build_empty, first_line
+from memfit.tracing.configs import build_empty, first_line, rearranged_tensors
 from memfit.tracing.job import Job
 from memfit.tracing.recorder import Recorder, storage_key
 from memfit.tracing.trace import Trace, Weight
@@ -26,11 +28,12 @@ def trace_job(config: Any, job: Job) -> Trace:
     fakes = FakeTensorMode(allow_non_fake_inputs=True)
     model = build_empty(copy.deepcopy(config), job.task, job.dtype)
     stored = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}
+    rearranged = {id(tensor) for tensor in rearranged_tensors(model)}
     loaded = [*model.parameters(), *model.buffers()]  # kept, so that their ids stay theirs
     recorder = None
     try:
         model = program.prepare(model, job)
-        weights = _give_fake_weights(model, fakes, stored)
+        weights = _give_fake_weights(model, fakes, stored, rearranged)
         real_elements = 2 * max(job.batch_size, 2) * (job.length + (job.new_tokens or 0))
         recorder = Recorder(fakes, weights, real_elements, job.on_cuda)
         step = _train if job.trains else _generate if job.new_tokens else _infer
@@ -39,18 +42,28 @@ def trace_job(config: Any, job: Job) -> Trace:
             held = step(model, job, recorder)
         trace = recorder.finish()
     except Exception as error:  # whatever the model's own code raises
-        where = f" at {recorder.operator}" if recorder and _is_fake_error(error) else ""
-        cause = "needs real values, so it cannot be traced" if where else "cannot run this job"
-        raise InputError(f"this {config.model_type} model {cause}{where}: {first_line(error)}") from None
+        raise InputError(f"this {config.model_type} model {_failure(error, recorder)}") from None
     del loaded, held
     return trace
 
 
-def _is_fake_error(error: Exception) -> bool:
-    return type(error).__module__.startswith(("torch._subclasses", "torch.fx"))
+def _failure(error: Exception, recorder: Recorder | None) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    if recorder is None and "target_modules" in str(error):
+        return "has no default LoRA in PEFT: leave --lora-rank out"
+    if recorder and type(error).__module__.startswith(("torch._subclasses", "torch.fx")):
+        places = [(Path(frame.filename).name, frame.lineno) for frame in frames]
+        own = [f" ({name}, line {line})" for name, line in places if name.startswith("modeling_")]
+        return (
+            f"cannot be traced at {recorder.operator}{''.join(own[-1:])}: what it does there depends on "
+            "real values, so only a real run can show its memory"
+        )
+    return f"cannot run this job: {first_line(error)}"
 
 
-def _give_fake_weights(model: Any, fakes: FakeTensorMode, stored: set[int]) -> dict[int, Weight]:
+def _give_fake_weights(
+    model: Any, fakes: FakeTensorMode, stored: set[int], rearranged: set[int]
+) -> dict[int, Weight]:
     """Fakes that claim to be on the CPU: the meta device would choose other kernels."""
     made: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
     weights: dict[int, Weight] = {}
@@ -67,7 +80,9 @@ def _give_fake_weights(model: Any, fakes: FakeTensorMode, stored: set[int]) -> d
                     made[id(old)] = old, new
                     dtype = str(old.dtype).removeprefix("torch.")
                     size_bytes = old.numel() * old.element_size()
-                    weights[storage_key(new)] = Weight(size_bytes, old.numel(), dtype, id(old) in stored)
+                    weights[storage_key(new)] = Weight(
+                        size_bytes, old.numel(), dtype, id(old) in stored, id(old) in rearranged
+                    )
                 table[name] = made[id(old)][1]
     return weights
 

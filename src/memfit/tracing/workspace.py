@@ -16,6 +16,21 @@ _CONTIGUOUS = {
     _aten.native_layer_norm,
     _aten.native_layer_norm_backward,
 }
+# With AVX-512 but without its bfloat16 instructions, oneDNN sums a whole product in float32 first.
+_EMULATES_BFLOAT16 = (
+    torch.backends.cpu.get_cpu_capability() == "AVX512" and not torch.cpu._is_avx512_bf16_supported()
+)
+
+
+def fake_twin(func: Any) -> Any:
+    """What to run on fakes in an operator's place."""
+    return _grouped_product if func.name() == "aten::_grouped_mm" else func
+
+
+def _grouped_product(first: torch.Tensor, second: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """The product in a mixture of experts. torch's own twin refuses all but bfloat16; its kernel does not."""
+    shaped = _aten._grouped_mm(first.bfloat16(), second.bfloat16(), *args, **kwargs)
+    return first.new_empty(shaped.shape)
 
 
 def workspace_bytes(func: Any, args: Sequence[Any], outputs: Sequence[torch.Tensor]) -> Iterator[int]:
@@ -25,6 +40,9 @@ def workspace_bytes(func: Any, args: Sequence[Any], outputs: Sequence[torch.Tens
         yield from (_bytes(tensor) for tensor in tensors if not tensor.is_contiguous())
     elif operator is _aten._safe_softmax:
         yield outputs[0].numel()  # which entries are minus infinity
+    elif operator in (_aten.mm, _aten.addmm):
+        if _EMULATES_BFLOAT16 and outputs[0].dtype == torch.bfloat16:
+            yield 4 * outputs[0].numel()
     elif torch.Tag.pointwise in func.tags and outputs and outputs[0].is_floating_point():
         # Operands of another type are converted whole, not as they are read.
         others = (tensor for tensor in tensors if tensor.dtype != outputs[0].dtype and tensor.ndim)

@@ -24,7 +24,7 @@ from memfit.memory.allocator import is_settled, trim
 from memfit.tracing.configs import first_line
 from memfit.tracing.cuda_cache import CONTEXT_BYTES
 from memfit.tracing.job import Job
-from memfit.tracing.program import load
+from memfit.tracing.program import closing_token, load
 
 
 @contextmanager
@@ -41,7 +41,7 @@ def quiet_transformers() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def check_device(device: str) -> int | None:
+def check_device(device: str, needed_by: str = "--device") -> int | None:
     """The memory that a GPU has for this job, its context included; None for the CPU."""
     if device == "cpu":
         return None
@@ -49,7 +49,7 @@ def check_device(device: str) -> int | None:
     if number >= count:
         raise InputError(
             f"--device {device}: torch {torch.__version__} sees {count or 'no'} GPU{'s' * (count != 1)}; "
-            "check the driver and that torch is a CUDA build, or leave --device out"
+            f"check the driver and that torch is a CUDA build, or leave {needed_by} out"
         )
     free, total = torch.cuda.mem_get_info(number)
     return min(free + CONTEXT_BYTES, total)
@@ -77,6 +77,7 @@ class TorchRunner(Runner):
         if missing := sorted(name for name in report["missing_keys"] if name.split(".")[0] != unused):
             raise InputError(f"{folder} has no tensor {missing[0]}: the model was not trained for this task")
         self._model = model.to(job.device).eval()
+        self._closing_token = closing_token(config, job)
         self._takes_types = "token_type_ids" in inspect.signature(model.forward).parameters
 
     def _start(self, wave: Wave) -> Pending:
@@ -92,8 +93,8 @@ class TorchRunner(Runner):
         torch.set_num_threads(layout.threads)
         torch._C._set_mkldnn_enabled(False)  # it would keep code and buffers for every shape that it meets
         try:
-            by_length = sorted(range(len(wave.lengths)), key=wave.lengths.__getitem__, reverse=True)
-            for length, same in groupby(by_length, key=wave.lengths.__getitem__):
+            kind = partial(self._kind, wave)
+            for (length, _), same in groupby(sorted(range(len(wave.lengths)), key=kind, reverse=True), kind):
                 members, rows = tuple(same), self._rows_at_once(layout, length)
                 for start in range(0, len(members), rows):
                     wave.check()
@@ -103,6 +104,11 @@ class TorchRunner(Runner):
         finally:
             torch.set_num_threads(threads)
             torch._C._set_mkldnn_enabled(mkldnn)
+
+    def _kind(self, wave: Wave, member: int) -> tuple[int, int]:
+        """What the sequences of a batch must share."""
+        end = self._closing_token
+        return wave.lengths[member], 0 if end is None else int((wave.sequences[member].ids == end).sum())
 
     def _run_batch(self, wave: Wave, group: Group) -> None:
         sequences = [wave.sequences[member] for member in group.members]

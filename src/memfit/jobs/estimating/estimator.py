@@ -1,6 +1,8 @@
 """The child process that estimates. It starts as the estimated job would, so it can measure its baseline."""
 
 import functools
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -37,11 +39,43 @@ def _settle_job(config: Any, options: Json, embeds: bool) -> Job:
     return replace(Job(**options), task=task, length=length)
 
 
+def _task_notes(config: Any, job: Job) -> list[str]:
+    """For a task that nobody chose. A head that was left out can be most of a job's memory."""
+    tasks = configs.tasks_of(config)
+    if job.task != "embed" or tasks["embed"] in (config.architectures or ()):
+        return []
+    others = ", ".join(task for task in tasks if task != "embed")
+    note = f"the config names no known task, so this is the model without a head; --task can be {others}"
+    return [note] if others else []
+
+
+def _curves(job: Job, max_batch_size: int, peak_bytes: Callable[[Job], int]) -> list[Any]:
+    """For a few lengths, the peak at each of a few batch sizes that the model can take."""
+    widest = max(4, 2 * job.batch_size, max_batch_size * 5 // 4)
+    curves: dict[int, list[list[int]]] = {}
+    for length in sorted({max(1, job.length >> halvings) for halvings in range(3)}, reverse=True):
+        for size in sorted({1, widest // 3, 2 * widest // 3, widest}):
+            with suppress(InputError):
+                point = [size, peak_bytes(replace(job, batch_size=size, length=length))]
+                curves.setdefault(length, []).append(point)
+    return list(curves.items())
+
+
 def _estimate(
-    config_path: str, weights: list[str], options: Json, embeds: bool, budgets: list[int | None], curves: bool
+    config_path: str,
+    weights: list[str],
+    options: Json,
+    embeds: bool,
+    budgets: list[int | None],
+    curves: bool,
+    verifies: bool,
 ) -> Json:
     config = configs.read_config(Path(config_path))
     job = _settle_job(config, options, embeds)
+    if verifies and job.on_cuda:
+        from memfit.backends.transformers.runner import check_device
+
+        check_device(job.device, "--verify")
     baseline = measure_baseline(job)
     # Only now, or these would be in the baseline.
     from memfit.tracing.checkpoint import inspect_checkpoint
@@ -74,6 +108,7 @@ def _estimate(
         ),
         "job": {name: value for name, value in asdict(job).items() if name != "accumulation"},
         "device": fields(device) if job.on_cuda else None,
+        "notes": [] if options["task"] or embeds else _task_notes(config, job),
     }
     if any(budgets):
         fitting = Fitting(
@@ -84,15 +119,7 @@ def _estimate(
         answer |= {"fits": fits, "max_batch_size": most[0], "max_allocations": most[1]}
         answer["suggestions"] = [] if fits else fitting.suggestions(job, *most)
     if curves:
-        widest = max(4, 2 * job.batch_size, answer.get("max_batch_size", 0) * 5 // 4)
-        sizes = sorted({1, widest // 3, 2 * widest // 3, widest})
-        answer["curves"] = [
-            [
-                length,
-                [[size, peaks(replace(job, batch_size=size, length=length))[1].peak_bytes] for size in sizes],
-            ]
-            for length in sorted({max(1, job.length >> halvings) for halvings in range(3)}, reverse=True)
-        ]
+        answer["curves"] = _curves(job, answer.get("max_batch_size", 0), lambda job: peaks(job)[1].peak_bytes)
     return answer
 
 

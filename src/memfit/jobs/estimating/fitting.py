@@ -1,5 +1,6 @@
 """What fits in a budget, and what would make a job fit. It needs only a way to cost a job."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -24,8 +25,13 @@ class Fitting:
         )
 
     def max_batch_size(self, job: Job) -> int:
-        most = max(job.batch_size, MOST_TOKENS // job.length)
-        return largest(lambda size: self.load(replace(job, batch_size=size)), job.batch_size, most)
+        def load(size: int) -> float:
+            try:
+                return self.load(replace(job, batch_size=size))
+            except InputError:  # a decoder's classifier with no padding token takes one text at a time
+                return math.inf
+
+        return largest(load, job.batch_size, max(job.batch_size, MOST_TOKENS // job.length))
 
     def max_allocations(self, job: Job) -> int:
         most = 1 if job.trains else _MOST_ALLOCATIONS

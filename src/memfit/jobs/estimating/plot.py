@@ -43,6 +43,10 @@ def draw(path: Path, model: str, estimate: Estimate, curves: list[Any], budget_b
         lines.axhline(
             budget_bytes / unit, color=_RED, linestyle="--", label=f"budget, {format_size(budget_bytes)}"
         )
+    if (
+        most := estimate.max_batch_size
+    ):  # short of where the peak meets the budget, by the safe limit's margin
+        lines.axvline(most, color=_RED, linestyle=":", label=f"largest safe batch, {most:,}")
     lines.set(xlabel="batch size", ylabel=unit_name, title=f"Peak memory {where}")
     lines.set_ylim(bottom=0)
     lines.xaxis.set_major_locator(MaxNLocator(integer=True))
