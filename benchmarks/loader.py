@@ -1,6 +1,6 @@
 """memfit.Loader beside datasets with a DataLoader, litdata and memcpy, on 1 GB of pre-training rows.
 
-Each figure comes from a process of its own. litdata is left out unless it can be imported.
+litdata is left out unless it can be imported.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import sys
 import time
 from importlib.util import find_spec
 from pathlib import Path
+from statistics import median
 
 import harness
 import numpy as np
@@ -22,9 +23,9 @@ os.environ.update(LITDATA_DISABLE_VERSION_CHECK="1", AWS_EC2_METADATA_DISABLED="
 
 ROWS, TOKENS, TOPICS = 195_000, 512, 20
 COLUMNS = ["input_ids", "attention_mask", "token_type_ids", "labels", "next_sentence_label"]
-PARTS = ("speed", "cold", "mixing", "waiting")
-PEER_ROWS = 16_384  # the peers are timed over so many rows, after as many to warm up
-STEPS = 1000
+PARTS = ("speed", "memory", "cold", "mixing", "waiting")
+PEER_ROWS = 8192  # a peer is timed over so many rows a round, after twice as many to warm up
+SIZES, STEPS = (32, 256), 1000
 
 
 def write_table(folder, chunk_rows, ragged):
@@ -78,22 +79,39 @@ def opener(method, folder, size, columns=COLUMNS):
     return load
 
 
-def time_epoch(method, folder, size, most_rows, warm_up_rows=0):
+def time_batches(batches, size, most_rows):
+    """Milliseconds a batch."""
+    started = time.perf_counter()
+    steps = sum(1 for _ in itertools.islice(batches, -(-most_rows // size)))
+    return 1000 * (time.perf_counter() - started) / steps
+
+
+def time_by_turns(runs, size, rounds):
+    """Each round, memfit and memcpy go through a whole epoch, and a peer goes on with its own."""
+
+    def timer(method, folder):
+        make = opener(method, Path(folder), size)
+        if method == "memcpy":
+            return lambda: time_batches(make(), size, ROWS)
+        loader = make()
+        if method == "memfit":
+            return lambda: time_batches(loader, size, ROWS + size)
+        batches = itertools.chain.from_iterable(itertools.repeat(loader))
+        time_batches(batches, size, 2 * PEER_ROWS)
+        return lambda: time_batches(batches, size, PEER_ROWS)
+
+    timers = [timer(method, folder) for _, method, folder in runs]
+    return [[each() for each in timers] for _ in range(rounds)]
+
+
+def time_alone(method, folder, size, most_rows):
     from memfit.memory.meter import process_bytes
 
     make = opener(method, folder, size)
     baseline, started = process_bytes(), time.perf_counter()
     loader = make()
-    opening, batches = time.perf_counter() - started, iter(loader)
-    sum(1 for _ in itertools.islice(batches, warm_up_rows // size))
-    started, cpu = time.perf_counter(), time.process_time()
-    steps = sum(1 for _ in itertools.islice(batches, -(-most_rows // size)))
-    return {
-        "ms": 1000 * (time.perf_counter() - started) / steps,
-        "cpu_ms": 1000 * (time.process_time() - cpu) / steps,
-        "open": opening,
-        "baseline": baseline,
-    }
+    opening = time.perf_counter() - started
+    return {"open": opening, "ms": time_batches(iter(loader), size, most_rows), "baseline": baseline}
 
 
 def count_topics(folder, size):
@@ -109,10 +127,9 @@ def time_training(method, folder, width):
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.EmbeddingBag(30_000, width), torch.nn.Linear(width, 2))
     optimizer = torch.optim.Adam(model.parameters())
-    loader = opener("memfit" if method == "one batch" else method, folder, 32)()
-    batches = itertools.repeat(next(iter(loader))) if method == "one batch" else loader
+    loader = opener(method, folder, 32)()
     work, started = 0.0, time.perf_counter()
-    for batch in itertools.islice(batches, STEPS):
+    for batch in itertools.islice(loader, STEPS):
         handed = time.perf_counter()
         torch.nn.functional.cross_entropy(model(batch["input_ids"]), batch["next_sentence_label"]).backward()
         optimizer.step()
@@ -142,6 +159,7 @@ def warm(folder):
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--tables", type=Path, help="keep the tables (3 GB) in this folder between runs")
     bench = harness.Bench(__doc__, parser)
     root = bench.options.tables or bench.folder
@@ -167,35 +185,36 @@ def main():
     if "speed" in bench.options.only:
         for folder in {folder for *_, folder in runs}:
             warm(folder)
-        harness.table("Rows", "Loader", "ms a batch", "Against memfit", "CPU ms", "Opening, s", "Adds, MiB")
-        for size in (32, 256):
-            ours = None
-            for name, method, folder in [*runs, ("memcpy", "memcpy", table)]:
-                rows = [ROWS] if method in ("memfit", "memcpy") else [PEER_ROWS, PEER_ROWS]
-                found, peak = child(time_epoch, method, folder, size, *rows)
-                ours = ours or found["ms"]
-                costs = [
-                    f"{found['cpu_ms']:.3f}",
-                    f"{found['open']:.2f}",
-                    harness.mib(peak - found["baseline"]),
-                ]
-                costs = ["", "", ""] if method in ("workers", "memcpy") else costs
-                harness.row(size, name, f"{found['ms']:.3f}", f"{found['ms'] / ours:.2f}", *costs)
+        harness.table("Rows", "Loader", "ms a batch", "Against memfit", "Least", "Most")
+        racing = [*runs, ("memcpy", "memcpy", table)]
+        for size in SIZES:
+            rounds, _ = child(time_by_turns, racing, size, bench.options.rounds)
+            for at, (name, *_) in enumerate(racing):
+                ratios = [times[at] / times[0] for times in rounds]
+                spread = (f"{pick(ratios):.2f}" for pick in (median, min, max))
+                harness.row(size, name, f"{median(times[at] for times in rounds):.3f}", *spread)
+    if "memory" in bench.options.only:
+        harness.table("Rows", "Loader", "Adds, MiB")
+        for size, (name, method, folder) in itertools.product(SIZES, runs):
+            if method != "workers":
+                warm(folder)
+                found, peak = child(time_alone, method, folder, size, ROWS if method == "memfit" else 32_768)
+                harness.row(size, name, harness.mib(peak - found["baseline"]))
     if "cold" in bench.options.only:
         harness.table("Loader, from a cold disk", "Opening, s", "ms a batch, first 200 of 32 rows")
         for name, method, folder in runs:
             forget(folder)
-            found, _ = child(time_epoch, method, folder, 32, 200 * 32)
+            found, _ = child(time_alone, method, folder, 32, 200 * 32)
             harness.row(name, f"{found['open']:.2f}", f"{found['ms']:.2f}")
     if "mixing" in bench.options.only:
         harness.table("Rows", f"Distinct labels of {TOPICS}", "In a full shuffle", "Share")
-        for size in (32, 256):
+        for size in SIZES:
             (ours, full), _ = child(count_topics, table, size)
             harness.row(size, f"{ours:.2f}", f"{full:.2f}", f"{ours / full:.1%}")
     if "waiting" in bench.options.only:
         warm(table)
         harness.table("Model's width", "Loader", "ms a step", "Waiting", "`wait_share`")
-        for width, method in itertools.product((32, 128), ("datasets", "memfit", "one batch")):
+        for width, method in itertools.product((8, 32, 128), ("datasets", "memfit")):
             (step, waiting, share), _ = child(time_training, method, table, width)
             harness.row(
                 width, method, f"{step:.2f}", f"{waiting:.2%}", "" if share is None else f"{share:.2%}"
@@ -205,7 +224,7 @@ def main():
 if __name__ == "__main__":
     if sys.argv[1:] and sys.argv[1].startswith("["):
         function, *arguments = json.loads(sys.argv[1])
-        arguments = [Path(each) if os.sep in str(each) else each for each in arguments]
+        arguments = [Path(each) if isinstance(each, str) and os.sep in each else each for each in arguments]
         print(json.dumps(globals()[function](*arguments)))
     else:
         main()
