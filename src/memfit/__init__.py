@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from memfit.errors import DoesNotFit, InputError, MemfitError
 
 if TYPE_CHECKING:
-    from memfit.api import estimate, evaluate, load, predict, prepare, train
+    from memfit.api import estimate, evaluate, load, predict, prepare, serve, train
     from memfit.jobs.estimating.result import Estimate
     from memfit.jobs.load import Predictor
     from memfit.loading.loader import Loader
@@ -25,6 +25,7 @@ __all__ = [
     "load",
     "predict",
     "prepare",
+    "serve",
     "train",
 ]
 
@@ -39,6 +40,7 @@ _HOMES = {
     "prepare": "memfit.api",
     "Predictor": "memfit.jobs.load",
     "Receipt": "memfit.memory.receipt",
+    "serve": "memfit.api",
     "train": "memfit.api",
 }
 

@@ -1,7 +1,7 @@
 """The functions of the Python API. Each takes its command's arguments in order, and its flags as keywords."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from memfit.jobs.estimate import run_estimate
@@ -230,3 +230,33 @@ def evaluate(
 ) -> dict[str, Any]:
     """`precision`, `recall` and `f1` of whole entities, from 0 to 1; and the same `per_label`."""
     return run_evaluate(locals(), whole_process=False)[0]
+
+
+def serve(
+    models: _Path | Sequence[_Path] | Mapping[str, _Path] = (),
+    *,
+    config: _Path | None = None,
+    budget: str | int | None = None,
+    threads: int | None = None,
+    device: str | None = None,
+    device_budget: str | int | None = None,
+    revision: str | None = None,
+    host: str | None = None,
+    port: int | None = None,
+    api_key: str | None = None,
+    max_workers: int | None = None,
+    batch_wait_ms: float | None = None,
+    preload: bool = False,
+    dry_run: bool = False,
+    receipt: _Path | None = None,
+    quiet: bool = False,
+) -> Receipt:
+    """Serve `models` over HTTP, as `memfit serve` does, until SIGTERM or Ctrl-C.
+
+    A model is `"MODEL"` or `"NAME=MODEL"`; a mapping gives names too. The models run in processes of their
+    own, which the budget covers whole. A keyword that is left out comes from `config`.
+    """
+    flags = dict(locals())
+    from memfit.jobs.serve import run_serve
+
+    return run_serve(flags, whole_process=False)

@@ -15,12 +15,18 @@ Json = dict[str, Any]
 _WATCH_SECONDS = 0.01
 
 
+def child_command(module: str, argument: str) -> tuple[list[str], dict[str, str]]:
+    """The command and the environment that run a module of this same install."""
+    variables = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    return [sys.executable, "-P", "-m", module, argument], variables
+
+
 def ask_child(
     module: str, request: Json, environment: Mapping[str, str], watch: Callable[[], None] | None = None
 ) -> Json:
     """Run a module that calls `answer_parent`. `watch` is called often, and may raise to end it."""
-    variables = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), **environment}
-    command = [sys.executable, "-P", "-m", module, json.dumps(request)]
+    command, variables = child_command(module, json.dumps(request))
+    variables |= environment
     with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, env=variables) as child:
         try:
             while True:

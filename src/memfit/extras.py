@@ -4,7 +4,11 @@ from importlib.util import find_spec
 
 from memfit.errors import InputError
 
-_PACKAGES = {"torch": ("torch", "transformers"), "plot": ("matplotlib",)}
+_PACKAGES = {
+    "torch": ("torch", "transformers"),
+    "plot": ("matplotlib",),
+    "serve": ("starlette", "uvicorn", "prometheus_client"),
+}
 
 
 def require_extra(extra: str, purpose: str, *also: str) -> None:

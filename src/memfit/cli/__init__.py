@@ -11,7 +11,7 @@ from types import FrameType, ModuleType
 from typing import NoReturn
 
 import memfit
-from memfit.cli import estimate, evaluate, predict, prepare, train
+from memfit.cli import estimate, evaluate, predict, prepare, serve, train
 from memfit.errors import DoesNotFit, InputError, MemfitError
 
 _COMMANDS: dict[str, ModuleType] = {
@@ -20,6 +20,7 @@ _COMMANDS: dict[str, ModuleType] = {
     "prepare": prepare,
     "train": train,
     "evaluate": evaluate,
+    "serve": serve,
 }
 _STATUSES = ((InputError, 2), (DoesNotFit, 3))
 _STATUS_HELP = "Exit status: 0 done, 2 bad usage or input, 3 does not fit, 1 anything else."

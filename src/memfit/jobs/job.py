@@ -5,12 +5,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from memfit.errors import InputError
 from memfit.files.atomic import write_atomically
-from memfit.files.writers import Output
-from memfit.files.writers.durable import DurableOutput
 from memfit.jobs.flags import Flags
 from memfit.jobs.report import Report
 from memfit.memory.budget import resolve_budget
@@ -19,6 +17,10 @@ from memfit.memory.plan import Plan
 from memfit.memory.receipt import Receipt, Stopwatch, receipt_fields
 from memfit.memory.sizes import format_size
 from memfit.models.folder import ModelFolder
+
+if TYPE_CHECKING:  # they import numpy, which a server's own process does without
+    from memfit.files.writers import Output
+    from memfit.files.writers.durable import DurableOutput
 
 
 def input_list(inputs: object) -> list[object]:
@@ -56,7 +58,7 @@ class Job:
         return receipt
 
     def is_done(
-        self, output: Output | DurableOutput, identity: dict[str, Any] | None, inputs: Sequence[Path]
+        self, output: "Output | DurableOutput", identity: dict[str, Any] | None, inputs: Sequence[Path]
     ) -> bool:
         """Whether this very job has made the output already; if so, the tally is that run's."""
         earlier = output.check(identity, self.flags["overwrite"], inputs)
@@ -69,11 +71,13 @@ class Job:
         self.tally.update(earlier)
         return True
 
-    def measured(self, receipt: Receipt, model: ModelFolder | None = None) -> Receipt:
+    def measured(
+        self, receipt: Receipt, model: ModelFolder | None = None, tree_peak_bytes: int = 0
+    ) -> Receipt:
         stages, hub = self.stopwatch.stages(), model and model.hub
         return replace(
             receipt,
-            measured_peak_bytes=self.meter.peak_bytes(hub.peak_with_child_bytes if hub else 0),
+            measured_peak_bytes=self.meter.peak_bytes(hub.peak_with_child_bytes if hub else tree_peak_bytes),
             rows=self.tally["rows"],
             tokens=self.tally["tokens"],
             seconds=round(sum(stages.values()), 4),

@@ -56,10 +56,16 @@ class Pipeline:
         trim()
 
     def run(
-        self, rows: Iterable[Row | BadRow | LargeRowAhead], stopwatch: Stopwatch | None = None
+        self,
+        rows: Iterable[Row | BadRow | LargeRowAhead],
+        stopwatch: Stopwatch | None = None,
+        few: bool = False,
     ) -> Generator[list[Finished], None, None]:
-        """The finished rows, a wave at a time. A list is emptied once the next is asked for."""
-        stream = _Stream(self, stopwatch or Stopwatch("read"))
+        """The finished rows, a wave at a time. A list is emptied once the next is asked for.
+
+        `few` says that the rows are about one wave's worth, which should not be split to start sooner.
+        """
+        stream = _Stream(self, stopwatch or Stopwatch("read"), few)
         try:
             yield from stream.run(rows)
         finally:
@@ -81,13 +87,14 @@ class Pipeline:
 
 
 class _Stream:
-    def __init__(self, pipeline: Pipeline, stopwatch: Stopwatch) -> None:
+    def __init__(self, pipeline: Pipeline, stopwatch: Stopwatch, few: bool) -> None:
         self._pipeline, self._stopwatch = pipeline, stopwatch
         self._task, self._runner = pipeline.ways.task, pipeline.runner
         self._way = pipeline.way  # another one while a large row is held
         self._filling, self._running = _Load(), _Load()
         # The first wave is small, so that the threads start at once.
-        self._wave_tokens = self._way.layout.threads * pipeline.ways.backend.tile_tokens
+        layout = self._way.layout
+        self._wave_tokens = layout.wave_tokens if few else layout.threads * pipeline.ways.backend.tile_tokens
 
     def run(self, rows: Iterable[Row | BadRow | LargeRowAhead]) -> Iterator[list[Finished]]:
         pipeline, large = self._pipeline, False

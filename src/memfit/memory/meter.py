@@ -1,6 +1,7 @@
 """The kernel's count of this process's resident memory."""
 
 import sys
+from contextlib import suppress
 
 
 def process_bytes(field: str = "VmRSS") -> int:
@@ -10,6 +11,23 @@ def process_bytes(field: str = "VmRSS") -> int:
             return next(int(line.split()[1]) * 1024 for line in status if line.startswith(field.encode()))
     except (OSError, StopIteration):
         return _peak_elsewhere()
+
+
+def shared_out_bytes(pid: int) -> int:
+    """A process's resident memory, with each page divided among those that map it; 0 if it has gone."""
+    return _rollup_bytes(pid, b"Pss:")
+
+
+def private_bytes() -> int:
+    """What a forked process has added to its parent."""
+    return _rollup_bytes("self", b"Private_Dirty:")
+
+
+def _rollup_bytes(pid: int | str, field: bytes) -> int:
+    for name in ("smaps_rollup", "smaps"):  # sandboxed kernels have only the second
+        with suppress(OSError), open(f"/proc/{pid}/{name}", "rb") as rows:
+            return sum(int(line.split()[1]) * 1024 for line in rows if line.startswith(field))
+    return 0
 
 
 def _peak_elsewhere() -> int:

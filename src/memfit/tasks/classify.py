@@ -11,7 +11,7 @@ from memfit.files.rows import ResultColumn
 from memfit.models.model import Model
 from memfit.models.weights import Floats
 from memfit.tasks.task import Reading, Task, TaskOptions, WholeText, sigmoid, softmax
-from memfit.text.windows import truncate_text
+from memfit.text.windows import truncate_pair, truncate_text
 
 
 class SequenceTask(Task):
@@ -34,15 +34,25 @@ class Classify(SequenceTask):
 
     def __init__(self, model: Model, options: TaskOptions) -> None:
         super().__init__(model, options)
-        if options.top_k is not None and options.top_k < 1:
-            raise InputError(f"--top-k {options.top_k} keeps no label: give 1 or more")
-        self._top_k = min(options.top_k or 1, len(self._labels))
         self._problem = model.config.optional("problem_type", str)
         self.wanted = ((self._wanted("text"),),)
         self.column = ResultColumn("classification", "records", fields=(("label", str), ("score", float)))
+        self._take_options()
+
+    def _take_options(self) -> None:
+        top_k = self.options.top_k
+        if top_k is not None and top_k < 1:
+            raise InputError(f"--top-k {top_k} keeps no label: give 1 or more")
+        self._top_k = min(top_k or 1, len(self._labels))
         self.sequence_bytes = 96 + 240 * self._top_k
 
+    def vary(self, options: TaskOptions, raw: bool) -> None:
+        super().vary(options, raw)
+        self._take_options()
+
     def begin(self, fields: Mapping[str, Any], max_items: int) -> Reading:
+        if "pair" in fields:  # only a server's clients send these
+            return WholeText(*truncate_pair(self.tokenizer, fields["text"], fields["pair"], self.max_length))
         return WholeText(*truncate_text(self.tokenizer, fields["text"], self.max_length))
 
     def reduce(self, tile: Tile, states: Floats) -> Sequence[Any]:
@@ -55,7 +65,7 @@ class Classify(SequenceTask):
         return results
 
     def _scores(self, logits: Floats) -> Floats:
-        if self._problem == "regression":
+        if self.raw or self._problem == "regression":
             return logits
         if self._problem == "multi_label_classification" or len(self._labels) == 1:
             return sigmoid(logits)

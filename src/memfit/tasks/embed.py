@@ -25,28 +25,38 @@ class Embed(Task):
         super().__init__(model, options)
         self.lowercase = self._settings.get("do_lower_case", False)
         self._recipe = recipe = read_recipe(model.folder, model.modules, model.spec.hidden)
-        self._prompt = self._choose_prompt()
+        self.pooling = recipe.pooling
+        self._prompts = model.folder.settings("config_sentence_transformers.json")
         modules = [step for step in recipe.steps if isinstance(step, DenseModule)]
         self.dense_specs = [module.spec for module in modules]
         self.weight_files += [name for module in modules for name in module.weight_files]
         self._widths = [model.spec.hidden * len(recipe.pooling), *(spec.outputs for spec in self.dense_specs)]
-        self._dimensions = self._widths[-1] if options.dimensions is None else options.dimensions
-        if not 1 <= self._dimensions <= self._widths[-1]:
-            raise InputError(
-                f"--dimensions {self._dimensions} is out of range: {model.name} gives {self._widths[-1]}"
-            )
-        self._skips_prompt = bool(self._prompt) and not recipe.pools_prompt
-        self.first_token_only = recipe.pooling == ("cls",) and not self._skips_prompt
         self.wanted = ((self._wanted("text"),),)
+        self._take_options()
+
+    def _take_options(self) -> None:
+        self._prompt, self.width = self._choose_prompt(), self._widths[-1]
+        self._dimensions = self.width if self.options.dimensions is None else self.options.dimensions
+        if not 1 <= self._dimensions <= self.width:
+            raise InputError(
+                f"--dimensions {self._dimensions} is out of range: {self.model.name} gives {self.width}"
+            )
+        self._skips_prompt = bool(self._prompt) and not self._recipe.pools_prompt
+        self.first_token_only = self.pooling == ("cls",) and not self._skips_prompt
         self.column = ResultColumn("embedding", "vector", dimensions=self._dimensions)
         self.sequence_bytes = 4 * self._dimensions + 160
+
+    def vary(self, options: TaskOptions, raw: bool) -> None:
+        super().vary(options, raw)
+        self._take_options()
+        self._measure_prompt()
 
     def _default_length(self) -> int:
         stated = self._settings.optional("max_seq_length", int)
         return min(stated, self.model.spec.max_tokens) if stated else super()._default_length()
 
     def _choose_prompt(self) -> str:
-        options, settings = self.options, self.model.folder.settings("config_sentence_transformers.json")
+        options, settings = self.options, self._prompts
         if options.prompt is not None:
             if options.prompt_name is not None:
                 raise InputError("--prompt and --prompt-name both choose the prompt: give one of them")
@@ -65,6 +75,9 @@ class Embed(Task):
 
     def load_tokenizer(self) -> None:
         super().load_tokenizer()
+        self._measure_prompt()
+
+    def _measure_prompt(self) -> None:
         template, prompt = self.tokenizer.template, self.tokenizer.leading_ids(self._prompt, self.max_length)
         if len(prompt) + template.single_specials >= self.max_length:
             raise InputError(f"the prompt fills all {self.max_length} tokens, and leaves none for the texts")
@@ -74,7 +87,7 @@ class Embed(Task):
         self._steps: list[Callable[[Floats], Floats]] = []
         for step in self._recipe.steps:
             if isinstance(step, NormalizeModule):
-                self._steps.append(_normalize)
+                self._steps.append(normalize)
                 continue
             own = Weights(self.model.folder.fetch_weights(step.weight_files))
             try:
@@ -86,19 +99,19 @@ class Embed(Task):
         return WholeText(*truncate_text(self.tokenizer, fields["text"], self.max_length, self._prompt))
 
     def reduce(self, tile: Tile, states: Floats) -> Sequence[Any]:
-        pooling = self._recipe.pooling
         vectors = np.concatenate(
             [
-                np.hstack([_pool(mode, group, self._unpooled) for mode in pooling])
+                np.hstack([_pool(mode, group, self._unpooled) for mode in self.pooling])
                 for group in tile.views(states)
             ]
         )
-        for step in self._steps:
+        is_unit = self._steps[-1:] == [normalize]
+        for step in self._steps[: -1 if is_unit and self.raw else None]:
             vectors = step(vectors)
         if self._dimensions < vectors.shape[1]:
             vectors = vectors[:, : self._dimensions]
-            if self._steps[-1:] == [_normalize]:  # a model that promises unit length still gives it
-                vectors = _normalize(vectors)
+            if is_unit and not self.raw:  # a model that promises unit length still gives it
+                vectors = normalize(vectors)
         return [vector.copy() for vector in vectors]
 
 
@@ -122,6 +135,6 @@ def _pool(mode: str, states: Floats, skipped: int) -> Any:
             return states.sum(axis=0) / len(states)
 
 
-def _normalize(vectors: Floats) -> Floats:
-    unit: Floats = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+def normalize(vectors: Floats) -> Floats:
+    unit: Floats = vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
     return unit

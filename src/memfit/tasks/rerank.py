@@ -32,5 +32,6 @@ class Rerank(SequenceTask):
         return WholeText(*truncate_pair(self.tokenizer, fields["query"], fields["text"], self.max_length))
 
     def reduce(self, tile: Tile, states: Floats) -> Sequence[Any]:
-        scores: list[float] = sigmoid(self._logits(states)[:, 0]).tolist()
+        logits = self._logits(states)[:, 0]
+        scores: list[float] = (logits if self.raw else sigmoid(logits)).tolist()
         return scores

@@ -88,6 +88,8 @@ class Task(ABC):
     dense_specs: Sequence[DenseSpec] = ()
     first_token_only = mean_of_layers = False
     lowercase = False
+    raw = False  # results stop short of their last step: logits for scores, vectors of any length
+    overlap: int  # of windows, in a task that takes a stride
 
     # Bytes until a wave's results are written, for each sequence and for each token; and for each item
     # of a result whose length follows the text's.
@@ -99,12 +101,23 @@ class Task(ABC):
     def __init__(self, model: Model, options: TaskOptions) -> None:
         self.model, self.options = model, options
         self.weight_files = list(model.weight_files)
-        self.max_length = self._default_length() if options.max_length is None else options.max_length
-        if not _SHORTEST_LENGTH <= self.max_length <= model.spec.max_tokens:
+        self.max_length = self._planned_length = self._length(self._default_length(), model.spec.max_tokens)
+
+    def _length(self, usual: int, most: int) -> int:
+        length = usual if self.options.max_length is None else self.options.max_length
+        if not _SHORTEST_LENGTH <= length <= most:
             raise InputError(
-                f"--max-length {self.max_length} is out of range: {model.name} takes from "
-                f"{_SHORTEST_LENGTH} to {model.spec.max_tokens} tokens"
+                f"--max-length {length} is out of range: {self.model.name} takes from "
+                f"{_SHORTEST_LENGTH} to {most} tokens"
             )
+        return length
+
+    def vary(self, options: TaskOptions, raw: bool) -> None:
+        """Give a loaded task other options, while none of its rows is running."""
+        self.options, self.raw = options, raw
+        self.max_length = self._length(self._planned_length, self._planned_length)
+        if "stride" in self.flags:
+            self.overlap = self._overlap()
 
     @cached_property
     def tokenizer_files(self) -> TokenizerFiles:

@@ -1,0 +1,34 @@
+"""The process that does the imports once, so that every model shares them. It only forks."""
+
+import os
+import signal
+import sys
+
+from memfit.jobs.serving.forking import die_with, fork_on_request
+from memfit.memory.allocator import settle_process, trim
+from memfit.memory.meter import process_bytes
+from memfit.serving.wire import Channel, Header
+
+
+def _main() -> None:
+    die_with(os.getppid())
+    # A terminal or a service manager signals the whole group, and the server has work to finish.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    # A thread pool that has run leaves a forked child hanging, and a worker is one core's work.
+    os.environ.update(TOKENIZERS_PARALLELISM="false", OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
+    settle_process()
+    from memfit.jobs.serving.loader import ROLES
+
+    trim()
+    inherited = {field: process_bytes(field) for field in ("VmRSS", "RssAnon", "RssFile")}
+
+    def play(channel: Channel, request: Header) -> None:
+        ROLES[request["role"]](channel, request | {"inherited": inherited})
+
+    fork_on_request(Channel(int(sys.argv[1])), play)
+
+
+if __name__ == "__main__":
+    _main()

@@ -1,0 +1,1 @@
+"""The server's own process: plans, pools, queues and routes. It imports no model and no numpy."""

@@ -1,0 +1,104 @@
+"""Keeps connections few, small and short of patience, in front of uvicorn's HTTP/1.1."""
+
+import asyncio
+import time
+from typing import Any, Final
+
+import orjson
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+from memfit.memory.sizes import KIB
+
+HEADER_BYTES: Final = 16 * KIB
+KEEP_ALIVE_SECONDS: Final = 75  # longer than clients', so that they are the ones to close
+_READ_BYTES: Final = 8 * KIB  # asyncio would read 256 KiB from every connection before any is refused
+_SPARE_SECONDS: Final = 2.0  # unused for this long, a connection gives way to a new one
+_LINGER_SECONDS: Final = 5.0
+
+_BODY: Final = orjson.dumps({"error": "too many connections: try again shortly", "error_type": "Overloaded"})
+_TOO_MANY: Final = (
+    b"HTTP/1.1 429 Too Many Requests\r\nretry-after: 1\r\nconnection: close\r\n"
+    b"content-type: application/json\r\ncontent-length: %d\r\n\r\n%b" % (len(_BODY), _BODY)
+)
+
+
+class Connections:
+    """uvicorn's `http` setting: it is called to make each connection's protocol."""
+
+    def __init__(self, most: int) -> None:
+        self.most, self.count, self.refused = most, 0, 0
+        self.unused: dict[Connection, float] = {}  # since when; the oldest first
+        self.buffer = memoryview(bytearray(_READ_BYTES))
+
+    def __call__(self, **arguments: Any) -> "Connection":
+        return Connection(self, arguments)
+
+    def sweep(self) -> None:
+        """Close those that have sent no whole request for too long."""
+        while self._close_oldest(KEEP_ALIVE_SECONDS + 1):
+            pass
+
+    def has_room(self) -> bool:
+        return self.count < self.most or self._close_oldest(_SPARE_SECONDS)
+
+    def _close_oldest(self, seconds: float) -> bool:
+        oldest = next(iter(self.unused), None)
+        if oldest is None or time.monotonic() - self.unused[oldest] < seconds:
+            return False
+        del self.unused[oldest]
+        oldest.abort()
+        return True
+
+
+class Connection(asyncio.BufferedProtocol):
+    def __init__(self, everyone: Connections, arguments: dict[str, Any]) -> None:
+        self._everyone, self._arguments = everyone, arguments
+        self._http: H11Protocol | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        assert isinstance(transport, asyncio.Transport)
+        self._transport, everyone = transport, self._everyone
+        if not everyone.has_room():
+            # Closing with the request unread would reset the connection, and lose the answer.
+            everyone.refused += 1
+            transport.write(_TOO_MANY)
+            asyncio.get_running_loop().call_later(_LINGER_SECONDS, transport.abort)
+            return
+        everyone.count += 1
+        transport.set_write_buffer_limits(_READ_BYTES)
+        self._arguments["app_state"] = {"connection": self}  # which each request finds in its scope
+        self._http = H11Protocol(**self._arguments)
+        self._http.connection_made(transport)
+        self.end_request()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        if http := self._http:
+            self._everyone.count -= 1
+            self._everyone.unused.pop(self, None)
+            self._http = None
+            http.connection_lost(error)
+
+    def begin_request(self) -> None:
+        self._everyone.unused.pop(self, None)
+
+    def end_request(self) -> None:
+        if self._http:
+            self._everyone.unused[self] = time.monotonic()
+
+    def abort(self) -> None:
+        self._transport.abort()
+
+    def get_buffer(self, size_hint: int) -> memoryview:
+        return self._everyone.buffer
+
+    def buffer_updated(self, count: int) -> None:
+        if self._http:
+            self._http.data_received(bytes(self._everyone.buffer[:count]))
+
+    def pause_writing(self) -> None:
+        if self._http:
+            self._http.pause_writing()
+
+    def resume_writing(self) -> None:
+        if self._http:
+            self._http.resume_writing()

@@ -1,0 +1,120 @@
+"""One request's life, whatever its protocol: admitted, read, queued, answered."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Final
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from memfit.memory.sizes import KIB, format_size
+from memfit.serving.allowance import Allowance, Hold
+from memfit.serving.batcher import Request
+from memfit.serving.http import bodies
+from memfit.serving.http.metrics import Metrics
+from memfit.serving.http.orders import Catalog, Protocol
+from memfit.serving.pool import Pool
+from memfit.serving.refusals import Refusal, TooLarge, TooSlow
+
+_SEND_BYTES: Final = 16 * KIB
+_HUNG_UP: Final = 499  # as nginx logs it
+
+
+@dataclass
+class Exchange:
+    """An ASGI endpoint."""
+
+    protocol: Protocol
+    catalog: Catalog
+    allowance: Allowance
+    metrics: Metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started, status = time.monotonic(), 500
+        pool, hold = self.protocol.find(self.catalog, scope["path_params"]), None
+        try:
+            declared = int(Headers(scope=scope).get("content-length", 0))
+            self._check_length(declared)
+            hold = self.allowance.admit(pool.name)
+            body = await self._receive(receive, hold, declared)
+            if self.protocol.glance:
+                self.protocol.glance(body)
+            order = self.protocol.read(self.catalog, pool, bodies.parse(body, self.catalog.settings))
+            pool, render = order.pool, order.render
+            hold.move(pool.name)
+            request = Request(pool.profile, order.rows, order.options, hold, order.common)
+            del body, order
+            if request.rows:
+                await self._wait(pool, request, receive)
+            await self._send(partial(render, request), scope, send)
+            status = 200
+        except ClientDisconnect:
+            status = _HUNG_UP
+        except Refusal as refusal:
+            status = refusal.status
+            raise
+        finally:
+            if hold:
+                hold.release()
+            self.metrics.observe(pool.name, status, time.monotonic() - started)
+
+    def _check_length(self, size_bytes: int) -> None:
+        if size_bytes > (most := self.catalog.settings.max_body_bytes):
+            raise TooLarge(f"the body is over the limit of {format_size(most)}: send less at a time")
+
+    async def _receive(self, receive: Receive, hold: Hold, declared: int) -> bytearray:
+        hold.grow(declared)
+        body, seconds = bytearray(), self.catalog.settings.client_timeout_seconds
+        try:
+            async with asyncio.timeout(seconds):
+                while (message := await receive())["type"] == "http.request":
+                    body += message["body"]
+                    if len(body) > hold.size_bytes:  # it comes in chunks, with no length
+                        self._check_length(len(body))
+                        hold.grow(len(body) - hold.size_bytes)
+                    if not message["more_body"]:
+                        return body
+        except TimeoutError:
+            raise TooSlow(f"the body did not arrive in {seconds:g} s", {"connection": "close"}) from None
+        raise ClientDisconnect
+
+    async def _wait(self, pool: Pool, request: Request, receive: Receive) -> None:
+        pool.submit(request)
+        hang_up = asyncio.ensure_future(receive())  # the body has been read, so nothing else can come
+        try:
+            await asyncio.wait((request.done, hang_up), return_when=asyncio.FIRST_COMPLETED)
+            if hang_up.done():
+                raise ClientDisconnect
+        finally:
+            hang_up.cancel()
+            pool.batcher.drop(request)
+        if refusal := request.done.result():
+            raise type(refusal)(str(refusal))
+
+    async def _send(self, parts: Callable[[], Iterable[bytes]], scope: Scope, send: Send) -> None:
+        """The answer is never joined: it is walked for its length, and again to send it."""
+        headers = [
+            (b"content-type", b"application/json"),
+            (b"content-length", b"%d" % sum(map(len, parts()))),
+        ]
+        try:
+            async with asyncio.timeout(self.catalog.settings.client_timeout_seconds):
+                await send({"type": "http.response.start", "status": 200, "headers": headers})
+                chunk = bytearray()
+                for part in parts():
+                    for at in range(0, len(part), _SEND_BYTES):
+                        chunk += part[at : at + _SEND_BYTES]
+                        if len(chunk) >= _SEND_BYTES:
+                            await send(
+                                {"type": "http.response.body", "body": bytes(chunk), "more_body": True}
+                            )
+                            chunk.clear()
+                await send({"type": "http.response.body", "body": bytes(chunk)})
+        except TimeoutError:
+            scope["state"]["connection"].abort()
+            await asyncio.sleep(0)  # for uvicorn to hear of it
+            raise ClientDisconnect from None

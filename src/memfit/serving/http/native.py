@@ -1,0 +1,40 @@
+"""`POST /models/{name}/predict`: the rows and results of `memfit predict`, for every task."""
+
+from typing import Any, Final
+
+from memfit.serving.http.bodies import Document, encode_rows, optional, required
+from memfit.serving.http.orders import Catalog, Order, Protocol, in_path, listed
+from memfit.serving.pool import Pool
+from memfit.serving.refusals import Refusal
+
+PARAMETERS: Final[dict[str, dict[str, type]]] = {
+    "embed": {"max_length": int, "prompt": str, "prompt_name": str, "dimensions": int},
+    "classify": {"max_length": int, "top_k": int},
+    "rerank": {"max_length": int},
+    "ner": {"max_length": int, "stride": int},
+    "qa": {"max_length": int, "stride": int},
+}
+
+
+def read_parameters(given: dict[str, Any], pool: Pool) -> dict[str, Any]:
+    known = PARAMETERS[pool.profile.task]
+    if unknown := sorted(given.keys() - known.keys()):
+        raise Refusal(
+            f"{unknown[0][:100]!r} is not a parameter of the task {pool.profile.task}: "
+            f"choose from {', '.join(known)}"
+        )
+    return {key: optional(given, key, known[key]) for key in given if given[key] is not None}
+
+
+def _read(catalog: Catalog, pool: Pool, document: Document) -> Order:
+    inputs = required(document, "inputs")
+    if unknown := sorted(document.keys() - {"inputs", "parameters"}):
+        raise Refusal(f"the body has {unknown[0][:100]!r}: it takes inputs, and an object of parameters")
+    if not isinstance(inputs, list):
+        raise Refusal("inputs must be a list of rows: put a single row in brackets")
+    options = read_parameters(optional(document, "parameters", dict, {}), pool)
+    rows = encode_rows(inputs, pool.profile.wanted, catalog.settings)
+    return Order(pool, rows, lambda request: listed(request.results, b'{"results":', b"}"), options)
+
+
+PREDICT: Final = Protocol(in_path, _read)

@@ -1,0 +1,86 @@
+"""What every protocol turns a request into, and how it finds a model."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from memfit.serving.batcher import Request
+from memfit.serving.http.bodies import Document
+from memfit.serving.pool import Pool
+from memfit.serving.refusals import Failed, Unknown
+from memfit.serving.settings import Settings
+
+Render = Callable[[Request], Iterable[bytes]]
+
+
+@dataclass(frozen=True)
+class Order:
+    """It must not keep the parsed body alive, which can be many times the size of its rows."""
+
+    pool: Pool
+    rows: list[bytes]
+    render: Render
+    options: Mapping[str, Any] = field(default_factory=dict)
+    common: Mapping[str, str] | None = None
+
+
+@dataclass(frozen=True)
+class Protocol:
+    """`find` names the model before the body is read, so that a full queue refuses at once."""
+
+    find: Callable[["Catalog", Mapping[str, str]], Pool]
+    read: Callable[["Catalog", Pool, Document], Order]
+    glance: Callable[[bytearray], None] | None = None  # may refuse a body before it is parsed
+
+
+class Catalog:
+    def __init__(self, pools: Mapping[str, Pool], settings: Settings) -> None:
+        self.pools, self.settings = pools, settings
+
+    def lookup(self, name: str) -> Pool | None:
+        """By its name, or by that of a hub model without its owner."""
+        if name in self.pools:
+            return self.pools[name]
+        found = [pool for pool in self.pools.values() if pool.name.rpartition("/")[2] == name]
+        return found[0] if len(found) == 1 else None
+
+    def named(self, name: str) -> Pool:
+        if pool := self.lookup(name):
+            return pool
+        raise Unknown(f"no model is named {name[:100]!r}: this server has {', '.join(self.pools)}")
+
+    def doing(self, task: str) -> list[Pool]:
+        return [pool for pool in self.pools.values() if pool.profile.task == task]
+
+    def first(self, tasks: Collection[str]) -> Pool:
+        for task in tasks:
+            if found := self.doing(task):
+                return found[0]
+        has = ", ".join(f"{pool.name} ({pool.profile.task})" for pool in self.pools.values())
+        raise Failed(f"this route needs a model whose task is {' or '.join(tasks)}, and the server has {has}")
+
+
+def first_of(*tasks: str) -> Callable[[Catalog, Mapping[str, str]], Pool]:
+    return lambda catalog, _: catalog.first(tasks)
+
+
+def in_path(catalog: Catalog, path: Mapping[str, str]) -> Pool:
+    return catalog.named(path["name"])
+
+
+def listed(items: Iterable[bytes], before: bytes = b"", after: bytes = b"") -> Iterator[bytes]:
+    """A JSON array of `items`, in pieces."""
+    yield before + b"["
+    for at, item in enumerate(items):
+        if at:
+            yield b","
+        yield item
+    yield b"]" + after
+
+
+def as_list(request: Request) -> Iterable[bytes]:
+    return listed(request.results)
+
+
+def as_one(request: Request) -> Iterable[bytes]:
+    return request.results

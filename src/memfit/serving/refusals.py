@@ -1,0 +1,55 @@
+"""The ways to turn a request down, with text-embeddings-inference's names for them."""
+
+import math
+
+
+class Refusal(Exception):
+    status = 422
+    kind = "Validation"
+
+    def __init__(self, message: str, headers: dict[str, str] | None = None) -> None:
+        super().__init__(message)
+        self.headers = headers or {}
+
+
+class Malformed(Refusal):
+    status = 400
+
+
+class Empty(Refusal):
+    status, kind = 400, "Empty"
+
+
+class Unauthorized(Refusal):
+    status, kind = 401, "Unauthorized"
+
+
+class Unknown(Refusal):
+    status, kind = 404, "NotFound"
+
+
+class WrongMethod(Refusal):
+    status = 405
+
+
+class TooSlow(Refusal):
+    status = 408
+
+
+class TooLarge(Refusal):
+    status = 413
+
+
+class Failed(Refusal):
+    status, kind = 424, "Backend"
+
+
+class Overloaded(Refusal):
+    status, kind = 429, "Overloaded"
+
+    def __init__(self, message: str, retry_seconds: float = 1) -> None:
+        super().__init__(message, {"retry-after": str(max(1, math.ceil(retry_seconds)))})
+
+
+class NotReady(Refusal):
+    status, kind = 503, "Unhealthy"
