@@ -2,7 +2,6 @@
 
 import math
 import mmap
-import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +16,7 @@ from memfit.tracing.trace import Trace, Weight
 # Touching a byte maps its neighbours too: 64 KiB of them, or up to 2 MiB if the page cache holds the
 # file in large pieces, as it may after a download or a copy.
 _SMALLEST_SPAN, _LARGEST_SPAN = 64 * KIB, 2 * MIB
-_SAMPLES = 48
+_FEWEST_SAMPLES, _MOST_SAMPLES = 48, 256
 _DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
@@ -67,8 +66,11 @@ def inspect_checkpoint(paths: Sequence[Path], stated_dtype: str) -> Checkpoint:
     try:
         largest = weights.largest()
         with mmap.mmap(largest.file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
-            chance = random.Random(0)
-            places = [largest.offset + chance.randrange(largest.size_bytes) for _ in range(_SAMPLES)]
+            # One in each large piece if possible: the cache keeps what we touch, so a few would mislead.
+            count = min(max(largest.size_bytes // _LARGEST_SPAN, _FEWEST_SAMPLES), _MOST_SAMPLES)
+            places = [
+                largest.offset + (2 * at + 1) * largest.size_bytes // (2 * count) for at in range(count)
+            ]
             return Checkpoint(_DTYPES.get(largest.dtype, "float32"), [_span(mapped, at) for at in places])
     finally:
         weights.close()
