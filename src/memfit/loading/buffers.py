@@ -1,7 +1,6 @@
 """Memory for batches. Fresh pages cost more to touch than a batch costs to copy, so they are used again."""
 
 import contextlib
-import math
 import mmap
 import weakref
 from typing import Any, Final
@@ -31,17 +30,16 @@ class Pool:
         self._lent: dict[int, tuple[weakref.ref[np.ndarray], mmap.mmap]] = {}
 
     def take(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
-        count = math.prod(shape)
         if self._size_bytes <= _SMALL_BYTES:
             return np.empty(shape, dtype)
         # The last to come back is the likeliest to be in the CPU's cache. A new one has no huge pages, so
         # that a batch that the caller keeps holds only the pages that it fills.
         pages = self._spare.pop() if self._spare else mmap.mmap(-1, self._size_bytes, flags=mmap.MAP_PRIVATE)
-        # Every view of this array has it as its base, and a tensor holds its view.
-        flat = np.frombuffer(pages, dtype, count)
-        watch = weakref.ref(flat, self._give_back)
+        # Every view of this array has it as its base, and a tensor holds the array.
+        array = np.ndarray(shape, dtype, pages)
+        watch = weakref.ref(array, self._give_back)
         self._lent[id(watch)] = watch, pages
-        return flat.reshape(shape)
+        return array
 
     def _give_back(self, watch: "weakref.ref[np.ndarray]") -> None:
         lent = self._lent.pop(id(watch), None)

@@ -63,9 +63,12 @@ class _Lane:
             starts = starts + self._margin
         flat, row_values = padded.ravel(), width * self._item
         step = STEP_BYTES // self._stretches.itemsize or 1
-        for at in range(0, len(starts), step):
-            copied = self._stretches[starts[at : at + step]]
-            flat[at * row_values : (at + step) * row_values] = copied.view(self._values.dtype)
+        if len(starts) <= step:
+            flat[...] = self._stretches[starts].view(self._values.dtype)
+        else:
+            for at in range(0, len(starts), step):
+                copied = self._stretches[starts[at : at + step]]
+                flat[at * row_values : (at + step) * row_values] = copied.view(self._values.dtype)
         if (nulls := self._nulls.get(self._column)) is not None:
             flat[_stretches(nulls, row_values, self._item)[starts].view(bool)] = -1
         if is_padding is not None:
