@@ -43,7 +43,7 @@ class Training(Bench):
         parser.add_argument("--threads", default="1")
         parser.add_argument(
             "--plain",
-            help="finetune: a plain loop that takes `memfit estimate`'s flags, in place of its --verify",
+            help="finetune: a plain loop with `memfit estimate`'s flags, for its --verify",
         )
         super().__init__(__doc__, parser)
         self.parts = self.options.parts or list(_PARTS)
