@@ -127,7 +127,7 @@ class TorchRunner(Runner):
             # Models that pool or pad inside give some layers another length.
             shape = output.last_hidden_state.shape
             layers = [layer for layer in output.hidden_states if layer.shape == shape]
-            rows = sum(layers or [output.last_hidden_state]) / max(len(layers), 1)
+            rows: Any = sum(layers or [output.last_hidden_state]) / max(len(layers), 1)
         elif self._job.task == "qa":
             rows = torch.stack((output.start_logits, output.end_logits), dim=-1)
         else:
