@@ -31,14 +31,14 @@ class Allowance:
         """`is_swollen` says whether the process has really outgrown its plan, whatever is counted here."""
         self.size = _Stock(size_bytes, floor_bytes, names)
         self.requests = _Stock(max(requests, len(names)), max(1, requests // (4 * len(names))), names)
-        self._is_swollen = is_swollen
+        self.is_swollen = is_swollen
 
     @property
     def held_bytes(self) -> int:
         return sum(self.size.taken.values())
 
     def admit(self, name: str) -> "Hold":
-        if self.held_bytes and self._is_swollen():
+        if self.held_bytes and self.is_swollen():
             raise Overloaded("the server's memory is full: try again shortly")
         return Hold(self, name)
 

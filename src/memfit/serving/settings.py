@@ -173,6 +173,8 @@ def _table(table: dict[str, Any], keys: dict[str, Any], path: Path, text: str, s
             raise InputError(f"{where}: {spelled!r} is not a setting here: {_advice(key, keys)}")
         if key in checked:
             raise InputError(f"{where}: {key} is set twice: keep one")
+        if keys[key] is _SIZE and type(value) is int:  # as on the command line, a size names its unit
+            value = f"{value}B" if key.endswith("_bytes") else str(value)
         checked[key] = _checked(key, value, keys, f"{where}: {spelled}")
     return checked
 
