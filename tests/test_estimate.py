@@ -170,6 +170,11 @@ def test_a_classifier_that_takes_one_text_at_a_time_has_a_largest_batch_of_one(m
     assert [[size for size, _ in points] for _, points in found["curves"]] == [[1], [1]]
 
 
+def test_the_plotted_line_passes_through_the_job():
+    curves = dict(estimator._curves(Job("embed", 8, 64), 3, lambda job: job.batch_size**2))
+    assert [8, 64] in curves[64] and [3, 9] in curves[64]
+
+
 @pytest.mark.parametrize(("saved", "notes"), [("BertForPreTraining", 1), ("BertModel", 0)])
 def test_a_head_that_is_left_out_is_noted(monkeypatch, tmp_path, saved, notes):
     found = estimate_here(monkeypatch, tmp_path, {"model_type": "bert", "architectures": [saved]}, {})

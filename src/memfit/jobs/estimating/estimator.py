@@ -54,7 +54,8 @@ def _curves(job: Job, max_batch_size: int, peak_bytes: Callable[[Job], int]) -> 
     widest = max(4, 2 * job.batch_size, max_batch_size * 5 // 4)
     curves: dict[int, list[list[int]]] = {}
     for length in sorted({max(1, job.length >> halvings) for halvings in range(3)}, reverse=True):
-        for size in sorted({1, widest // 3, 2 * widest // 3, widest}):
+        marked = {job.batch_size, max(1, max_batch_size)} if length == job.length else set()
+        for size in sorted({1, widest // 3, 2 * widest // 3, widest} | marked):
             with suppress(InputError):
                 point = [size, peak_bytes(replace(job, batch_size=size, length=length))]
                 curves.setdefault(length, []).append(point)
