@@ -1,7 +1,7 @@
 PYTHON ?= python3
 # The corpora that the benchmarks read; docs/benchmarks.md says where they come from.
 DATA ?= ../shared/data
-BENCHMARKS ?= speed streaming budgets growth install estimates reading prepare
+BENCHMARKS ?= speed streaming budgets growth install estimates reading prepare loader train serve
 BIN := .venv/bin
 
 export ORT_DISABLE_TELEMETRY := 1
