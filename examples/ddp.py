@@ -55,5 +55,7 @@ if __name__ == "__main__":
     memfit.prepare(options.model, options.sentences, options.output / "data", task="ner", max_length=128)
     # With a file to meet in and the loopback interface, no port is open to other machines.
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.multiprocessing.set_forkserver_preload(["transformers.modeling_utils"])  # once, for all ranks
     with tempfile.TemporaryDirectory() as scratch:
-        torch.multiprocessing.spawn(train, (options, Path(scratch, "rendezvous").as_uri()), options.ranks)
+        arguments = options, Path(scratch, "rendezvous").as_uri()
+        torch.multiprocessing.start_processes(train, arguments, options.ranks, start_method="forkserver")

@@ -3,8 +3,6 @@
 import gc
 import os
 import shutil
-import subprocess
-import sys
 import threading
 import time
 
@@ -149,12 +147,6 @@ def test_leaving_a_loop_leaves_no_thread_and_no_file(folder):
     next(iter(loader))
     assert len(list(loader)) == 250
     assert (threading.active_count(), len(os.listdir("/proc/self/fd"))) == before
-
-
-def test_python_ends_cleanly_with_a_pass_under_way(folder):
-    program = "import memfit, sys; batches = iter(memfit.Loader(sys.argv[1], 1)); next(batches)"
-    done = subprocess.run([sys.executable, "-c", program, folder], capture_output=True, timeout=120)
-    assert (done.returncode, done.stderr) == (0, b"")
 
 
 def test_a_newer_pass_ends_the_older(folder):

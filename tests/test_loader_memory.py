@@ -34,6 +34,7 @@ for epoch in range(2):
             __import__("time").sleep(0.2)  # so that every batch that the plan allows is made ahead
 receipt = loader.receipt()
 print(status("VmHWM") - before, receipt.planned_peak_bytes, receipt.budget_bytes, receipt.rows)
+next(under_way := iter(loader))  # Python must end cleanly while the thread is making batches
 """
 
 
@@ -54,11 +55,13 @@ def growing_rows():
     ],
     ids=["large batches", "smallest budget", "tiny rows", "growing rows"],
 )
-def test_epochs_stay_inside_the_plan(tmp_path, make, options):
+def test_epochs_stay_inside_the_plan_and_python_ends_cleanly(tmp_path, make, options):
     folder = write_folder(tmp_path / "data", table := make(), chunk_rows=200)
-    printed = subprocess.check_output([sys.executable, "-c", _EPOCHS, folder, json.dumps(options)])
+    command = [sys.executable, "-c", _EPOCHS, folder, json.dumps(options)]
+    done = subprocess.run(command, capture_output=True, timeout=600)
     next(folder.glob("*.arrow")).unlink()
-    added, planned, budget, rows = map(int, printed.split())
+    assert (done.returncode, done.stderr) == (0, b"")
+    added, planned, budget, rows = map(int, done.stdout.split())
     print(f"added {added / MIB:.1f} MiB, planned {planned / MIB:.1f}, table {table.nbytes / MIB:.0f}")
     assert rows == 2 * len(table)
     assert planned / 2.5 < added <= planned <= budget < table.nbytes
