@@ -11,7 +11,7 @@ _CHECKOUT = Path(__file__).resolve().parents[1]
 
 def main(bench: Bench) -> None:
     bench.run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", bench.folder, _CHECKOUT)
-    source = bench.write("rows.jsonl", [{"text": text} for text in bench.paragraphs()[:300]])
+    source = bench.write("rows.jsonl", [{"text": text} for text in bench.paragraphs()[:40]])
     sources = {"wheel": next(bench.folder.glob("*.whl")), "git URL": f"git+{_CHECKOUT.as_uri()}"}
     table("Installed from", "Model, downloaded by the job", "Rows", "Budget MiB", "Planned", "Measured")
     for number, (name, package) in enumerate(sources.items()):
