@@ -15,6 +15,7 @@ import pytest
 import memfit
 from support.command import MIB, run, smallest_budget
 from support.server import Server, is_alive, tree, wait_for
+from support.tagged import sentences, write_conll, write_vectors
 
 TEXTS = [f"sentence {number} " * (1 + number % 50) for number in range(200)]
 
@@ -150,6 +151,24 @@ def test_a_model_in_transformers_is_shared_by_forked_workers(zoo):
     assert "has grown" not in server.log
 
 
+def test_a_folder_that_train_wrote(tmp_path):
+    write_vectors(tmp_path / "glove.txt")
+    folder, made = tmp_path / "tagger", sentences(60)
+    data = write_conll(tmp_path / "train.conll", made)
+    memfit.train(tmp_path / "glove.txt", data, folder, epochs=6, cache_dir=tmp_path, threads=1, quiet=True)
+    words = [word for sentence, _ in made for word in sentence]
+    rows = [made[0][0], " ".join(words), words, "", None, {"tokens": []}]
+    with Server(folder) as server:
+        for options in ({}, {"max_length": 16, "stride": 2}, {}):
+            with memfit.load(folder, threads=1, **options) as model:
+                expected = list(model.predict(rows))
+            found = server.predict("tagger", rows, **options)
+            assert expected[1] and found[3:] == expected[3:]
+            for ours, theirs in zip(found[:3], expected, strict=False):
+                assert ours == [pytest.approx(entity, abs=1e-4) for entity in theirs]
+        assert "has grown" not in server.log
+
+
 def test_the_smallest_budget_holds_under_the_worst_requests(zoo):
     model = f"m={zoo('bert', 'ner')}"
     budget, rng = smallest_budget(model, verb="serve"), random.Random(0)
@@ -223,3 +242,5 @@ def test_a_model_that_cannot_start_fails_alone(zoo, tmp_path):
         assert taken.status == 2 and "give another --port" in taken.stderr
         assert server.ask("/rerank", {"query": "a", "texts": ["b"]}).status == 424
     assert "model.safetensors" in server.log
+    quiet = run("serve", broken, "--port", 0, "--preload", "--quiet")
+    assert quiet.stderr.startswith("broken: ") and "memory" not in quiet.stderr

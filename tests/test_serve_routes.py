@@ -211,6 +211,13 @@ def test_the_hubs_client(server, folders):
     assert InferenceClient(server.url, provider="hf-inference", token=KEY).health_check()
 
 
+def test_the_hubs_parameters_and_pairs_are_honoured(server):
+    older = server.ok("/models/embed", {"inputs": "a", "parameters": {"dimensions": 3, "normalize": False}})
+    assert older == close(server.predict("embed", ["a"], dimensions=3))
+    found = server.ok("/models/classify", {"inputs": [{"text": "a", "text_pair": "b"}, {"text": "c"}, "d"]})
+    assert found == close(server.ok("/predict", {"inputs": [["a", "b"], ["c"], ["d"]]}))
+
+
 @pytest.mark.parametrize(
     ("path", "body", "status", "words"),
     [
@@ -234,6 +241,9 @@ def test_the_hubs_client(server, folders):
         ("/embed", {"inputs": "a", "dimensions": True}, 422, "whole number"),
         ("/embed", {"inputs": "a", "dimensions": 10**30}, 422, "dimensions"),
         ("/embed", {"inputs": "a", "prompt_name": "other"}, 422, "it has query"),
+        ("/embed", {"inputs": "a", "dimensions": 40}, 422, "range: the model gives 32"),
+        ("/embed", {"inputs": "a", "prompt": "query: "}, 422, "only prompt_name"),
+        ("/models/embed", {"inputs": "a", "parameters": {"pooling": "cls"}}, 422, "not a parameter"),
         ("/predict", {"inputs": ["a", "b", "c"]}, 422, "one pair"),
         ("/rerank", {"query": "", "texts": ["a"]}, 400, "query is an empty"),
         ("/v1/embeddings", {"input": "a", "encoding_format": "hex"}, 422, "float or base64"),

@@ -1,7 +1,6 @@
 """`memfit serve`."""
 
 from argparse import ArgumentParser
-from contextlib import suppress
 from typing import Any
 
 from memfit.cli import flags
@@ -43,11 +42,6 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def run(given: dict[str, Any]) -> None:
     settle_process()
-    with suppress(ImportError, ValueError, OSError):  # the usual 1,024 open files are too few connections
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 16)), hard))
     from memfit.jobs.serve import run_serve
 
     run_serve(given, whole_process=True)

@@ -5,7 +5,7 @@ import ipaddress
 import os
 import socket
 from collections import Counter
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -20,6 +20,7 @@ from memfit.memory.meter import process_bytes, shared_out_bytes
 from memfit.memory.receipt import Receipt
 from memfit.memory.sizes import format_size, parse_size
 from memfit.models.hub import DOWNLOAD_BYTES
+from memfit.serving.log import Log
 from memfit.serving.planner import ServerPlan, plan_server
 from memfit.serving.processes import Nursery
 from memfit.serving.profile import Profile
@@ -43,6 +44,7 @@ def run_serve(flags: Flags, *, whole_process: bool) -> Receipt:
     uncounted_bytes = 0 if whole_process else shared_out_bytes(os.getpid())
     from memfit.serving.http.server import bind
 
+    _allow_more_files()
     job = _Serving(settings, whole_process, uncounted_bytes)
     job.begin()
     with closing(job.nursery):
@@ -50,6 +52,15 @@ def run_serve(flags: Flags, *, whole_process: bool) -> Receipt:
             return asyncio.run(job.dry_run())
         with bind(settings.host, settings.port) as listener:
             return asyncio.run(job.run(listener))
+
+
+def _allow_more_files() -> None:
+    """The usual 1,024 open files are too few for the connections."""
+    import resource
+
+    with suppress(ValueError, OSError):
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 16)), hard))
 
 
 class _Serving(Job):
@@ -72,13 +83,13 @@ class _Serving(Job):
     async def run(self, listener: socket.socket) -> Receipt:
         from memfit.serving.http.server import serve_http
 
-        settings, say = self._settings, self.report.say
+        settings, log = self._settings, Log(self._settings.quiet)
         profiles, plan, receipt = await self._plan()
-        say(describe_plan(receipt))
+        log.say(describe_plan(receipt))
         self.save(receipt)
         for model, profile in zip(settings.models, profiles, strict=True):
             if profile.download_bytes is not None:
-                say(f"{model.name}: downloading the weights")
+                log.say(f"{model.name}: downloading the weights")
                 await self._ask(model, "fetch", show_progress=self.report.on_terminal)
         if settings.api_key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             self.report.note("anyone who can reach this address can use the server: set MEMFIT_API_KEY")
@@ -92,17 +103,19 @@ class _Serving(Job):
 
         self.stopwatch.switch("serve")
         supervisor = Supervisor(
-            settings, profiles, plan, self._threads, self.nursery, say, self._uncounted_bytes
+            settings, profiles, plan, self._threads, self.nursery, log, self._uncounted_bytes
         )
         try:
-            metrics = await serve_http(listener, supervisor, is_swollen, say)
+            metrics = await serve_http(listener, supervisor, is_swollen, log.say)
         finally:
             await supervisor.close()
         self.tally = sum(
             (pool.counts for pool in supervisor.pools.values()), Counter(rejected=metrics.refused)
         )
         receipt = self.measured(receipt, tree_peak_bytes=supervisor.peak_bytes + self._uncounted_bytes)
-        say(f"served {receipt.rows:,} rows; the most memory seen was {format_size(supervisor.peak_bytes)}")
+        log.say(
+            f"served {receipt.rows:,} rows; the most memory seen was {format_size(supervisor.peak_bytes)}"
+        )
         return self.save(receipt)
 
     async def _plan(self) -> tuple[list[Profile], ServerPlan, Receipt]:
@@ -130,6 +143,7 @@ class _Serving(Job):
                     "workers": pool.workers,
                     "why": pool.why,
                     "peak_bytes": pool.peak["cpu"],
+                    "download_bytes": profile.download_bytes,
                 }
                 for (name, pool), profile in zip(plan.pools.items(), profiles, strict=True)
             },
@@ -163,6 +177,8 @@ def describe_plan(receipt: Receipt) -> str:
     for name, model in plan["models"].items():
         workers = f"up to {model['workers']} workers" if model["workers"] > 1 else "1 worker"
         lines.append(f"{name}: {model['task']}, {workers}: {model['why']}")
+        if (size := model["download_bytes"]) is not None:
+            lines.append(f"{name}: {format_size(size) + ' of' if size else 'the'} weights must be downloaded")
     if not plan["together"]:
         lines.append("the models do not all fit at once, so busy ones take turns")
     return "\n".join(lines)

@@ -1,6 +1,6 @@
 """The part of the budget for requests, from their first byte in to their last byte out."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 
 from memfit.memory.sizes import format_size
 from memfit.serving.refusals import Overloaded, TooLarge
@@ -36,6 +36,10 @@ class Allowance:
     @property
     def held_bytes(self) -> int:
         return sum(self.size.taken.values())
+
+    def emptiest(self, names: Iterable[str]) -> str:
+        stocks = self.size, self.requests
+        return min(names, key=lambda name: max(stock.taken[name] / stock.total for stock in stocks))
 
     def admit(self, name: str) -> "Hold":
         if self.held_bytes and self.is_swollen():

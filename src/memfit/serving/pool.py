@@ -10,6 +10,7 @@ from typing import Any, Final
 from memfit.errors import MemfitError
 from memfit.memory.sizes import format_size
 from memfit.serving.batcher import Batch, Batcher, Request
+from memfit.serving.log import Log
 from memfit.serving.planner import Memory, PoolPlan
 from memfit.serving.processes import Child, Gone, Nursery
 from memfit.serving.profile import Profile
@@ -54,10 +55,10 @@ class Pool:
         settings: Settings,
         nursery: Nursery,
         changed: Callable[[], None],
-        say: Callable[[str], None],
+        log: Log,
     ) -> None:
         self.name, self.model, self.profile, self.plan = model.name, model, profile, plan
-        self._settings, self._nursery, self._changed, self._say = settings, nursery, changed, say
+        self._settings, self._nursery, self._changed, self._log = settings, nursery, changed, log
         self.batcher = Batcher(settings.max_row_bytes)
         self.loader: Child | None = None
         self.workers: list[Worker] = []
@@ -151,9 +152,15 @@ class Pool:
             self.loader.kill()
 
     def watch(self, seconds: float) -> None:
-        """Called every `seconds`, to end the workers that hang."""
+        """Called every `seconds`, to end the workers that hang, or that work on for nobody."""
         for worker in self.workers:
             if worker.batch is None or worker.child.state != "ready":
+                continue
+            is_long = time.monotonic() - worker.since >= self._settings.stall_seconds
+            if is_long and all(piece.request.done.done() for piece in worker.batch.pieces):
+                self._log.say(f"{self.name}: nobody waits for worker {worker.child.pid}, so it is replaced")
+                worker.batch = None
+                self.retire(worker)
                 continue
             before, worker.cpu_ticks = worker.cpu_ticks, worker.child.cpu_ticks()
             is_stalled = before is not None and before == worker.cpu_ticks
@@ -163,7 +170,7 @@ class Pool:
                 worker.stalled_seconds >= self._settings.stall_seconds
                 or worker.silent_seconds >= self._settings.batch_timeout_seconds
             ):
-                self._say(f"{self.name}: worker {worker.child.pid} hangs")
+                self._log.error(f"{self.name}: worker {worker.child.pid} hangs")
                 worker.child.kill()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
@@ -177,7 +184,7 @@ class Pool:
             await loader.ready(self._settings.ready_timeout_seconds)
             self.load_seconds, was_ready = time.monotonic() - started, True
             self.counts["loads"] += 1
-            self._say(f"{self.name}: loaded in {self.load_seconds:.1f} s")
+            self._log.say(f"{self.name}: loaded in {self.load_seconds:.1f} s")
             self._changed()
             await loader.receive()
         except MemfitError as error:
@@ -200,7 +207,7 @@ class Pool:
             await child.ready(self._settings.ready_timeout_seconds)
             self.ready_since = self.ready_since or time.monotonic()
             self._failed_starts, self.error, was_ready = 0, None, True
-            self._say(f"{self.name}: worker {child.pid} is ready ({self.ready} of {self.plan.workers})")
+            self._log.say(f"{self.name}: worker {child.pid} is ready ({self.ready} of {self.plan.workers})")
             while True:
                 self._changed()
                 self._hear(worker, *await child.receive())
@@ -222,6 +229,8 @@ class Pool:
 
     def _hear(self, worker: Worker, header: Header, payload: bytes) -> None:
         worker.silent_seconds = 0
+        if "error" in header:
+            raise Gone(f"failed: {header['error']}")
         if "outcomes" not in header or not (batch := worker.batch):
             return  # only a sign of life
         worker.batch, self.active_at = None, time.monotonic()
@@ -234,7 +243,7 @@ class Pool:
         worker.private_bytes = header["private_bytes"]
         if worker.private_bytes > self.plan.way.worker_bytes and not worker.leaving:
             size = format_size(worker.private_bytes)
-            self._say(f"{self.name}: worker {worker.child.pid} has grown to {size}, so it is replaced")
+            self._log.say(f"{self.name}: worker {worker.child.pid} has grown to {size}, so it is replaced")
             worker.leaving = True
         if worker.leaving:
             worker.child.kill()
@@ -242,7 +251,7 @@ class Pool:
     def _lost(self, who: str, error: MemfitError, was_ready: bool) -> None:
         self.counts["deaths"] += 1
         is_silent = isinstance(error, Gone)
-        self._say(f"{self.name}: {who} {error}" if is_silent else f"{self.name}: {error}")
+        self._log.error(f"{self.name}: {who} {error}" if is_silent else f"{self.name}: {error}")
         self._failed_starts += not was_ready
         if is_silent and self._failed_starts < _STARTS_TO_GIVE_UP:
             return

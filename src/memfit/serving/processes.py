@@ -22,7 +22,7 @@ from memfit.serving.wire import SIZES, Header, frame
 
 
 class Gone(MemfitError):
-    """A process ended, or was not ready in time, and did not say why."""
+    """A process ended, failed at its work or was not ready in time. Another may do better."""
 
 
 class Parent:

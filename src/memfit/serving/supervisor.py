@@ -9,6 +9,7 @@ from functools import partial
 from typing import Final
 
 from memfit.memory.meter import shared_out_bytes
+from memfit.serving.log import Log
 from memfit.serving.planner import Memory, ServerPlan
 from memfit.serving.pool import Pool
 from memfit.serving.processes import Nursery
@@ -30,14 +31,14 @@ class Supervisor:
         plan: ServerPlan,
         threads: int,
         nursery: Nursery,
-        say: Callable[[str], None],
+        log: Log,
         uncounted_bytes: int = 0,
     ) -> None:
         """`uncounted_bytes` is the part of this process that is a caller's own."""
         self.settings, self.plan, self._threads = settings, plan, threads
-        self._nursery, self._say, self._uncounted_bytes = nursery, say, uncounted_bytes
+        self._nursery, self._log, self._uncounted_bytes = nursery, log, uncounted_bytes
         self.pools = {
-            model.name: Pool(model, profile, plan.pools[model.name], settings, nursery, self._changed, say)
+            model.name: Pool(model, profile, plan.pools[model.name], settings, nursery, self._changed, log)
             for model, profile in zip(settings.models, profiles, strict=True)
         }
         self.preloading: list[Pool] = []
@@ -54,7 +55,7 @@ class Supervisor:
             if not pool.model.preload:
                 continue
             if self._shortage(pool.plan.memory(1, loading=True)):
-                self._say(f"{pool.name}: not preloaded, since it does not fit beside the others")
+                self._log.say(f"{pool.name}: not preloaded, since it does not fit beside the others")
             else:
                 self.preloading.append(pool)
                 pool.load()
@@ -188,7 +189,7 @@ class Supervisor:
                     yield pool, partial(self._evict, pool, claimant)
 
     def _evict(self, pool: Pool, claimant: Pool) -> None:
-        self._say(f"{pool.name}: gives its memory up to {claimant.name}")
+        self._log.say(f"{pool.name}: gives its memory up to {claimant.name}")
         pool.counts["evictions"] += 1
         pool.unload()
 

@@ -1,6 +1,7 @@
 """A worker: takes a batch of requests' rows, and gives back each result as JSON."""
 
 import base64
+import os
 import signal
 import time
 from collections import Counter
@@ -93,7 +94,9 @@ class _Worker:
         except MemfitError as error:
             self._pipeline.runner.release()  # which waits for what was still running
             if len(group) == 1:
-                group[0].error = describe_error(error)
+                group[0].error = described = describe_error(error)
+                if os.sep in (path := self._task.model.name):  # clients know it by another name
+                    described["error"] = described["error"].replace(path, "the model")
                 return
             for piece in group:
                 piece.results, piece.tokens, piece.truncated, piece.error = [], 0, 0, None

@@ -100,6 +100,10 @@ def encode_rows(items: list[Any], wanted: tuple[tuple[Wanted, ...], ...], settin
     """Each row's fields as a JSON object, read as `predict` reads them. It empties `items`."""
     if len(items) > settings.max_inputs:
         raise Refusal(f"{len(items):,} inputs are too many: send at most {settings.max_inputs:,} at a time")
+    for number, item in enumerate(items, 1):  # a string of words is JSON that has yet to be parsed
+        for value in item.values() if isinstance(item, dict) else (item,):
+            if isinstance(value, str) and len(value) > settings.max_row_bytes:
+                raise _too_long(f"input {number}", settings)
     items.reverse()
     rows = python_rows((items.pop() for _ in range(len(items))), ReadOptions(wanted, max_row_bytes=1 << 31))
     encoded: list[bytes] = []

@@ -14,6 +14,7 @@ KEEP_ALIVE_SECONDS: Final = 75  # longer than clients', so that they are the one
 _READ_BYTES: Final = 8 * KIB  # asyncio would read 256 KiB from every connection before any is refused
 _SPARE_SECONDS: Final = 2.0  # unused for this long, a connection gives way to a new one
 _LINGER_SECONDS: Final = 5.0
+_MOST_LINGERING: Final = 512  # refused, but not yet closed; each takes 3 KiB
 
 _BODY: Final = orjson.dumps({"error": "too many connections: try again shortly", "error_type": "Overloaded"})
 _TOO_MANY: Final = (
@@ -25,21 +26,34 @@ _TOO_MANY: Final = (
 class Connections:
     """uvicorn's `http` setting: it is called to make each connection's protocol."""
 
-    def __init__(self, most: int) -> None:
-        self.most, self.count, self.refused = most, 0, 0
+    def __init__(self, most: int, patience_seconds: float) -> None:
+        self.most, self.patience_seconds, self.refused = most, patience_seconds, 0
+        self.open: set[Connection] = set()
+        self.lingering: dict[Connection, None] = {}  # the oldest first
         self.unused: dict[Connection, float] = {}  # since when; the oldest first
         self.buffer = memoryview(bytearray(_READ_BYTES))
 
     def __call__(self, **arguments: Any) -> "Connection":
         return Connection(self, arguments)
 
-    def sweep(self) -> None:
-        """Close those that have sent no whole request for too long."""
-        while self._close_oldest(KEEP_ALIVE_SECONDS + 1):
+    def sweep(self, seconds: float) -> None:
+        """Close those that have sent no whole request for this long."""
+        while self._close_oldest(seconds):
             pass
 
+    def abort(self) -> None:
+        for connection in (*self.open, *self.lingering):
+            connection.abort()
+
+    def linger(self, connection: "Connection") -> None:
+        self.refused += 1
+        self.lingering[connection] = None
+        if len(self.lingering) > _MOST_LINGERING:
+            del self.lingering[oldest := next(iter(self.lingering))]
+            oldest.abort()
+
     def has_room(self) -> bool:
-        return self.count < self.most or self._close_oldest(_SPARE_SECONDS)
+        return len(self.open) < self.most or self._close_oldest(_SPARE_SECONDS)
 
     def _close_oldest(self, seconds: float) -> bool:
         oldest = next(iter(self.unused), None)
@@ -54,29 +68,32 @@ class Connection(asyncio.BufferedProtocol):
     def __init__(self, everyone: Connections, arguments: dict[str, Any]) -> None:
         self._everyone, self._arguments = everyone, arguments
         self._http: H11Protocol | None = None
+        self._deadline: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         assert isinstance(transport, asyncio.Transport)
         self._transport, everyone = transport, self._everyone
         if not everyone.has_room():
             # Closing with the request unread would reset the connection, and lose the answer.
-            everyone.refused += 1
             transport.write(_TOO_MANY)
-            asyncio.get_running_loop().call_later(_LINGER_SECONDS, transport.abort)
+            everyone.linger(self)
+            self._abort_in(_LINGER_SECONDS)
             return
-        everyone.count += 1
+        everyone.open.add(self)
         transport.set_write_buffer_limits(_READ_BYTES)
-        self._arguments["app_state"] = {"connection": self}  # which each request finds in its scope
-        self._http = H11Protocol(**self._arguments)
+        # Each request finds the state in its scope.
+        self._http = H11Protocol(**{**self._arguments, "app_state": {"connection": self}})
         self._http.connection_made(transport)
         self.end_request()
 
     def connection_lost(self, error: Exception | None) -> None:
+        self._abort_in(None)
+        self._everyone.lingering.pop(self, None)
         if http := self._http:
-            self._everyone.count -= 1
+            self._everyone.open.remove(self)
             self._everyone.unused.pop(self, None)
             self._http = None
-            http.connection_lost(error)
+            http.connection_lost(None)  # told of a reset, it would live on in its keep-alive timer
 
     def begin_request(self) -> None:
         self._everyone.unused.pop(self, None)
@@ -88,6 +105,13 @@ class Connection(asyncio.BufferedProtocol):
     def abort(self) -> None:
         self._transport.abort()
 
+    def _abort_in(self, seconds: float | None) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+        self._deadline = (
+            None if seconds is None else asyncio.get_running_loop().call_later(seconds, self.abort)
+        )
+
     def get_buffer(self, size_hint: int) -> memoryview:
         return self._everyone.buffer
 
@@ -97,8 +121,10 @@ class Connection(asyncio.BufferedProtocol):
 
     def pause_writing(self) -> None:
         if self._http:
+            self._abort_in(self._everyone.patience_seconds)
             self._http.pause_writing()
 
     def resume_writing(self) -> None:
         if self._http:
+            self._abort_in(None)
             self._http.resume_writing()

@@ -39,7 +39,9 @@ class Exchange:
         try:
             declared = int(Headers(scope=scope).get("content-length", 0))
             self._check_length(declared)
-            hold = self.allowance.admit(pool.name)
+            # Until the body says which model it is for, one full queue must not keep it from another.
+            choices = self.catalog.doing(pool.profile.task) if self.protocol.may_choose else [pool]
+            hold = self.allowance.admit(self.allowance.emptiest(one.name for one in choices))
             body = await self._receive(receive, hold, declared)
             if self.protocol.glance:
                 self.protocol.glance(body)

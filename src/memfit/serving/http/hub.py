@@ -8,6 +8,7 @@ from typing import Any, Final
 
 import orjson
 
+from memfit.files.rows import Wanted
 from memfit.serving.batcher import Request
 from memfit.serving.http import native, tei
 from memfit.serving.http.bodies import Document, choice, encode_rows, optional, required, texts
@@ -16,6 +17,11 @@ from memfit.serving.pool import Pool
 from memfit.serving.refusals import Refusal
 
 _RENAMED: Final = {"doc_stride": "stride", "max_seq_len": "max_length"}
+_TEI_PARAMETERS: Final = {
+    "embed": ("normalize", "dimensions", "prompt_name", "truncate", "truncation_direction"),
+    "rerank": ("raw_scores", "return_text", "truncate", "truncation_direction"),
+}
+_PAIR: Final = ((*tei.TEXT[0], Wanted("pair", "text_pair", "")),)
 _ENTITY_KEYS: Final = {b'{"label":': b'{"entity_group":', b',"text":': b',"word":'}
 
 
@@ -25,6 +31,10 @@ def _default(catalog: Catalog, _: Mapping[str, str]) -> Pool:
 
 def _read(catalog: Catalog, pool: Pool, document: Document) -> Order:
     task, inputs = pool.profile.task, document.get("inputs")
+    if task in _TEI_PARAMETERS:  # older clients put them in `parameters`, and newer ones beside it
+        parameters = optional(document, "parameters", dict, {})
+        native.check_names(parameters, _TEI_PARAMETERS[task], task)
+        document |= parameters
     if task == "rerank":
         return tei.read_rerank(catalog, pool, document)
     if task == "embed":
@@ -48,7 +58,13 @@ def _read(catalog: Catalog, pool: Pool, document: Document) -> Order:
     options |= native.read_parameters(given, pool)
     is_batch = isinstance(inputs, list)
     items = required(document, "inputs") if is_batch else [required(document, "inputs")]
-    rows = encode_rows(items, pool.profile.wanted, catalog.settings)
+    wanted = pool.profile.wanted
+    if task == "classify" and any(isinstance(item, dict) and "text_pair" in item for item in items):
+        items, wanted = (
+            [item if isinstance(item, dict) else {"text": item} for item in items],
+            _PAIR + tei.TEXT,
+        )
+    rows = encode_rows(items, wanted, catalog.settings)
     if task == "classify":
         return Order(pool, rows, as_list, options)
     names = _ENTITY_KEYS if task == "ner" else {b'{"text":': b'{"answer":'}
@@ -71,13 +87,15 @@ def _read_similarity(catalog: Catalog, pool: Pool, document: Document) -> Order:
     if not isinstance(source, str):
         raise Refusal("source_sentence must be a string")
     inputs = texts(source, "source_sentence") + texts(others, "sentences")
-    return replace(tei.read_embed(catalog, pool, {"inputs": inputs}), render=_cosines)
+    order = tei.read_embed(catalog, pool, document | {"inputs": inputs, "normalize": True})
+    return replace(order, render=_cosines)
 
 
 def _cosines(request: Request) -> Iterable[bytes]:
-    vectors = map(orjson.loads, request.results)
+    """Null where a vector is, or has a NaN."""
+    vectors = (None if b"null" in result else orjson.loads(result) for result in request.results)
     source = next(vectors)
-    return listed(orjson.dumps(sum(map(mul, source, vector))) for vector in vectors)
+    return listed(orjson.dumps(source and vector and sum(map(mul, source, vector))) for vector in vectors)
 
 
 _JOINS: Final = ("first", "simple")

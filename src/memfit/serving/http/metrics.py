@@ -114,7 +114,7 @@ class Metrics:
             ("budget_bytes", "The budget", supervisor.plan.host.budget_bytes),
             ("used_bytes", "Resident memory of the whole process tree", supervisor.used_bytes()),
             ("queued_bytes", "Memory held for requests and their answers", self._allowance.held_bytes),
-            ("connections", "Open connections", self._connections.count),
+            ("connections", "Open connections", len(self._connections.open)),
         ):
             yield GaugeMetricFamily(f"memfit_{name}", text, value)
         yield CounterMetricFamily(

@@ -1,5 +1,6 @@
 """`POST /models/{name}/predict`: the rows and results of `memfit predict`, for every task."""
 
+from collections.abc import Collection
 from typing import Any, Final
 
 from memfit.serving.http.bodies import Document, encode_rows, optional, required
@@ -16,13 +17,16 @@ PARAMETERS: Final[dict[str, dict[str, type]]] = {
 }
 
 
+def check_names(given: dict[str, Any], known: Collection[str], task: str) -> None:
+    if unknown := sorted(given.keys() - set(known)):
+        raise Refusal(
+            f"{unknown[0][:100]!r} is not a parameter of the task {task}: choose from {', '.join(known)}"
+        )
+
+
 def read_parameters(given: dict[str, Any], pool: Pool) -> dict[str, Any]:
     known = PARAMETERS[pool.profile.task]
-    if unknown := sorted(given.keys() - known.keys()):
-        raise Refusal(
-            f"{unknown[0][:100]!r} is not a parameter of the task {pool.profile.task}: "
-            f"choose from {', '.join(known)}"
-        )
+    check_names(given, known, pool.profile.task)
     return {key: optional(given, key, known[key]) for key in given if given[key] is not None}
 
 

@@ -67,4 +67,4 @@ def spell_error(refusal: Refusal) -> dict[str, Any]:
     }
 
 
-EMBEDDINGS: Final = Protocol(first_of("embed"), _read, _refuse_token_ids)
+EMBEDDINGS: Final = Protocol(first_of("embed"), _read, _refuse_token_ids, may_choose=True)

@@ -31,6 +31,7 @@ class Protocol:
     find: Callable[["Catalog", Mapping[str, str]], Pool]
     read: Callable[["Catalog", Pool, Document], Order]
     glance: Callable[[bytearray], None] | None = None  # may refuse a body before it is parsed
+    may_choose: bool = False  # the body may name any model of the same task
 
 
 class Catalog:

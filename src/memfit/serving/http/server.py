@@ -3,17 +3,25 @@
 import asyncio
 import socket
 from collections.abc import Callable
+from contextlib import suppress
 from types import FrameType
+from typing import Final
 
 import uvicorn
 
 from memfit.errors import InputError
+from memfit.memory.sizes import KIB
 from memfit.serving.allowance import Allowance
 from memfit.serving.http.connections import HEADER_BYTES, KEEP_ALIVE_SECONDS, Connections
 from memfit.serving.http.metrics import Metrics
 from memfit.serving.http.routes import make_app
 from memfit.serving.planner import FLOOR_BYTES
 from memfit.serving.supervisor import Supervisor
+
+# The kernel would keep 4 MiB for each client that does not read, and charge that to the container.
+_UNSENT_BYTES: Final = 32 * KIB
+# asyncio takes as many new connections at once as its backlog, and each has a cost before it is refused.
+_ACCEPTED_AT_ONCE, _BACKLOG = 64, 2048
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -24,6 +32,8 @@ def bind(host: str, port: int) -> socket.socket:
         family, kind, protocol, _, address = min(found, key=lambda one: one[0] != socket.AF_INET)
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        with suppress(AttributeError, OSError):
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
         listener.bind(address)
     except (OSError, UnicodeError) as error:
         if listener:
@@ -41,9 +51,16 @@ def address_of(listener: socket.socket) -> str:
 
 
 class _Server(uvicorn.Server):
+    signals = 0
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for listener in sockets or ():
+            listener.listen(_BACKLOG)
+
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """uvicorn would raise the signal again once it has stopped, and so end with a failure."""
-        self.force_exit, self.should_exit = self.should_exit, True
+        self.signals, self.should_exit = self.signals + 1, True
 
 
 async def serve_http(
@@ -52,12 +69,12 @@ async def serve_http(
     is_swollen: Callable[[], bool],
     say: Callable[[str], None],
 ) -> Metrics:
-    plan = supervisor.plan
+    plan, patience_seconds = supervisor.plan, supervisor.settings.client_timeout_seconds
     # Some connections are left for refusals and for /health.
     allowance = Allowance(
         supervisor.pools, plan.queue_bytes, FLOOR_BYTES, plan.connections * 7 // 8, is_swollen
     )
-    connections = Connections(plan.connections)
+    connections = Connections(plan.connections, patience_seconds)
     metrics = Metrics(supervisor, allowance, connections)
     config = uvicorn.Config(
         make_app(supervisor, allowance, metrics),
@@ -65,7 +82,9 @@ async def serve_http(
         ws="none",
         lifespan="off",
         interface="asgi3",
+        backlog=_ACCEPTED_AT_ONCE,
         log_config=None,
+        log_level="error",  # it warns of every request that offers HTTP/2
         access_log=False,
         proxy_headers=False,
         server_header=False,
@@ -74,24 +93,34 @@ async def serve_http(
     )
     server = _Server(config)
 
-    async def tend() -> None:
+    async def start() -> None:
         try:
             await supervisor.preload()
-            while not server.started:
-                await asyncio.sleep(0.01)
-            say(f"serving on {address_of(listener)}")
-            while not server.should_exit:
-                await asyncio.sleep(0.25)
-                connections.sweep()
-            say("stopping, once the accepted requests are answered; a second signal stops at once")
-        finally:
+        except BaseException:
             server.should_exit = True
+            raise
+        while not server.started:
+            await asyncio.sleep(0.01)
+        say(f"serving on {address_of(listener)}")
 
-    tending = asyncio.create_task(tend())
+    async def tend() -> None:
+        while not server.should_exit:
+            connections.sweep(KEEP_ALIVE_SECONDS + 1)
+            await asyncio.sleep(0.25)
+        if server.signals:
+            say("stopping, once the accepted requests are answered; a second signal stops at once")
+        while True:
+            connections.sweep(patience_seconds)  # these have left the end of an answer unread
+            if server.signals > 1:
+                connections.abort()
+            await asyncio.sleep(0.1)
+
+    starting, tending = asyncio.create_task(start()), asyncio.create_task(tend())
     try:
         await server.serve([listener])
     finally:
+        starting.cancel()
         tending.cancel()
-    if tending.done() and not tending.cancelled():
-        tending.result()
+    if starting.done() and not starting.cancelled():
+        starting.result()
     return metrics

@@ -37,6 +37,8 @@ def _options(document: Document, **others: Any) -> dict[str, Any]:
 
 
 def read_embed(catalog: Catalog, pool: Pool, document: Document) -> Order:
+    if document.get("prompt") is not None:
+        raise Refusal("this route takes only prompt_name: prompt is a parameter of /models/NAME/predict")
     options = _options(
         document,
         dimensions=optional(document, "dimensions", int),
