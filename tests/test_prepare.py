@@ -188,6 +188,53 @@ def test_ner_labels(prepare, tmp_path):
         run(BERT, tags[:2])
 
 
+def test_ner_tags_as_tables_spell_them(prepare, tmp_path):
+    def run(*rows, **options):
+        ours, _ = prepare(
+            BERT, [{"tokens": ["a", "b", "c"], "tags": tags} for tags in rows], task="ner", **options
+        )
+        return [labels[1:-1] for labels in ours["labels"]], ours.get("tags")
+
+    assert run([0, 2, 10], [-1, -1, -1])[0] == [[0, 2, 10], [-1, -1, -1]]
+    assert run([0.0, 3.0, 10.0])[0] == [[0, 3, 10]]
+    assert run([0, -100, 1], labels="O,X")[0] == [[0, -100, 1]]
+    assert run([0, 2, 10], ["x"], ["", "y", "y"], skip_bad_rows=True)[0] == [[0, 2, 10]]
+    assert run(["PER", "LOC", "MISC"])[0] == [[2, 0, 1]]
+    assert run(["O", "B-X ", "B-X"], keep_columns="tags") == ([[0, 1, 1]], [["O", "B-X ", "B-X"]])
+    with pytest.raises(memfit.InputError, match="line 1: word 2 has a blank tag"):
+        run(["O", " ", "O"])
+    with pytest.raises(memfit.InputError, match=r"such as 0 \(.*line 2\), and names, such as 'O' \(.*line 1"):
+        run(["O", "O", "O"], ["O", "0", "O"])
+
+
+def test_a_class_label_is_matched_to_labels_by_name(prepare, tmp_path):
+    import datasets
+
+    rows = datasets.Dataset.from_dict({"tokens": [["a", "b"]], "tags": [[0, 1]]})
+    rows.cast_column("tags", datasets.List(datasets.ClassLabel(names=["X", "O"]))).save_to_disk(
+        tmp_path / "in"
+    )
+    assert prepare(BERT, tmp_path / "in", task="ner")[0]["labels"] == [[-100, 0, 1, -100]]
+    assert prepare(BERT, tmp_path / "in", task="ner", labels="O,X")[0]["labels"] == [[-100, 1, 0, -100]]
+
+
+def test_no_answer_points_at_cls_where_that_comes_last(prepare, tmp_path):
+    from tokenizers import Tokenizer, models, pre_tokenizers, processors
+
+    tokenizer = Tokenizer(models.WordLevel({"<unk>": 0, "<sep>": 1, "<cls>": 2, "a": 3}, "<unk>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.post_processor = processors.TemplateProcessing(
+        "$A <sep> <cls>", "$A <sep> $B <sep> <cls>", [("<sep>", 1), ("<cls>", 2)]
+    )
+    (folder := tmp_path / "xlnet").mkdir()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text('{"cls_token": "<cls>"}')
+    ours, _ = prepare(folder, [{"question": "a", "context": "a a"}], task="qa", max_length=16)
+    assert ours["input_ids"] == [[3, 1, 3, 3, 1, 2]] and ours["start_positions"] == ours["end_positions"] == [
+        5
+    ]
+
+
 @pytest.mark.parametrize("shape", ["paragraphs", "lines", "no sentences", "one document"])
 def test_pretrain(prepare, tmp_path, shape):
     """Every word is distinct and one token, so each pair shows where it came from."""

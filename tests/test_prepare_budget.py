@@ -5,6 +5,9 @@ import string
 
 import pytest
 
+import memfit
+from memfit.memory.allocator import trim
+from memfit.memory.meter import process_bytes
 from support.command import MIB, run, smallest_budget, write_jsonl
 from support.prepared import BERT, ROBERTA
 from support.texts import prose
@@ -82,3 +85,11 @@ def test_a_question_larger_than_a_tight_budget_allows_is_refused_before_any_work
     assert refused.status == 3 and "line 2" in refused.stderr and refused.peak_bytes < 256 * MIB
     done = run("prepare", *arguments, "--budget", f"{refused.receipt['smallest_budget_bytes']}B")
     assert (done.status, done.receipt["rows"], done.receipt["counts"]["rejected"]) == (0, 2, 0)
+
+
+def test_a_call_hands_back_what_it_has_freed(tmp_path):
+    source = write_jsonl(tmp_path / "in.jsonl", rows_for("text", ["a"]))
+    memfit.prepare(ROBERTA, source, tmp_path / "out", quiet=True)
+    held_bytes = process_bytes("RssAnon")
+    trim()
+    assert held_bytes - process_bytes("RssAnon") < 4 * MIB

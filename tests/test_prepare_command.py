@@ -76,6 +76,39 @@ def test_kept_columns_keep_their_values(tmp_path):
     assert all(rows[name] == table[name].tolist() for name in ("kind", "day", "more"))
 
 
+@pytest.mark.parametrize(
+    ("cells", "stored"),
+    [
+        (["1", " 0", "-1", ""], [1, 0, -1, None]),
+        (["1", ".5", "2e-1"], [1.0, 0.5, 0.2]),
+        (["1", "good"], ["1", "good"]),
+        (["1", "007"], ["1", "007"]),
+        (["", ""], ["", ""]),
+    ],
+)
+def test_a_csv_files_labels_are_numbers_if_they_all_are(tmp_path, cells, stored):
+    (tmp_path / "in.csv").write_text("text,label,id\n" + "".join(f"a,{cell},1\n" for cell in cells))
+    for shards in (1, 2):  # a shard has the types of the whole
+        options = {"keep_columns": "label,id", "shard": (0, shards), "overwrite": True}
+        memfit.prepare(BERT, tmp_path / "in.csv", tmp_path / "out", **options)
+        found = read_folder(tmp_path / "out")
+        assert repr(found["label"]) == repr(stored[::shards]) and set(found["id"]) == {"1"}
+
+
+@pytest.mark.parametrize(
+    ("options", "note"),
+    [
+        ({"task": "pack"}, "does not fill one block"),
+        ({"max_length": 513}, "more than the 512 tokens"),
+        ({"task": "ner"}, "give --labels O,B-X"),
+    ],
+)
+def test_a_likely_surprise_gets_a_note(tmp_path, capsys, options, note):
+    source = write_jsonl(tmp_path / "in.jsonl", [{"text": "a b", "tokens": ["a", "b"], "tags": ["B-X", "O"]}])
+    memfit.prepare(BERT, source, tmp_path / "out", **options)
+    assert note in capsys.readouterr().err
+
+
 def test_shards_and_bad_rows_keep_the_inputs_numbers(tmp_path):
     lines = [json.dumps(row) for row in rows_for("qa", map(str, range(9)))]
     lines[4] = '{"question": "cut'

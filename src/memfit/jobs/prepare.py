@@ -22,6 +22,7 @@ from memfit.memory.sizes import MIB, format_size
 from memfit.preparing import make_recipe
 from memfit.preparing.description import manifest, stored_options
 from memfit.preparing.recipe import RecipeOptions
+from memfit.preparing.spelled_labels import number_kinds, text_labels
 from memfit.preparing.stream import Stream
 from memfit.preparing.tokenizing import BulkTokenizer, own_threads_only
 from memfit.preparing.ways import Way, Ways
@@ -39,7 +40,10 @@ _REAL_WORK = ("tokenize", "assemble")
 def run_prepare(flags: Flags, *, whole_process: bool) -> Receipt:
     job = _Preparation(check_kinds(flags, _WHOLE_NUMBERS, _TEXTS), whole_process)
     with own_threads_only(), job.resources:
-        return job.run()
+        receipt = job.run()
+    del job
+    trim()  # a caller goes on to train, and needs the memory back
+    return receipt
 
 
 class _Preparation(Job):
@@ -60,6 +64,7 @@ class _Preparation(Job):
                 f"--task {recipe.name} mixes rows, so it can keep no column: leave out --keep-columns"
             )
         self._output = PreparedOutput(self._target, recipe.columns)
+        self._number_columns: tuple[str, ...] = ()
         self.resources = ExitStack()
         self.resources.callback(self._output.close)
 
@@ -93,8 +98,7 @@ class _Preparation(Job):
             if not self.whole_process:  # the command prints it on stdout
                 self.report.say(describe_dry_run(receipt))
             return self.save(receipt)
-        # Only the types of kept columns need a pass over the input, which would take as long as the job.
-        survey = source.survey(True) if self._reading.keep_columns else Survey(None)
+        survey = self._survey(way, source)
         stream = self._load(way, source)
         done, earlier = output.start(identity, survey, flags["overwrite"])
         recipe.carried = earlier.pop("carried", [])
@@ -109,6 +113,8 @@ class _Preparation(Job):
             self.report.note(
                 "a question with no `answers` is counted as unlabelled, and marked as unanswerable"
             )
+        if self.tally["dropped_tokens"] and not self.tally["rows"]:
+            self.report.note("the input does not fill one block, so the folder is empty: lower --max-length")
         receipt = self.measured(receipt, self._folder.folder)
         self._account(receipt)
         self.report.receipt(self.save(receipt), self._target)
@@ -150,6 +156,18 @@ class _Preparation(Job):
             )
             limits = limits[:1]
 
+    def _survey(self, way: Way, source: Source) -> Survey:
+        """Only the types of kept columns need a pass over the input, which would take as long as the job."""
+        if not self._reading.keep_columns:
+            return Survey(None)
+        survey = source.survey(True)
+        if not (source.is_rereadable and (names := text_labels(survey.columns))):
+            return survey
+        whole = self._open(shard=(0, 1), skip_bad_rows=True, max_row_bytes=way.max_row_bytes)
+        kinds = number_kinds(whole.read(way.max_row_bytes), names)
+        self._number_columns = tuple(kinds)
+        return replace(survey, columns=survey.columns | kinds)
+
     def _load(self, way: Way, source: Source) -> Stream:
         recipe = self._recipe
         recipe.plain_text_files = source.plain_text_files
@@ -163,8 +181,9 @@ class _Preparation(Job):
         tokenizer = BulkTokenizer(plain, recipe.needs_offsets, way.workers, way.cached_words)
         self.resources.callback(tokenizer.close)
         recipe.load(tokenizer)
+        self.report.note(*recipe.notes)
         self.stopwatch.switch("write")
-        return Stream(recipe, self._output, self._reading, way, self.stopwatch)
+        return Stream(recipe, self._output, self._reading, way, self.stopwatch, self._number_columns)
 
     def _write(self, stream: Stream, source: Source, done: int, planned_bytes: int) -> None:
         output, saved = self._output, time.monotonic()
@@ -194,8 +213,7 @@ class _Preparation(Job):
         """From the first rows, while the cache is cold: so the time is on the long side."""
         if not source.is_rereadable or (total := source.estimate_rows()) is None:
             return {}
-        if self._reading.keep_columns:
-            self._output.packaging.begin(source.survey(True).columns)
+        self._output.packaging.begin(self._survey(way, source).columns)
         stream = self._load(way, source)
         started, size_bytes = time.perf_counter(), 0
         for chunk, tokens in islice(stream.chunks(source, 0), _SAMPLE_CHUNKS):

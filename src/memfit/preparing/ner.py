@@ -1,5 +1,6 @@
 """`--task ner`: a row for each window of a sentence, with each word's label on its first token."""
 
+import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import ClassVar
@@ -23,6 +24,8 @@ _WORD_CHARACTERS = 1024  # a longer word is cut, and counted
 _PART_WORDS, _LONG_PART_WORDS = 512, 8
 _PART_BYTES = 32 << 10
 _MOST_TAG_CHARACTERS = 1 << 20  # of all the distinct tags, each with 48 for its objects
+_MOST_LISTED = 100  # in a note
+_NUMBER = re.compile(r"(-?[0-9]{1,9})(\.0+)?")
 
 
 class Ner(Recipe):
@@ -39,7 +42,9 @@ class Ner(Recipe):
 
     @property
     def wanted(self) -> tuple[tuple[Wanted, ...], ...]:
-        return wanted_columns(self.options.word_column, self.options.tag_column)
+        """A `ClassLabel`'s numbers stay as they are, unless --labels gives its names another order."""
+        options = self.options
+        return wanted_columns(options.word_column, options.tag_column, named=options.labels is not None)
 
     def survey(self, rows: Rows | None) -> None:
         """Numbers the tags as the model does, if it knows them all; else O first, and then by name."""
@@ -49,25 +54,26 @@ class Ner(Recipe):
             raise InputError(
                 "a stream is read once, so its tags cannot be found first: list them with --labels"
             )
-        tags: set[str] = set()
-        size = 0
-        for row in rows or ():
-            if isinstance(row, Row) and (new := set(row.fields["tags"] or ()) - tags):
-                tags |= new
-                if (size := size + sum(len(tag) + 48 for tag in new)) > _MOST_TAG_CHARACTERS:
-                    raise InputError(
-                        f"{row.place}: {len(tags):,} tags so far are too many: check --tag-column"
-                    )
-            del row
-        if tags and all(_is_number(tag) for tag in tags):
-            self._numbers = {tag: int(tag) for tag in tags}
+        places = _first_places(rows or ())
+        numbers = {tag: int(tag) for tag in places if _NUMBER.fullmatch(tag)}
+        if not numbers and "O" in known and places.keys() <= set(known):
+            self._name_labels(known)
+        elif not numbers:
+            self._name_labels(names := sorted(places, key=_by_name))
+            if 1 < len(names) <= _MOST_LISTED:
+                self.notes.append(f"to number another file's tags alike, give --labels {','.join(names)}")
+        elif len(numbers) == len(places):
+            self._numbers = numbers
         else:
-            by_name = sorted(tags, key=lambda tag: (tag != "O", tag[2:], tag))
-            self._name_labels(known if "O" in known and tags <= set(known) else by_name)
+            number, name = next(iter(numbers)), next(tag for tag in places if tag not in numbers)
+            raise InputError(
+                f"the tags mix numbers, such as {number} ({places[number]}), and names, such as "
+                f"{name[:60]!r} ({places[name]}): use one kind, or list the names with --labels"
+            )
 
     def _name_labels(self, names: Iterable[str] | None) -> None:
         self.labels = None if names is None else list(names)
-        self._numbers = {str(number): number for number in range(len(self.labels or ()))}
+        self._numbers = {str(number): number for number in (_IGNORED, *range(len(self.labels or ())))}
         self._numbers |= {name: number for number, name in enumerate(self.labels or ())}
 
     def load(self, tokenizer: BulkTokenizer) -> None:
@@ -82,12 +88,18 @@ class Ner(Recipe):
             del row
 
     def _fault(self, row: Row) -> str | None:
-        words, tags = row.fields["tokens"] or (), row.fields["tags"] or ()
-        if len(words) != len(tags):
-            return f"it has {len(words):,} words and {len(tags):,} tags: give each word one tag"
-        if not all(map(self._numbers.__contains__, tags)):
-            unknown = next(tag for tag in tags if tag not in self._numbers)
-            return f"its tag {unknown[:60]!r} is not among the labels: list them all with --labels"
+        """Tidies the row's tags too."""
+        tags, numbers = row.fields["tags"] or [], self._numbers
+        if (fault := _miscount(row)) or all(map(numbers.__contains__, tags)):
+            return fault
+        if blank := next((at for at, tag in enumerate(tags, 1) if not tag.strip()), 0):
+            return f"word {blank:,} has a blank tag: give it one, such as O"
+        tags = row.fields["tags"] = list(tags)  # a kept column may share the list
+        for at, tag in enumerate(tags):
+            if tag not in numbers:
+                if (tidied := _tidied(tag)) not in numbers:
+                    return f"its tag {tag[:60]!r} is not among the labels: list them all with --labels"
+                tags[at] = tidied
         return None
 
     def parts(self, row: Row) -> Iterable[Part]:
@@ -140,5 +152,38 @@ class Ner(Recipe):
             )
 
 
-def _is_number(tag: str) -> bool:
-    return tag.isascii() and (tag.isdigit() or tag == str(_IGNORED)) and len(tag) < 10
+def _first_places(rows: Rows) -> dict[str, str]:
+    """Each tag, and the row that first has it. A row that will be refused has no say."""
+    places: dict[str, str] = {}
+    seen: set[str] = set()
+    size = 0
+    for row in rows:
+        if (
+            isinstance(row, Row)
+            and (new := set(row.fields["tags"] or ()) - seen)
+            and not _miscount(row)
+            and all(map(str.strip, new))
+        ):
+            seen |= new
+            if (size := size + sum(len(tag) + 48 for tag in new)) > _MOST_TAG_CHARACTERS:
+                raise InputError(f"{row.place}: {len(seen):,} tags so far are too many: check --tag-column")
+            place = row.place
+            for tag in sorted(new):
+                places.setdefault(_tidied(tag), place)
+        del row
+    return places
+
+
+def _miscount(row: Row) -> str | None:
+    words, tags = len(row.fields["tokens"] or ()), len(row.fields["tags"] or ())
+    return None if words == tags else f"it has {words:,} words and {tags:,} tags: give each word one tag"
+
+
+def _tidied(tag: str) -> str:
+    """Without the spaces around it, or the `.0` that pandas gives whole numbers."""
+    tag = tag.strip()
+    return match[1] if (match := _NUMBER.fullmatch(tag)) else tag
+
+
+def _by_name(tag: str) -> tuple[bool, str, str]:
+    return tag != "O", tag[2:] if tag[1:2] in ("-", "_") else tag, tag

@@ -42,6 +42,8 @@ class Qa(Recipe):
         super().load(tokenizer)
         self._stride = self._overlap(self.max_length // 4, spare=2)
         self._windows = Windows(self._stride)
+        ids, _ = self._template.layouts[1]
+        self._ends_with_cls = ids[0] != ids[-1] == self.special_id("cls_token")  # as XLNet's rows do
         self._open_tokens = 0  # how many the context that goes on in the next chunk has had so far
 
     def parts(self, row: Row) -> Iterable[Part]:
@@ -81,8 +83,9 @@ class Qa(Recipe):
             inside[at] = both.spans[starts[at], 0] <= gold[owners[at], 0]
             inside[at] &= both.spans[ends[at], 1] >= gold[owners[at], 1]
             context_start = framed.text_starts[1]
+            cls = framed.runs.lengths - 1 if self._ends_with_cls else 0
             first, last = (
-                np.where(inside, np.clip(found[owners], starts, ends) - starts + context_start, 0)
+                np.where(inside, np.clip(found[owners], starts, ends) - starts + context_start, cls)
                 for found in (firsts, lasts)
             )
             more = {

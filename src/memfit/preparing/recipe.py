@@ -64,6 +64,12 @@ class Recipe(ABC):
         if self.max_length >= UNLIMITED_TOKENS:
             problem = f"{folder.name} states no length" if options.max_length is None else "that is too long"
             raise InputError(f"{problem}: give the tokens that a row may have, as in --max-length 512")
+        self.notes: list[str] = []  # for the user
+        if self.max_length > self.files.max_length:
+            self.notes.append(
+                f"--max-length {self.max_length} is more than the {self.files.max_length:,} tokens "
+                f"that {folder.name} takes"
+            )
         self.tally: Counter[str] = Counter()
         self.labels: list[str] | None = None
         self.carried: list[int] = []  # tokens of finished rows that are in no prepared row yet

@@ -9,6 +9,7 @@ from memfit.files.writers.prepared import PreparedOutput
 from memfit.memory.receipt import Stopwatch
 from memfit.preparing.chunks import CHUNK_BYTES, Chunk, chunks
 from memfit.preparing.recipe import Recipe
+from memfit.preparing.spelled_labels import with_numbers
 from memfit.preparing.tokenizing import Batch
 from memfit.preparing.ways import Way
 from memfit.text.runs import Runs
@@ -21,11 +22,14 @@ class Stream:
     reading: ReadOptions
     way: Way
     stopwatch: Stopwatch
+    number_columns: tuple[str, ...] = ()  # kept ones that the input spells as text
 
     def chunks(self, source: Source, done: int) -> Iterator[tuple[Chunk, Runs]]:
         """Those after the first `done` rows, each with its tokens."""
         recipe, (shard, shards), switch = self.recipe, self.reading.shard, self.stopwatch.switch
         rows = recipe.checked(source.read(self.way.max_row_bytes, skip=done))
+        if self.number_columns:
+            rows = with_numbers(rows, self.number_columns)
         first, keeps = shard + done * shards, bool(self.reading.keep_columns)
         waiting: deque[tuple[Chunk, Batch]] = deque()
 
