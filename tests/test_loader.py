@@ -179,6 +179,19 @@ def test_tensors_go_to_the_device_and_text_stays(tmp_path):
     )
 
 
+def test_a_device_that_this_torch_lacks_is_refused_at_once(folder):
+    with pytest.raises(InputError, match="device xla is not available"):
+        Loader(folder, device="xla")
+
+
+def test_a_launcher_with_no_process_group_gets_a_warning(folder, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.warns(UserWarning, match="every process will read every row") as caught:
+        Loader(folder)
+        Loader(folder, world_size=1)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
 def test_no_rows_and_more_files_than_stay_open(tmp_path):
     empty = write_folder(tmp_path / "empty", token_table(0))
     assert list(Loader(empty)) == list(Loader(empty, max_tokens=9)) == []

@@ -1,6 +1,7 @@
 """A loader's arguments, checked."""
 
 import os
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Integral
@@ -64,6 +65,13 @@ def _place(rank: object, world_size: object) -> tuple[int, int]:
     import torch.distributed as distributed
 
     grouped = distributed.is_available() and distributed.is_initialized()
+    launched = os.environ.get("WORLD_SIZE", "")
+    if world_size is None and not grouped and launched.isdecimal() and int(launched) > 1:
+        warnings.warn(
+            f"WORLD_SIZE is {launched} and torch.distributed is not set up, so every process will read every "
+            "row: make the loader after init_process_group, or give rank and world_size",
+            stacklevel=4,
+        )
     if world_size is None:
         world_size = distributed.get_world_size() if grouped else 1
     ranks = whole_number("world_size", world_size, 1)
@@ -103,4 +111,9 @@ def check_device(device: Any) -> Any:
         raise InputError(f"device {device!r} is not one that torch knows: try cpu, cuda or cuda:0") from None
     if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
         raise InputError(f"device {device} is not available, since torch sees {count} GPUs: try cpu")
+    if device.type not in ("cpu", "cuda"):
+        try:
+            torch.empty(0, device=device)
+        except (RuntimeError, AssertionError, ImportError):  # each backend has its own way to be absent
+            raise InputError(f"device {device} is not available in this torch: try cpu") from None
     return device
