@@ -219,6 +219,7 @@ def test_flags_override_the_environment_and_the_file(tmp_path, monkeypatch):
         ("preload = 'yes'", "true or false"),
         ("api_key = ''", "API key is empty"),
         (b"# a\n# \xe9", "line 2: this is not UTF-8"),
+        ("[models.bge-v1.5]\nmodel = 'x'", 'in quotes, as in .models."bge-v1.5"'),
         ("", "nothing to serve"),
         ("[models.'a?b']\nmodel = 'x'", "a name starts with"),
     ],

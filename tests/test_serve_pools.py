@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import shutil
 import signal
 import socket
 import sys
@@ -226,6 +227,15 @@ def test_from_python_and_no_process_outlives_the_server(zoo):
         server.kill(everyone[-1], signal.SIGSTOP)
         server.process.kill()
         wait_for(lambda: not any(map(is_alive, everyone)))
+
+
+def test_weights_that_are_damaged_meanwhile_are_not_the_clients_fault(zoo, tmp_path):
+    folder = shutil.copytree(zoo(), tmp_path / "cut")
+    with Server(folder, "--preload") as server:
+        os.truncate(folder / "model.safetensors", 5000)
+        answer = server.ask("/embed", {"inputs": "zebra quartz"})
+        assert answer.status == 424 and "safetensors" not in answer.text
+    assert "got shorter" in server.log
 
 
 def test_a_model_that_cannot_start_fails_alone(zoo, tmp_path):

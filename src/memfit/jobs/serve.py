@@ -164,7 +164,7 @@ class _Serving(Job):
         except DoesNotFit:
             raise
         except InputError as error:
-            prefix = "" if model.name in str(error) else f"{model.name}: "
+            prefix = f"{model.name}: " if len(self._settings.models) > 1 else ""
             raise InputError(prefix + as_keys(str(error))) from None
 
 

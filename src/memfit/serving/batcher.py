@@ -171,8 +171,9 @@ class Batcher:
             if piece.request.done.done():
                 continue
             if "error" in outcome:
+                failure = Failed("the model failed on this request: the server's log says why")
                 self.drop(
-                    piece.request, (Refusal if outcome["bad_input"] else Failed)(as_keys(outcome["error"]))
+                    piece.request, Refusal(as_keys(outcome["error"])) if outcome["bad_input"] else failure
                 )
                 continue
             try:

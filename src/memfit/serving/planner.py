@@ -134,7 +134,9 @@ def _sized(pool: PoolPlan, room: Memory, max_workers: int | None, threads: int) 
     if max_workers:
         limits["max_workers is {}"] = max_workers
     workers = max(1, min(limits.values()))
-    reasons = ", ".join(text.format(count) for text, count in sorted(limits.items(), key=lambda one: one[1]))
+    reasons = ", ".join(
+        text.format(max(0, count)) for text, count in sorted(limits.items(), key=lambda one: one[1])
+    )
     each = format_size(way.worker_bytes)
     if way.device_bytes:
         each += f" and {format_size(way.device_bytes)} of {pool.device}"

@@ -239,6 +239,9 @@ class Pool:
         seconds, tokens = (_MEMORY_OF_RATE * part for part in self._timing)
         self._timing = seconds + spent, tokens + batch.tokens
         self.counts.update(header["counts"], batches=1)
+        for outcome in header["outcomes"]:
+            if "error" in outcome and not outcome["bad_input"]:
+                self._log.error(f"{self.name}: {outcome['error']}")
         self.batcher.deliver(batch, header["outcomes"], payload)
         worker.private_bytes = header["private_bytes"]
         if worker.private_bytes > self.plan.way.worker_bytes and not worker.leaving:

@@ -155,6 +155,8 @@ def _read_file(path: Path) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
     for name, table in tables.items():
         heading = re.search(rf"models\s*\.\s*[\"']?{re.escape(name)}[\"']?\s*]", text)
         _check_name(name, f"{path}: in [models.{name}],")
+        if inner := next((key for key, value in table.items() if isinstance(value, dict)), None):
+            raise InputError(f'{path}: a name with a dot goes in quotes, as in [models."{name}.{inner}"]')
         tables[name] = table = _table(table, _MODEL_KEYS, path, text, heading.start() if heading else 0)
         if "model" not in table:
             raise InputError(f'{path}: [models.{name}] needs a line such as model = "owner/name"')

@@ -90,20 +90,25 @@ class _Worker:
     def _attempt(self, group: list[_Piece]) -> None:
         """An error is kept to the request that caused it."""
         try:
+            self._take(group[0].options)
+        except InputError as error:
+            path = self._task.model.name  # clients know it by another name
+            refusal = InputError(str(error).replace(path, "the model")) if os.sep in path else error
+            for piece in group:
+                piece.error = describe_error(refusal)
+            return
+        try:
             self._run(group)
         except MemfitError as error:
             self._pipeline.runner.release()  # which waits for what was still running
             if len(group) == 1:
-                group[0].error = described = describe_error(error)
-                if os.sep in (path := self._task.model.name):  # clients know it by another name
-                    described["error"] = described["error"].replace(path, "the model")
+                group[0].error = describe_error(MemfitError(str(error)))  # the model's fault
                 return
             for piece in group:
                 piece.results, piece.tokens, piece.truncated, piece.error = [], 0, 0, None
                 self._attempt([piece])
 
     def _run(self, group: list[_Piece]) -> None:
-        self._take(group[0].options)
         owners = (piece for piece in group for _ in piece.rows)
         with closing(self._pipeline.run(_rows(group), few=True)) as waves:
             for wave in waves:
