@@ -14,8 +14,10 @@ demo: .venv/has-memfit
 		--budget 256MiB --receipt build/demo/receipt.json --overwrite
 	@$(BIN)/python examples/show_entities.py build/demo/entities.jsonl
 
+# The tests start hundreds of processes, which must not each compile the source. Two files run at a time.
 test: lint
-	$(BIN)/pytest -q
+	$(BIN)/python -m compileall -q src
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
 lint: .venv/has-test
 	$(BIN)/ruff check .

@@ -22,6 +22,7 @@ _COMMANDS: dict[str, ModuleType] = {
     "evaluate": evaluate,
     "serve": serve,
 }
+_RESUMING = (["predict"], ["prepare"], ["train"])
 _STATUSES = ((InputError, 2), (DoesNotFit, 3))
 _STATUS_HELP = "Exit status: 0 done, 2 bad usage or input, 3 does not fit, 1 anything else."
 
@@ -76,7 +77,8 @@ def main() -> None:
     except MemfitError as error:
         _fail(str(error), next((status for kind, status in _STATUSES if isinstance(error, kind)), 1))
     except _Stopped as stop:
-        _fail(f"stopped by {stop}; a job that writes from files to a file resumes when it is run again", 1)
+        resumes = "; a job that writes from files to a file resumes when it is run again"
+        _fail(f"stopped by {stop}{resumes * (sys.argv[1:2] in _RESUMING)}", 1)
     except BrokenPipeError:
         # Whoever read stdout has had enough. Python would complain again as it flushes on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -60,7 +60,8 @@ def _select(table: Table, options: ReadOptions) -> _Part:
         empty = not names and isinstance(table, TextTable)
         fields = {} if empty else find_fields(options.wanted, names, table.name)
         if fields is None:
-            raise missing_column(options.wanted, names, table.name)
+            hint = "; words and tags are read with --task ner" * ("tokens" in names)
+            raise missing_column(options.wanted, names, table.name, hint)
         kept = find_kept(options.keep_columns or (), names, table.name)
         table.select(
             Selection(fields, tuple(dict.fromkeys(names if options.keep_columns is None else kept.values())))

@@ -34,7 +34,7 @@ _SAMPLE_ROW_COST: Final = 1 << 20
 _SAMPLE_KEYS: Final = 4096
 _SHAPES: Final = (
     ". JSON input is an array of rows, or an object a line; if the rows are inside one object, take "
-    "them out (jq -c '.data[]'; in pandas, orient=\"records\")"
+    "them out (jq -c '.data[]'; in pandas, orient=\"records\"). A SQuAD file is read with --task qa"
 )
 
 
