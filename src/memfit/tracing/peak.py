@@ -13,6 +13,8 @@ from memfit.tracing.trace import Trace
 # What a safe limit adds to the runtime and to the tensors, and how many times the worst replay's waste it
 # allows. Fitted on the first group of `benchmarks/estimate_cases.py`.
 _RUNTIME_MARGIN, _TENSOR_MARGIN, _WASTE_MARGIN = 0.08, 0.04, 1.5
+# The training jobs of that group wasted this many times what their replays did, on average.
+_TRAINING_WASTE = 1.25
 _DEVICE_MARGIN = 0.1  # not fitted: nothing has been measured on a GPU
 
 
@@ -37,6 +39,8 @@ def host_peak(job: Job, trace: Trace, checkpoint: Checkpoint, loaded_bytes: int,
     tensors = trace.peak_parts()
     live = sum(tensors.values())
     heaps = [live] if job.malloc == "fixed" else heap_peaks(trace, job.trains)
+    if job.trains:
+        heaps = [live + int(_TRAINING_WASTE * (heap - live)) for heap in heaps]
     request = {**tensors, "allocator": max(0, int(fmean(heaps)) - live)}
     weights = checkpoint.resident_bytes(trace)
     running = {name: size * job.allocations for name, size in request.items()}
