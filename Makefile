@@ -35,10 +35,12 @@ bench: .venv/has-bench
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
-# torch goes first and by its exact version, so that no other package chooses a build for it.
+# torch goes first and by its exact version, so that no other package chooses a build for it. pip would compile
+# on one core, and the packages' own tests too; a few files are for a newer Python, and fail harmlessly.
 .venv/has-test: .venv/has-memfit
-	$(BIN)/python -m pip install --quiet torch==2.13.0
-	$(BIN)/python -m pip install --quiet --group test
+	$(BIN)/python -m pip install --quiet --no-compile torch==2.13.0
+	$(BIN)/python -m pip install --quiet --no-compile --group test
+	-$(BIN)/python -m compileall -qq -j 0 -x '/tests/' .venv/lib
 	touch $@
 
 .venv/has-bench: .venv/has-test
