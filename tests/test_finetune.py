@@ -92,7 +92,7 @@ def test_the_folder_loads_in_transformers_and_scores_as_it_did_in_training(train
     # In windows this short, some hold nothing but the middle of the long word.
     made = [*TRAIN, (["zqxjvk" * 12, "Paris"], [("LOC", 1, 2)])]
     data = write_conll("windows.conll", made)
-    train("out", zoo(family), data, test=data, max_length=24, learning_rate=0.01, epochs=14, dropout=0)
+    train("out", zoo(family), data, test=data, max_length=24, learning_rate=0.003, epochs=30, dropout=0)
     assert all(np.isfinite(epoch["loss"]) for epoch in read_log("out"))
     with open("out/training.json") as summary:
         scores = json.load(summary)["test"]
@@ -136,3 +136,15 @@ def test_a_stopped_job_resumes_to_the_same_weights_with_dropout_on(train, zoo, m
     assert train("out").plan["resumed_rows"] == 32
     resumed, whole = load_file("out/model.safetensors"), load_file("whole/model.safetensors")
     assert all(np.array_equal(resumed[name], whole[name]) for name in whole)
+
+
+@pytest.mark.parametrize("method", ["frozen", "finetune"])
+def test_a_batch_whose_words_yield_no_token_keeps_its_labels_and_a_finite_loss(train, zoo, method):
+    write_conll(
+        "odd.conll", [(["\u200b", "\u0301"], [("LOC", 0, 1)]), (["\u200b"], [])], line="{word}\t{tag}"
+    )
+    options = {"method": method, "epochs": 2, "batch_size": 1, "threads": 1, "cache_dir": "cache"}
+    memfit.train(zoo(), "odd.conll", "out", validation="odd.conll", **options)
+    log = read_log("out")
+    assert [(epoch["words"], epoch["validation"]["support"]) for epoch in log] == [(3, 1)] * 2
+    assert all(0 < epoch["loss"] < 10 for epoch in log)

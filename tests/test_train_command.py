@@ -1,6 +1,7 @@
 """`train`, `evaluate` and `predict` as commands: their budgets, and a job that is killed."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -40,6 +41,12 @@ def test_each_command_holds_its_smallest_budget_over_a_huge_sentence(here, zoo):
     write_jsonl("texts.jsonl", [{"text": " ".join(huge[0][0] * 3)}, {"text": "." * 20_000}])
     at_smallest_budget("predict", "out", "texts.jsonl", "-o", "out.jsonl", *small)
     assert len(read_jsonl("out.jsonl")) == 2
+
+
+def test_a_label_that_the_terminal_cannot_show_is_escaped(zoo):
+    data = write_conll("test.conll", [(["in", "Paris"], [("地名", 1, 2)])])
+    done = run("evaluate", zoo(task="ner"), data, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert done.status == 0 and r"\u5730\u540d" in done.stdout
 
 
 def test_fine_tuning_holds_its_smallest_budget(zoo):

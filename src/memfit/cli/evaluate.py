@@ -40,7 +40,8 @@ def run(given: dict[str, Any]) -> None:
     scores, receipt = run_evaluate(given, whole_process=True)
     if given["dry_run"]:
         print(describe_dry_run(receipt))
+    elif given["format"] == "json":
+        print(json.dumps(scores, indent=2))
     else:
-        print(
-            json.dumps(scores, indent=2) if given["format"] == "json" else "\n".join(describe_scores(scores))
-        )
+        table, encoding = "\n".join(describe_scores(scores)), sys.stdout.encoding
+        print(table.encode(encoding, "backslashreplace").decode(encoding))  # a label may be in any script
