@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import shutil
 from collections import namedtuple
 from functools import partial
@@ -271,12 +272,14 @@ def test_a_job_that_fails_at_any_write_resumes_to_the_same_weights(here, monkeyp
     assert [path.name for path in (here / ".out.memfit").iterdir()] == ["finished"]
 
 
-def test_a_checkpoint_whose_weights_have_gone_starts_again(here, monkeypatch):
+@pytest.mark.parametrize("harm", [os.unlink, lambda path: os.truncate(path, 5000)], ids=["gone", "cut"])
+def test_a_checkpoint_whose_weights_are_harmed_starts_again(here, monkeypatch, harm):
+    write_conll("train.conll", TRAIN[:20])
     train("whole")
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr("memfit.jobs.train.describe_epoch", lambda *given: 1 / 0)
         train()
-    next(here.glob(".out.memfit/work/step-*")).unlink()
+    harm(next(here.glob(".out.memfit/work/step-*")))
     assert "resumed_rows" not in train().plan and weights("out") == weights("whole")
 
 
@@ -295,6 +298,27 @@ def test_a_finished_job_is_left_alone_and_other_folders_are_never_replaced(here,
         train("theirs", overwrite=True)
     with pytest.raises(InputError, match="would replace the model"):
         train(model="out", overwrite=True)
+
+
+def test_files_that_only_share_a_name_with_ours_are_never_replaced(here):
+    (here / "mine").mkdir()
+    (here / "mine/training.json").write_text('{"version": 1, "model": "bert"}')
+    with pytest.raises(InputError, match="memfit did not write"):
+        train("mine", overwrite=True)
+    with pytest.raises(InputError, match="--receipt"):
+        train(receipt="glove.txt")
+
+
+def test_validation_data_with_no_entity_gets_a_warning(here, capsys):
+    train(validation=write_conll("none.conll", [(["the", "a"], [])]), limit=10, epochs=1)
+    assert "every tag in the validation data is O" in capsys.readouterr().err
+
+
+def test_too_many_labels_are_refused_in_evaluate_too(here):
+    train(limit=10, epochs=1)
+    write_jsonl("many.jsonl", [{"tokens": ["a"] * 20_001, "tags": [f"L{at}" for at in range(20_001)]}])
+    with pytest.raises(InputError, match="line 1: there are more than 20,000 labels"):
+        memfit.evaluate("out", "many.jsonl", threads=1, max_row_bytes="8MiB")
 
 
 def test_a_dry_run_and_a_short_disk_come_before_any_work(here, zoo, monkeypatch):
@@ -352,6 +376,7 @@ def test_bad_sentences_can_be_set_aside(here):
         *({"validation_split": 20}, {"validation_split": 0.001}, {"patience": 2}, {"method": "lora"}),
         *({"validation_split": 0.2, "validation": "dev.conll"}, {"tag_column": 9}, {"max_length": 64}),
         *({"cache_dir": "dev.conll"}, {"method": "finetune"}, {"batch_size": 0}, {"seed": -1}),
+        *({"seed": 10**400}, {"limit": 0}),
     ],
 )
 def test_a_bad_flag_is_named(here, options):

@@ -67,10 +67,11 @@ class _Training(Job):
 
     def run(self, data: Data, stack: ExitStack) -> Receipt:
         flags, method, output = self.flags, self._method, self.output
-        self.begin(*data.paths, Path(self._target))
+        inputs = [*data.paths, *filter(Path.is_file, [Path(flags["model"]).expanduser()])]
+        self.begin(*inputs, Path(self._target))
         self._check_places()
         identity = None if flags["dry_run"] else self._identity(data)
-        if not flags["dry_run"] and self.is_done(output, identity, data.paths):
+        if not flags["dry_run"] and self.is_done(output, identity, inputs):
             return self.save(self.measured(self._earlier_receipt()))
 
         self.stopwatch.switch("read")

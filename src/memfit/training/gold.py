@@ -26,6 +26,7 @@ class Gold:
     """Checks one input's tags as its rows go by, and notices their scheme."""
 
     def __init__(self) -> None:
+        self.labels: set[str] = set()
         self._tags: dict[str, Tag] = {}
         self._openings: Counter[str] = Counter()  # the first letters of entities' first tags
 
@@ -49,10 +50,6 @@ class Gold:
             opening = names[span[1]]
             self._openings["" if opening == span[0] else opening[0].upper()] += 1
             yield span
-
-    @property
-    def labels(self) -> set[str]:
-        return {tag.label for tag in self._tags.values() if tag.label is not None}
 
     @property
     def scheme(self) -> str:
@@ -79,9 +76,11 @@ class Gold:
                 )
             if not name.strip() or len(name) > _LONGEST_TAG:
                 return f"it has a tag that is blank or over {_LONGEST_TAG} characters long: repair it"
-            if len(self._tags) > 4 * MOST_LABELS:
-                raise too_many_labels(row)
             (self._tags[name],) = parse_tags([name.strip()])
+            if label := self._tags[name].label:
+                self.labels.add(label)
+            if len(self.labels) > MOST_LABELS or len(self._tags) > 4 * MOST_LABELS + 1:
+                raise too_many_labels(row)
         return None
 
 

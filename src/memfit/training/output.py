@@ -6,11 +6,13 @@ the progress names lie in `.NAME.memfit/work/`, and are written before it is.
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from pathlib import Path
 
+from memfit.errors import InputError
 from memfit.files.atomic import sync
 from memfit.files.writers.contract import Json, Packaging
 from memfit.files.writers.durable import DurableOutput
@@ -18,10 +20,12 @@ from memfit.files.writers.place import Place
 from memfit.files.writers.state import Progress, State, remove
 from memfit.models import tagger
 from memfit.models.folder import TOKENIZER_FILES
+from memfit.models.weights import Weights
 
 LOG, SUMMARY, CURVE = "log.jsonl", "training.json", "curve.png"
 _OWN = (LOG, SUMMARY, CURVE, tagger.SETTINGS, tagger.WEIGHTS, tagger.ENCODER, "model.safetensors")
 _WORK = "work"
+_SUMMARY_START = re.compile(rb'\{\s "version": \d+,\s "model": ".*",\s "method": "(frozen|finetune)",')
 
 
 class _Folder(Packaging):
@@ -40,19 +44,22 @@ class _Folder(Packaging):
 
 class _Place(Place):
     def owns(self, entry: Path) -> bool:
-        """Another model's files have the same names, but no summary of training beside them."""
-        return entry.name in (*_OWN, *TOKENIZER_FILES) and (self.path / SUMMARY).is_file()
+        """Other people's files have the same names, but not our summary of training beside them."""
+        if entry.name not in (*_OWN, *TOKENIZER_FILES) or not (self.path / SUMMARY).is_file():
+            return False
+        with open(self.path / SUMMARY, "rb") as summary:
+            return bool(_SUMMARY_START.match(summary.read(1 << 16)))
 
 
 class _State(State):
     def progress(self) -> Progress | None:
-        """A checkpoint counts only while the files that it names are there."""
-        saved = super().progress()
-        return (
-            saved
-            if saved and all((self.folder / _WORK / name).is_file() for name in saved.tally.get("files", ()))
-            else None
-        )
+        """A checkpoint counts only while the files that it names are there, and whole."""
+        if saved := super().progress():
+            try:
+                Weights([self.folder / _WORK / name for name in saved.tally.get("files", ())]).close()
+            except (FileNotFoundError, InputError):
+                return None
+        return saved
 
     def discard(self, *keep: str) -> None:
         super().discard(*keep, *[_WORK] * ("progress" in keep))
@@ -91,5 +98,5 @@ class ModelOutput(DurableOutput):
         super()._commit(tally | {"files": self._files})
 
     def publish(self, progress: Json, fill: Callable[[Path], None]) -> None:
-        self._folder.fill, self._files = fill, os.listdir(self.work)
+        self._folder.fill, self._files = fill, [path.name for path in self.work.glob("*.safetensors")]
         self.finish(progress)

@@ -99,7 +99,9 @@ class Data:
 
     def _check(self, corpus: Corpus, gold: Gold, role: str) -> None:
         if not corpus.sentences:
-            raise InputError(f"{corpus.name} has no sentences: name a file that has some")
+            chosen = role == TRAINING and (self.reading.limit == 0 or self.reading.shard != (0, 1))
+            fix = "check --limit and --shard" if chosen else "name a file that has some"
+            raise InputError(f"{corpus.name} has no sentences: {fix}")
         if role == TRAINING:
             if not corpus.entities:
                 raise InputError(
@@ -107,6 +109,9 @@ class Data:
                 )
             self.labels = list(corpus.labels)
         self.notes += self.sources[role].notes
+        if not corpus.entities:
+            self.notes.append(f"every tag in {corpus.name} is O, so its F1 will be 0: check --tag-column")
+            return
         self.notes.append(
             f"{corpus.name} has {corpus.sentences:,} sentences, {corpus.words:,} words and "
             f"{corpus.entities:,} entities, tagged in {gold.scheme}"

@@ -41,9 +41,8 @@ def check_flags(flags: Flags) -> Flags:
         raise InputError(f"--method {flags['method']!r} is not a method: give {' or '.join(_DEFAULTS)}")
     for name, (least, most, words) in _RANGES.items():
         value = flags[name]
-        if value is not None and (
-            not isinstance(value, Real) or isinstance(value, bool) or not least <= float(value) <= most
-        ):
+        is_number = isinstance(value, Real) and not isinstance(value, bool)
+        if value is not None and not (is_number and least <= value <= most):
             raise InputError(f"--{name.replace('_', '-')} takes a number {words}, not {value!r}")
     if flags["validation"] is not None and flags["validation_split"]:
         raise InputError("give --validation or --validation-split, not both")
