@@ -2,6 +2,8 @@ PYTHON ?= python3
 # The corpora that the benchmarks read; docs/benchmarks.md says where they come from.
 DATA ?= ../shared/data
 BENCHMARKS ?= speed streaming budgets growth install estimates reading prepare loader train serve
+# `make test TESTS=` also runs those that repeat a check on more models and formats.
+TESTS ?= -m "not slow"
 BIN := .venv/bin
 
 export ORT_DISABLE_TELEMETRY := 1
@@ -17,7 +19,7 @@ demo: .venv/has-memfit
 # The tests start hundreds of processes, which must not each compile the source. Two files run at a time.
 test: lint
 	$(BIN)/python -m compileall -q src
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q --numprocesses 2 --dist loadfile
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q --numprocesses 2 --dist loadfile $(TESTS)
 
 lint: .venv/has-test
 	$(BIN)/ruff check .

@@ -67,9 +67,12 @@ def serving(bench: Bench, *command: object) -> Iterator[Running]:
 
 
 def speed(bench: Bench) -> None:
-    """One text a request."""
     paragraphs, queries, rounds = bench.paragraphs(), bench.queries(), range(bench.options.rounds)
-    corpora = {"WikiText paragraphs": (paragraphs, 400), "BANKING77 queries": (queries, 1400)}
+    corpora = {
+        "WikiText paragraphs, one a request": (paragraphs, 400, 1),
+        "BANKING77 queries, one a request": (queries, 1400, 1),
+        "BANKING77 queries, eight a request": (queries[-51::-1], 1400, 8),
+    }
     engines = {"memfit serve": ([*SERVE, MINILM, "--budget", "320MiB", "--preload"], "/v1/embeddings")}
     if bench.options.infinity:
         os.environ.update(INFINITY_ANONYMOUS_USAGE_STATS="0")
@@ -80,7 +83,7 @@ def speed(bench: Bench) -> None:
         )
     rates, calls, peaks, idle = defaultdict(list), defaultdict(list), Counter(), defaultdict(list)
     for number in rounds:
-        shares = {title: texts[number * size :][:size] for title, (texts, size) in corpora.items()}
+        shares = {title: texts[number * size :][:size] for title, (texts, size, _) in corpora.items()}
         for title, texts in shares.items():
             source = bench.write("texts.jsonl", [{"text": text} for text in texts])
             run, receipt = bench.predict(MINILM, source, "--budget", "320MiB")
@@ -90,10 +93,11 @@ def speed(bench: Bench) -> None:
             with serving(bench, *command) as server:
 
                 def load(
-                    texts: list[str], clients: int, path: str = path, port: int = server.port
+                    texts: list[str], clients: int, each: int = 1, path: str = path, port: int = server.port
                 ) -> list[Call]:
+                    groups = (texts[at : at + each] for at in range(0, len(texts), each))
                     done = closed_loop(
-                        port, (Call(path, {"model": MINILM, "input": [one]}) for one in texts), clients
+                        port, (Call(path, {"model": MINILM, "input": one}) for one in groups), clients
                     )
                     assert {call.status for call in done} == {200}, Counter(
                         call.answer[:200] for call in done
@@ -103,11 +107,11 @@ def speed(bench: Bench) -> None:
                 load(paragraphs[-32:], 32)
                 idle[name] += load(queries[-50:], 1)
                 for title, texts in shares.items():
-                    done = load(texts, 32)
+                    done = load(texts, 32, corpora[title][2])
                     calls[title, name] += done
-                    rates[title, name].append(len(done) / span_seconds(done))
+                    rates[title, name].append(len(texts) / span_seconds(done))
             peaks[name] = max(peaks[name], server.peak_bytes)
-    for title, (_, size) in corpora.items():
+    for title, (_, size, _) in corpora.items():
         table(
             f"{size:,} {title}, 32 clients", "Texts/s", "memfit serve's lead", "p50 ms", "p99 ms", "Peak MiB"
         )

@@ -70,7 +70,7 @@ def test_a_result_too_large_for_the_plan_is_a_bad_row(zoo, tmp_path):
     assert [row["text"] for row in read_jsonl(tmp_path / "out.jsonl")] == ["a", "b"]
 
 
-@pytest.mark.parametrize("family", ["bert", "roberta"])
+@pytest.mark.parametrize("family", ["bert", pytest.param("roberta", marks=pytest.mark.slow)])
 def test_texts_that_strain_a_tokenizer(zoo, tmp_path, family):
     rng = random.Random(0)
     strained = ["a" * 3 * MIB, "ﷺ" * MIB, "🙂" * 900_000, "." * 60_000, *[""] * 3000]
@@ -92,7 +92,15 @@ def test_many_threads_and_many_labels(zoo, tmp_path):
     assert run.peak_bytes <= run.receipt["planned_peak_bytes"] <= 200 * MIB
 
 
-@pytest.mark.parametrize("suffix", ["csv", "jsonl", "json", "parquet"])
+@pytest.mark.parametrize(
+    "suffix",
+    [
+        pytest.param("csv", marks=pytest.mark.slow),
+        pytest.param("jsonl", marks=pytest.mark.slow),
+        "json",
+        "parquet",
+    ],
+)
 def test_ten_times_the_rows_take_no_more_memory(zoo, tmp_path, suffix):
     peaks = []
     for count in (3000, 30_000):

@@ -87,7 +87,7 @@ def test_the_smallest_and_an_ample_budget_give_the_plain_loops_losses(train, zoo
     assert expected[1] < 0.95 * expected[0]
 
 
-@pytest.mark.parametrize("family", ["roberta", "albert"])
+@pytest.mark.parametrize("family", ["roberta", pytest.param("albert", marks=pytest.mark.slow)])
 def test_the_folder_loads_in_transformers_and_scores_as_it_did_in_training(train, zoo, family):
     # In windows this short, some hold nothing but the middle of the long word.
     made = [*TRAIN, (["zqxjvk" * 12, "Paris"], [("LOC", 1, 2)])]

@@ -31,8 +31,15 @@ def streamed(monkeypatch):
     return switch
 
 
-@pytest.mark.parametrize("task", TASKS)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "task"),
+    [
+        # XLM-R is RoBERTa with a tokenizer that takes seconds to load.
+        pytest.param(family, task, marks=[pytest.mark.slow] * (family == "xlm-roberta" and task != "ner"))
+        for family in FAMILIES
+        for task in TASKS
+    ],
+)
 def test_matches_transformers(zoo, streamed, family, task):
     model = zoo(family, task)
     rows = texts.rows_for(task, [*texts.mixed(24), texts.prose(1, 700)])

@@ -46,7 +46,9 @@ def test_a_model_with_a_decoder_embeds_by_its_encoder(zoo):
     assert_same(next(memfit.load(model).predict([text])), wanted.detach().numpy())
 
 
-@pytest.mark.parametrize(("family", "dtype"), [("albert", None), ("gpt2", "bfloat16")])
+@pytest.mark.parametrize(
+    ("family", "dtype"), [pytest.param("albert", None, marks=pytest.mark.slow), ("gpt2", "bfloat16")]
+)
 def test_the_budget_holds_and_does_not_change_results(zoo, tmp_path, family, dtype):
     model = zoo(family, "ner", hidden=384, heads=12, dtype=dtype)
     rows = texts.rows_for("ner", [texts.prose(seed, 2 + 9 * seed) for seed in range(60)] + ["a b"] * 500)

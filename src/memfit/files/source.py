@@ -9,7 +9,7 @@ from typing import Any, Final
 
 from memfit.errors import InputError
 from memfit.files.answers import ANSWER, mismatch_note
-from memfit.files.columns import find_fields, find_kept, listed, missing_column
+from memfit.files.columns import find_fields, find_kept, listed, missing_column, takes_words
 from memfit.files.cost import Limits, Unusable
 from memfit.files.fields import repair, repair_bytes, row_excerpt
 from memfit.files.identity import Watch, describe
@@ -60,7 +60,9 @@ def _select(table: Table, options: ReadOptions) -> _Part:
         empty = not names and isinstance(table, TextTable)
         fields = {} if empty else find_fields(options.wanted, names, table.name)
         if fields is None:
-            hint = "; words and tags are read with --task ner" * ("tokens" in names)
+            hint = "; words and tags are read with --task ner" * (
+                "tokens" in names and not takes_words(options.wanted)
+            )
             raise missing_column(options.wanted, names, table.name, hint)
         kept = find_kept(options.keep_columns or (), names, table.name)
         table.select(

@@ -21,6 +21,7 @@ from memfit.serving.wire import Header
 _STARTS_TO_GIVE_UP: Final = 3
 _PAUSE_SECONDS: Final = 2.0  # after giving up, before the next request makes it try again
 _FIRST_GUESS_FLOPS: Final = 60e9
+_EFFICIENT_TOKENS: Final = 128  # the fewest at which matrix products run near their best rate
 _MEMORY_OF_RATE: Final = 0.9
 
 
@@ -115,6 +116,10 @@ class Pool:
         """Give the least loaded free worker a batch, leaving as much for each of the other `sharers`."""
         worker = min((worker for worker in self.workers if worker.is_free), key=lambda worker: worker.tokens)
         share = -(-self.batcher.tokens // sharers)
+        if self.running and self.plan.way.weights == "resident":
+            # Leave some waiting, or the next worker to finish would idle until its own clients come back.
+            running = sum(other.batch.tokens for other in self.workers if other.batch)
+            share = min(share, max(_EFFICIENT_TOKENS, (self.batcher.tokens + running) // (self.ready + 1)))
         worker.batch = batch = self.batcher.take(min(self.plan.way.batch_tokens, share))
         worker.since, worker.stalled_seconds, worker.silent_seconds = time.monotonic(), 0, 0
         worker.child.send(batch.header(), batch.payload())
