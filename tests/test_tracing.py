@@ -60,6 +60,7 @@ def real_peak_bytes(config, job):
     + [
         (BERT, "ner", {**TRAINING, "checkpointing": True, "optimizer": "sgd"}),
         (BERT, "ner", {**TRAINING, "autocast": "bfloat16"}),
+        (BERT, "ner", {"autocast": "bfloat16"}),
         (LLAMA, "causal-lm", TRAINING),
         (LLAMA, "causal-lm", {**TRAINING, "lora_rank": 4}),
         (LLAMA, "causal-lm", {"new_tokens": 12}),

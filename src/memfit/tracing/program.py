@@ -69,10 +69,10 @@ def make_batch(model: Any, job: Job, device: str) -> dict[str, torch.Tensor]:
     return batch
 
 
-def precision(job: Job, device: str) -> AbstractContextManager[Any]:
+def precision(job: Job, device: str, **options: Any) -> AbstractContextManager[Any]:
     if job.autocast is None:
         return nullcontext()
-    return torch.autocast(torch.device(device).type, getattr(torch, job.autocast))
+    return torch.autocast(torch.device(device).type, getattr(torch, job.autocast), **options)
 
 
 def backward(model: Any, job: Job, device: str) -> None:

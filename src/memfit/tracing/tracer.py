@@ -23,6 +23,9 @@ from memfit.tracing.trace import Trace, Weight
 # Generation is traced at a few lengths of its cache, the last one included, and not at every token.
 _DECODING_STEPS = 3
 
+# Under inference_mode, autocast keeps no converted copy of the weights.
+_UNCACHED = {"cache_enabled": False}
+
 
 def trace_job(config: Any, job: Job) -> Trace:
     fakes = FakeTensorMode(allow_non_fake_inputs=True)
@@ -89,7 +92,7 @@ def _give_fake_weights(
 
 def _infer(model: Any, job: Job, recorder: Recorder) -> None:
     # Not inference_mode, under which operators such as `matmul` would hide the copies that they make.
-    with torch.no_grad(), program.precision(job, "cpu"):
+    with torch.no_grad(), program.precision(job, "cpu", **_UNCACHED):
         model(**program.make_batch(model, job, "cpu"))
 
 
@@ -107,7 +110,7 @@ def _train(model: Any, job: Job, recorder: Recorder) -> object:
 def _generate(model: Any, job: Job, recorder: Recorder) -> None:
     """What `generate` does, which cannot itself be traced: it reads the tokens that it picks."""
     assert job.new_tokens
-    with torch.no_grad(), program.precision(job, "cpu"):
+    with torch.no_grad(), program.precision(job, "cpu", **_UNCACHED):
         batch = program.make_batch(model, job, "cpu")
         given: dict[str, Any] = {"use_cache": True}
         if job.task == "seq2seq":

@@ -141,7 +141,7 @@ class Pass:
         forwards, backwards = self._lstm.states
         self._states = take(count, 2 * forwards.shape[1])
         np.concatenate((forwards, scratch.gather(backwards, packing.mirror)), axis=1, out=self._states)
-        self._states_mask = dropout and dropout.apply(self._states, scratch)
+        self._states_mask = dropout.apply(self._states, scratch) if dropout else None
 
         self._outputs = outputs = take(count, len(weights["scores.bias"]))
         share(_halves(self._states, weights["scores.weight"], outputs))

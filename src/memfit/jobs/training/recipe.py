@@ -55,7 +55,7 @@ def check_flags(flags: Flags) -> Flags:
 
 def make_recipe(flags: Flags) -> Recipe:
     given = {field.name: flags[field.name] for field in fields(Recipe)}
-    chosen = {
+    chosen: dict[str, Any] = {
         name: _DEFAULTS[flags["method"]].get(name) if value is None else value
         for name, value in given.items()
     }
@@ -64,4 +64,5 @@ def make_recipe(flags: Flags) -> Recipe:
         for name, value in chosen.items()
         if name in _RANGES and name not in _WHOLE_NUMBERS and value is not None
     }
-    return Recipe(**chosen | {"seed": flags["seed"] or 0})
+    chosen["seed"] = flags["seed"] or 0
+    return Recipe(**chosen)
