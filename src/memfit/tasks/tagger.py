@@ -48,9 +48,10 @@ def _word_pattern() -> re.Pattern[str]:
     marks = "".join(chr(code) for code in range(0x300, 0x3000) if category(chr(code))[0] == "M")
     letter = rf"(?:[^\W{_HAN_AND_KANA}]|[{marks}\u200c\u200d])"
     clitic = r"(?i:n['’]t|['’](?:s|re|ve|ll|d|m))\b"
-    part = rf"(?:(?!{clitic}){letter})++"
+    # In early Python 3.11, a possessive repeat keeps what a failed try consumed, unless the try is atomic.
+    part = rf"(?>(?!{clitic}){letter})++"
     link = rf"(?:[-&]|(?<=\d)[.,:/](?=\d)|(?!{clitic})['’])"
-    return re.compile(rf"https?://\S++|(?:[^\W\d]\.){{2,}}+|(?<=\w){clitic}|{part}(?:{link}{part})*+|\S")
+    return re.compile(rf"https?://\S++|(?>[^\W\d]\.){{2,}}+|(?<=\w){clitic}|{part}(?>{link}{part})*+|\S")
 
 
 class Tagger(WordTask):
