@@ -39,7 +39,13 @@ def test_the_named_budget_works_and_is_used(zoo, tmp_path, family, task):
 
 
 @pytest.mark.parametrize(
-    ("source", "output"), [("csv", "csv"), ("jsonl", "parquet"), ("parquet", "jsonl"), ("jsonl", "npy")]
+    ("source", "output"),
+    [
+        ("csv", "csv"),
+        ("jsonl", "parquet"),
+        pytest.param("parquet", "jsonl", marks=pytest.mark.slow),
+        pytest.param("jsonl", "npy", marks=pytest.mark.slow),
+    ],
 )
 def test_rows_at_the_size_limit(zoo, tmp_path, source, output):
     rows = texts.rows_for("embed", [*FILLING[:60], NEAR_LIMIT, NEAR_LIMIT, *FILLING[:60], NEAR_LIMIT])
@@ -105,7 +111,9 @@ def test_ten_times_the_rows_take_no_more_memory(zoo, tmp_path, suffix):
     peaks = []
     for count in (3000, 30_000):
         rows = [{"id": f"{at}" * 100, "text": f"row {at}"} for at in range(count)]
-        source = write_table(tmp_path / f"{count}.{suffix}", rows)
+        # Parquet's buffers follow its pages, so even the smaller file must have full ones.
+        pages = {"data_page_size": 16 << 10, "dictionary_pagesize_limit": 16 << 10}
+        source = write_table(tmp_path / f"{count}.{suffix}", rows, **pages)
         peaks.append(at_smallest_budget(zoo(), source, tmp_path / "out.jsonl").peak_bytes)
     assert peaks[1] <= 1.03 * peaks[0]
 

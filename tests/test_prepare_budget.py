@@ -39,7 +39,7 @@ def rows_for(task, texts):
     ("name", "task", "flags"),
     [
         (BERT, "text", ["--max-length", 4096, "--keep-columns", "text"]),
-        (ROBERTA, "pack", []),
+        pytest.param(ROBERTA, "pack", [], marks=pytest.mark.slow),
         (BERT, "pretrain", []),
         (ROBERTA, "qa", []),
         (BERT, "ner", []),

@@ -9,9 +9,9 @@ import pyarrow.parquet as pq
 from support.command import write_jsonl
 
 
-def write_table(path, rows):
+def write_table(path, rows, **parquet):
     if path.suffix == ".parquet":
-        pq.write_table(pa.Table.from_pylist(rows), path)  # in one row group
+        pq.write_table(pa.Table.from_pylist(rows), path, **parquet)  # in one row group
     elif path.suffix == ".json":
         path.write_text(json.dumps(rows))
     elif path.suffix == ".csv":
