@@ -21,7 +21,7 @@ from memfit.serving.wire import Header
 _STARTS_TO_GIVE_UP: Final = 3
 _PAUSE_SECONDS: Final = 2.0  # after giving up, before the next request makes it try again
 _FIRST_GUESS_FLOPS: Final = 60e9
-_EFFICIENT_TOKENS: Final = 128  # the fewest at which matrix products run near their best rate
+_EFFICIENT_TOKENS: Final = 128  # a round figure: products over few rows are slow
 _MEMORY_OF_RATE: Final = 0.9
 
 
