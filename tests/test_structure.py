@@ -20,6 +20,7 @@ from support.models import read_model
 LAYERS = [
     "__main__",
     "cli",
+    "spark",
     "__init__",
     "api",
     "jobs",

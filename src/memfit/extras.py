@@ -8,6 +8,7 @@ _PACKAGES = {
     "torch": ("torch", "transformers"),
     "plot": ("matplotlib",),
     "serve": ("starlette", "uvicorn", "prometheus_client"),
+    "spark": ("pyspark",),
 }
 
 
