@@ -36,7 +36,7 @@ class ParquetFile(Format):
         super().__init__(style)
         # Mostly pages of libarrow, touched for the first time. To measure again, run
         # pytest -s tests/files/test_write_memory.py.
-        self.buffer_bytes = (11 if default_pool_hoards() else 6) << 20
+        self.buffer_bytes = (11 if default_pool_hoards() else 7) << 20
         # A row group that ends in a row of the largest default size.
         self.finish_bytes = (40 if default_pool_hoards() else 36) << 20
         self._names: tuple[str, ...] = ()
