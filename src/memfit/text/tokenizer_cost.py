@@ -20,6 +20,8 @@ _UNIGRAM = (440, 530)
 _TRIE_NODE_BYTES = 360
 _LIBRARY_BYTES = 3 * MIB
 _PYTHON_STRING_BYTES = 200
+# Hash tables are seeded afresh in each process, so what the heap can give back differs by 1% between runs.
+_NOISE_SHARE, _NOISE_BYTES = 0.04, 1 * MIB
 
 _BLOCK_BYTES = 64 * KIB
 _UNIGRAM_PIECE = re.compile(rb'\[\s*("(?:[^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*")\s*,\s*-?\d')
@@ -52,6 +54,7 @@ def tokenizer_cost(paths: Sequence[Path], *, rebuilt: bool = False) -> Tokenizer
                 )
                 trie.add([piece.encode(errors="replace") for piece in pieces])
     held = _LIBRARY_BYTES + strings * rates[0] + (trie.count() * _TRIE_NODE_BYTES if trie else 0)
+    held += int(held * _NOISE_SHARE) + _NOISE_BYTES
     loading = strings * (rates[1] - rates[0])
     if rebuilt:  # what Python has used in passing does not all come back
         return TokenizerCost(held + held // 2 + strings * _PYTHON_STRING_BYTES, held + 2 * loading)
