@@ -2,24 +2,28 @@ PYTHON ?= python3
 # The corpora that the benchmarks read; docs/benchmarks.md says where they come from.
 DATA ?= ../shared/data
 BENCHMARKS ?= speed streaming budgets growth install estimates reading prepare loader train serve
-# `make test TESTS=` also runs those that repeat a check on more models and formats.
 TESTS ?= -m "not slow"
 BIN := .venv/bin
+# Compiled when they are first imported, and not at install.
+SELDOM_IMPORTED := tests|testing|mypy|mypyc|onnx|openai|polars|scipy|sklearn|sympy|transformers/models
 
 export ORT_DISABLE_TELEMETRY := 1
 export DO_NOT_TRACK := 1
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-all lint bench
 
 demo: .venv/has-memfit
 	$(BIN)/memfit predict dslim/bert-base-NER examples/news.csv -o build/demo/entities.jsonl \
 		--budget 256MiB --receipt build/demo/receipt.json --overwrite
 	@$(BIN)/python examples/show_entities.py build/demo/entities.jsonl
 
-# The tests start hundreds of processes, which must not each compile the source. Two files run at a time.
+# The tests start hundreds of processes, which must not each compile the source. Two run at a time.
 test: lint
 	$(BIN)/python -m compileall -q src
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q --numprocesses 2 --dist loadfile $(TESTS)
+	PYTHONDONTWRITEBYTECODE= OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q --numprocesses 2 --dist loadfile $(TESTS)
+
+test-all:
+	$(MAKE) test TESTS=
 
 lint: .venv/has-test
 	$(BIN)/ruff check .
@@ -38,11 +42,20 @@ bench: .venv/has-bench
 	touch $@
 
 # torch goes first and by its exact version, so that no other package chooses a build for it. pip would compile
-# on one core, and the packages' own tests too; a few files are for a newer Python, and fail harmlessly.
-.venv/has-test: .venv/has-memfit
+# everything, on one core; a few files are for a newer Python, and fail harmlessly.
+.venv/has-references: .venv/has-memfit
 	$(BIN)/python -m pip install --quiet --no-compile torch==2.13.0
 	$(BIN)/python -m pip install --quiet --no-compile --group test
-	-$(BIN)/python -m compileall -qq -j 0 -x '/tests/' .venv/lib
+	-$(BIN)/python -m compileall -qq -j 0 -x '/($(SELDOM_IMPORTED))/' .venv/lib
+	touch $@
+
+# Building PySpark's wheel takes a minute on one core; `make -j2` installs the rest meanwhile.
+.venv/has-wheels: .venv/has-memfit
+	$(BIN)/python -m pip wheel --quiet --wheel-dir .venv/wheels pyspark
+	touch $@
+
+.venv/has-test: .venv/has-references .venv/has-wheels
+	$(BIN)/python -m pip install --quiet --no-compile --no-index --find-links .venv/wheels pyspark
 	touch $@
 
 .venv/has-bench: .venv/has-test

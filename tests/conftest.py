@@ -16,3 +16,16 @@ from support.models import Zoo
 @pytest.fixture(scope="session")
 def zoo(tmp_path_factory):
     return Zoo(tmp_path_factory.mktemp("models"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Turns `slow_but(ID, ...)` into `slow` on a test's other cases."""
+    unmatched = {}
+    for item in items:
+        if mark := item.get_closest_marker("slow_but"):
+            unmatched.setdefault(item.nodeid.partition("[")[0], set(mark.args)).discard(item.callspec.id)
+            if item.callspec.id not in mark.args:
+                item.add_marker(pytest.mark.slow)
+    if not any("[" in argument for argument in config.args):
+        assert not any(unmatched.values()), f"slow_but names cases that do not exist: {unmatched}"

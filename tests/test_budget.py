@@ -32,6 +32,7 @@ def at_smallest_budget(model, source, output, *flags):
 
 
 @pytest.mark.parametrize(("family", "task"), list(zip(FAMILIES, TASKS, strict=True)))
+@pytest.mark.slow_but("bert-embed", "roberta-ner")
 def test_the_named_budget_works_and_is_used(zoo, tmp_path, family, task):
     source = write_jsonl(tmp_path / "in.jsonl", texts.rows_for(task, FILLING))
     run = at_smallest_budget(zoo(family, task, **WIDE), source, tmp_path / "out.jsonl")
@@ -39,20 +40,16 @@ def test_the_named_budget_works_and_is_used(zoo, tmp_path, family, task):
 
 
 @pytest.mark.parametrize(
-    ("source", "output"),
-    [
-        ("csv", "csv"),
-        ("jsonl", "parquet"),
-        pytest.param("parquet", "jsonl", marks=pytest.mark.slow),
-        pytest.param("jsonl", "npy", marks=pytest.mark.slow),
-    ],
+    ("source", "output"), [("csv", "csv"), ("jsonl", "parquet"), ("parquet", "jsonl"), ("jsonl", "npy")]
 )
+@pytest.mark.slow_but("jsonl-parquet")
 def test_rows_at_the_size_limit(zoo, tmp_path, source, output):
     rows = texts.rows_for("embed", [*FILLING[:60], NEAR_LIMIT, NEAR_LIMIT, *FILLING[:60], NEAR_LIMIT])
     path = write_table(tmp_path / f"in.{source}", rows)
     assert at_smallest_budget(zoo(**WIDE), path, tmp_path / f"out.{output}").receipt["rows"] == len(rows)
 
 
+@pytest.mark.slow
 def test_a_text_at_the_size_limit_is_tagged_to_its_end(zoo, tmp_path):
     model = zoo("bert", "ner", hidden=8, heads=1, layers=1, id2label={0: "I-A", 1: "I-A"})
     source = write_jsonl(tmp_path / "in.jsonl", texts.rows_for("ner", ["Marta", NEAR_LIMIT, "left"]))
@@ -98,15 +95,8 @@ def test_many_threads_and_many_labels(zoo, tmp_path):
     assert run.peak_bytes <= run.receipt["planned_peak_bytes"] <= 200 * MIB
 
 
-@pytest.mark.parametrize(
-    "suffix",
-    [
-        pytest.param("csv", marks=pytest.mark.slow),
-        pytest.param("jsonl", marks=pytest.mark.slow),
-        "json",
-        "parquet",
-    ],
-)
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "json", "parquet"])
+@pytest.mark.slow_but("json")
 def test_ten_times_the_rows_take_no_more_memory(zoo, tmp_path, suffix):
     peaks = []
     for count in (3000, 30_000):
@@ -165,6 +155,7 @@ except memfit.DoesNotFit as refusal:
 
 
 @pytest.mark.parametrize("output", ["out.jsonl", "load"])
+@pytest.mark.slow_but("out.jsonl")
 def test_from_python_the_budget_covers_what_the_call_holds(zoo, tmp_path, output):
     lines = [*FILLING, *([] if output == "load" else [NEAR_LIMIT, NEAR_LIMIT]), *FILLING]
     (tmp_path / "in.txt").write_text("\n".join(lines))

@@ -74,8 +74,8 @@ def test_a_dry_run_writes_nothing(job, tmp_path):
         ("--threads 0", "--threads"),
         ("--shard 2/2", "0/4"),
         ("--limit -1", "--limit"),
-        ("--device cuda:99", "GPU"),
-        ("--dtype int8", "float32"),
+        pytest.param("--device cuda:99", "GPU", marks=pytest.mark.slow),
+        ("--dtype int4", "float32"),
         ("--text-column body", "Text"),
         ("--output-column id", "--output-column"),
         ("--revision main", "folder"),
@@ -247,6 +247,7 @@ class TestResuming:
         np.testing.assert_allclose([row["embedding"] for row in rows], vectors, atol=1e-5)
 
     @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT], ids=lambda n: n.name)
+    @pytest.mark.slow_but("SIGKILL", "SIGTERM")
     def test_after_a_signal(self, whole, tmp_path, number):
         child = self.start(
             whole[0], tmp_path / "out.jsonl", preexec_fn=lambda: signal.signal(2, signal.SIG_DFL)

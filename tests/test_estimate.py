@@ -36,6 +36,7 @@ def test_an_estimate_is_near_the_real_peak():
     assert found.fits is None
 
 
+@pytest.mark.slow
 def test_elasticsearchs_fields_and_more_allocations():
     fields = json.loads(estimate(MINILM, "--malloc", "fixed", "--format", "elasticsearch").stdout)["metadata"]
     assert fields.keys() == {"per_deployment_memory_bytes", "per_allocation_memory_bytes"}
@@ -72,6 +73,7 @@ def test_a_job_that_does_not_fit_is_told_what_would(zoo, tmp_path):
     assert "largest safe batch" in (tmp_path / "peak.svg").read_text()
 
 
+@pytest.mark.slow
 def test_seven_billion_parameters_on_a_gpu_from_a_config_alone(tmp_path):
     config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "max_position_embeddings": 8192}
     (tmp_path / "config.json").write_text(json.dumps(config))
@@ -122,7 +124,7 @@ def test_python_takes_every_flag():
         ({"checkpointing": True}, "--mode training"),
         ({"device_budget": "1GiB"}, "GPU"),
         ({"plot": "peak.gif"}, ".png"),
-        ({"length": 513}, "maximum of 512"),
+        pytest.param({"length": 513}, "maximum of 512", marks=pytest.mark.slow),
     ],
     ids=str,
 )

@@ -79,6 +79,7 @@ def test_weights_are_fetched_once_the_job_fits_and_then_never_again(hub, job):
     assert predict(*job).status == 0 and hub.asked == []
 
 
+@pytest.mark.slow
 def test_estimating_downloads_only_the_config(hub):
     assert memfit.estimate("acme/tagger").job["task"] == "ner"
     fetched = {path.rpartition("/")[2] for path in hub.asked if "/resolve/" in path}

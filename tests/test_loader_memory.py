@@ -55,6 +55,7 @@ def growing_rows():
     ],
     ids=["large batches", "smallest budget", "tiny rows", "growing rows"],
 )
+@pytest.mark.slow_but("smallest budget", "growing rows")
 def test_epochs_stay_inside_the_plan_and_python_ends_cleanly(tmp_path, make, options):
     folder = write_folder(tmp_path / "data", table := make(), chunk_rows=200)
     command = [sys.executable, "-c", _EPOCHS, folder, json.dumps(options)]

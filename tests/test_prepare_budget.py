@@ -39,12 +39,14 @@ def rows_for(task, texts):
     ("name", "task", "flags"),
     [
         (BERT, "text", ["--max-length", 4096, "--keep-columns", "text"]),
-        pytest.param(ROBERTA, "pack", [], marks=pytest.mark.slow),
+        (ROBERTA, "pack", []),
         (BERT, "pretrain", []),
         (ROBERTA, "qa", []),
         (BERT, "ner", []),
     ],
+    ids=["text", "pack", "pretrain", "qa", "ner"],
 )
+@pytest.mark.slow_but("text", "qa")
 def test_the_smallest_budget_holds_and_changes_nothing(tmp_path, name, task, flags):
     source = write_jsonl(tmp_path / "in.jsonl", rows_for(task, worst_texts()))
     # A low row limit, whose room would otherwise hide a mistake in the rest of the plan.
@@ -61,6 +63,7 @@ def test_the_smallest_budget_holds_and_changes_nothing(tmp_path, name, task, fla
 
 
 @pytest.mark.parametrize("task", ["text", "pack", "qa"])
+@pytest.mark.slow_but("qa")
 def test_rows_at_the_limit(tmp_path, task):
     large = ("🙂 " + prose(0, 5000) * 150)[:4_000_000]
     source = write_jsonl(tmp_path / "in.jsonl", rows_for(task, [large, "a", large, large[::-1]]))

@@ -42,6 +42,7 @@ def test_embed(tmp_path):
     assert_same(results(tmp_path, model, texts.rows_for("embed", sample)), list(wanted))
 
 
+@pytest.mark.slow
 def test_classify(tmp_path):
     model = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     wanted = transformers.pipeline("text-classification", model=model)(TEXTS, top_k=2)
@@ -63,6 +64,7 @@ def test_ner(tmp_path):
     assert_same(results(tmp_path, model, texts.rows_for("ner", TEXTS)), wanted)
 
 
+@pytest.mark.slow
 def test_qa(tmp_path):
     model = "distilbert/distilbert-base-cased-distilled-squad"
     rows = [{"question": asked, "context": TEXTS[0]} for asked in ("Who left Lisbon?", "How many crates?")]
@@ -71,6 +73,7 @@ def test_qa(tmp_path):
     assert_same(got, list(map(Reference(model, "qa", 64), rows)))
 
 
+@pytest.mark.slow
 def test_rerank(tmp_path):
     model, rows = (
         "cross-encoder/ms-marco-MiniLM-L6-v2",
@@ -81,6 +84,7 @@ def test_rerank(tmp_path):
     np.testing.assert_allclose(results(tmp_path, model, rows), wanted, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_bert_base_in_256_mib(tmp_path):
     rows = write_jsonl(tmp_path / "in.jsonl", [{"text": texts.prose(seed, 300)} for seed in range(22)])
     run = predict("dslim/bert-base-NER", rows, "-o", tmp_path / "out.jsonl", "--budget", "256MiB")

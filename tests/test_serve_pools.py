@@ -142,6 +142,7 @@ def test_models_that_do_not_fit_together_take_turns(zoo):
     assert server.peak_bytes <= int(budget.removesuffix("MiB")) * MIB
 
 
+@pytest.mark.slow
 def test_a_model_in_transformers_is_shared_by_forked_workers(zoo):
     folder, texts = zoo("albert"), [*TEXTS[:40], "word " * 600]
     with Server(f"m={folder}", "--threads", 2, watch=True) as server:

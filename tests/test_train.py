@@ -122,6 +122,7 @@ def test_the_budget_and_the_threads_change_no_bit_and_the_cache_is_reused(here, 
 
 
 @pytest.mark.parametrize("source", ["encoder", "vectors"])
+@pytest.mark.slow_but("encoder")
 def test_a_moved_folder_tags_words_and_raw_text_of_any_length(here, zoo, source):
     model = shutil.copytree(zoo(), "encoder") if source == "encoder" else "glove.txt"
     long = write_conll("long.conll", LONG)
@@ -163,6 +164,7 @@ def test_a_moved_folder_tags_words_and_raw_text_of_any_length(here, zoo, source)
         memfit.load("moved", task="embed")
 
 
+@pytest.mark.slow
 def test_every_scheme_layout_and_format_trains_the_same_model(here):
     import datasets
     import pandas
@@ -223,6 +225,7 @@ def test_a_split_is_held_out_of_training(here):
     assert [(epoch["words"], epoch["validation"]["support"]) for epoch in read_log("out")] == [(80, 10)] * 2
 
 
+@pytest.mark.slow
 def test_thousands_of_tags_are_learnt(here):
     names = {f"L{number}": [f"w{number}", f"w{number} and"] for number in range(1000)}
     write_vectors("many.txt", 48, more=[f"w{number}" for number in range(1000)])
@@ -242,6 +245,7 @@ def test_thousands_of_tags_are_learnt(here):
 
 
 @pytest.mark.parametrize("failing", [3, 14, 15, 27, 31, 32])
+@pytest.mark.slow_but("3", "15", "31")
 def test_a_job_that_fails_at_any_write_resumes_to_the_same_weights(here, monkeypatch, failing):
     train("whole", validation="dev.conll")
     monkeypatch.setattr(loop, "_CHECKPOINT_SECONDS", 0)

@@ -49,6 +49,7 @@ def test_a_label_that_the_terminal_cannot_show_is_escaped(zoo):
     assert done.status == 0 and r"\u5730\u540d" in done.stdout
 
 
+@pytest.mark.slow
 def test_fine_tuning_holds_its_smallest_budget(zoo):
     data = write_conll("train.conll", sentences(24) + sentences(1, parts=(400, 400)))
     done = at_smallest_budget(

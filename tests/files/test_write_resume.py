@@ -102,6 +102,7 @@ def test_a_job_resumes_from_its_last_checkpoint(target, tmp_path):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow_but("out.jsonl", "out.parquet")
 def test_a_kill_at_any_step_loses_nothing(tmp_path, name):
     killed = child("kill", tmp_path, name)
     assert killed.returncode == 0, killed.stderr
