@@ -60,11 +60,13 @@ class Bench:
         (self.folder / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
         return self.folder / name
 
-    def run(self, *command: object, statuses: tuple[int, ...] = (0,)) -> Measured:
+    def run(
+        self, *command: object, statuses: tuple[int, ...] = (0,), env: dict[str, str] | None = None
+    ) -> Measured:
         judge = self.options.judge or Path(__file__).parents[1] / "tests/support/watch.py"
         figures = self.folder / "figures.json"
         words = [sys.executable, judge, "--json", figures, "--", *command]
-        done = subprocess.run(list(map(str, words)), capture_output=True, text=True, check=False)
+        done = subprocess.run(list(map(str, words)), capture_output=True, text=True, check=False, env=env)
         if done.returncode not in statuses:
             raise SystemExit(f"{command} ended with {done.returncode}:\n{done.stderr}")
         found = json.loads(figures.read_text())
