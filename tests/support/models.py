@@ -48,7 +48,7 @@ def make_model(folder, family, task, *, hidden=32, layers=2, heads=4, dtype=None
     config = transformers.AutoConfig.from_pretrained(source)
     config.update({"hidden_size": hidden, "num_hidden_layers": layers, "num_attention_heads": heads})
     config.update({"hidden_dim" if family == "distilbert" else "intermediate_size": 4 * hidden, **settings})
-    auto_class, labels = TASKS[task]
+    auto_class, labels = (TASKS | {"fill-mask": ("AutoModelForMaskedLM", None)})[task]
     if labels and "id2label" not in settings:
         config.id2label = dict(enumerate(labels))
     torch.manual_seed(0)
