@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from memfit.errors import InputError, MemfitError
+from memfit.errors import DoesNotFit, InputError, MemfitError
 
 Json = dict[str, Any]
 
@@ -42,8 +42,19 @@ def ask_child(
         raise MemfitError(f"the child process {module} ended with status {child.returncode}")
     answer: Json = json.loads(printed)
     if "raised" in answer:
-        raise (InputError if answer["bad_input"] else MemfitError)(answer["raised"])
+        raise error_from_json(answer)
     return answer
+
+
+def error_as_json(error: MemfitError) -> Json:
+    refusal = {"smallest_budget_bytes": error.smallest_budget_bytes} if isinstance(error, DoesNotFit) else {}
+    return {"raised": str(error), "bad_input": isinstance(error, InputError), **refusal}
+
+
+def error_from_json(told: Json, prefix: str = "") -> MemfitError:
+    if "smallest_budget_bytes" in told:
+        return DoesNotFit(prefix + told["raised"], told["smallest_budget_bytes"])
+    return (InputError if told["bad_input"] else MemfitError)(prefix + told["raised"])
 
 
 def answer_parent(work: Callable[..., Json]) -> None:
@@ -54,6 +65,6 @@ def answer_parent(work: Callable[..., Json]) -> None:
         try:
             answer = work(**json.loads(sys.argv[1]))
         except MemfitError as error:
-            answer = {"raised": str(error), "bad_input": isinstance(error, InputError)}
+            answer = error_as_json(error)
         json.dump(answer, parent)
     os._exit(0)  # unloading torch takes a second

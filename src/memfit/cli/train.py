@@ -13,6 +13,7 @@ EXAMPLES = """examples:
   memfit train google-bert/bert-base-cased train.conll -o tagger --validation dev.conll --budget 512MiB
   memfit train glove.6B.100d.txt train.conll -o tagger --validation-split 0.2 --patience 3
   memfit train FacebookAI/roberta-base train.jsonl -o tagger --method finetune --dry-run
+  memfit train google-bert/bert-base-cased train.conll -o tagger --workers 4 --budget 2GiB
 
 MODEL may also be a GloVe or word2vec text file. INPUT is CoNLL, or a table with tokens and tags.
 If the job is stopped, the same command resumes it."""
@@ -61,6 +62,13 @@ def add_flags(parser: ArgumentParser) -> None:
         help="for word vectors, which later runs reuse (default: ~/.cache/memfit)",
     )
 
+    add(
+        "--workers",
+        metavar="N",
+        type=int,
+        help="train in N processes, which share --budget and --threads (for several hosts, use torchrun)",
+    )
+
     flags.add_reading(parser, roles=(), tagged=True)
     add = parser.add_argument_group("output").add_argument
     add("-o", "--output", metavar="FOLDER", required=True, help="a MODEL for predict and evaluate")
@@ -75,5 +83,5 @@ def run(given: dict[str, Any]) -> None:
     from memfit.jobs.training.telling import describe_dry_run
 
     receipt = run_train(given, whole_process=True)
-    if given["dry_run"]:
+    if given["dry_run"] and not receipt.plan.get("rank"):
         print(describe_dry_run(receipt))

@@ -4,6 +4,7 @@ import gc
 import json
 import os
 import shutil
+import tempfile
 from collections import Counter
 from contextlib import ExitStack, closing
 from dataclasses import asdict, fields
@@ -16,10 +17,11 @@ from memfit.errors import InputError, MemfitError
 from memfit.extras import require_extra
 from memfit.files.rows import PEAK_FACTOR, Survey
 from memfit.jobs.flags import Flags
-from memfit.jobs.job import Job
+from memfit.jobs.report import Report
 from memfit.jobs.training.data import TRAINING, Data
 from memfit.jobs.training.frozen import OverEncoder, OverVectors
 from memfit.jobs.training.method import TRAINING_PHASE, Method
+from memfit.jobs.training.rank import Rank, Tree
 from memfit.jobs.training.recipe import check_flags, make_recipe
 from memfit.jobs.training.telling import describe_dry_run, describe_epoch, describe_test
 from memfit.memory.allocator import trim
@@ -32,6 +34,7 @@ from memfit.training.curve import DRAWING_BYTES, draw
 from memfit.training.loop import Loop, Progress
 from memfit.training.order import Order
 from memfit.training.output import CURVE, LOG, SUMMARY, ModelOutput
+from memfit.training.team import ALONE, Ranks, Team, torchrun_ranks
 
 _VERSION = 1
 # A label's names and counts, in each corpus's scores and as JSON; and Python's own allocator.
@@ -39,23 +42,56 @@ _LABEL_BYTES, _SLACK_BYTES = 4 * KIB, 3 * MIB
 _OPTIONS = ("word_column", "tag_column", "max_length", "input_format", "encoding")
 
 
-def run_train(flags: Flags, *, whole_process: bool) -> Receipt:
-    job = _Training(check_flags(flags), whole_process)
-    with closing(job.output), ExitStack() as stack:
-        return job.run(Data(job.flags, job.output.folder, stack), stack)
+def run_train(flags: Flags, *, whole_process: bool, ranks: Ranks | None = None) -> Receipt:
+    """`ranks` is for a launcher other than torchrun and --workers. Each of its ranks makes this call."""
+    flags = check_flags(flags)
+    workers = flags["workers"]
+    ranks = ranks or (None if workers == 1 else torchrun_ranks())
+    if workers not in (None, 1):
+        if ranks:
+            raise InputError("this job's ranks have been started already: leave --workers out")
+        require_extra("torch", "--workers")
+        from memfit.jobs.training.workers import run_workers
+
+        receipt = run_workers(flags, whole_process, run_rank)
+    else:
+        receipt = run_rank(flags, whole_process, ranks or ALONE.ranks, None)
+    # The command prints it on stdout.
+    if flags["dry_run"] and not (whole_process or receipt.plan.get("rank")):
+        Report(flags["quiet"]).say(describe_dry_run(receipt))
+    return receipt
 
 
-class _Training(Job):
-    def __init__(self, flags: Flags, whole_process: bool) -> None:
-        super().__init__(flags, whole_process)
+def run_rank(flags: Flags, whole_process: bool, ranks: Ranks, tree: Tree | None) -> Receipt:
+    with ExitStack() as stack:
+        team = Team(ranks)
+        if ranks.size > 1:
+            require_extra("torch", "training on several ranks")
+            from memfit.training.gloo import joined
+
+            team = stack.enter_context(joined(ranks))
+        job = _Training(flags, whole_process, team, tree)
+        stack.enter_context(closing(job.output))
+        return job.run(Data(job.flags, job.spool_folder, stack, team), stack)
+
+
+class _Training(Rank):
+    def __init__(self, flags: Flags, whole_process: bool, team: Team, tree: Tree | None) -> None:
+        super().__init__(flags, whole_process, team, tree)
         self._recipe, self._target = make_recipe(flags), os.fspath(flags["output"])
         self.output, self._draws = ModelOutput(self._target), find_spec("matplotlib") is not None
         self._method = self._choose_method()
 
+    @property
+    def spool_folder(self) -> Path:
+        """Another rank's host need not have the output's place."""
+        usable = self.team.leads or os.access(self.output.folder, os.W_OK | os.X_OK)
+        return self.output.folder if usable else Path(tempfile.gettempdir())
+
     def _choose_method(self) -> Method:
         is_file = Path(self.flags["model"]).expanduser().is_file()
         if self._recipe.method == "frozen":
-            return (OverVectors if is_file else OverEncoder)(self, self._recipe)
+            return (OverVectors if is_file else OverEncoder)(self, self._recipe, self.team)
         if is_file:
             raise InputError(
                 f"{self.flags['model']} is a file, and word vectors cannot be fine-tuned: leave --method out"
@@ -63,16 +99,20 @@ class _Training(Job):
         require_extra("torch", "--method finetune")
         from memfit.jobs.training.finetune import Finetuning
 
-        return Finetuning(self, self._recipe)
+        return Finetuning(self, self._recipe, self.team)
 
     def run(self, data: Data, stack: ExitStack) -> Receipt:
-        flags, method, output = self.flags, self._method, self.output
+        flags, method, output, team = self.flags, self._method, self.output, self.team
         inputs = [*data.paths, *filter(Path.is_file, [Path(flags["model"]).expanduser()])]
         self.begin(*inputs, Path(self._target))
         self._check_places()
+        self._check_agreement(data)
         identity = None if flags["dry_run"] else self._identity(data)
-        if not flags["dry_run"] and self.is_done(output, identity, inputs):
-            return self.save(self.measured(self._earlier_receipt()))
+        is_done = team.leads and not flags["dry_run"] and self.is_done(output, identity, inputs)
+        if finished := team.tell(is_done and [self._earlier_details(), self.tally]):
+            details, self.tally = finished[0], Counter(finished[1])
+            sizes = self.whole_budget_bytes, self.tally["smallest_bytes"], self.tally["planned_bytes"]
+            return self.save(self.measured(Receipt(*sizes, details | self.place)))
 
         self.stopwatch.switch("read")
         with self.report.progress(None, 0, self.meter, self.budget.limit_bytes) as gauge, output.writing():
@@ -82,26 +122,36 @@ class _Training(Job):
         order = self._order(data)
         plan, details = method.plan(data, self._around(data))
         details |= {"method": self._recipe.method, "tags": 1 + 2 * len(data.labels)}
+        if team.size > 1:
+            details["shares"] = team.gather(
+                {"sentences": data.training.sentences, "words": data.training.words}
+            )
         receipt = self.accept(plan, details, method.name)
         self.report.note(*data.notes)
         self._check_disk(data, details)
         if flags["dry_run"]:
             details |= self._estimate(data, order)
-            if not self.whole_process:  # the command prints it on stdout
-                self.report.say(describe_dry_run(receipt))
             return self.save(receipt)
 
-        done, earlier = output.start(identity, Survey(None), flags["overwrite"])
+        done, earlier = team.tell(team.leads and output.start(identity, Survey(None), flags["overwrite"]))
         progress = Progress(**{field.name: earlier[field.name] for field in fields(Progress) if done})
         if done:
             details["resumed_rows"] = done
             self.report.note(f"resuming after {done:,} sentences, of {order.trained:,} an epoch")
-        for bad in () if done else data.rejected():
+        for bad in data.rejected() if team.leads and not done else ():
             output.reject(bad)
         with closing(method.open(order, stack)) as learner:
             validation = data.corpora.get("validation")
             loop = Loop(
-                self._recipe, order, data.training, validation, learner, output, self.stopwatch, progress
+                self._recipe,
+                order,
+                data.training,
+                validation,
+                learner,
+                output,
+                self.stopwatch,
+                progress,
+                team,
             )
             summary = self._train(loop, data)
         rows, best = loop.sentences_done, loop.best_path
@@ -110,12 +160,16 @@ class _Training(Job):
         trim()
 
         self.stopwatch.switch("write")
-        details |= _outcome(summary) | {"embedded_tokens": self.tally.pop("embedded_tokens", 0)}
+        embedded = team.gather(self.tally.pop("embedded_tokens", 0))
+        details |= _outcome(summary) | {"embedded_tokens": sum(embedded)}
+        for share, tokens in zip(details.get("shares", ()), embedded, strict=False):
+            share["embedded_tokens"] = tokens
         self.tally.update(data.counts, rows=rows, tokens=progress.all_words)
         self.tally.update(
             smallest_bytes=receipt.smallest_budget_bytes, planned_bytes=receipt.planned_peak_bytes
         )
-        output.publish({**asdict(progress), **self.tally}, partial(self._fill, best, summary))
+        if team.leads:
+            output.publish({**asdict(progress), **self.tally}, partial(self._fill, best, summary))
         receipt = self.save(self.measured(receipt, method.folder))
         self.report.receipt(receipt, self._target)
         return receipt
@@ -137,7 +191,7 @@ class _Training(Job):
         if loop.validation or loop.order.held_out:
             summary["validation_f1"] = progress.best_f1
         if test := data.corpora.get("test"):
-            summary["test"] = loop.score(test, range(test.sentences))
+            summary["test"] = loop.score(test)
             report.say(describe_test(summary["test"], progress.best_epoch))
         return summary
 
@@ -149,7 +203,7 @@ class _Training(Job):
             draw(folder / CURVE, title, folder / LOG, summary["best_epoch"], summary.get("test"))
 
     def _order(self, data: Data) -> Order:
-        recipe, sentences = self._recipe, data.training.sentences
+        recipe, sentences = self._recipe, data.training.whole.sentences
         held_out = round(sentences * (recipe.validation_split or 0))
         if recipe.validation_split and not 0 < held_out < sentences:
             raise InputError(
@@ -161,9 +215,10 @@ class _Training(Job):
     def _around(self, data: Data) -> Footprint:
         buffers = max(source.buffer_bytes for source in data.sources.values()) + self.output.buffer_bytes
         held = {
-            "Python and libraries": self.meter.baseline_bytes + _SLACK_BYTES,
+            "Python and libraries": self.own_start_bytes + _SLACK_BYTES,
             "file buffers": buffers,
             "labels": len(data.training.labels) * _LABEL_BYTES,
+            "talking to other ranks": self.team.buffer_bytes,
         }
         phases = {
             "reading": {"room for one row of --max-row-bytes": PEAK_FACTOR * data.reading.max_row_bytes},
@@ -173,19 +228,25 @@ class _Training(Job):
         return Footprint(held, phases)
 
     def _identity(self, data: Data) -> dict[str, Any] | None:
-        """All that the weights depend on. The budget, the threads and the cache are not part of it."""
+        """All that the weights depend on. The budget, threads, ranks and cache are not part of it."""
         if (inputs := data.identity()) is None:
             return None
-        options = asdict(self._recipe) | {name: self.flags[name] for name in _OPTIONS}
-        options |= {name: getattr(data.reading, name) for name in ("limit", "shard", "max_row_bytes")}
-        return {**inputs, "model": self._method.identity(), "options": options}
+        return {**inputs, "model": self._method.identity(), "options": self._options(data)}
 
-    def _earlier_receipt(self) -> Receipt:
+    def _options(self, data: Data) -> dict[str, Any]:
+        options = asdict(self._recipe) | {name: self.flags[name] for name in _OPTIONS}
+        return options | {name: getattr(data.reading, name) for name in ("limit", "shard", "max_row_bytes")}
+
+    def _check_agreement(self, data: Data) -> None:
+        """The sentences are compared as they are read."""
+        if self.team.size > 1:
+            options = self._options(data) | {"dry_run": self.flags["dry_run"]}
+            options |= {role: role in data.sources for role in ("validation", "test")}
+            self.require_same({"model": self._method.contents(), "options": options})
+
+    def _earlier_details(self) -> dict[str, Any]:
         summary = json.loads(Path(self._target, SUMMARY).read_bytes())
-        details = {"method": self._recipe.method, "resumed_rows": self.tally["rows"], **_outcome(summary)}
-        return Receipt(
-            self.budget.limit_bytes, self.tally["smallest_bytes"], self.tally["planned_bytes"], details
-        )
+        return {"method": self._recipe.method, "resumed_rows": self.tally["rows"], **_outcome(summary)}
 
     def _check_places(self) -> None:
         target, cache = Path(self._target).resolve(), self._method.cache
@@ -197,14 +258,15 @@ class _Training(Job):
         disk, cache = self._method.disk(), self._method.cache
         own_bytes = disk.model_bytes + disk.checkpoint_bytes
         spooled_bytes = sum(corpus.disk_bytes for corpus in data.corpora.values())
-        details |= {
-            "disk_bytes": own_bytes + disk.cache_bytes + spooled_bytes,
-            "model_bytes": disk.model_bytes,
-        }
-        needs = [(self.output.folder, own_bytes, "name an output on another disk")]
+        spooled_bytes, cache_bytes = self.team.totals(spooled_bytes, disk.cache_bytes)
+        host_bytes = self.on_this_host(disk.cache_bytes)
+        if disk.cache_is_common:
+            cache_bytes = host_bytes = disk.cache_bytes
+        details |= {"disk_bytes": own_bytes + cache_bytes + spooled_bytes, "model_bytes": disk.model_bytes}
+        needs = [(self.output.folder, own_bytes, "name an output on another disk")] * self.team.leads
         if cache:
-            details |= {"cache": str(cache), "cache_bytes": disk.cache_bytes}
-            needs.append((existing_above(cache), disk.cache_bytes, "give --cache-dir on another disk"))
+            details |= {"cache": str(cache), "cache_bytes": cache_bytes}
+            needs.append((existing_above(cache), host_bytes, "give --cache-dir on another disk"))
         by_disk: Counter[int] = Counter()
         for folder, size_bytes, fix in needs:
             by_disk[folder.stat().st_dev] += size_bytes
@@ -228,14 +290,14 @@ class _Training(Job):
         validated = words["validation"] + words[TRAINING] * order.held_out / order.sentences
         epoch = seconds["training"] + validated * seconds["tagging"]
         first = self.stopwatch.stages()["read"] + seconds["preparing"]
+        own = first, epoch, words["test"] * seconds["tagging"]
+        first, epoch, testing = map(max, zip(*self.team.gather(own), strict=True))
         return {
             "estimated_rows": order.trained,
             "epochs": self._recipe.epochs,
             "estimated_preparing_seconds": round(first, 1),
             "estimated_epoch_seconds": round(epoch, 1),
-            "estimated_seconds": round(
-                first + self._recipe.epochs * epoch + words["test"] * seconds["tagging"], 1
-            ),
+            "estimated_seconds": round(first + self._recipe.epochs * epoch + testing, 1),
         } | ({} if (download := self._method.download_bytes()) is None else {"download_bytes": download})
 
 

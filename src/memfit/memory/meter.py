@@ -42,13 +42,13 @@ def _peak_elsewhere() -> int:
 class Meter:
     """Measures what a budget covers: a command's whole process, or what a call from Python adds.
 
-    Make it once the job's imports are done.
+    Make it once the job's imports are done. A forked process does not count its `inherited_bytes`.
     """
 
-    def __init__(self, *, whole_process: bool) -> None:
+    def __init__(self, *, whole_process: bool, inherited_bytes: int = 0) -> None:
         self.whole_process = whole_process
         resident = process_bytes()
-        self._uncounted_bytes = 0 if whole_process else resident
+        self._uncounted_bytes = min(inherited_bytes, resident) if whole_process else resident
         # The kernel's peak tells nothing about a call until it passes the caller's earlier one.
         self._earlier_peak_bytes = 0 if whole_process else process_bytes("VmHWM")
         self._seen_bytes = 0

@@ -108,7 +108,8 @@ class VectorCache:
 
     def open(self) -> None:
         """From here on the job does not mind if the cache is deleted."""
-        self._descriptor = os.open(self.folder / "rows", os.O_RDONLY)
+        if self.corpus.sentences:  # a rank may have none
+            self._descriptor = os.open(self.folder / "rows", os.O_RDONLY)
 
     def read(self, first_word: int, words: list[str], out: Floats) -> None:
         assert self._descriptor is not None

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -26,8 +26,21 @@ class Sentence:
     first_word: int  # its place in the corpus
 
 
+@dataclass(frozen=True)
+class Whole:
+    """All the ranks' sentences."""
+
+    sentences: int = 0
+    words: int = 0
+    entities: int = 0
+    share: range = range(0)  # the numbers among them of this rank's own
+
+
 class Corpus:
-    """`labels` numbers the labels as they first appear. A job's corpora share it, the training data first."""
+    """One rank's sentences, numbered from 0.
+
+    `labels` numbers the labels as they first appear. A job's corpora share it, the training data first.
+    """
 
     def __init__(self, name: str, folder: Path | None, labels: dict[str, int]) -> None:
         self.name, self.labels = name, labels
@@ -36,6 +49,8 @@ class Corpus:
         self._digest = hashlib.blake2b(digest_size=16)
         self._data, self._marks = TemporaryFile(dir=folder), TemporaryFile(dir=folder)  # noqa: SIM115
         self._marks.write(_MARK.pack(0, 0))
+        self.whole = Whole()
+        self._agreed_tags: NDArray[np.uint16] | None = None
 
     def add(self, words: list[str], entities: Iterable[Span]) -> None:
         tags = np.zeros(len(words), np.uint16)
@@ -56,6 +71,19 @@ class Corpus:
     def seal(self) -> None:
         self._data.flush()
         self._marks.flush()
+        self.whole = Whole(self.sentences, self.words, self.entities, range(self.sentences))
+
+    def join(self, whole: Whole, labels: dict[str, int]) -> None:
+        """Become a share of `whole`, and number the tags by the labels that the ranks have agreed on."""
+        tags = [0, *(2 * labels[label] + place for label in self.labels for place in (1, 2))]
+        if tags != list(range(len(tags))):
+            self._agreed_tags = np.array(tags, np.uint16)
+        self.whole, self.labels = whole, labels
+
+    def own(self, numbers: Iterable[int]) -> Iterator[int]:
+        """Of these sentences of the whole, those that are here, by their numbers here."""
+        share = self.whole.share
+        return (share.index(number) for number in numbers if number in share)
 
     @property
     def digest(self) -> str:
@@ -73,12 +101,14 @@ class Corpus:
     def __getitem__(self, number: int) -> Sentence:
         start, first_word, end, end_word = self._place(number)
         record, count = os.pread(self._data.fileno(), end - start, start), end_word - first_word
-        tags = np.frombuffer(record, np.uint16, count).copy()
+        tags = np.frombuffer(record, np.uint16, count)
+        tags = tags.copy() if self._agreed_tags is None else self._agreed_tags[tags]
         return Sentence(str(memoryview(record)[2 * count :], "utf-8").split("\0"), tags, first_word)
 
-    def sample(self, count: int) -> range:
+    def sample(self, count: int, *, of_whole: bool = False) -> range:
         """Sentences from all over the corpus."""
-        return range(0, self.sentences, max(1, self.sentences // count))
+        sentences = self.whole.sentences if of_whole else self.sentences
+        return range(0, sentences, max(1, sentences // count))
 
     def close(self) -> None:
         for file in (self._data, self._marks):

@@ -10,9 +10,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from memfit.backends.encoder.costs import aligned
 from memfit.backends.transformers.runner import quiet_transformers
 from memfit.errors import InputError
 from memfit.memory.allocator import is_settled, trim
+from memfit.memory.sizes import MIB
 from memfit.models.architectures.spec import EncoderSpec
 from memfit.models.model import Model
 from memfit.models.saving import save_floats
@@ -23,10 +25,12 @@ from memfit.tracing.job import Job
 from memfit.tracing.program import load
 from memfit.training.corpus import Corpus, Sentence
 from memfit.training.learner import Tagged
+from memfit.training.team import Team
 
 _WARM_UP, _WEIGHT_DECAY, _LARGEST_NORM = 0.1, 0.01, 1.0
 SORTED_TOKENS = 16384  # so many wait, to be grouped by length
 _PADDING_TOKENS = 48  # a micro-batch of its own costs about as much as this much padding
+PIECE_BYTES = 4 * MIB  # of a tensor that must be copied to be sent to other ranks
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +63,9 @@ class FinetuneLearner:
         steps: int,
         threads: int,
         rows_at_once: Callable[[int], int],
+        team: Team,
     ) -> None:
+        self._team = team
         self._task, self._corpus, self._device = task, corpus, job.device
         self._seed, self._steps, self._rows_at_once = seed, steps, rows_at_once
         self._pads = isinstance(task.model.spec, EncoderSpec)  # in others, padding may reach the results
@@ -95,17 +101,26 @@ class FinetuneLearner:
             for decays in (True, False)
         ]
         self._optimizer = torch.optim.AdamW(groups, fused=True)  # the other kinds copy the largest tensor
+        self._table = table.weight if table is not None and table.weight.requires_grad else None
+        # The other gradients lie in one array, so that the ranks sum them in one exchange.
+        dense = [values for values in self.parameters if values is not self._table]
+        sizes = [aligned(values.numel()) for values in dense]
+        self._dense = torch.zeros(sum(sizes), device=self._device)
+        for values, room in zip(dense, self._dense.split(sizes), strict=True):
+            values.grad = room[: values.numel()].view_as(values)
+        if self._table is not None:
+            self._table.grad = torch.zeros_like(self._table)
         for values in self.parameters:
-            values.grad = torch.zeros_like(values)
             moments = {name: torch.zeros_like(values) for name in ("exp_avg", "exp_avg_sq")}
             self._optimizer.state[values] = {"step": values.new_zeros(()), **moments}
 
     def gradient(self, batch: Sequence[int], step: int) -> tuple[float, int]:
         self._model.train()
-        torch.manual_seed(int(np.random.SeedSequence((self._seed, step)).generate_state(1)[0]))
+        torch.manual_seed(int(self._team.own_seed(self._seed, step).generate_state(1)[0]))
         self._optimizer.zero_grad(set_to_none=False)
         loss, words = 0.0, 0
-        sentences = map(self._corpus.__getitem__, batch)
+        sentences = map(self._corpus.__getitem__, self._corpus.own(batch))
+        used = np.zeros(0 if self._table is None else len(self._table), np.int32)
         for windows in self._micro_batches(
             window for one in sentences for window in self._windows(one, one.tags)
         ):
@@ -117,7 +132,24 @@ class FinetuneLearner:
             )
             total.backward()  # type: ignore[no-untyped-call]
             loss, words = loss + total.item(), words + len(tags)
-        return loss, words
+            for window in windows if len(used) else ():
+                used[window.ids] = 1
+        return self._sum_over_ranks(loss, words, used) if self._team.size > 1 else (loss, words)
+
+    def _sum_over_ranks(self, loss: float, words: int, used: NDArray[np.int32]) -> tuple[float, int]:
+        """Of the table of words, which may be most of the model, only the rows that were used are sent."""
+        counts = np.array([loss, words])
+        self._team.sum(counts)
+        _exchange(self._dense, self._team.sum)
+        if self._table is not None:
+            table = self._table.grad
+            used[getattr(self._model.config, "pad_token_id", None) or 0] = 1
+            self._team.sum(used)
+            for rows in torch.from_numpy(np.flatnonzero(used)).split(max(1, PIECE_BYTES // table[0].nbytes)):
+                piece = table[rows]
+                _exchange(piece, self._team.sum)
+                table[rows] = piece
+        return float(counts[0]), int(counts[1])
 
     def update(self, step: int, rate: float, sentences: int, words: int) -> None:
         gradients = [values.grad for values in self.parameters]
@@ -167,7 +199,12 @@ class FinetuneLearner:
                 else:
                     tensor.copy_(torch.from_numpy(saved.read(name, tuple(tensor.shape))))
 
+    def follow_leader(self, whole_state: bool) -> None:
+        for tensor in self._tensors(whole_state).values() if self._team.size > 1 else ():
+            _exchange(tensor, self._team.spread)
+
     def close(self) -> None:
+        self._table, self._dense = None, torch.zeros(0)
         self._model, self.parameters, self._switches = None, [], []
         self._optimizer.state.clear()
         self._optimizer.param_groups.clear()
@@ -224,6 +261,18 @@ class FinetuneLearner:
         )
         logits: torch.Tensor = self._model(input_ids=tokens, attention_mask=attended).logits
         return logits.flatten(0, 1).index_select(0, words)
+
+
+def _exchange(tensor: torch.Tensor, call: Callable[[NDArray[Any]], None]) -> None:
+    """Let `call` change the tensor in place. A GPU's goes through the host, a piece at a time."""
+    if tensor.is_cpu and tensor.is_contiguous() and tensor.dtype == torch.float32:
+        call(tensor.numpy())
+        return
+    tensor = torch.atleast_1d(tensor)
+    for piece in tensor.split(max(1, PIECE_BYTES * len(tensor) // max(1, tensor.nbytes))):
+        copy = piece.to("cpu", torch.float32).contiguous()
+        call(copy.numpy())
+        piece.copy_(copy)
 
 
 def _load(source: Model, config: Any, job: Job) -> Any:

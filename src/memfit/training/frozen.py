@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from memfit.backends.crew import Call, Crew
+from memfit.backends.encoder.runtime import allocate
 from memfit.backends.tagger.decoder import STRETCH_WORDS, Decoder, Standard, pass_words, stretches
 from memfit.backends.tagger.network import (
     Dropout,
@@ -29,6 +30,7 @@ from memfit.tasks.tagger import NUMPY_BYTES
 from memfit.training.adam import Adam
 from memfit.training.corpus import Corpus, Sentence
 from memfit.training.learner import Recipe, Tagged
+from memfit.training.team import ALONE, Team
 
 # Fills an array with the vectors of some words, given the first one's place in its corpus.
 Vectors = Callable[[int, list[str], Floats], None]
@@ -37,6 +39,7 @@ _Piece = tuple[list[str], Places]
 MOST_THREADS = 2  # the products are cut in two
 _STANDARD_SENTENCES = 2000
 _STARTING, _DROPPING = 2, 3  # streams of random numbers; `order` has the ones before
+_COUNTS, _DIGIT = 3, 4096  # the loss, and the words as two digits, which float32 sums exactly
 
 
 def frozen_parts(shape: TaggerShape, threads: int) -> Parts:
@@ -57,11 +60,14 @@ class FrozenLearner:
         corpus: Corpus,
         vectors: Mapping[Corpus, Vectors],
         threads: int,
+        team: Team = ALONE,
     ) -> None:
+        self._team = team
         self._shape, self._recipe, self._corpus, self._vectors = shape, recipe, corpus, vectors
         self._crew = Crew(1) if threads > 1 else None
         self._weights, self._average = Parameters(shape), Parameters(shape)
-        self.gradients, self._part = Parameters(shape), Parameters(shape)
+        self._message = allocate(parameter_floats(shape) + _COUNTS)  # so that a step is one exchange
+        self.gradients, self._part = Parameters(shape, self._message[:-_COUNTS]), Parameters(shape)
         self._part.flat[:] = 0
         self._adam = Adam(self._weights.flat, self._average.flat, self._share)
         self._room = pass_words(shape, training=True)
@@ -73,9 +79,8 @@ class FrozenLearner:
         loss, words = 0.0, 0
         dropout = None
         if self._recipe.dropout:
-            dropout = Dropout(
-                self._recipe.dropout, np.random.default_rng((self._recipe.seed, _DROPPING, step))
-            )
+            seed = self._team.own_seed(self._recipe.seed, _DROPPING, step)
+            dropout = Dropout(self._recipe.dropout, np.random.default_rng(seed))
         for pieces, vectors in self._passes(batch):
             sentences, tags = zip(*pieces, strict=True)
             run = Pass(
@@ -85,7 +90,14 @@ class FrozenLearner:
             if words:
                 self.gradients.flat += self._part.flat
             words += len(vectors)
-        return loss, words
+        if self._team.size == 1:
+            return loss, words
+        if not words:
+            self.gradients.flat.fill(0)
+        self._message[-_COUNTS:] = loss, *divmod(words, _DIGIT)
+        self._team.sum(self._message)
+        loss, high, low = self._message[-_COUNTS:].tolist()
+        return loss, int(high) * _DIGIT + int(low)
 
     def update(self, step: int, rate: float, sentences: int, words: int) -> None:
         self._adam.update(self.gradients.flat, 1 / sentences, step, rate)
@@ -116,6 +128,12 @@ class FrozenLearner:
                 saved.require(name, values.shape)
                 saved.read_into(name, values)
 
+    def follow_leader(self, whole_state: bool) -> None:
+        for values in self._tensors(whole_state).values():
+            self._team.spread(values)
+        if not whole_state:
+            self._weights.flat[:] = self._average.flat
+
     def close(self) -> None:
         if self._crew:
             self._crew.dismiss()
@@ -136,11 +154,11 @@ class FrozenLearner:
             theirs.wait()
 
     def _passes(self, batch: Iterable[int]) -> Iterator[tuple[list[_Piece], Floats]]:
-        """A batch, in parts that fit the buffer. Their vectors lie at its start."""
+        """This rank's sentences of a batch, in parts that fit the buffer. Their vectors lie at its start."""
         pieces: list[_Piece] = []
         self._scratch.reset()
         vectors, used = self._scratch.take(self._room, self._shape.vector), 0
-        for sentence in map(self._corpus.__getitem__, batch):
+        for sentence in map(self._corpus.__getitem__, self._corpus.own(batch)):
             for start, tags in _cuts(sentence):
                 if used + len(tags) > self._room:
                     yield pieces, vectors[:used]
@@ -153,14 +171,17 @@ class FrozenLearner:
                 pieces.append((list(map(shorten, words)), tags))
                 used += len(words)
             del sentence
-        yield pieces, vectors[:used]
+        if pieces:
+            yield pieces, vectors[:used]
 
     def _find_standard(self) -> Standard:
         sums, count = np.zeros((2, self._shape.vector)), 0
-        for _, vectors in self._passes(self._corpus.sample(_STANDARD_SENTENCES)):
+        for _, vectors in self._passes(self._corpus.sample(_STANDARD_SENTENCES, of_whole=True)):
             sums[0] += vectors.sum(axis=0, dtype=np.float64)
             sums[1] += np.square(vectors, out=vectors).sum(axis=0, dtype=np.float64)
             count += len(vectors)
+        self._team.sum(sums)
+        (count,) = self._team.totals(count)
         mean, variance = sums[0] / count, np.maximum(sums[1] / count - (sums[0] / count) ** 2, 0)
         # A number that hardly varies here is not blown up, in case it does in other texts.
         scale = (variance + 0.01 * (variance.mean() or 1)) ** -0.5

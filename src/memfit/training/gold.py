@@ -80,12 +80,12 @@ class Gold:
             if label := self._tags[name].label:
                 self.labels.add(label)
             if len(self.labels) > MOST_LABELS or len(self._tags) > 4 * MOST_LABELS + 1:
-                raise too_many_labels(row)
+                raise too_many_labels(row.place)
         return None
 
 
-def too_many_labels(row: Row) -> InputError:
+def too_many_labels(place: str) -> InputError:
     return InputError(
-        f"{row.place}: there are more than {MOST_LABELS:,} labels, so this may be the wrong column: "
+        f"{place}: there are more than {MOST_LABELS:,} labels, so this may be the wrong column: "
         "name the right one with --tag-column"
     )

@@ -18,6 +18,7 @@ from memfit.training.learner import Learner, Recipe
 from memfit.training.order import Order
 from memfit.training.output import ModelOutput
 from memfit.training.scores import Scores
+from memfit.training.team import Team
 
 # Between two checkpoints: at least so long, and so many times what the last one took to write.
 _CHECKPOINT_SECONDS, _CHECKPOINT_SPACING = 5.0, 30
@@ -47,6 +48,8 @@ class Progress:
 
 @dataclass
 class Loop:
+    """Every rank runs it, and keeps the same progress. Only the leader uses the output."""
+
     recipe: Recipe
     order: Order
     corpus: Corpus
@@ -55,6 +58,7 @@ class Loop:
     output: ModelOutput
     stopwatch: Stopwatch
     progress: Progress
+    team: Team
 
     def __post_init__(self) -> None:
         self._due = time.monotonic() + _CHECKPOINT_SECONDS
@@ -78,10 +82,13 @@ class Loop:
     def run(self, show: Callable[[int], None]) -> Iterator[dict[str, Any]]:
         """Yields each epoch's record. At the end the learner holds the model that is kept."""
         progress = self.progress
-        with self.output.writing():
-            self.output.work.mkdir(exist_ok=True)
+        if self.team.leads:
+            with self.output.writing():
+                self.output.work.mkdir(exist_ok=True)
         if progress.saved_step:
-            self.learner.restore(self.output.work / progress.checkpoint, whole_state=True)
+            self._restore(self.output.work / progress.checkpoint, whole_state=True)
+        else:
+            self.learner.follow_leader(whole_state=False)
         while progress.epochs < self.recipe.epochs and not self.stopped_early:
             rate = self.recipe.learning_rate / (1 + self.recipe.decay * progress.epochs)
             for batch in self.order.batches(
@@ -92,17 +99,25 @@ class Loop:
                 if time.monotonic() >= self._due:
                     self._checkpoint()
             yield self._end_epoch(rate)
-        self.learner.restore(self.best_path, whole_state=False)
+        self._restore(self.best_path, whole_state=False)
 
-    def score(self, corpus: Corpus, numbers: Iterable[int]) -> dict[str, Any]:
+    def score(self, corpus: Corpus, numbers: Iterable[int] | None = None) -> dict[str, Any]:
+        """Of some of the whole's sentences, or of all."""
         scores, tags = Scores(), parse_tags(iob2_names(corpus.labels))
 
         def count(sentence: Sentence, found: Sequence[int]) -> None:
             scores.add(spans(map(tags.__getitem__, sentence.tags)), spans(map(tags.__getitem__, found)))
+            self.team.check()
 
         self.stopwatch.switch("score")
-        self.learner.tag(corpus, numbers, count)
+        self.learner.tag(corpus, range(corpus.sentences) if numbers is None else corpus.own(numbers), count)
+        scores.sum_over(self.team, list(corpus.labels))
         return scores.as_json()
+
+    def _restore(self, path: Path, whole_state: bool) -> None:
+        if self.team.leads:
+            self.learner.restore(path, whole_state)
+        self.learner.follow_leader(whole_state)
 
     def _step(self, batch: list[int], rate: float) -> None:
         self.stopwatch.switch("train")
@@ -130,7 +145,7 @@ class Loop:
             "resident_bytes": process_bytes(),
         }
         if self.validation:
-            record["validation"] = self.score(self.validation, range(self.validation.sentences))
+            record["validation"] = self.score(self.validation)
         elif self.order.held_out:
             record["validation"] = self.score(self.corpus, self.order.validation())
         f1 = record["validation"]["f1"] if "validation" in record else 0.0
@@ -142,13 +157,17 @@ class Loop:
         self.stopwatch.switch("save")
         if f1 >= progress.best_f1:
             progress.best_epoch, progress.best_f1 = progress.epochs, f1
-            with self.output.writing():
-                self.learner.save(self.best_path, whole_state=False)
-        self.output.log(record)
+        if self.team.leads:
+            if progress.best_epoch == progress.epochs:
+                with self.output.writing():
+                    self.learner.save(self.best_path, whole_state=False)
+            self.output.log(record)
         self._checkpoint()
         return record
 
     def _checkpoint(self) -> None:
+        if not self.team.leads:
+            return
         self.stopwatch.switch("save")
         progress, started = self.progress, time.monotonic()
         progress.saved_step = 0  # once training is over, only the best model is needed

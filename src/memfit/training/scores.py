@@ -1,10 +1,13 @@
 """Precision, recall and F1 of whole entities, counted as a stream."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 from memfit.training.gold import Span
+from memfit.training.team import Team
 
 _FIGURES = ("precision", "recall", "f1")
 
@@ -26,6 +29,14 @@ class Scores:
         while candidate:
             self._found[candidate[0]] += 1
             candidate = next(found, None)
+
+    def sum_over(self, team: Team, labels: Sequence[str]) -> None:
+        counters = self._right, self._found, self.marked
+        table = np.array([[counter[label] for label in labels] for counter in counters], np.int64)
+        team.sum(table)
+        for counter, counts in zip(counters, table.tolist(), strict=True):
+            counter.clear()
+            counter.update({label: count for label, count in zip(labels, counts, strict=True) if count})
 
     def as_json(self) -> dict[str, Any]:
         counts = self._right, self._found, self.marked

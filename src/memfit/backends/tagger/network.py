@@ -75,8 +75,8 @@ def scratch_floats(shape: TaggerShape, words: int, training: bool) -> int:
 class Parameters:
     """Named views of one flat array, which an optimizer or an all-reduce can take whole."""
 
-    def __init__(self, shape: TaggerShape) -> None:
-        self.flat = rest = allocate(parameter_floats(shape))
+    def __init__(self, shape: TaggerShape, flat: Floats | None = None) -> None:
+        self.flat = rest = allocate(parameter_floats(shape)) if flat is None else flat
         self.named: dict[str, Floats] = {}
         for name, size in tensor_shapes(shape).items():
             self.named[name] = rest[: math.prod(size)].reshape(size)

@@ -35,10 +35,11 @@ from memfit.models.vectors import VectorsSpec
 from memfit.text.tags import iob2_names
 from memfit.text.tokenizer import TOKENIZING_BYTES
 from memfit.tracing import configs, cuda_cache
-from memfit.training.finetune import FinetuneLearner
+from memfit.training.finetune import PIECE_BYTES, FinetuneLearner
 from memfit.training.finetune_costs import trace_costs
 from memfit.training.learner import Learner, Recipe
 from memfit.training.order import Order
+from memfit.training.team import Team
 
 # The kernels' code and the autograd engine, and the matrix library's buffers for each thread.
 # `benchmarks/train.py finetune` shows how far plans are from measured peaks.
@@ -48,8 +49,8 @@ _WEIGHT_BYTES_A_SECOND = 1e9  # through the optimizer, and the sums of gradients
 
 
 class Finetuning(Method):
-    def __init__(self, job: Job, recipe: Recipe) -> None:
-        super().__init__(job, recipe)
+    def __init__(self, job: Job, recipe: Recipe, team: Team) -> None:
+        super().__init__(job, recipe, team)
         self._free_bytes = check_device(job.flags["device"])
         self._task = embedding_task(job, "cpu")
         model = self._task.model
@@ -93,6 +94,8 @@ class Finetuning(Method):
             + _RUNTIME_BYTES
             + self._threads * _THREAD_BYTES,
         }
+        if self.team.size > 1:
+            held["talking to other ranks"] += 2 * PIECE_BYTES
         phases = {**around.phases, "loading the tokenizer": {"tokenizer": tokenizer.loading_bytes}}
         phases["downloading"] = {"download": DOWNLOAD_BYTES}
         details: dict[str, Any] = {}
@@ -149,8 +152,18 @@ class Finetuning(Method):
             sum(lengths) / words * costs.token_flops / (_SHARE_OF_PRODUCTS * self._flops_a_second())
         )
         updates = 0 if costs.job.on_cuda else order.steps * costs.weights_bytes / _WEIGHT_BYTES_A_SECOND
-        training = word_seconds * corpus.words * order.trained / corpus.sentences + updates
+        if self.team.size > 1:
+            updates += order.steps * costs.weights_bytes * self._exchange_seconds_a_byte()
+        training = word_seconds * corpus.words * order.trained / order.sentences + updates
         return {"preparing": 0, "training": training, "tagging": word_seconds / 3}
+
+    def _exchange_seconds_a_byte(self) -> float:
+        piece, timings = torch.zeros(PIECE_BYTES // 4).numpy(), []
+        for _ in range(5):
+            started = time.perf_counter()
+            self.team.sum(piece)
+            timings.append(time.perf_counter() - started)
+        return sorted(timings)[2] / PIECE_BYTES
 
     def _flops_a_second(self) -> float:
         side, before, timings = 4096 if self._costs.job.on_cuda else 768, torch.get_num_threads(), []
@@ -170,8 +183,9 @@ class Finetuning(Method):
         task.load_tokenizer()
         trim()
         steps, rows = self.recipe.epochs * order.steps, partial(costs.rows_at_once, self._room)
+        corpus, seed = self._data.training, self.recipe.seed
         return FinetuneLearner(
-            task, self._config, costs.job, self._data.training, self.recipe.seed, steps, self._threads, rows
+            task, self._config, costs.job, corpus, seed, steps, self._threads, rows, self.team
         )
 
     def export(self, weights: Path, folder: Path) -> None:

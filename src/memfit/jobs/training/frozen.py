@@ -5,6 +5,7 @@ import time
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,7 @@ from memfit.training.corpus import Corpus
 from memfit.training.frozen import MOST_THREADS, FrozenLearner, Vectors, frozen_parts
 from memfit.training.learner import Learner, Recipe
 from memfit.training.order import Order
+from memfit.training.team import Team
 
 _COMMIT_SECONDS = 5.0
 _TIMED_STEPS, _TIMED_SENTENCES = 12, 32
@@ -59,8 +61,8 @@ class _Frozen(Method):
     _width: int
     _max_length: int
 
-    def __init__(self, job: Job, recipe: Recipe) -> None:
-        super().__init__(job, recipe)
+    def __init__(self, job: Job, recipe: Recipe, team: Team) -> None:
+        super().__init__(job, recipe, team)
         self.cache = cache_root(job.flags["cache_dir"])
         self._threads = min(thread_count(job.flags), MOST_THREADS)
 
@@ -77,26 +79,29 @@ class _Frozen(Method):
         """The tagger is timed on real batches. Its speed does not depend on the vectors."""
         corpus, rates = self._data.training, []
         ones = {corpus: lambda first, words, out: out.fill(1)}
-        with closing(FrozenLearner(self._shape, self.recipe, corpus, ones, self._threads)) as learner:
+        with closing(self._learner(ones)) as learner:
             for step, batch in enumerate(islice(order.batches(0), _TIMED_STEPS)):
                 started = time.perf_counter()
-                words = learner.gradient(batch[:_TIMED_SENTENCES], step)[1]
+                words = learner.gradient(batch[: _TIMED_SENTENCES * self.team.size], step)[1]
                 learner.update(step, 0.0, len(batch), words)
                 rates.append((time.perf_counter() - started) / words)
         trim()
         word_seconds = sorted(rates)[len(rates) // 2]
-        training = word_seconds * corpus.words * order.trained / corpus.sentences
+        training = word_seconds * corpus.whole.words * order.trained / order.sentences
         return {
             "preparing": self._preparing_seconds(),
             "training": training,
-            "tagging": word_seconds * _TAGGING_SHARE,
+            "tagging": word_seconds * self.team.size * _TAGGING_SHARE,
         }
 
     def open(self, order: Order, stack: ExitStack) -> Learner:
         vectors = self._prepare(stack)
         trim()
         self.job.stopwatch.switch("load")
-        return FrozenLearner(self._shape, self.recipe, self._data.training, vectors, self._threads)
+        return self._learner(vectors)
+
+    def _learner(self, vectors: Mapping[Corpus, Vectors]) -> FrozenLearner:
+        return FrozenLearner(self._shape, self.recipe, self._data.training, vectors, self._threads, self.team)
 
     def export(self, weights: Path, folder: Path) -> None:
         link_file(weights, folder / tagger.WEIGHTS)
@@ -125,8 +130,8 @@ class _Frozen(Method):
 class OverEncoder(_Frozen):
     """Every sentence goes through the encoder once, into the cache; then the encoder's memory is given up."""
 
-    def __init__(self, job: Job, recipe: Recipe) -> None:
-        super().__init__(job, recipe)
+    def __init__(self, job: Job, recipe: Recipe, team: Team) -> None:
+        super().__init__(job, recipe, team)
         device = job.flags["device"]
         self._task = task = embedding_task(job, device)
         self._backend = make_backend(
@@ -184,7 +189,7 @@ class OverEncoder(_Frozen):
                             closing(Pipeline(self._ways, self._plan, job.meter))
                         )
                         self._fill(pipeline, cache, done)
-                    else:
+                    elif done:
                         job.report.note(f"the vectors of {cache.corpus.name} are in the cache already")
                     stack.enter_context(closing(cache)).open()
         task.unload()
@@ -192,7 +197,8 @@ class OverEncoder(_Frozen):
 
     def _fill(self, pipeline: Pipeline, cache: VectorCache, done: int) -> None:
         job, corpus = self.job, cache.corpus
-        job.report.say(f"embedding {corpus.name} into {cache.folder}")
+        share = f"this rank's share of {corpus.name}" if self.team.size > 1 else corpus.name
+        job.report.say(f"embedding {share} into {cache.folder}")
         rows, saved = _rows(corpus, done, pipeline.way.ordinary_row_bytes), time.monotonic()
         with (
             cache.appending(done) as (self._task.sink, commit),
@@ -206,6 +212,7 @@ class OverEncoder(_Frozen):
                     commit(done)
                     saved = time.monotonic()
                 gauge.show(done)
+                self.team.check()
 
     def _encoder_files(self) -> list[Path | None]:
         model = self._task.model
@@ -226,8 +233,8 @@ def _rows(corpus: Corpus, start: int, ordinary_bytes: int) -> Iterator[Row | Lar
 class OverVectors(_Frozen):
     """The text file is converted once, into the cache. Words are then looked up on disk as they come."""
 
-    def __init__(self, job: Job, recipe: Recipe) -> None:
-        super().__init__(job, recipe)
+    def __init__(self, job: Job, recipe: Recipe, team: Team) -> None:
+        super().__init__(job, recipe, team)
         for flag, usual in (("revision", None), ("max_length", None), ("device", "cpu")):
             if job.flags[flag] != usual:
                 raise InputError(f"--{flag.replace('_', '-')} does not apply to word vectors: leave it out")
@@ -251,7 +258,7 @@ class OverVectors(_Frozen):
 
     def disk(self) -> Disk:
         size_bytes = self._text.disk_bytes(self._rows)
-        return self._disk(size_bytes, 0 if self._converted() else size_bytes)
+        return replace(self._disk(size_bytes, 0 if self._converted() else size_bytes), cache_is_common=True)
 
     def _converted(self) -> bool:
         try:
@@ -279,8 +286,8 @@ class OverVectors(_Frozen):
                     self._text.convert(self._entry, gauge.show)
         lexicon, corpus = stack.enter_context(closing(self._lexicon())), self._data.training
         found = [lexicon.rows(corpus[number].words[:100]) > 0 for number in corpus.sample(500)]
-        known = sum(int(row.sum()) for row in found) / sum(map(len, found))
-        job.report.note(f"{self.name} has vectors for about {known:.0%} of the training words")
+        known, words = self.team.totals(sum(int(row.sum()) for row in found), sum(map(len, found)))
+        job.report.note(f"{self.name} has vectors for about {known / words:.0%} of the training words")
 
         def read(first_word: int, words: list[str], out: Floats) -> None:
             lexicon.read(lexicon.rows(words), out)

@@ -21,6 +21,7 @@ from memfit.tasks.words import Embedding
 from memfit.training.corpus import Corpus
 from memfit.training.learner import Learner, Recipe
 from memfit.training.order import Order
+from memfit.training.team import Team
 
 TRAINING_PHASE = "training"
 _SAMPLE_SENTENCES, _SAMPLE_WORDS = 300, 512
@@ -31,6 +32,7 @@ class Disk:
     model_bytes: int
     checkpoint_bytes: int  # the most that checkpoints and the best model take at once
     cache_bytes: int = 0  # that are still to be written
+    cache_is_common: bool = False  # the ranks of one host then need only one
 
 
 class Method(ABC):
@@ -40,11 +42,16 @@ class Method(ABC):
     folder: ModelFolder | None = None
     cache: Path | None = None
 
-    def __init__(self, job: Job, recipe: Recipe) -> None:
-        self.job, self.recipe = job, recipe
+    def __init__(self, job: Job, recipe: Recipe, team: Team) -> None:
+        self.job, self.recipe, self.team = job, recipe, team
 
     @abstractmethod
     def identity(self) -> object: ...
+
+    def contents(self) -> object:
+        """The identity, without what differs between two copies of the model."""
+        identity: Any = self.identity()
+        return {name: facts[:2] if isinstance(facts, list) else facts for name, facts in identity.items()}
 
     @abstractmethod
     def plan(self, data: Data, around: Footprint) -> tuple[Plan[Any], dict[str, Any]]:
@@ -58,7 +65,7 @@ class Method(ABC):
 
     @abstractmethod
     def estimate(self, order: Order) -> dict[str, float]:
-        """Seconds: `preparing`, once; `training` for an epoch; and `tagging` for a word."""
+        """This rank's seconds: `preparing`, once; `training` for an epoch; and `tagging` for a word."""
 
     @abstractmethod
     def open(self, order: Order, stack: ExitStack) -> Learner: ...
@@ -80,7 +87,7 @@ def sample_lengths(task: Embedding, corpus: Corpus) -> tuple[list[int], int]:
         start = corpus[number].words[:_SAMPLE_WORDS]
         lengths += [len(sequence.ids) for sequence, _ in task.word_sequences([start])]
         words += len(start)
-    return lengths, words
+    return lengths, max(words, 1)
 
 
 def copy_files(paths: Iterable[Path | None], folder: Path) -> None:

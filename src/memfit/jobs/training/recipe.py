@@ -13,13 +13,14 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "frozen": {"epochs": 10, "batch_size": 16, "learning_rate": 0.002, "decay": 0.05, "dropout": 0.5},
     "finetune": {"epochs": 3, "batch_size": 32, "learning_rate": 5e-5, "decay": 0.0},
 }
-_WHOLE_NUMBERS = ("threads", "limit", "max_length", "epochs", "batch_size", "patience", "seed")
+_WHOLE_NUMBERS = ("threads", "limit", "max_length", "epochs", "batch_size", "patience", "seed", "workers")
 _TEXTS = ("method", "revision", "input_format", "encoding", "device")
 # The least and the most, and how to say so.
 _RANGES = {
     "epochs": (1, 1e6, "from 1 to 1,000,000"),
     "batch_size": (1, 65536, "from 1 to 65,536"),
     "patience": (1, math.inf, "of 1 or more"),
+    "workers": (1, 256, "from 1 to 256"),
     "seed": (0, 2**63 - 1, "below 2^63"),
     "learning_rate": (1e-300, 10, "above 0, such as 0.001"),
     "decay": (0, 1e6, "of 0 or more"),
