@@ -21,11 +21,16 @@ def add_flags(parser: ArgumentParser) -> None:
     flags.add_resources(parser)
 
     add = parser.add_argument_group("task").add_argument
-    add("--task", metavar="NAME", help="embed, classify, ner, qa or rerank (default: what the model is)")
-    add("--dtype", metavar="NAME", default="float32", help="float32; on CUDA also bfloat16, float16")
+    tasks = "embed, classify, ner, qa, rerank, fill-mask or zero-shot"
+    add("--task", metavar="NAME", help=f"{tasks} (default: what the model is)")
+    add("--dtype", metavar="NAME", default="float32", help="float32 or int8; on CUDA also bfloat16, float16")
     add("--max-length", metavar="N", type=int, help="tokens in a text or a window (default: the model's)")
     add("--stride", metavar="N", type=int, help="ner, qa: the overlap of windows (default: a quarter)")
-    add("--top-k", metavar="N", type=int, help="classify: how many labels to give (default: 1)")
+    add(
+        "--top-k", metavar="N", type=int, help="classify, zero-shot: labels to give (1); fill-mask: fills (5)"
+    )
+    add("--labels", metavar="A,B", help="zero-shot: the labels to choose among")
+    add("--template", metavar="TEXT", help="zero-shot: the hypothesis (default: 'This example is {}.')")
     add("--prompt", metavar="TEXT", help="embed: text to put before each text")
     add("--prompt-name", metavar="NAME", help="embed: one of the model's own prompts")
     add("--dimensions", metavar="N", type=int, help="embed: keep the first N dimensions")

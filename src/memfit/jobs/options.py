@@ -6,7 +6,7 @@ from functools import partial
 from memfit.backends.backend import Backend
 from memfit.backends.choice import describe_model, make_backend
 from memfit.errors import InputError
-from memfit.jobs.flags import Flags, check_device_flags, check_kinds
+from memfit.jobs.flags import Flags, check_device_flags, check_kinds, name_list
 from memfit.models.model import Model
 from memfit.tasks import make_task
 from memfit.tasks.task import Task, TaskOptions
@@ -18,7 +18,10 @@ _TEXTS = ("task", "revision", "prompt", "prompt_name", "input_format", "encoding
 
 def check_flags(flags: Flags) -> Flags:
     """What can be refused before the model is looked for."""
-    flags = check_kinds(flags, _WHOLE_NUMBERS, _TEXTS)
+    flags = check_kinds(flags, _WHOLE_NUMBERS, (*_TEXTS, "template"))
+    flags |= {"labels": name_list(flags.get("labels"), "--labels"), "template": flags.get("template")}
+    for label in flags["labels"] or ():
+        check_kinds({"labels": label}, (), ("labels",))
     check_device_flags(flags)
     if flags["dtype"] not in (("float32",) if flags["device"] == "cpu" else DTYPES):
         raise InputError(
@@ -35,6 +38,7 @@ def find_task(flags: Flags, must_tag: bool = False) -> tuple[Task, Backend]:
             f"{model.name} is not a tagger: name a ...ForTokenClassification model, or a folder that "
             "`memfit train` wrote"
         )
-    task = make_task(flags["task"], model, options)
+    vectors = str(flags.get("output")).lower().endswith(".npy")
+    task = make_task(flags["task"], model, options, vectors=vectors)
     device = flags["device"], flags["dtype"], flags["device_budget"]
     return task, make_backend(model, task.backend_task, task.max_length, *device)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from memfit.errors import InputError
-from memfit.files.rows import BadRow, Source, Survey
+from memfit.files.rows import BadRow, LargeRowAhead, Row, Source, Survey
 from memfit.files.source import open_source
 from memfit.files.writers import open_output
 from memfit.jobs.dry_run import estimate_work
@@ -99,7 +99,7 @@ class _Prediction(Job):
         return ways
 
     def _stream(self, pipeline: Pipeline, source: Source, total: int | None, done: int) -> None:
-        rows = source.read(pipeline.way.ordinary_row_bytes, skip=done)
+        rows = map(self._screened, source.read(pipeline.way.ordinary_row_bytes, skip=done))
         saved = time.monotonic()
         with (
             self.report.progress(total, done, self.meter, self.budget.limit_bytes) as gauge,
@@ -112,6 +112,14 @@ class _Prediction(Job):
                     self.output.checkpoint(dict(self.tally))
                     saved = time.monotonic()
                 gauge.show(done)
+
+    def _screened(self, row: Row | BadRow | LargeRowAhead) -> Row | BadRow | LargeRowAhead:
+        if not isinstance(row, Row) or None in row.fields.values():
+            return row
+        if (reason := self._task.objection(row.fields)) is None:
+            return row
+        start = " ".join(str(value[:200]) for value in row.fields.values())
+        return BadRow(row.file, row.line, row.unit, reason, start)
 
     def _write(self, wave: Sequence[Finished]) -> None:
         tally = self.tally
@@ -138,6 +146,7 @@ class _Prediction(Job):
         del options["wanted"], options["skip_bad_rows"]
         options |= {
             "task": self._task.name,
+            "dtype": self.flags["dtype"],
             "output_column": self._column.name,
             "raw_csv": self.flags["raw_csv"],
         }

@@ -33,6 +33,8 @@ class TaskOptions:
     prompt: str | None = None
     prompt_name: str | None = None
     dimensions: int | None = None
+    labels: Sequence[str] | None = None
+    template: str | None = None
     text_column: str | None = None
     question_column: str | None = None
     context_column: str | None = None
@@ -88,6 +90,7 @@ class Task(ABC):
     dense_specs: Sequence[DenseSpec] = ()
     first_token_only = mean_of_layers = False
     lowercase = False
+    example_text = "a"  # one that the loaded task takes, for a trial run
     raw = False  # results stop short of their last step: logits for scores, vectors of any length
     overlap: int  # of windows, in a task that takes a stride
 
@@ -171,6 +174,10 @@ class Task(ABC):
         for dense in self._dense:
             rows = dense(rows)
         return rows
+
+    def objection(self, fields: Mapping[str, Any]) -> str | None:
+        """Why a row with no null field is a bad one for this task, and the fix. Running it would raise."""
+        return None
 
     @abstractmethod
     def begin(self, fields: Mapping[str, Any], max_items: int) -> Reading:

@@ -48,6 +48,7 @@ class TokenSequence:
 
     ids: NDArray[np.int32]
     second_start: int  # where token type 1 begins; the length, if it never does
+    focus: int = 0  # the one position whose output is wanted, if the task names one
 
 
 class Template:
@@ -126,6 +127,11 @@ class TextTokenizer:
 
     def cut(self, ids: list[int], limit: int) -> list[int]:
         return ids[max(0, len(ids) - limit) :] if self.keeps_end else ids[:limit]
+
+    def spell(self, token: int) -> str:
+        """One token as text."""
+        text: str = self.library.decode([token], skip_special_tokens=False)
+        return text
 
     def count(self, text: str) -> int:
         return sum(map(len, self.pieces(text)))

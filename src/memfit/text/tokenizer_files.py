@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from memfit.errors import InputError
 from memfit.models.architectures.spec import EncoderSpec
@@ -148,9 +148,11 @@ class TokenizerFiles:
                 lowercase=config.get("do_lower_case", True),
             )
             tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+            tokenizer.decoder = decoders.WordPiece()
         elif self._kind == "byte-level" and isinstance(tokenizer.model, models.BPE):
             prefixed = config.get("add_prefix_space", False)
             tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(prefixed)
+            tokenizer.decoder = decoders.ByteLevel()
             if self._class == "RobertaTokenizer":
                 trims = config.get("trim_offsets", True)
                 tokenizer.post_processor = processors.RobertaProcessing(
@@ -161,6 +163,7 @@ class TokenizerFiles:
             tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
                 [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(prepend_scheme=scheme)]
             )
+            tokenizer.decoder = decoders.Metaspace(prepend_scheme=scheme)
 
     def _add_tokens(self, tokenizer: Any) -> None:
         """Tokens that are matched whole, in the order of their ids; the file's own stay as they are."""

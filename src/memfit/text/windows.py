@@ -1,11 +1,11 @@
 """Fitting tokens to the model's length: by truncation, or by overlapping windows."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from memfit.text.tokenizer import TextTokenizer, Tokens, TokenSequence
+from memfit.text.tokenizer import ID, TextTokenizer, Tokens, TokenSequence
 
 
 def truncate_text(
@@ -15,6 +15,27 @@ def truncate_text(
     room = max_length - tokenizer.template.single_specials
     ids = tokenizer.leading_ids(text, room + 1, prompt)
     return tokenizer.template.single(tokenizer.cut(ids, room)), len(ids) > room
+
+
+def truncate_around(
+    tokenizer: TextTokenizer, text: str, max_length: int, token: int
+) -> tuple[TokenSequence, bool] | None:
+    """As `truncate_text`, with its focus on `token`; None if the text does not have it.
+
+    Where that would cut the token off, the tokens on both sides of it are kept instead.
+    """
+    sequence, truncated = truncate_text(tokenizer, text, max_length)
+    if truncated and token not in sequence.ids:
+        room, ids = max_length - tokenizer.template.single_specials, list[int]()
+        for piece in tokenizer.pieces(text):
+            ids = (ids if token in ids else ids[-room:]) + piece[:, ID].tolist()
+            if token in ids[:-room]:
+                break
+        if token in ids:
+            start = max(0, min(ids.index(token) - room // 2, len(ids) - room))
+            sequence = tokenizer.template.single(ids[start : start + room])
+    places = np.flatnonzero(sequence.ids == token)
+    return (replace(sequence, focus=int(places[0])), truncated) if len(places) else None
 
 
 def truncate_pair(

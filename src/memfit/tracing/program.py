@@ -1,5 +1,6 @@
 """The ordinary `transformers` program. The same code is traced, probed and run for real."""
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -11,13 +12,15 @@ import transformers
 from memfit.tracing.job import MODEL_CLASSES, OPTIMIZERS, STEPS, Job
 
 _FIRST_ORDINARY_ID = 5
+# Tasks of memfit's own: the encoder alone, of a model that also has a decoder; and a masked LM that scores
+# the vocabulary at one position of each text.
+_OWN_CLASSES = {"encode": "AutoModelForTextEncoding", "one-mask": MODEL_CLASSES["fill-mask"]}
 _PEFT_TASKS = {"causal-lm": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM", "classify": "SEQ_CLS"}
 _PEFT_TASKS |= {"ner": "TOKEN_CLS", "qa": "QUESTION_ANS"}
 
 
 def model_class(task: str) -> Any:
-    """Besides the public tasks there is `encode`: the encoder alone, of a model that also has a decoder."""
-    return getattr(transformers, "AutoModelForTextEncoding" if task == "encode" else MODEL_CLASSES[task])
+    return getattr(transformers, (MODEL_CLASSES | _OWN_CLASSES)[task])
 
 
 def load(folder: str | Path, job: Job, **options: Any) -> Any:
@@ -27,6 +30,8 @@ def load(folder: str | Path, job: Job, **options: Any) -> Any:
 
 def prepare(model: Any, job: Job) -> Any:
     """All that is done to a model between loading it and its first step."""
+    if job.task == "one-mask":
+        narrow_output(model, lambda: (torch.zeros(job.batch_size, dtype=torch.long), job.length))
     if job.checkpointing:
         model.gradient_checkpointing_enable()
     if job.lora_rank:
@@ -36,6 +41,26 @@ def prepare(model: Any, job: Job) -> Any:
             model, peft.LoraConfig(r=job.lora_rank, task_type=_PEFT_TASKS.get(job.task))
         )
     return model.train(job.trains)
+
+
+def narrow_output(model: Any, batch: Callable[[], tuple[torch.Tensor, int]]) -> None:
+    """Give the layer that scores the vocabulary one position of each text, in a model that calls it.
+
+    `batch` tells those positions, and the length of the texts.
+    """
+
+    def pick(_: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        positions, length = batch()
+        if not inputs or inputs[0].shape[:-1] != (len(positions), length):
+            return inputs
+        return (at_positions(inputs[0], positions)[:, None], *inputs[1:])
+
+    if isinstance(layer := model.get_output_embeddings(), torch.nn.Linear):
+        layer.register_forward_pre_hook(pick)
+
+
+def at_positions(values: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    return values[torch.arange(len(positions), device=values.device), positions.to(values.device)]
 
 
 def make_optimizer(model: Any, job: Job, **options: bool) -> Any:

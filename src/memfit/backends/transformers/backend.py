@@ -66,9 +66,8 @@ class TransformersBackend:
         with quiet_transformers():
             self._config = config = configs.read_config(model.config_path)
             config.get_text_config().use_cache = False
-            task = {"rerank": "classify", "embed": "encode" if config.is_encoder_decoder else task}.get(
-                task, task
-            )
+            embed = "encode" if config.is_encoder_decoder else "embed"
+            task = {"rerank": "classify", "embed": embed, "fill-mask": "one-mask"}.get(task, task)
             # A decoder's classifier finds the last token by the padding id, and without one takes one text.
             lone = task == "classify" and config.get_text_config().pad_token_id is None
             self._job = job = Job(task, 1 if lone else 2, max_length, dtype=dtype, device=device)

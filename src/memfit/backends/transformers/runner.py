@@ -24,7 +24,7 @@ from memfit.memory.allocator import is_settled, trim
 from memfit.tracing.configs import first_line
 from memfit.tracing.cuda_cache import CONTEXT_BYTES
 from memfit.tracing.job import Job
-from memfit.tracing.program import closing_token, load
+from memfit.tracing.program import at_positions, closing_token, load, narrow_output
 
 
 @contextmanager
@@ -77,6 +77,10 @@ class TorchRunner(Runner):
         if missing := sorted(name for name in report["missing_keys"] if name.split(".")[0] != unused):
             raise InputError(f"{folder} has no tensor {missing[0]}: the model was not trained for this task")
         self._model = model.to(job.device).eval()
+        # The positions wanted of the running batch, and its length. The hook must not keep the runner alive.
+        self._focus = focus = [(torch.empty(0), 0)]
+        if job.task == "one-mask":
+            narrow_output(model, lambda: focus[0])
         self._closing_token = closing_token(config, job)
         self._takes_types = "token_type_ids" in inspect.signature(model.forward).parameters
 
@@ -117,6 +121,8 @@ class TorchRunner(Runner):
         second_starts = torch.tensor([sequence.second_start for sequence in sequences])
         if self._takes_types and (types := torch.arange(group.length) >= second_starts[:, None]).any():
             batch["token_type_ids"] = types.long()
+        positions = torch.tensor([sequence.focus for sequence in sequences])
+        self._focus[0] = positions, group.length
         try:
             with torch.inference_mode():
                 given = {name: values.to(self._job.device) for name, values in batch.items()}
@@ -128,6 +134,10 @@ class TorchRunner(Runner):
             shape = output.last_hidden_state.shape
             layers = [layer for layer in output.hidden_states if layer.shape == shape]
             rows: Any = sum(layers or [output.last_hidden_state]) / max(len(layers), 1)
+        elif self._job.task == "one-mask":
+            rows = (
+                output.logits[:, 0] if output.logits.shape[1] == 1 else at_positions(output.logits, positions)
+            )
         elif self._job.task == "qa":
             rows = torch.stack((output.start_logits, output.end_logits), dim=-1)
         else:
@@ -137,4 +147,4 @@ class TorchRunner(Runner):
             tile, rows = tile.first_tokens(), rows if rows.ndim == 2 else rows[:, 0]
         else:
             rows = rows.transpose(0, 1).flatten(0, 1)
-        wave.finish(self._head, tile, rows.float().cpu().numpy().copy())
+        wave.finish(self._head, tile, rows.float().cpu().contiguous().numpy())
