@@ -6,6 +6,7 @@ import os
 import random
 import re
 import sys
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -34,9 +35,9 @@ def read_conll(path: Path, word: int = 0, tag: int = -1) -> list[Sentence]:
 
 
 class Training(Bench):
-    def __init__(self) -> None:
+    def __init__(self, description: str | None, parts: Collection[str]) -> None:
         parser = argparse.ArgumentParser()
-        parser.add_argument("parts", nargs="*", help=f"any of {', '.join(_PARTS)}; by default, all")
+        parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default, all")
         parser.add_argument("--conll", type=Path, help=f"CoNLL-2003's folder; by default DATA/{CONLL}")
         parser.add_argument("--cache-dir", type=Path, help="keeps BERT's vectors between runs")
         parser.add_argument("--seeds", type=int, nargs="+", default=[0])
@@ -45,10 +46,10 @@ class Training(Bench):
             "--plain",
             help="finetune: a plain loop with `memfit estimate`'s flags, for its --verify",
         )
-        super().__init__(__doc__, parser)
-        self.parts = self.options.parts or list(_PARTS)
-        if unknown := set(self.parts).difference(_PARTS):
-            parser.error(f"there is no part {min(unknown)}: choose from {', '.join(_PARTS)}")
+        super().__init__(description, parser)
+        self.parts = self.options.parts or list(parts)
+        if unknown := set(self.parts).difference(parts):
+            parser.error(f"there is no part {min(unknown)}: choose from {', '.join(parts)}")
         conll = self.options.conll or self.options.data / CONLL
         self.conll = [conll / f"eng.{part}" for part in ("train", "testa", "testb")]
         needed = [self.options.data / name for name in (*WNUT, *UNER)]
@@ -261,6 +262,6 @@ def seqeval(bench: Training) -> None:
 _PARTS = {part.__name__: part for part in (conll, wnut, small, multilingual, growth, tags, finetune, seqeval)}
 
 if __name__ == "__main__":
-    bench = Training()
+    bench = Training(__doc__, _PARTS)
     for part in bench.parts:
         _PARTS[part](bench)

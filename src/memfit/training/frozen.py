@@ -77,6 +77,7 @@ class FrozenLearner:
 
     def gradient(self, batch: Sequence[int], step: int) -> tuple[float, int]:
         loss, words = 0.0, 0
+        self._team.expect(self._message)
         dropout = None
         if self._recipe.dropout:
             seed = self._team.own_seed(self._recipe.seed, _DROPPING, step)

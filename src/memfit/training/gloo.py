@@ -6,7 +6,7 @@ has died or fallen silent, and carries one rank's error to all.
 """
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from queue import Empty, SimpleQueue
@@ -26,6 +26,7 @@ SILENT_SECONDS = 60.0
 _BEAT_SECONDS, _FOREVER_SECONDS = 0.5, 20 * 86400.0
 _GLANCE = timedelta(seconds=0.2)  # Python handles signals only between two waits
 _WORKING, _FINISHED, _FAILED = range(3)
+_LARGE_BYTES, _INBOX_BYTES = MIB, 4 * MIB
 _RESUMES = "run the job again, and it goes on from its last checkpoint"
 
 
@@ -36,7 +37,7 @@ class LostRank(MemfitError):
 @contextmanager
 def joined(ranks: Ranks) -> Iterator[Team]:
     """The block ends well on every rank, or on none."""
-    store, groups = connect(ranks, {"work": _FOREVER_SECONDS, "pulse": SILENT_SECONDS})
+    store, groups = connect(ranks, {"pulse": SILENT_SECONDS, "work": _FOREVER_SECONDS})
     team = _Working(ranks, *groups)
     try:
         yield team
@@ -58,11 +59,11 @@ class _Gloo(Team):
 
     def sum(self, values: NDArray[Any]) -> None:
         if values.size:
-            self._wait(self._group.allreduce([torch.from_numpy(values)]))
+            self._run(self._group.allreduce, [torch.from_numpy(values)])
 
     def spread(self, values: NDArray[Any], source: int = 0) -> None:
         if values.size:
-            self._wait(self._group.broadcast(torch.from_numpy(values), source))
+            self._run(self._group.broadcast, torch.from_numpy(values), source)
 
     def hang_up(self) -> None:
         """End whatever is waiting. gloo has no call for it, but a timeout closes all its connections."""
@@ -73,20 +74,47 @@ class _Gloo(Team):
     def close(self) -> None:
         self._group = None
 
-    def _wait(self, work: Any) -> None:
-        work.wait()
+    def _run(self, start: Callable[..., Any], *arguments: object) -> None:
+        start(*arguments).wait()
 
 
 class _Working(_Gloo):
     buffer_bytes = 12 * MIB  # gloo's code, its threads, and the pieces of a sum
 
-    def __init__(self, ranks: Ranks, group: Any, pulse: Any) -> None:
+    def __init__(self, ranks: Ranks, pulse: Any, group: Any) -> None:
         super().__init__(ranks, group)
         self._pulse = _Gloo(ranks, pulse)
         self._ending: SimpleQueue[MemfitError | None] = SimpleQueue()
         self._verdict: MemfitError | None = None
+        self._inbox, self._coming = np.empty(_INBOX_BYTES, np.uint8), list[Any]()
         self._thread = threading.Thread(target=self._beat, name="memfit pulse", daemon=True)
         self._thread.start()
+
+    def expect(self, values: NDArray[Any]) -> None:
+        if self._swaps(values):
+            self._coming.append(self._receive(values.reshape(-1)[: _INBOX_BYTES // values.itemsize]))
+
+    def sum(self, values: NDArray[Any]) -> None:
+        if not self._swaps(values):
+            super().sum(values)
+            return
+        # Two ranks just swap their numbers: as many bytes as gloo's ring sends, in 60% of its time.
+        # A signal cannot end these waits, but only gradients are so large, and the ranks are then in step.
+        flat, count = values.reshape(-1), _INBOX_BYTES // values.itemsize
+        for own in (flat[start : start + count] for start in range(0, len(flat), count)):
+            coming = self._coming.pop() if self._coming else self._receive(own)
+            with self._failures():
+                self._group.send([torch.from_numpy(own)], 1 - self.rank, 0).wait()
+                coming.wait()
+            own += self._inbox[: own.nbytes].view(own.dtype)
+
+    def _swaps(self, values: NDArray[Any]) -> bool:
+        return self.size == 2 and values.nbytes >= _LARGE_BYTES
+
+    def _receive(self, like: NDArray[Any]) -> Any:
+        room = torch.from_numpy(self._inbox[: like.nbytes].view(like.dtype))
+        with self._failures():
+            return self._group.recv([room], 1 - self.rank, 0)
 
     def check(self) -> None:
         if self._verdict:
@@ -102,15 +130,22 @@ class _Working(_Gloo):
 
     def close(self) -> None:
         if not self._thread.is_alive():
+            self._coming.clear()
             self._pulse.close()
             super().close()
 
-    def _wait(self, work: Any) -> None:
-        while not work.is_completed():
-            with suppress(RuntimeError):
-                work.wait(_GLANCE)
-        try:
+    def _run(self, start: Callable[..., Any], *arguments: object) -> None:
+        with self._failures():
+            work = start(*arguments)
+            while not work.is_completed():
+                with suppress(RuntimeError):
+                    work.wait(_GLANCE)
             work.wait()
+
+    @contextmanager
+    def _failures(self) -> Iterator[None]:
+        try:
+            yield
         except RuntimeError:
             self.leave(self._lost())  # the pulse may know more
             raise self._verdict or self._lost() from None

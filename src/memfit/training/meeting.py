@@ -28,11 +28,10 @@ def connect(ranks: Ranks, timeouts: dict[str, float]) -> tuple[Any, list[Any]]:
         for name, seconds in timeouts.items():
             options = _GLOO._Options()
             options._devices, options._threads = [_device(ranks)], 1
-            options._timeout = timedelta(seconds=MEETING_SECONDS)
+            options._timeout = timedelta(seconds=seconds)
             groups.append(
                 _GLOO(dist.PrefixStore(f"{session}/{name}", store), ranks.rank, ranks.size, options)
             )
-            groups[-1]._set_default_timeout(timedelta(seconds=seconds))
     except (RuntimeError, OSError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise MemfitError(

@@ -55,6 +55,9 @@ class Team:
     def sum(self, values: NDArray[Any]) -> None:
         """In place. Every rank gets the same bits."""
 
+    def expect(self, values: NDArray[Any]) -> None:
+        """Say that the next call will sum `values`: a rank that is ahead may then send its part early."""
+
     def spread(self, values: NDArray[Any], source: int = 0) -> None:
         """Overwrite `values` with those of one rank."""
 

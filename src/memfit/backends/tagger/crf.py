@@ -7,6 +7,7 @@ term, so no score is too large.
 """
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +18,8 @@ from memfit.models.weights import Floats
 _NEVER = np.float32(-1e30)
 # Shares under e^-30 count as that much: smaller ones would end as subnormal floats, which are slow.
 _LEAST_LOG, _LEAST_SHARE = np.float32(-30), np.float32(1e-20)
+# Within these, no path's share is under e^-400 of the total, so plain products in float64 lose nothing.
+_FEW_LABELS, _MILD_SCORES, _MILD_STEPS = 24, 75.0, 25.0
 
 
 @dataclass(frozen=True)
@@ -113,12 +116,62 @@ class Posterior:
         return Lattice(outside, entity), Steps(expected, np.array([touching], np.float32))
 
 
+def _is_mild(scores: Lattice, steps: Steps) -> bool:
+    limits = (
+        (scores.outside, _MILD_SCORES),
+        (scores.entity, _MILD_SCORES),
+        (steps.going_on, _MILD_STEPS),
+        (steps.touching, _MILD_STEPS),
+    )
+    return scores.entity.shape[2] <= _FEW_LABELS and all(abs(part).max() <= most for part, most in limits)
+
+
+def _by_products(packing: Packing, scores: Lattice, steps: Steps) -> tuple[float, Lattice, Steps]:
+    """What `Posterior` gives, for few labels and mild scores, in an eighth of the array calls a step.
+
+    Those calls are what a small batch's time goes into, and more ranks do not make them fewer.
+    """
+    words, _, labels = scores.entity.shape
+    begins, insides = np.arange(1, 1 + labels), np.arange(1 + labels, 1 + 2 * labels)
+    moves = np.zeros((1 + 2 * labels,) * 2)  # [from, to]: O, then each B, then each I
+    moves[:, 0] = moves[0, begins] = 1
+    moves[1:, begins] = np.exp(float(steps.touching[0]))
+    moves[begins, insides], moves[insides, insides] = np.exp(steps.going_on, dtype=np.float64)
+    weights = np.exp(np.column_stack((scores.outside, scores.entity.reshape(words, -1))), dtype=np.float64)
+    ahead, behind, masses = np.empty_like(weights), np.ones_like(weights), np.empty((words, 1))
+    ahead[: packing.sentences], before = moves[0], 0
+    for start, end in packing.steps:
+        now = ahead[start:end]
+        if start:
+            np.dot(ahead[before : before + end - start], moves, out=now)
+        now *= weights[start:end]
+        now /= np.add.reduce(now, 1, None, masses[start:end], True)
+        before = start
+    weights /= masses
+    for (start, end), (before, _) in pairwise(reversed(packing.steps)):
+        now = weights[start:end]
+        now *= behind[start:end]
+        np.dot(now, moves.T, out=behind[before : before + end - start])
+    taken = moves * (ahead[packing.previous].T @ weights[packing.sentences :])
+    ahead *= behind
+    shares = np.maximum(ahead, _LEAST_SHARE, out=ahead).astype(np.float32)
+    going_on = np.array((taken[begins, insides], taken[insides, insides]), np.float32)
+    return (
+        float(np.log(masses).sum()),
+        Lattice(shares[:, 0], shares[:, 1:].reshape(words, 2, labels)),
+        Steps(going_on, np.array([taken[1:, begins].sum()], np.float32)),
+    )
+
+
 def loss(
     packing: Packing, scores: Lattice, steps: Steps, tags: Places, scratch: Scratch
 ) -> tuple[float, Lattice, Steps]:
     """The negative log-likelihood of a legal path, summed over the sentences, and its gradients."""
-    posterior = Posterior(packing, scores, steps, scratch)
-    d_scores, d_steps = posterior.marginals()
+    if _is_mild(scores, steps):
+        log_total, d_scores, d_steps = _by_products(packing, scores, steps)
+    else:
+        posterior = Posterior(packing, scores, steps, scratch)
+        log_total, (d_scores, d_steps) = posterior.log_total, posterior.marginals()
     earlier, later = tags[packing.previous], tags[packing.sentences :]
     continued = earlier[(later > 0) & (later % 2 == 0)] - 1
     going_on, touches = (continued % 2, continued // 2), int(((earlier > 0) & (later % 2 == 1)).sum())
@@ -128,7 +181,7 @@ def loss(
     d_scores.entity[inside, (tags[inside] - 1) % 2, (tags[inside] - 1) // 2] -= 1
     np.subtract.at(d_steps.going_on, going_on, 1)
     d_steps.touching[0] -= touches
-    return posterior.log_total - float(gold) - touches * float(steps.touching[0]), d_scores, d_steps
+    return log_total - float(gold) - touches * float(steps.touching[0]), d_scores, d_steps
 
 
 def best_path(packing: Packing, scores: Lattice, steps: Steps, scratch: Scratch) -> Places:

@@ -1,0 +1,100 @@
+"""Measures `memfit train --workers 2` against one process, for docs/benchmarks-training.md."""
+
+import json
+import shutil
+import subprocess
+import time
+from pathlib import Path
+
+from harness import MINILM, mib, row, table
+from train import BERT, MEMFIT, Training, read_conll
+
+from support.tagged import read_log
+
+_EMBEDDING = ("load", "read", "tokenize", "model", "decode")
+
+
+def every(bench: Training, step: int) -> list[Path]:
+    """Every so many sentences of CoNLL-2003's three sets."""
+    return [
+        bench.write(
+            f"{path.name}.{step}.jsonl",
+            [{"tokens": words, "tags": tags} for words, tags in read_conll(path)[::step]],
+        )
+        for path in bench.conll
+    ]
+
+
+def _ranks(count: int) -> list[object]:
+    return ["--workers", count, "--threads", count]
+
+
+def loss(bench: Training) -> None:
+    data = every(bench, 110)[0]
+    table("Method", "Ranks", "Loss, by epoch", "Smallest budget", "Planned", "Peak", "The receipt's")
+    for method in ("frozen", "finetune"):
+        for count in (1, 2):
+            job = MINILM, data, "--method", method, "--dropout", 0, "--epochs", 2, *_ranks(count)
+            smallest = mib(bench.train(*job, "--budget", "1MiB", statuses=(3,))[1]["smallest_budget_bytes"])
+            run, receipt = bench.train(*job, "--budget", f"{smallest}MiB")
+            losses = ", ".join(f"{epoch['loss']:.7f}" for epoch in read_log(bench.output))
+            sizes = receipt["planned_peak_bytes"], run.peak_bytes, receipt["measured_peak_bytes"]
+            row(method, count, losses, smallest, *map(mib, sizes))
+
+
+def scores(bench: Training) -> None:
+    data, validation = every(bench, 5)[:2]
+    table("Ranks", "Seed", "Best epoch", "Validation F1", "Test F1")
+    for seed in bench.options.seeds:
+        for count in (1, 2):
+            sets = data, "--validation", validation, "--test", bench.conll[2]
+            plan = bench.train(MINILM, *sets, "--seed", seed, *_ranks(count))[1]["plan"]
+            figures = (f"{100 * plan[part]:.2f}" for part in ("validation_f1", "test_f1"))
+            row(count, seed, plan["best_epoch"], *figures)
+
+
+def _race(bench: Training, *job: object) -> None:
+    """With an empty cache, and no judge of memory, which would take some of a core."""
+    receipt, cache, times = bench.folder / "receipt.json", bench.folder / "empty", []
+    columns = "The command", "Embedding", "Steps", "Scoring", "The rest"
+    table("Ranks", *columns, "Test F1")
+    for count in (1, 2):
+        for folder in (cache, bench.output):
+            shutil.rmtree(folder, ignore_errors=True)
+        places = "-o", bench.output, "--receipt", receipt, "--cache-dir", cache
+        command, started = [*MEMFIT, "train", *job, *places, *_ranks(count), "--quiet"], time.perf_counter()
+        subprocess.run(list(map(str, command)), check=True)
+        whole, told = time.perf_counter() - started, json.loads(receipt.read_text())
+        parts = [
+            sum(told["stages"].get(name, 0) for name in names) for names in (_EMBEDDING, ["train"], ["score"])
+        ]
+        times.append([whole, *parts, whole - sum(parts)])
+        row(
+            count, *(f"{seconds:.1f}" for seconds in times[-1]), f"{100 * told['plan'].get('test_f1', 0):.2f}"
+        )
+    row("Gain", *(f"{one / two:.2f}" if two else "" for one, two in zip(*times, strict=True)), "")
+
+
+def speed(bench: Training) -> None:
+    data, validation, test = every(bench, 10)
+    _race(bench, BERT, data, "--validation", validation, "--test", test)
+
+
+def batches(bench: Training) -> None:
+    """The tagger's steps alone, over random vectors as wide as BERT's."""
+    data, vectors = every(bench, 8)[0], bench.vectors(["the", "of"], 768)
+    for size in (16, 64, 256):
+        print(f"\n--batch-size {size}")
+        _race(bench, vectors, data, "--epochs", 2, "--batch-size", size)
+
+
+def finetune(bench: Training) -> None:
+    _race(bench, MINILM, every(bench, 30)[0], "--method", "finetune")
+
+
+_PARTS = {part.__name__: part for part in (loss, scores, speed, batches, finetune)}
+
+if __name__ == "__main__":
+    bench = Training(__doc__, _PARTS)
+    for part in bench.parts:
+        _PARTS[part](bench)
