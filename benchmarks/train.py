@@ -42,6 +42,7 @@ class Training(Bench):
         parser.add_argument("--cache-dir", type=Path, help="keeps BERT's vectors between runs")
         parser.add_argument("--seeds", type=int, nargs="+", default=[0])
         parser.add_argument("--threads", default="1")
+        parser.add_argument("--workers", type=int, nargs="+", default=[1, 2], help="for train_ranks.py")
         parser.add_argument(
             "--plain",
             help="finetune: a plain loop with `memfit estimate`'s flags, for its --verify",

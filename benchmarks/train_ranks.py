@@ -33,7 +33,7 @@ def loss(bench: Training) -> None:
     data = every(bench, 110)[0]
     table("Method", "Ranks", "Loss, by epoch", "Smallest budget", "Planned", "Peak", "The receipt's")
     for method in ("frozen", "finetune"):
-        for count in (1, 2):
+        for count in bench.options.workers:
             job = MINILM, data, "--method", method, "--dropout", 0, "--epochs", 2, *_ranks(count)
             smallest = mib(bench.train(*job, "--budget", "1MiB", statuses=(3,))[1]["smallest_budget_bytes"])
             run, receipt = bench.train(*job, "--budget", f"{smallest}MiB")
@@ -46,7 +46,7 @@ def scores(bench: Training) -> None:
     data, validation = every(bench, 5)[:2]
     table("Ranks", "Seed", "Best epoch", "Validation F1", "Test F1")
     for seed in bench.options.seeds:
-        for count in (1, 2):
+        for count in bench.options.workers:
             sets = data, "--validation", validation, "--test", bench.conll[2]
             plan = bench.train(MINILM, *sets, "--seed", seed, *_ranks(count))[1]["plan"]
             figures = (f"{100 * plan[part]:.2f}" for part in ("validation_f1", "test_f1"))
@@ -58,7 +58,7 @@ def _race(bench: Training, *job: object) -> None:
     receipt, cache, times = bench.folder / "receipt.json", bench.folder / "empty", []
     columns = "The command", "Embedding", "Steps", "Scoring", "The rest"
     table("Ranks", *columns, "Test F1")
-    for count in (1, 2):
+    for count in bench.options.workers:
         for folder in (cache, bench.output):
             shutil.rmtree(folder, ignore_errors=True)
         places = "-o", bench.output, "--receipt", receipt, "--cache-dir", cache
@@ -72,7 +72,10 @@ def _race(bench: Training, *job: object) -> None:
         row(
             count, *(f"{seconds:.1f}" for seconds in times[-1]), f"{100 * told['plan'].get('test_f1', 0):.2f}"
         )
-    row("Gain", *(f"{one / two:.2f}" if two else "" for one, two in zip(*times, strict=True)), "")
+    for later in times[1:]:
+        row(
+            "Gain", *(f"{one / two:.2f}" if two else "" for one, two in zip(times[0], later, strict=True)), ""
+        )
 
 
 def speed(bench: Training) -> None:
