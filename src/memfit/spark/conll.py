@@ -1,0 +1,154 @@
+"""CoNLL files as a DataFrame. Spark's executors fetch their bytes, and memfit's own reader reads them."""
+
+import io
+import os
+import sys
+from collections.abc import Iterator
+from functools import partial
+from itertools import groupby
+from typing import Any
+from urllib.parse import unquote
+
+import pyarrow as pa
+from pyspark.errors import AnalysisException
+from pyspark.sql import DataFrame, SparkSession, functions
+
+from memfit import api
+from memfit.errors import InputError
+from memfit.files.arrow.columns import Texts
+from memfit.files.arrow.layout import layout_of
+from memfit.files.columns import find_fields
+from memfit.files.encoding import choose_encoding
+from memfit.files.fields import repair, repair_bytes
+from memfit.files.origin import StreamOrigin
+from memfit.files.readers import open_text
+from memfit.files.rows import BadRow, ReadOptions, Row
+from memfit.files.table import Selection
+from memfit.files.writers.builders import builder_for
+from memfit.jobs.flags import check_kinds, read_options
+from memfit.jobs.job import input_list
+from memfit.jobs.training.recipe import column_flags
+from memfit.spark.keywords import defaults_of
+from memfit.spark.session import Batches, bound_batches, map_batches
+from memfit.training.gold import wanted_columns
+
+_ROLES = ("tokens", "tags")
+_OUTPUT_BYTES = 1 << 20
+_File = tuple[str, int]  # its URL and its size
+
+
+def read_conll(
+    spark: SparkSession,
+    path: str | os.PathLike[str] | list[str],
+    *,
+    word_column: str | int | None = None,
+    tag_column: str | int | None = None,
+    encoding: str | None = None,
+    max_row_bytes: str | int | None = None,
+    skip_bad_rows: bool = False,
+) -> DataFrame:
+    """A row for each sentence, with `tokens` and `tags` as arrays of strings, in the files' order.
+
+    `path` is whatever Spark reads: a file, a folder, a glob or a list of those, on any of its file systems.
+    A file is read by one task. One without tags gives null ones.
+    """
+    given = {name: value for name, value in locals().items() if name not in ("spark", "path")}
+    if not isinstance(spark, SparkSession):
+        raise InputError(f"read_conll takes the SparkSession first, not a {type(spark).__name__}")
+    flags = check_kinds(column_flags(defaults_of(api.train) | given), (), ("encoding",))
+    words, tags = wanted_columns(flags["word_column"], flags["tag_column"])[0]
+    options = read_options({**flags, "input_format": "conll"}, ((words, tags), (words,)))
+    choose_encoding(b"", encoding)
+    paths = input_list(path)
+    if not paths or not all(isinstance(one, str | os.PathLike) and os.fspath(one) for one in paths):
+        raise InputError(f"read_conll takes a path or a list of paths, not {path!r}")
+    names = list(map(str, paths))
+    try:
+        lines = spark.read.text(names, lineSep="\n")
+    except AnalysisException as error:
+        raise InputError(f"cannot read {', '.join(names)}: {str(error).partition(' SQLSTATE')[0]}") from None
+    if not (files := len(lines.inputFiles())):
+        raise InputError(f"{', '.join(names)} has no files, or only those that Spark hides (_NAME, .NAME)")
+    bound_batches(spark)
+    # Spark cuts a large file into blocks. Its layout and encoding belong to the whole, so it is joined again.
+    lines = lines.select(
+        functions.col("_metadata.file_path").alias("file"),
+        functions.col("_metadata.file_size").alias("size"),
+        functions.col("_metadata.file_block_start").alias("block"),
+        functions.monotonically_increasing_id().alias("number"),
+        functions.col("value").cast("binary").alias("line"),
+    )
+    lines = lines.repartitionByRange(files, "file").sortWithinPartitions("file", "block", "number")
+    schema = "tokens array<string>, tags array<string>"
+    return map_batches(lines.select("file", "size", "line"), partial(_sentences, options), schema)
+
+
+def _sentences(options: ReadOptions, batches: Batches) -> Batches:
+    builders = [builder_for(pa.list_(pa.string())) for _ in _ROLES]
+    size_bytes = 0
+    for (url, file_bytes), pieces in groupby(_pieces(batches), lambda piece: piece[0]):
+        stream = _Joined((data for _, data in pieces), file_bytes)
+        for row in _rows(unquote(url).removeprefix("file://").removeprefix("file:"), stream, options):
+            size_bytes += sum(
+                b.append(row.fields.get(role)) for b, role in zip(builders, _ROLES, strict=True)
+            )
+            if size_bytes >= _OUTPUT_BYTES:
+                yield pa.RecordBatch.from_arrays([builder.finish() for builder in builders], _ROLES)
+                size_bytes = 0
+    if size_bytes:
+        yield pa.RecordBatch.from_arrays([builder.finish() for builder in builders], _ROLES)
+
+
+def _pieces(batches: Batches) -> Iterator[tuple[_File, bytes]]:
+    """Runs of one file's lines, with line feeds between them."""
+    for batch in batches:
+        lines, start = Texts(layout_of(batch.column(2)), decode=False), 0
+        for url, run in groupby(Texts(layout_of(batch.column(0)), decode=True).cells(0, len(batch))):
+            end = start + sum(1 for _ in run)
+            yield (url, batch.column(1)[start].as_py()), b"\n".join(lines.cells(start, end))
+            start = end
+
+
+class _Joined(io.RawIOBase):
+    """A file's bytes again. Only its size says whether it ended in a line feed, which matters in UTF-16."""
+
+    def __init__(self, pieces: Iterator[bytes], file_bytes: int) -> None:
+        self._chunks, self._rest = self._join(pieces, file_bytes), memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while not self._rest:
+            if (chunk := next(self._chunks, None)) is None:
+                return 0
+            self._rest = memoryview(chunk)
+        count = min(len(buffer), len(self._rest))
+        buffer[:count], self._rest = self._rest[:count], self._rest[count:]
+        return count
+
+    @staticmethod
+    def _join(pieces: Iterator[bytes], file_bytes: int) -> Iterator[bytes]:
+        total, last = 0, b""
+        for number, last in enumerate(pieces):
+            yield b"\n" + last if number else last
+            total += len(last) + bool(number)
+        # Spark may have unpacked the file. A line feed more is harmless then, unless it is half a character.
+        if total + 1 == file_bytes or (total != file_bytes and (total % 2 or not last.endswith(b"\0"))):
+            yield b"\n"
+
+
+def _rows(name: str, stream: io.RawIOBase, options: ReadOptions) -> Iterator[Row]:
+    table = open_text(StreamOrigin(name, io.BufferedReader(stream), owned=False), "conll", options)
+    table.select(Selection(find_fields(options.wanted, table.columns or (), name) or {}, ()))
+    for row in table.rows(options.max_row_bytes):
+        if isinstance(row, Row):
+            if repair_bytes(row, _ROLES):
+                repair(row, _ROLES)
+            yield row
+        elif isinstance(row, BadRow):
+            if not options.skip_bad_rows:
+                raise InputError(f"{row.place}: {row.reason}. skip_bad_rows=True leaves such sentences out")
+            print(f"memfit: left out {row.place}: {row.reason}", file=sys.stderr)
+    for note in table.notes:
+        print(f"memfit: note: {note}", file=sys.stderr)

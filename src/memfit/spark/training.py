@@ -1,0 +1,180 @@
+"""`train` on a DataFrame: the driver's half."""
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable
+from contextlib import ExitStack, closing
+from functools import partial, reduce
+from pathlib import Path
+from typing import Any
+
+from pyspark.sql import DataFrame, Row, functions
+
+from memfit import api
+from memfit.children import Json, error_from_json
+from memfit.errors import InputError
+from memfit.files.atomic import write_atomically
+from memfit.files.rows import Survey
+from memfit.jobs.flags import Flags, read_options
+from memfit.jobs.report import Report
+from memfit.jobs.training.recipe import check_flags, make_recipe
+from memfit.jobs.training.telling import describe_dry_run
+from memfit.memory.receipt import Receipt, receipt_fields
+from memfit.memory.sizes import parse_size
+from memfit.spark.barrier import MODEL, OUTCOME, ROLES, SCHEMA, Destination, Stage, train_partition
+from memfit.spark.columns import Frame
+from memfit.spark.keywords import defaults_of, with_defaults
+from memfit.spark.session import bound_batches, executors_of, map_batches, needing_memfit, session_of
+from memfit.spark.shipping import address_of, is_url, local_path
+from memfit.spark.slots import count_tasks
+from memfit.training.gold import wanted_columns
+from memfit.training.output import ModelOutput
+
+OPTIONS = defaults_of(api.train, without=("input_format", "encoding", "limit", "shard"))
+_DRIVERS = ("workers", "validation", "test", "word_column", "tag_column", "receipt")
+_FEW_SENTENCES = 8  # of a batch, for each task
+
+
+def train(
+    df: DataFrame, model: str | os.PathLike[str], output: str | os.PathLike[str], **options: Any
+) -> Receipt:
+    """Train a tagger of named entities on the executors, into the driver's folder `output`.
+
+    `options` are those of `memfit.train`. `validation` and `test` are DataFrames, `workers` counts the tasks
+    (by default one for each slot), and the budget is each task's. Words and tags are arrays of strings, or of
+    Spark NLP annotations.
+    """
+    spark, target = session_of(df), _target(output)
+    flags = check_flags(
+        {**defaults_of(api.train), **with_defaults(options, OPTIONS, "memfit.spark.train"), "output": target}
+    )
+    if flags["budget"] is not None:
+        parse_size(flags["budget"], "--budget", percent_of=100)
+    frames = {"inputs": df} | {role: flags[role] for role in ROLES[1:] if flags[role] is not None}
+    rows = reduce(DataFrame.union, (_lines(frame, role, flags) for role, frame in frames.items()))
+    report, batch_size = Report(flags["quiet"]), make_recipe(flags).batch_size
+    tasks = count_tasks(spark, flags["workers"], batch_size)
+    if tasks > 1 and batch_size < _FEW_SENTENCES * tasks:
+        report.note(
+            f"{tasks} tasks share each batch of {batch_size} sentences: a larger batch_size is faster"
+        )
+    # A sentence's place follows from its words alone, so the same rows give the same model, however they
+    # were partitioned; and a job that runs again finds its checkpoint and its vectors.
+    rows = rows.repartition(tasks, "key").sortWithinPartitions("role", "key", "line").select("role", "line")
+
+    with ExitStack() as stack:
+        folder = stack.enter_context(closing(ModelOutput(target)))
+        stage = Stage(
+            address_of(spark, model),
+            _sendable(flags),
+            tuple(frames),
+            executors_of(spark),
+            bound_batches(spark) + read_options(flags, ()).max_row_bytes,
+            _destination(folder, target, flags["overwrite"], stack),
+        )
+        report.say(f"training in {tasks} task{'s' * (tasks > 1)}; the first prints to its executor's stderr")
+        # The shuffle lets Spark run the stage again if an executor is lost, and us take its rows in pieces.
+        ends = map_batches(rows, partial(train_partition, stage), SCHEMA, barrier=True).repartition(
+            "name", "at"
+        )
+        arrived = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".memfit", dir=folder.folder)))
+        with needing_memfit():
+            outcomes = _receive(ends.toLocalIterator(), arrived)
+        receipt = _conclude(outcomes, flags["receipt"])
+        if (arrived / MODEL).exists():
+            _publish(arrived, folder, flags["overwrite"])
+    if flags["dry_run"]:
+        report.say(describe_dry_run(receipt))
+    else:
+        report.receipt(receipt, os.fspath(output))
+    return receipt
+
+
+def _target(output: object) -> str:
+    if not isinstance(output, str | os.PathLike) or not (name := os.fsdecode(output)) or is_url(name):
+        raise InputError(
+            f"the output must be a folder on the driver, not {output!r}: a NerTaggerModel's `save` then "
+            "copies it to any of Spark's file systems"
+        )
+    return str(local_path(name))
+
+
+def _lines(df: DataFrame, role: str, flags: Flags) -> DataFrame:
+    """As JSON lines, which a task can put on its disk without looking at them."""
+    name = "the DataFrame" if role == "inputs" else f"the {role} DataFrame"
+    session_of(df, role)
+    frame = Frame(df, name)
+    places = frame.find(wanted_columns(flags["word_column"], flags["tag_column"]))
+    tokens, tags = (frame.words(places[part], part).alias(part) for part in ("tokens", "tags"))
+    line = functions.to_json(functions.struct(tokens, tags), {"ignoreNullFields": "false"})
+    return frame.df.select(
+        functions.lit(ROLES.index(role)).alias("role"),
+        functions.xxhash64(tokens).alias("key"),
+        line.alias("line"),
+    )
+
+
+def _sendable(flags: Flags) -> Json:
+    sent = {name: None if name in _DRIVERS else value for name, value in flags.items()}
+    found: Json = json.loads(json.dumps(sent, default=_plain))
+    return found
+
+
+def _plain(value: Any) -> Any:
+    if not isinstance(value, os.PathLike) and not hasattr(value, "item"):
+        raise InputError(f"{value!r} is not a number, a text or a path, so no option takes it")
+    return os.fsdecode(value) if isinstance(value, os.PathLike) else value.item()
+
+
+def _destination(folder: ModelOutput, target: str, overwrite: bool, stack: ExitStack) -> Destination:
+    try:
+        sign = stack.enter_context(tempfile.NamedTemporaryFile(prefix=".memfit", dir=folder.folder))  # noqa: SIM115
+    except OSError as error:
+        raise InputError(f"cannot write {target}: {error.strerror}") from None
+    try:
+        folder.check(None, overwrite, [])
+    except InputError as error:
+        return Destination(target, sign.name, str(error))
+    return Destination(target, sign.name, None)
+
+
+def _receive(rows: Iterable[Row], folder: Path) -> list[Json]:
+    """Each task's outcome, in order. Pieces of files are put in their places."""
+    outcomes = {}
+    for row in rows:
+        if row.name == OUTCOME:
+            outcomes[row.at] = json.loads(row.data)
+            continue
+        (path := folder / row.name).parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+        with path.open("r+b") as file:
+            file.seek(row.at)
+            file.write(row.data)
+    return [outcomes[rank] for rank in sorted(outcomes)]
+
+
+def _conclude(outcomes: list[Json], path: str | os.PathLike[str] | None) -> Receipt:
+    if not outcomes:  # Spark runs no task on what it knows to be empty
+        raise InputError("the DataFrame has no sentences")
+    receipt = Receipt(**outcomes[0]["receipt"]) if "receipt" in outcomes[0] else None
+    if receipt and path is not None:
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(Path(path), (json.dumps(receipt_fields(receipt), indent=2) + "\n").encode())
+    if errors := [outcome for outcome in outcomes if "raised" in outcome]:
+        # The ranks that only heard of the failure start by naming one.
+        raise error_from_json(min(errors, key=lambda error: error["raised"].startswith("rank ")))
+    assert receipt
+    return receipt
+
+
+def _publish(arrived: Path, folder: ModelOutput, overwrite: bool) -> None:
+    def fill(staged: Path) -> None:
+        for entry in (arrived / MODEL).iterdir():
+            os.replace(entry, staged / entry.name)
+
+    folder.start(None, Survey(None), overwrite)
+    folder.publish({}, fill)
+    if (rejected := arrived / f"{MODEL}.rejected").exists():
+        shutil.move(rejected, folder.rejected_path)
