@@ -32,6 +32,7 @@ LAYERS = [
     "backends",
     "tracing",
     "text",
+    "series",
     "models",
     "files",
 ]

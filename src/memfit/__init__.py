@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from memfit.errors import DoesNotFit, InputError, MemfitError
 
 if TYPE_CHECKING:
-    from memfit.api import estimate, evaluate, load, predict, prepare, serve, train
+    from memfit.api import estimate, evaluate, forecast, load, predict, prepare, serve, train
     from memfit.jobs.estimating.result import Estimate
     from memfit.jobs.load import Predictor
     from memfit.loading.loader import Loader
@@ -22,6 +22,7 @@ __all__ = [
     "Receipt",
     "estimate",
     "evaluate",
+    "forecast",
     "load",
     "predict",
     "prepare",
@@ -34,6 +35,7 @@ _HOMES = {
     "estimate": "memfit.api",
     "Estimate": "memfit.jobs.estimating.result",
     "evaluate": "memfit.api",
+    "forecast": "memfit.api",
     "load": "memfit.api",
     "Loader": "memfit.loading.loader",
     "predict": "memfit.api",

@@ -93,6 +93,47 @@ def load(
     return run_load(locals())
 
 
+def forecast(
+    model: _Path,
+    inputs: object,
+    output: _Path,
+    *,
+    horizon: int,
+    context: int | None = None,
+    quantiles: str | Sequence[float] | None = None,
+    samples: int | None = None,
+    seed: int = 0,
+    time_column: str | None = None,
+    id_column: str | None = None,
+    value_column: str | Sequence[str] | None = None,
+    plot: _Path | None = None,
+    budget: str | int | None = None,
+    threads: int | None = None,
+    device: str = "cpu",
+    device_budget: str | int | None = None,
+    revision: str | None = None,
+    input_format: str | None = None,
+    encoding: str | None = None,
+    limit: int | None = None,
+    shard: str | tuple[int, int] | None = None,
+    max_row_bytes: str | int | None = None,
+    skip_bad_rows: bool = False,
+    raw_csv: bool = False,
+    dry_run: bool = False,
+    receipt: _Path | None = None,
+    overwrite: bool = False,
+    quiet: bool = False,
+) -> Receipt:
+    """Write the next `horizon` steps of every series in `inputs` to `output`, as `memfit forecast` does.
+
+    `inputs` is as for `predict`: a wide table, or with `id_column` a long one.
+    """
+    flags = dict(locals())
+    from memfit.jobs.forecast import run_forecast
+
+    return run_forecast(flags, whole_process=False)
+
+
 def prepare(
     tokenizer: _Path,
     inputs: object,

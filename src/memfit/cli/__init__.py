@@ -11,18 +11,19 @@ from types import FrameType, ModuleType
 from typing import NoReturn
 
 import memfit
-from memfit.cli import estimate, evaluate, predict, prepare, serve, train
+from memfit.cli import estimate, evaluate, forecast, predict, prepare, serve, train
 from memfit.errors import DoesNotFit, InputError, MemfitError
 
 _COMMANDS: dict[str, ModuleType] = {
     "predict": predict,
+    "forecast": forecast,
     "estimate": estimate,
     "prepare": prepare,
     "train": train,
     "evaluate": evaluate,
     "serve": serve,
 }
-_RESUMING = (["predict"], ["prepare"], ["train"])
+_RESUMING = (["predict"], ["forecast"], ["prepare"], ["train"])
 _STATUSES = ((InputError, 2), (DoesNotFit, 3))
 _STATUS_HELP = "Exit status: 0 done, 2 bad usage or input, 3 does not fit, 1 anything else."
 

@@ -51,6 +51,7 @@ def add_reading(
     roles: tuple[str, ...] = ("text", "question", "context", "query"),
     largest: str = "4MiB",
     tagged: bool = False,
+    shared: str = "rows",
 ) -> None:
     add = parser.add_argument_group("input").add_argument
     for role, name in (("word", "tokens"), ("tag", "tags")) if tagged else ():
@@ -62,7 +63,7 @@ def add_reading(
     add("--input-format", metavar="FORMAT", help="overrides what the file's name or content says")
     add("--encoding", metavar="NAME", help="overrides the detected one, as in cp1251")
     add("--limit", metavar="N", type=int, help="read the first N rows and no more")
-    add("--shard", metavar="I/N", help="take one of N disjoint shares of the rows; I counts from 0")
+    add("--shard", metavar="I/N", help=f"take one of N disjoint shares of the {shared}; I counts from 0")
     add(
         "--max-row-bytes",
         metavar="SIZE",
@@ -71,12 +72,13 @@ def add_reading(
     add("--skip-bad-rows", action="store_true", help="write malformed rows to OUTPUT.rejected and go on")
 
 
-def add_writing(parser: ArgumentParser, formats: str, kept: str = "all; '': none") -> Any:
+def add_writing(parser: ArgumentParser, formats: str, kept: str | None = "all; '': none") -> Any:
     """Returns the group, for a command's own flags."""
     group = parser.add_argument_group("output")
     add = group.add_argument
     add("-o", "--output", required=True, help=formats)
-    add("--keep-columns", metavar="A,B", action=_Names, help=f"input columns to copy (default: {kept})")
+    if kept is not None:
+        add("--keep-columns", metavar="A,B", action=_Names, help=f"input columns to copy (default: {kept})")
     add("--overwrite", action="store_true", help="replace an output that exists")
     add("--quiet", action="store_true", help="print nothing but errors")
     return group

@@ -129,6 +129,10 @@ class Source(Protocol):
     def plain_text_files(self) -> set[str]:
         """Those, as `Row.file` names them, whose rows are lines of running text."""
 
+    @property
+    def has_semicolons(self) -> bool:
+        """Whether every input is a CSV split by them, as where a comma marks decimals."""
+
     def identity(self) -> Any | None:
         """JSON that changes when the content does; None if the input cannot be read twice."""
 

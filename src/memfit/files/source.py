@@ -15,6 +15,7 @@ from memfit.files.fields import repair, repair_bytes, row_excerpt
 from memfit.files.identity import Watch, describe
 from memfit.files.inputs import open_tables
 from memfit.files.origin import StreamOrigin, is_descriptor
+from memfit.files.readers.csv_rows import CsvTable
 from memfit.files.readers.json_rows import JsonTable
 from memfit.files.readers.plain import PlainTable
 from memfit.files.readers.text_input import TextTable
@@ -110,6 +111,11 @@ class _Inputs:
     @property
     def plain_text_files(self) -> set[str]:
         return {part.table.name for part in self._parts if isinstance(part.table, PlainTable)}
+
+    @property
+    def has_semicolons(self) -> bool:
+        headers = (part.table.header if isinstance(part.table, CsvTable) else None for part in self._parts)
+        return all(header and header.delimiter == ";" for header in headers)
 
     def identity(self) -> Any | None:
         if any(part.is_stream or not part.table.paths for part in self._parts):

@@ -50,13 +50,17 @@ def _open(text: TextInput, format: str | None, options: ReadOptions, patient: bo
 def _by_content(text: TextInput, sample: Sample, named: str | None, options: ReadOptions) -> str:
     if named in ("json", "jsonl") or (named is None and looks_like_json(sample)):
         return find_qa_format(text, sample, options.wanted) or named or "json"
-    may_be_conll = named is None or (named in ("txt", "csv", "tsv") and takes_words(options.wanted))
+    may_be_conll = (named is None and bool(options.wanted)) or (
+        named in ("txt", "csv", "tsv") and takes_words(options.wanted)
+    )
     if may_be_conll and find_layout(sample).unmistakable and not _has_text_header(sample, options):
         return "conll"
-    if named is not None:
+    if named is not None and (named != "txt" or options.wanted):
         return named
     if delimiter := looks_like_table(sample, options.wanted):
         return "tsv" if delimiter == "\t" else "csv"
+    if not options.wanted and sample.data.strip():  # every column is read, and there may be only one
+        return "csv"
     if not sample.data.strip():
         return "jsonl" if sample.complete else "txt"
     if isinstance(text.origin, StreamOrigin) and has_columns(options.wanted, ["text"]):

@@ -4,7 +4,7 @@ import csv
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Final, Literal
 
 from memfit.errors import InputError
@@ -21,6 +21,8 @@ _MAX_TITLE_ROWS: Final = 30
 _SEP_LINE: Final = re.compile(r'"?sep=([^\w\r\n"])"?[,;\t]*\s*\Z', re.IGNORECASE)
 _QUOTED_TSV_CELL: Final = re.compile(r'(?<![^\t\r\n])"([^"]*(?:""[^"]*)*)(?:"(?![^\t\r\n])|(\Z))')
 _COLUMN_NAME: Final = re.compile(r"[^\W\d][\w.\-]{0,40}(?: \w+)?\Z")
+_NUMERIC: Final = re.compile(r"[-+−(]?[$€£]?[.,]?[0-9][0-9.,:/ '%)TZeE+-]*\Z")
+_TIME_NAME: Final = re.compile(r"\Z|(?i:.*(date|time)|ds|day|week|month|year|period)")
 
 # strict: a cell that opens with a quote must close with one. none: quotes are ordinary characters.
 # unknown: the first lines did not say, so each row is judged for itself.
@@ -60,6 +62,8 @@ def find_header(sample: Sample, usual: str, wanted: Alternatives, name: str) -> 
         for delimiter, rows in tables.items()
         if (at := _header_index(rows, wanted)) is not None
     ]
+    if not wanted:
+        found = _by_shape(tables) or found
     if not found:
         raise _no_header(tables, wanted, name)
     # Under the wrong delimiter the header is one cell, or a line of text further down happens to match.
@@ -96,6 +100,8 @@ def looks_like_table(sample: Sample, wanted: Alternatives) -> str | None:
     lines = _lines(sample)
     if lines and _SEP_LINE.match(lines[0]):
         return ","
+    if not wanted and (found := _by_shape({one: list(_records(lines, one)) for one in _DELIMITERS})):
+        return found[0][0]
     for delimiter in _DELIMITERS:
         rows = list(_records(lines, delimiter))
         if not rows:
@@ -147,6 +153,28 @@ def _header_index(rows: list[_Record], wanted: Alternatives) -> int | None:
             ):
                 return at
     return None
+
+
+def _by_shape(tables: dict[str, list[_Record]]) -> list[tuple[str, int]]:
+    """With no column to look for: the last row of names above rows of its own width that hold numbers."""
+    choices = []
+    for delimiter, rows in tables.items():
+        for at, (row, below) in enumerate(pairwise(rows[: _MAX_TITLE_ROWS + 1])):
+            if _is_data(below):
+                width = len(row.cells)
+                if width > 1 and row.filled >= min(width, below.filled) - 1 and not _is_data(row):
+                    fitting = sum(other.filled <= width <= len(other.cells) for other in rows[at + 1 :])
+                    choices.append((fitting, width, delimiter, at))
+                    break
+    fitting, _, delimiter, at = max(choices, key=lambda choice: choice[:2], default=(0, 0, "", 0))
+    return [(delimiter, at)] if fitting and 2 * fitting >= len(tables[delimiter]) - at - 1 else []
+
+
+def _is_data(row: _Record) -> bool:
+    """A header may name its columns by numbers, but not its first."""
+    cells = [cell.strip() for cell in row.cells]
+    numbers = sum(bool(_NUMERIC.match(cell)) for cell in cells)
+    return numbers > 0 and not (numbers == len(cells) - 1 and _TIME_NAME.match(cells[0]))
 
 
 def _distinct_names(

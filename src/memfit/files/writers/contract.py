@@ -30,6 +30,10 @@ class Output(Protocol):
     def is_stream(self) -> bool: ...
 
     @property
+    def is_parquet(self) -> bool:
+        """Whether `Survey.columns` may have Arrow's types."""
+
+    @property
     def folder(self) -> Path | None:
         """An existing folder on the output's disk."""
 

@@ -35,7 +35,7 @@ class DurableOutput:
         self._rows = self._saved_rows = 0
         self._started = self._published = False
         self._torn = False  # a write was cut short, so the spool ends in part of a row
-        self.needs_columns = format.needs_columns
+        self.needs_columns, self.is_parquet = format.needs_columns, format.is_parquet
         self.rejected_path = self._place.rejected
 
     @property

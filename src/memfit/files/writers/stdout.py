@@ -14,7 +14,7 @@ _BUFFER_BYTES: Final = 64 << 10
 
 
 class StandardOutput:
-    needs_columns = False
+    needs_columns = is_parquet = False
     is_stream = True
     folder: Path | None = None
     rejected_path: Path | None = None

@@ -1,0 +1,1 @@
+"""Time-series models, each written out over a few array operations. None needs torch."""

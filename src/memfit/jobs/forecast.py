@@ -1,0 +1,218 @@
+"""`forecast`: the next steps of every series in a table."""
+
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import asdict, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from memfit.backends.forecasters.costs import Layout
+from memfit.backends.forecasters.forecaster import Doubles
+from memfit.backends.forecasters.runner import Runner
+from memfit.errors import InputError
+from memfit.files.rows import BadRow, Source
+from memfit.files.source import open_source
+from memfit.files.writers import open_output
+from memfit.jobs.flags import Flags, read_options, thread_count
+from memfit.jobs.forecasting import plot
+from memfit.jobs.forecasting.dry_run import estimate_work
+from memfit.jobs.forecasting.footprint import Footprints
+from memfit.jobs.forecasting.options import check_flags, find_costs
+from memfit.jobs.forecasting.rows import RowWriter, last_column
+from memfit.jobs.job import Job, input_list
+from memfit.jobs.report import describe_dry_run
+from memfit.memory.allocator import trim
+from memfit.memory.plan import make_plan
+from memfit.memory.receipt import Receipt
+from memfit.models.folder import WEIGHTS_INDEX, ModelFolder
+from memfit.models.weights import Weights
+from memfit.series.columns import Named
+from memfit.series.future import Future
+from memfit.series.gather import Findings, Gatherer
+from memfit.series.histories import Histories, Series
+from memfit.series.store import Store
+
+_CHECKPOINT_SECONDS = 1.0
+
+_Label = tuple[str, Future | None, int, bool, int]  # a series' name and times; its points, its cut, its gaps
+
+
+def run_forecast(flags: Flags, *, whole_process: bool) -> Receipt:
+    job, inputs = _Forecasting(*check_flags(flags), whole_process), input_list(flags["inputs"])
+    # Every shard reads all the rows, and takes its share of the series.
+    reading = replace(job.reading, shard=(0, 1))
+    with closing(job.output), closing(open_source(inputs, reading, job.output.folder)) as source:
+        return job.run(source)
+
+
+class _Forecasting(Job):
+    counts = ("truncated", "replaced", "rejected", "gaps")
+
+    def __init__(self, flags: Flags, named: Named, whole_process: bool) -> None:
+        super().__init__(flags, whole_process)
+        self.reading, self._named = read_options(flags, ()), named
+        self._folder = ModelFolder(flags["model"], flags["revision"], ("config.json", WEIGHTS_INDEX))
+        self._costs = find_costs(self._folder, flags)
+        self._ask, self._weight_files = self._costs.ask, self._folder.weight_files()
+        self._target = os.fspath(flags["output"])
+        self._plot = None if flags["plot"] is None else Path(flags["plot"])
+        self._panels: list[tuple[Series, Doubles]] = []
+        self._has_unfit = False  # a series that cannot be forecast
+        self.output = open_output(self._target, last_column(self._ask), raw_csv=flags["raw_csv"])
+
+    def run(self, source: Source) -> Receipt:
+        flags, output, costs, folder = self.flags, self.output, self._costs, self._folder
+        self.begin(*source.paths, Path(self._target), *filter(None, [self._plot]))
+        download, row_bytes = folder.download_bytes(self._weight_files), self.reading.max_row_bytes
+        downloads = bool(folder.hub and (folder.hub.peak_with_child_bytes or download is not None))
+        cost = Footprints(
+            costs, source, output, row_bytes, self.meter.baseline_bytes, downloads, bool(self._plot)
+        )
+        plan = make_plan(costs.layouts(thread_count(flags)), cost, self.budget)
+        details = {"task": "forecast", **plan.way.describe(), "context": costs.context}
+        receipt = self.accept(plan, details, folder.name)
+        self.report.note(*source.notes)
+        if costs.model.traits.lowest_level is None:
+            self.report.note(f"{costs.model.traits.family} gives one value a step and no quantiles")
+
+        if flags["dry_run"]:
+            shards = self.reading.shard[1]
+            details |= estimate_work(costs, plan.way, self._named, source, output, row_bytes, shards)
+            details |= {} if download is None else {"download_bytes": download}
+            if not self.whole_process:  # the command prints it on stdout
+                self.report.say(describe_dry_run(receipt))
+            return self.save(receipt)
+
+        self.stopwatch.switch("check")
+        identity = None if output.is_stream else self._identity(source)
+        is_done = self.is_done(output, identity, source.paths)
+        if not is_done or (self._plot and not self._plot.exists()):
+            with closing(Store(output.folder)) as store:
+                self._work(source, store, plan.way, identity, details, is_done)
+        if is_done:
+            details["resumed_rows"] = self.tally["rows"]
+        details["series"] = self.tally["series"]
+        receipt = self.save(self.measured(receipt, folder))
+        if not is_done:
+            self.report.receipt(receipt, "stdout" if output.is_stream else self._target)
+        return receipt
+
+    def _work(
+        self,
+        source: Source,
+        store: Store,
+        layout: Layout,
+        identity: dict[str, Any] | None,
+        details: dict[str, Any],
+        is_done: bool,
+    ) -> None:
+        """If the output `is_done`, only the plot is made."""
+        findings, histories, total = self._read(source, store)
+        writer = RowWriter(self.output, findings, self._ask)
+        if not is_done:
+            done, earlier = self.output.start(identity, writer.survey, self.flags["overwrite"])
+            if done:
+                self.tally.update(earlier)
+                details["resumed_rows"] = self.tally["rows"]
+                self.report.note(f"resuming after {self.tally['series']:,} series")
+            else:
+                self._reject(store, histories)
+
+        self.stopwatch.switch("load")
+        files = self._folder.fetch_weights(self._weight_files, show_progress=self.report.on_terminal)
+        with closing(Runner(self._costs, layout, Weights(files))) as runner:
+            self.stopwatch.switch("model")
+            shown = list(islice(self._usable(histories), plot.PANELS)) if self._plot else []
+            if shown and self.tally["series"]:
+                self._panels += runner.run(((one, one.history) for one in shown), self._ask, len(shown))
+            if not is_done:
+                self._stream(runner, histories, writer, total, shown)
+        del runner
+        trim()
+        self.stopwatch.switch("write")
+        if not is_done:
+            self.output.finish(dict(self.tally))
+        if self._plot and self._panels:
+            self.stopwatch.switch("plot")
+            plot.draw(self._plot, self._folder.name, self._panels, total, self._ask)
+
+    def _read(self, source: Source, store: Store) -> tuple[Findings, Histories, int]:
+        """Sorts the table, and checks every series before any is forecast."""
+        self.stopwatch.switch("read")
+        rows = source.read(self.reading.max_row_bytes)
+        findings = Gatherer(self._named, store, self.reading.skip_bad_rows).gather(
+            rows, source.has_semicolons
+        )
+        trim()
+        self.stopwatch.switch("check")
+        histories, total = Histories(store, findings, self._costs.context, self._ask.horizon), 0
+        for one in histories.each(self.reading.shard):
+            if isinstance(one, Series):
+                total += 1
+            elif self.reading.skip_bad_rows:
+                self._has_unfit = True
+            else:
+                raise InputError(
+                    f"{one.place}: {one.reason}. --skip-bad-rows sets such series aside and goes on"
+                )
+        self.report.note(*source.notes, *findings.notes)
+        trim()
+        return findings, histories, total
+
+    def _reject(self, store: Store, histories: Histories) -> None:
+        """A bad row belongs to no series, so the first shard lists it."""
+        rows = store.rejected() if self.reading.shard[0] == 0 else ()
+        for some in (rows, histories.each(self.reading.shard) if self._has_unfit else ()):
+            for bad in some:
+                if isinstance(bad, BadRow):
+                    self.output.reject(bad)
+                    self.tally["rejected"] += 1
+
+    def _usable(self, histories: Histories) -> Iterator[Series]:
+        return (one for one in histories.each(self.reading.shard) if isinstance(one, Series))
+
+    def _stream(
+        self, runner: Runner, histories: Histories, writer: RowWriter, total: int, shown: list[Series]
+    ) -> None:
+        tally, ask, traits = self.tally, self._ask, self._costs.model.traits
+
+        def labelled() -> Iterator[tuple[_Label, Doubles]]:
+            for one in islice(self._usable(histories), tally["series"], None):
+                gaps = int(np.isnan(one.history).sum())
+                yield (one.name, one.future, len(one.history), one.is_cut, gaps), one.history
+
+        saved, limit = time.monotonic(), self.budget.limit_bytes
+        with (
+            self.report.progress(total * ask.horizon, tally["rows"], self.meter, limit) as gauge,
+            closing(runner.run(labelled(), ask, total - tally["series"])) as results,
+        ):
+            for (name, future, points, is_cut, gaps), result in results:
+                with self.stopwatch.stage("write"):
+                    if len(self._panels) < len(shown):
+                        self._panels.append((shown[len(self._panels)], result))
+                    writer.write(name, future, result)
+                    tokens = -(-points // traits.patch)
+                    tally.update(series=1, rows=ask.horizon, tokens=tokens, truncated=int(is_cut), gaps=gaps)
+                    if self.output.is_stream or time.monotonic() - saved >= _CHECKPOINT_SECONDS:
+                        self.output.checkpoint(dict(tally))
+                        saved = time.monotonic()
+                        gauge.show(tally["rows"])
+
+    def _identity(self, source: Source) -> dict[str, Any] | None:
+        """All that the output depends on. The budget and the threads are not part of it."""
+        if (inputs := source.identity()) is None:
+            return None
+        options, ask, named = asdict(self.reading), self._ask, self._named
+        del options["wanted"], options["keep_columns"], options["skip_bad_rows"]
+        options |= {"horizon": ask.horizon, "quantiles": ask.levels, "samples": ask.samples, "seed": ask.seed}
+        options |= {"time_column": named.time, "id_column": named.id, "value_column": named.values}
+        options |= {"context": self._costs.context, "raw_csv": self.flags["raw_csv"], "task": "forecast"}
+        identity = {"input": inputs, "model": self._folder.identity(), "options": options}
+        as_stored: dict[str, Any] = json.loads(json.dumps(identity))
+        return as_stored

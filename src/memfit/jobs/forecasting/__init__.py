@@ -1,0 +1,1 @@
+"""The parts of `forecast`: its options, its footprint, its rows and its figure."""

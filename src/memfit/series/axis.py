@@ -1,0 +1,157 @@
+"""What a whole column of times says about each of them: their kind, and the order of day and month."""
+
+from dataclasses import dataclass
+from typing import Any, Final, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from memfit.errors import InputError
+from memfit.files.cost import Unusable
+from memfit.files.rows import Row
+from memfit.series.times import DAY, EITHER, MICROS, NO_OFFSET, NUMBER, Stamp, exists, read_time, swapped
+
+Ticks = NDArray[np.int64]
+Kind = Literal["none", "whole", "decimal", "date", "local", "instant"]
+Stored = tuple[int, int, int, int]  # a stamp's form, date, clock and offset
+
+_REMEMBERED: Final = 16_384  # spellings
+_FEWEST_TO_JUDGE: Final = 3
+_MOST_TO_JUDGE: Final = 512
+
+
+@dataclass(frozen=True)
+class Axis:
+    """Ticks are microseconds on the wall clock since 1970; or the numbers themselves, or their millionths."""
+
+    kind: Kind
+    month_first: bool = False
+    digits: int = 0  # 6 or 8, if whole numbers spell dates: 202401, 20240131
+    zone: str | None = None  # if the input names one
+
+    def ticks(self, points: NDArray[Any]) -> Ticks:
+        date, clock = points["date"].astype(np.int64), points["clock"].astype(np.int64)
+        if self.kind in ("none", "whole", "decimal"):
+            return clock * MICROS + date if self.kind == "decimal" else clock
+        if self.digits:
+            return _midnights(clock if self.digits == 8 else clock * 100 + 1)
+        if self.month_first:
+            date = np.where(points["form"] == EITHER, swapped(date), date)
+        return _midnights(date) + clock
+
+    def offsets(self, points: NDArray[Any]) -> Ticks:
+        return points["offset"].astype(np.int64) * (MICROS if self.kind == "instant" else 0)
+
+
+class TimeReader:
+    """Reads a column's cells, and gathers the evidence for its `Axis`."""
+
+    def __init__(self) -> None:
+        self._known: dict[object, Stored] = {}
+        self._first: dict[str, str] = {}  # where each kind of evidence was first seen
+        self._kind = ""
+        self._digits = {6, 8}
+        self._zones: set[str | None] = set()
+        self._undecided: set[int] = set()  # dates that read both ways
+        self._largest = 0
+
+    def read(self, cell: Any, row: Row) -> Stored:
+        """Raises `Unusable`."""
+        key = cell
+        if type(cell) is not str and type(cell) is not int:  # perhaps an Arrow timestamp
+            clock = getattr(cell, "clock", None)
+            key = (cell.ticks, clock) if clock else None
+        if key is not None and (stored := self._known.get(key)):
+            return stored
+        stamp = read_time(cell)
+        self._weigh(stamp, cell, row)
+        if len(self._known) >= _REMEMBERED:
+            self._known.clear()
+        if not (isinstance(key, str) and len(key) > 64):
+            self._known[key] = stamp[:4]
+        return stamp[:4]
+
+    def _weigh(self, stamp: Stamp, cell: Any, row: Row) -> None:
+        kind = "a number" if stamp.form == NUMBER else "a date"
+        if stamp.offset != NO_OFFSET:
+            kind = "a time with a UTC offset"
+            self._zones.add(getattr(getattr(cell, "clock", None), "zone", None))
+        if self._kind and kind != self._kind:
+            raise Unusable(
+                f"its time {str(cell)[:64]!r} is {kind}, and {self._first[self._kind]} is {self._kind}: "
+                "write all times the same way"
+            )
+        self._kind, seen = kind, [kind]
+        if stamp.form == NUMBER:
+            seen += ["fraction"] * bool(stamp.date)
+            self._largest = max(self._largest, abs(stamp.clock))
+            self._digits = {digits for digits in self._digits if _spells_date(stamp, digits)}
+        elif stamp.has_clock:
+            seen.append("clock")
+        if stamp.form == EITHER:
+            year, month, day = stamp.date // 10_000, stamp.date // 100 % 100, stamp.date % 100
+            seen += ["dotted"] * stamp.is_dotted
+            if not exists(year, month, day) or not exists(year, day, month):
+                seen.append("day first" if exists(year, month, day) else "month first")
+            elif len(self._undecided) < _MOST_TO_JUDGE:
+                self._undecided.add(stamp.date)
+                seen += ["either"] * (day != month)
+        for evidence in seen:
+            if evidence not in self._first:
+                self._first[evidence] = f"{str(cell)[:64]!r} ({row.place})"
+
+    def axis(self, notes: list[str]) -> Axis:
+        seen = self._first
+        if not self._kind:
+            return Axis("none")
+        if "a number" in seen:
+            if "fraction" in seen and self._largest >= (1 << 62) // MICROS:
+                raise InputError(f"the times are too large to have fractions, as {seen['fraction']} has")
+            if self._digits:
+                notes.append(f"times such as {seen['a number']} were read as dates")
+                return Axis("date", digits=max(self._digits))
+            return Axis("decimal" if "fraction" in seen else "whole")
+        kind: Kind = "instant" if self._zones else "local" if "clock" in seen else "date"
+        zone = next(iter(self._zones)) if len(self._zones) == 1 else None
+        return Axis(kind, self._is_month_first(notes), zone=zone)
+
+    def _is_month_first(self, notes: list[str]) -> bool:
+        seen = self._first
+        if "day first" in seen and "month first" in seen:
+            raise InputError(
+                f"{seen['day first']} has the day first and {seen['month first']} the month: "
+                "write all dates the same way, best as 2024-01-31"
+            )
+        if "either" not in seen or seen.keys() & {"day first", "month first", "dotted"}:
+            return "month first" in seen
+        dates = np.array(sorted(self._undecided), np.int64)
+        day_first, month_first = _is_even(dates), _is_even(swapped(dates))
+        if day_first == month_first or len(dates) < _FEWEST_TO_JUDGE:
+            raise InputError(
+                f"the dates are ambiguous: {seen['either']} could have the day or the month first, and no "
+                "other date settles it. Write them as 2024-01-31"
+            )
+        order = "month" if month_first else "day"
+        notes.append(
+            f"dates such as {seen['either']} were read {order} first: only so are they evenly spaced"
+        )
+        return month_first
+
+
+def _midnights(dates: Ticks) -> Ticks:
+    months = (dates // 10_000 - 1970) * 12 + dates // 100 % 100 - 1
+    days = months.astype("M8[M]").astype("M8[D]").astype(np.int64) + dates % 100 - 1
+    return days * DAY
+
+
+def _is_even(dates: Ticks) -> bool:
+    dates = np.sort(dates)
+    months = dates // 10_000 * 12 + dates // 100 % 100
+    by_month = len(set(dates % 100)) == 1 and len(set(np.diff(months))) == 1
+    return by_month or len(set(np.diff(_midnights(dates)))) == 1
+
+
+def _spells_date(stamp: Stamp, digits: int) -> bool:
+    date = stamp.clock if digits == 8 else stamp.clock * 100 + 1
+    year = date // 10_000
+    return not stamp.date and 1900 <= year < 2200 and exists(year, date // 100 % 100, date % 100)

@@ -1,0 +1,151 @@
+"""Each stored series as a model reads it: sorted, on an even grid, and cut to the context."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from memfit.files.rows import BadRow
+from memfit.memory.sizes import MIB
+from memfit.series.axis import Ticks
+from memfit.series.future import Future
+from memfit.series.gather import Findings
+from memfit.series.steps import Grid, Uneven, find_grid
+from memfit.series.store import PIECE_POINTS, POINT, Points, Store
+from memfit.series.times import DAY
+from memfit.series.zones import Zones, offsets_at
+
+# Of a series' newest points so many are kept while it is sorted, and so are checked for repeated times.
+_SORTED_POINTS: Final = 32_768
+_FEWEST_FOR_A_STEP: Final = 64
+_LAST_TICK: Final = (int(np.datetime64("9999-12-30").astype(np.int64))) * DAY
+FUTURE_STEP_BYTES: Final = 200  # a time, spelled
+
+
+def sorting_bytes(context: int) -> int:
+    """Points as they are joined and ordered, their ticks and order; and the time zones."""
+    return (3 * POINT.itemsize + 64) * (2 * max(_SORTED_POINTS, context) + PIECE_POINTS) + MIB
+
+
+@dataclass(frozen=True)
+class Series:
+    name: str
+    history: NDArray[np.float64]  # NaN in its gaps
+    future: Future | None  # None if it has no times, or one
+    is_cut: bool
+    steps: Ticks  # of the history's points, up to 0
+    wall: Ticks  # their times
+
+
+@dataclass(frozen=True)
+class _Timing:
+    wall: Ticks
+    offsets: Ticks
+    places: Ticks
+    future: Future | None
+
+
+class Histories:
+    def __init__(self, store: Store, findings: Findings, context: int, horizon: int) -> None:
+        self._store, self._findings, self._axis = store, findings, findings.axis
+        self._context, self._ahead = context, np.arange(1, horizon + 1)
+        self._zones = Zones(findings.axis.zone, findings.notes)
+        self._last: _Timing | None = None  # neighbours often have the same times
+
+    def each(self, shard: tuple[int, int]) -> Iterator[Series | BadRow]:
+        """This shard's series, or why one cannot be forecast."""
+        for name in islice(self._store.names(), shard[0], None, shard[1]):
+            try:
+                yield self._series(name)
+            except _Unfit as unfit:
+                file, _, unit = self._findings.inputs[unfit.point["input"]].rpartition(", ")
+                line = int(unfit.point["line"])
+                yield BadRow(file, line, "line" if unit == "line" else "row", unfit.reason, name)
+
+    def _series(self, name: str) -> Series:
+        called = f"the {'series' if self._findings.is_long else 'column'} {name[:60]!r}"
+        points, count = self._newest(name, called)
+        points = points[-max(self._context, _FEWEST_FOR_A_STEP) :]
+        timing = self._timing(points, called)
+        back = timing.places[-1] - timing.places
+        used = points[back < self._context]
+        history = np.full(min(self._context, int(back[0]) + 1), np.nan)
+        history[-1 - back[-len(used) :]] = used["value"] * self._findings.factors[used["doubt"]]
+        if np.isnan(history).all():
+            where = f" in its last {self._context:,} steps" * (len(used) < count)
+            fix = "remove it" if self._findings.is_long else "choose the others with --value-column"
+            raise _Unfit(points[-1], f"{called} has no numbers{where}: {fix}")
+        return Series(
+            name, history, timing.future, len(used) < count, -back[-len(used) :], timing.wall[-len(used) :]
+        )
+
+    def _newest(self, name: str, called: str) -> tuple[Points, int]:
+        """In the order of their times; and how many there are in all."""
+        most, data, count = max(_SORTED_POINTS, self._context), bytearray(), 0
+        for piece in self._store.pieces(name):
+            data += piece
+            count += len(piece) // POINT.itemsize
+            if len(data) >= 2 * most * POINT.itemsize:
+                data = bytearray(self._sorted(np.frombuffer(data, POINT), called)[-most:].tobytes())
+        return self._sorted(np.frombuffer(data, POINT), called), count
+
+    def _sorted(self, points: Points, called: str) -> Points:
+        instants = self._axis.ticks(points) - self._axis.offsets(points)
+        if (instants[1:] > instants[:-1]).all():
+            return points
+        order = np.argsort(instants, kind="stable")
+        if len(repeats := np.flatnonzero(np.diff(instants[order]) == 0)):
+            first, second = points[order[repeats[0] : repeats[0] + 2]]
+            fix = "keep one of the two"
+            if self._axis.kind == "local":
+                fix += ". If the clocks went back then, the time is ambiguous: add UTC offsets"
+            if not self._findings.is_long:
+                fix += ". For a long table, give --id-column"
+            where = f"{self._findings.inputs[first['input']]} {first['line']}"
+            raise _Unfit(second, f"{called} has the time {self._spell(second)} here and at {where}: {fix}")
+        return points[order]
+
+    def _timing(self, points: Points, called: str) -> _Timing:
+        axis, last = self._axis, self._last
+        wall, offsets = axis.ticks(points), axis.offsets(points)
+        if axis.kind == "none" or len(points) == 1:
+            note = "a series with one point has no step, so its forecast has no times"
+            if axis.kind != "none" and note not in self._findings.notes:
+                self._findings.notes.append(note)
+            return _Timing(wall, offsets, np.arange(len(points)), None)
+        if last and np.array_equal(wall, last.wall) and np.array_equal(offsets, last.offsets):
+            return last
+        try:
+            grid = find_grid(wall, wall - offsets, axis.kind not in ("whole", "decimal"))
+            self._last = _Timing(wall, offsets, grid.places, self._future(grid, wall, offsets))
+        except Uneven as uneven:
+            before, point = points[uneven.at - 1 : uneven.at + 1]
+            raise _Unfit(
+                point,
+                f"{called} is not evenly spaced: from {self._spell(before)} to {self._spell(point)} is not a "
+                "whole number of its usual steps. Resample it to one step",
+            ) from None
+        except OverflowError:
+            raise _Unfit(points[-1], f"{called} would run past the last time: shorten --horizon") from None
+        return self._last
+
+    def _future(self, grid: Grid, wall: Ticks, offsets: Ticks) -> Future:
+        axis, ticks = self._axis, grid.after(self._ahead)
+        if axis.kind not in ("whole", "decimal") and ticks[-1] > _LAST_TICK:
+            raise OverflowError
+        if axis.kind != "instant":
+            return Future(axis, ticks, np.zeros_like(ticks))
+        later = offsets_at(self._zones.of(wall - offsets, offsets), ticks, grid.on_wall)
+        return Future(axis, ticks if grid.on_wall else ticks + later, later)
+
+    def _spell(self, point: Points) -> str:
+        one = np.array([point], POINT)
+        return str(Future(self._axis, self._axis.ticks(one), self._axis.offsets(one)).spelled[0])
+
+
+class _Unfit(Exception):
+    def __init__(self, point: Points, reason: str) -> None:
+        self.point, self.reason = point, reason

@@ -1,0 +1,133 @@
+"""The spellings of a number. Whether 1,234 is large or small is left for the whole table to say."""
+
+import math
+import re
+from contextlib import suppress
+from numbers import Real
+from typing import Any, Final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from memfit.errors import InputError
+from memfit.files.cost import Unusable
+from memfit.files.kinds import SpelledNumber
+from memfit.files.rows import Row
+from memfit.series.asks import LARGEST_VALUE
+
+# Doubts. Such a value is stored as if its mark were the decimal one, and is else a thousand times that.
+SURE, DOTTED, WITH_COMMA = 0, 1, 2
+
+_GAPS: Final = frozenset(
+    (
+        "",
+        "-",
+        "--",
+        "–",
+        "—",
+        ".",
+        "..",
+        "...",
+        ":",
+        "?",
+        "na",
+        "n/a",
+        "n.a.",
+        "<na>",
+        "nan",
+        "null",
+        "none",
+        "#n/a",
+    )
+)
+_NOT_PLAIN: Final = re.compile(r"[^0-9eE+\-.]")
+_CURRENCY: Final = "[$€£¥₹]?"
+_DRESSED: Final = re.compile(
+    rf"([+-]?){_CURRENCY} ?([+-]?)([0-9][0-9.,' ]*?|[.,][0-9]+)(e[+-]?[0-9]{{1,3}})? ?(?:%|{_CURRENCY})"
+)
+_DOUBTFUL: Final = re.compile(r"[1-9][0-9]{0,2}([.,])[0-9]{3}")
+_BY_MARK: Final = {
+    # Groups of two are India's: 12,34,567.
+    mark: re.compile(
+        rf"([0-9]*|[0-9]{{1,3}}(?:[{other}' ][0-9]{{2,3}})*[{other}' ][0-9]{{3}})(?:[{mark}]([0-9]*))?"
+    )
+    for mark, other in (".,", ",.")
+}
+_PLAIN_FORMS: Final = str.maketrans({"−": "-", "\xa0": " ", "\u202f": " ", "\u2009": " ", "’": "'"})
+_LONGEST: Final = 400
+
+
+class NumberReader:
+    def __init__(self) -> None:
+        self._marks: set[str] = set()  # that were surely decimal
+        self._has_whole = False
+        self._doubtful: dict[int, str] = {}  # the first of each doubt, and its place
+
+    def read_all(self, cells: list[Any]) -> NDArray[np.float64] | None:
+        """Quickly, if they are all plain and leave no doubt. A gap is NaN."""
+        kinds = set(map(type, cells))
+        if kinds == {str}:
+            text = "".join(cells)
+            if _NOT_PLAIN.search(text) or ("." in text and "." not in self._marks):
+                return None
+            self._has_whole |= bool(text) and "." not in text
+            cells = [cell or "nan" for cell in cells] if "" in cells else cells
+        elif not kinds <= {int, float, np.float32, type(None)}:
+            return None
+        with suppress(ValueError, OverflowError):
+            values = np.array(cells, np.float64)
+            if not (np.abs(values) > LARGEST_VALUE).any():
+                return values
+        return None
+
+    def read(self, cell: Any, row: Row) -> tuple[float, int]:
+        """The value and its doubt. Raises `Unusable`."""
+        doubt = SURE
+        if cell is None:
+            value = math.nan
+        elif isinstance(cell, Real | SpelledNumber) and not isinstance(cell, bool):
+            value = float(cell)
+        elif isinstance(cell, str) and len(cell) <= _LONGEST:
+            value, doubt = self._read_text(cell)
+        else:
+            raise Unusable(f"{str(cell)[:40]!r} is not a number")
+        if abs(value) > LARGEST_VALUE:
+            raise Unusable(f"{str(cell)[:40]} is too large to forecast")
+        if doubt and doubt not in self._doubtful:
+            self._doubtful[doubt] = f"{cell!r} ({row.place})"
+        return value, doubt
+
+    def _read_text(self, cell: str) -> tuple[float, int]:
+        text = cell.translate(_PLAIN_FORMS).strip().lower()
+        if text in _GAPS:
+            return math.nan, SURE
+        if text[0] == "(" and text[-1] == ")":  # as in accounts
+            text = "-" + text[1:-1]
+        if (dressed := _DRESSED.fullmatch(text)) and not (dressed[1] and dressed[2]):
+            sign, digits, exponent = dressed[1] + dressed[2], dressed[3], dressed[4] or ""
+            if not exponent and (doubtful := _DOUBTFUL.fullmatch(digits)):
+                return float(sign + digits.replace(",", ".")), DOTTED if doubtful[1] == "." else WITH_COMMA
+            for mark in ",." if digits.count(",") == 1 and digits.rfind(",") > digits.rfind(".") else ".,":
+                if parts := _BY_MARK[mark].fullmatch(digits):
+                    if "." in digits or "," in digits:
+                        self._marks.add(mark)
+                    else:
+                        self._has_whole = True
+                    return float(f"{sign}0{re.sub('[^0-9]', '', parts[1])}.{parts[2] or 0}{exponent}"), SURE
+        raise Unusable(f"{cell[:40]!r} is not a number")
+
+    def factors(self, has_semicolons: bool, notes: list[str]) -> NDArray[np.float64]:
+        """What to multiply a value by, for each doubt."""
+        marks, doubtful = self._marks, self._doubtful
+        if not marks and WITH_COMMA in doubtful and (has_semicolons or self._has_whole):
+            marks = {"," if has_semicolons else "."}
+        if WITH_COMMA in doubtful and len(marks) != 1:
+            raise InputError(
+                f"the comma in {doubtful[WITH_COMMA]} could mark decimals or thousands, and no other number "
+                "settles it: write the numbers with a decimal point, and with no mark for thousands"
+            )
+        factors = np.ones(3)
+        if len(marks) == 1 and (grouped := WITH_COMMA if "." in marks else DOTTED) in doubtful:
+            factors[grouped] = 1000
+            notes.append(f"the mark in numbers such as {doubtful[grouped]} was read as one for thousands")
+        return factors
