@@ -87,8 +87,10 @@ def train(
             _publish(arrived, folder, flags["overwrite"])
     if flags["dry_run"]:
         report.say(describe_dry_run(receipt))
-    else:
+    elif "summary" in receipt.plan:
         report.receipt(receipt, os.fspath(output))
+    else:
+        report.say(f"{output} is up to date; overwrite=True makes it again")
     return receipt
 
 

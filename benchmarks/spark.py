@@ -1,0 +1,152 @@
+"""memfit on a Spark of two executors, each a process with one task slot: growth of memory, and speed."""
+
+import argparse
+import json
+import os
+import random
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from harness import BERT_NER, MINILM, Bench, mib, row, table, working_seconds
+
+import memfit.spark
+from support.spark import driver_jvm, family, python_workers, session, status_bytes
+
+MASTER = "local-cluster[2,1,1024]"
+SETTINGS = {"spark.executor.memory": "1g"}
+TRAINING_MIB, PREDICTING_MIB, SPEED_MIB = 640, 256, 384  # the budgets of one task
+
+
+def growth(bench: Bench) -> None:
+    """Copies of WNUT-17 in which every tenth word is new, over random vectors of 100 numbers."""
+    lines = (bench.options.data / "wnut17/wnut17train.conll").read_text(encoding="utf-8").splitlines()
+    rng, vectors = random.Random(0), bench.folder / "vectors.txt"
+    with vectors.open("w", encoding="utf-8") as file:
+        for word in sorted({line.split()[0].lower() for line in lines if line.strip()}):
+            print(word, *(round(rng.gauss(), 3) for _ in range(100)), file=file)
+    table("Words", "Driver's Python", "Driver's JVM", "Largest task, training", "Largest worker, predicting")
+    for copies in (bench.options.copies, 10 * bench.options.copies):
+        (folder := bench.folder / str(copies)).mkdir()
+        with (folder / "train.conll").open("w", encoding="utf-8") as file:
+            for number, line in enumerate(line for _ in range(copies) for line in lines):
+                print(
+                    line.replace("\t", f"{number}\t") if line.strip() and number % 10 == 0 else line,
+                    file=file,
+                )
+        # A driver of its own for each size.
+        found = json.loads(
+            subprocess.check_output([sys.executable, __file__, "--application", folder, vectors])
+        )
+        row(f"{found.pop('words'):,}", *(f"{size / 2**20:.1f}" for size in found.values()))
+
+
+def application(folder: Path, vectors: Path) -> dict[str, int]:
+    """Reads, trains for an epoch, and tags every sentence into Parquet."""
+    with session(folder / "spark", MASTER, SETTINGS, jvm="") as spark:
+        sentences = memfit.spark.read_conll(spark, folder / "train.conll")
+        with watching_tasks(spark) as tasks:
+            options = {"epochs": 1, "batch_size": 64, "budget": f"{TRAINING_MIB}MiB", "quiet": True}
+            receipt = memfit.spark.train(sentences, vectors, folder / "tagger", **options)
+        found = memfit.spark.predict(
+            sentences.repartition(2), folder / "tagger", budget=f"{PREDICTING_MIB}MiB"
+        )
+        found.write.parquet(str(folder / "entities"))
+        assert spark.read.parquet(str(folder / "entities")).count() == receipt.rows
+        return {
+            "words": receipt.tokens or 0,
+            "python": status_bytes(os.getpid()),
+            "jvm": status_bytes(driver_jvm(spark)),
+            "task": max(tasks),
+            "worker": max(map(status_bytes, python_workers(spark))),
+        }
+
+
+@contextmanager
+def watching_tasks(spark: Any) -> Iterator[list[int]]:
+    """The kernel's peak of a Python worker plus that of the rank that it has started."""
+    peaks, done = [0], threading.Event()
+
+    def watch() -> None:
+        ranks: dict[int, int] = {}
+        while not done.wait(0.05 if ranks else 1):
+            if len(ranks) < 2:
+                found = family(driver_jvm(spark))
+                ranks = {
+                    pid: parent for pid, (parent, words) in found.items() if "memfit.spark.rank" in words
+                }
+            peaks[0] = max([peaks[0], *(status_bytes(pid) + status_bytes(ranks[pid]) for pid in ranks)])
+
+    (thread := threading.Thread(target=watch)).start()
+    try:
+        yield peaks
+    finally:
+        done.set()
+        thread.join()
+
+
+def speed(bench: Bench) -> None:
+    """Parquet to Parquet. The command has both cores, and the two workers' budgets together."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    paragraphs, queries = bench.paragraphs(), bench.queries()
+    jobs = [
+        (MINILM, "paragraphs", paragraphs[:600]),
+        (MINILM, "short queries", queries * 2),
+        (BERT_NER, "short queries", queries[:900]),
+    ]
+    table("Model", "Texts", "Command, texts/s", "Spark", "Share", "Largest difference", "Largest worker")
+    with session(bench.folder / "spark", MASTER, SETTINGS, jvm="") as spark:
+        for number, (model, kind, texts) in enumerate(jobs):
+            source, target = bench.folder / f"in{number}", bench.folder / f"out{number}"
+            source.mkdir()
+            for part in range(2):
+                columns = {"id": range(part, len(texts), 2), "text": texts[part::2]}
+                pq.write_table(pa.table(columns), source / f"part-{part}.parquet")
+            df = spark.read.parquet(str(source))
+            for rows in (df.where("id < 20"), df):  # the first pass loads the model
+                found = memfit.spark.predict(rows, model, budget=f"{SPEED_MIB}MiB")
+                started = time.perf_counter()
+                found.write.parquet(str(target), mode="overwrite")
+                seconds = time.perf_counter() - started
+            flags = ["--threads", 2, "--budget", f"{2 * SPEED_MIB}MiB"]
+            command_seconds = working_seconds(bench.predict(model, source, *flags, output="out.parquet")[1])
+            results = [pq.read_table(path).sort_by("id") for path in (target, bench.folder / "out.parquet")]
+            row(
+                model.partition("/")[2],
+                f"{len(texts):,} {kind}",
+                *(f"{len(texts) / spent:.1f}" for spent in (command_seconds, seconds)),
+                f"{command_seconds / seconds:.0%}",
+                f"{difference(*(result.to_pylist() for result in results)):.0e}",
+                mib(max(map(status_bytes, python_workers(spark)))),
+            )
+
+
+def difference(ours: Any, theirs: Any) -> float:
+    """Between any two floats; all else must be equal."""
+    if isinstance(ours, dict):
+        return difference(list(ours.items()), list(theirs.items()))
+    if isinstance(ours, list | tuple):
+        return max((difference(*pair) for pair in zip(ours, theirs, strict=True)), default=0.0)
+    if not isinstance(ours, float) and ours != theirs:
+        raise SystemExit(f"Spark gave {ours!r}, and the command {theirs!r}")
+    return abs(ours - theirs) if isinstance(ours, float) else 0.0
+
+
+_PARTS = {"growth": growth, "speed": speed}
+
+if __name__ == "__main__" and sys.argv[1:2] == ["--application"]:
+    print(json.dumps(application(*map(Path, sys.argv[2:]))))
+elif __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("part", nargs="?", choices=_PARTS)
+    parser.add_argument("--copies", type=int, default=2, help="of WNUT-17, in the smaller run of `growth`")
+    bench = Bench(__doc__, parser)
+    for part in [bench.options.part] if bench.options.part else _PARTS:
+        _PARTS[part](bench)
