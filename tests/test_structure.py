@@ -95,7 +95,8 @@ def test_telemetry_is_off_and_heavy_libraries_stay_out(zoo, tmp_path, job, setti
 
 def test_our_graphs_are_what_the_onnx_package_reads(zoo):
     spec = read_model(zoo()).spec
-    nodes = [*graphs.attention_scores(spec), *graphs.attention_mix(), *graphs.after_attention(spec)]
+    nodes = [*graphs.attention_scores(spec), *graphs.attention_mix(), *graphs.join_heads()]
+    nodes += graphs.LayerNodes(spec, in_int8=True).after_attention()
     graph = onnx.load_from_string(encode_model(nodes, {"mix.weight": (32, 300)})).graph
     for written, node in zip(graph.node, nodes, strict=True):
         attributes = {item.name: onnx.helper.get_attribute_value(item) for item in written.attribute}

@@ -1,5 +1,7 @@
 """Models with random weights and a real tokenizer, for every family and head."""
 
+import json
+import random
 import shutil
 from pathlib import Path
 
@@ -10,6 +12,12 @@ FAMILIES = {
     "roberta": "FacebookAI/roberta-base",
     "xlm-roberta": "FacebookAI/xlm-roberta-base",
     "mpnet": "sentence-transformers/all-mpnet-base-v2",
+}
+# These have rotary positions. Their models here have small tokenizers of the published kinds.
+ROTARY_FAMILIES = {
+    "modernbert": {"local_attention": 16, "global_attn_every_n_layers": 2, "classifier_pooling": "mean"},
+    "nomic_bert": {},
+    "qwen3": {"num_key_value_heads": 2, "head_dim": 16, "rope_theta": 1e6},
 }
 # These have no adapter.
 _OTHER_FAMILIES = {
@@ -40,14 +48,67 @@ def tokenizer_folder(name):
     return Path(snapshot_download(name, allow_patterns=["config.json", *_TOKENIZER_FILES]))
 
 
+def byte_level_vocabulary(size):
+    """GPT-2's first tokens and their merges; past its last, pairs of its tokens."""
+    model = json.loads((tokenizer_folder(_OTHER_FAMILIES["gpt2"]) / "tokenizer.json").read_bytes())["model"]
+    merges = [tuple(pair.split(" ") if isinstance(pair, str) else pair) for pair in model["merges"]]
+    tokens, merges = sorted(model["vocab"], key=model["vocab"].get)[:-1][:size], merges[: size - 256]
+    vocabulary, rng = {token: at for at, token in enumerate(tokens)}, random.Random(0)
+    while len(vocabulary) < size:
+        pair = rng.choice(tokens[:5000]), rng.choice(tokens[:5000])
+        if "".join(pair) not in vocabulary:
+            vocabulary["".join(pair)] = len(vocabulary)
+            merges.append(pair)
+    return vocabulary, merges
+
+
+def save_tokenizer(folder, family, size=2000):
+    """For one of ROTARY_FAMILIES. Returns the config's keys that follow from it."""
+    import transformers
+    from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, processors
+
+    if family == "nomic_bert":
+        tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_folder(FAMILIES["bert"]))
+        tokenizer.model_max_length = 8192
+    elif family == "qwen3":
+        vocabulary, merges = byte_level_vocabulary(size - 1)
+        tokenizer = transformers.Qwen2Tokenizer(vocab=vocabulary, merges=merges)
+        ending = processors.TemplateProcessing(
+            "$A <|endoftext|>", "$A $B <|endoftext|>", [("<|endoftext|>", tokenizer.eos_token_id)]
+        )
+        steps = [processors.ByteLevel(False, False, False), ending]
+        tokenizer.backend_tokenizer.post_processor = processors.Sequence(steps)
+    else:
+        library = Tokenizer(models.BPE(*byte_level_vocabulary(size - 8)))
+        library.normalizer, library.pre_tokenizer = normalizers.NFC(), pre_tokenizers.ByteLevel(False)
+        library.add_tokens([AddedToken(" " * count) for count in (4, 3, 2)])
+        roles = {f"{role}_token": f"[{role.upper()}]" for role in ("unk", "cls", "sep", "pad", "mask")}
+        library.add_special_tokens([AddedToken(name, lstrip=name == "[MASK]") for name in roles.values()])
+        ends = [(name, library.token_to_id(name)) for name in ("[CLS]", "[SEP]")]
+        library.post_processor = processors.TemplateProcessing(
+            "[CLS] $A [SEP]", "[CLS] $A [SEP] $B [SEP]", ends
+        )
+        tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=library, **roles)
+    tokenizer.save_pretrained(folder)
+    unused = ("bos", "eos", "cls", "sep") if family == "modernbert" else ()
+    return {"vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id} | {
+        f"{role}_token_id": None for role in unused
+    }
+
+
 def make_model(folder, family, task, *, hidden=32, layers=2, heads=4, dtype=None, shard=None, **settings):
     import torch
     import transformers
 
-    source = tokenizer_folder((FAMILIES | _OTHER_FAMILIES)[family])
-    config = transformers.AutoConfig.from_pretrained(source)
-    config.update({"hidden_size": hidden, "num_hidden_layers": layers, "num_attention_heads": heads})
-    config.update({"hidden_dim" if family == "distilbert" else "intermediate_size": 4 * hidden, **settings})
+    sizes = {"hidden_size": hidden, "num_hidden_layers": layers, "num_attention_heads": heads}
+    sizes["hidden_dim" if family == "distilbert" else "intermediate_size"] = 4 * hidden
+    if family in ROTARY_FAMILIES:
+        source, own = None, save_tokenizer(folder, family) | ROTARY_FAMILIES[family]
+        config = transformers.AutoConfig.for_model(family, **own | sizes | settings)
+    else:
+        source = tokenizer_folder((FAMILIES | _OTHER_FAMILIES)[family])
+        config = transformers.AutoConfig.from_pretrained(source)
+        config.update(sizes | settings)
     auto_class, labels = (TASKS | {"fill-mask": ("AutoModelForMaskedLM", None)})[task]
     if labels and "id2label" not in settings:
         config.id2label = dict(enumerate(labels))
@@ -61,7 +122,7 @@ def make_model(folder, family, task, *, hidden=32, layers=2, heads=4, dtype=None
     if dtype:
         model.to(getattr(torch, dtype))
     model.save_pretrained(folder, **({"max_shard_size": shard} if shard else {}))
-    for pattern in _TOKENIZER_FILES:
+    for pattern in _TOKENIZER_FILES if source else ():
         for path in source.glob(pattern):
             shutil.copyfile(path, Path(folder) / path.name)
     return Path(folder)

@@ -43,15 +43,19 @@ class Crew:
         self._threads: list[threading.Thread] = []
         self._calls: SimpleQueue[tuple[Call, _Ends] | None] = SimpleQueue()
 
-    def submit(self, calls: Iterable[Call]) -> Pending:
+    def hire(self, count: int) -> None:
+        """Start up to `count` more threads. Once all have started, two threads may `submit` at once."""
         if self._process != os.getpid():
             self._reset()
-        ends: _Ends = SimpleQueue()
-        work = [(call, ends) for call in calls]
-        for _ in range(min(self._size - len(self._threads), len(work))):
+        for _ in range(min(self._size - len(self._threads), count)):
             thread = threading.Thread(target=_serve, args=(self._calls,), name="memfit", daemon=True)
             thread.start()
             self._threads.append(thread)
+
+    def submit(self, calls: Iterable[Call]) -> Pending:
+        ends: _Ends = SimpleQueue()
+        work = [(call, ends) for call in calls]
+        self.hire(len(work))
         for item in work:
             self._calls.put(item)
         return Pending(ends, len(work))

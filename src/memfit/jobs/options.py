@@ -12,6 +12,7 @@ from memfit.tasks import make_task
 from memfit.tasks.task import Task, TaskOptions
 from memfit.tracing.job import DTYPES
 
+_CPU_DTYPES = ("float32", "int8")
 _WHOLE_NUMBERS = ("threads", "limit", "max_length", "stride", "top_k", "dimensions")
 _TEXTS = ("task", "revision", "prompt", "prompt_name", "input_format", "encoding", "device", "dtype")
 
@@ -23,9 +24,10 @@ def check_flags(flags: Flags) -> Flags:
     for label in flags["labels"] or ():
         check_kinds({"labels": label}, (), ("labels",))
     check_device_flags(flags)
-    if flags["dtype"] not in (("float32",) if flags["device"] == "cpu" else DTYPES):
+    if flags["dtype"] not in (_CPU_DTYPES if flags["device"] == "cpu" else DTYPES):
         raise InputError(
-            f"--dtype {flags['dtype']} is not available: float32 is, and on CUDA {', '.join(DTYPES)}"
+            f"--dtype {flags['dtype']} is not available on {flags['device']}: "
+            f"the CPU has {', '.join(_CPU_DTYPES)}, and CUDA {', '.join(DTYPES)}"
         )
     return flags
 

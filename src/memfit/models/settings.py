@@ -45,6 +45,12 @@ class Settings:
         value = self.optional(key, type(default))
         return default if value is None else value
 
+    def section(self, key: str) -> "Settings":
+        """The object under `key`."""
+        section = Settings(None)
+        section.path, section.values = self.path, self.optional(key, dict) or {}
+        return section
+
     def count(self, key: str, default: int | None = None) -> int:
         """A whole number above zero."""
         value = self.optional(key, int) if default is None else self.get(key, default)

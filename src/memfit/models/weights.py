@@ -91,19 +91,20 @@ class Weights:
         self.read_into(name, values)
         return values
 
-    def read_into(self, name: str, out: Floats) -> None:
+    def read_into(self, name: str, out: Floats, first_row: int = 0) -> None:
         """Fill `out`, which is contiguous, from a tensor that has passed `require`."""
         tensor = self._tensors[name]
         stored = np.dtype(_STORED_AS[tensor.dtype])
+        offset = tensor.offset + first_row * math.prod(tensor.shape[1:]) * stored.itemsize
         flat = out.reshape(-1)
         if tensor.dtype == "F32":
-            _read_exactly(tensor.file, flat.data.cast("B"), tensor.offset)
+            _read_exactly(tensor.file, flat.data.cast("B"), offset)
             return
         step = _PIECE_BYTES // stored.itemsize
         for start in range(0, len(flat), step):
             target = flat[start : start + step]
             piece = np.empty(len(target), stored)
-            _read_exactly(tensor.file, piece.data.cast("B"), tensor.offset + start * stored.itemsize)
+            _read_exactly(tensor.file, piece.data.cast("B"), offset + start * stored.itemsize)
             _convert(piece, target)
 
     def read_rows(self, name: str, rows: Sequence[int], out: Floats) -> None:

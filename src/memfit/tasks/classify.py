@@ -15,7 +15,7 @@ from memfit.text.windows import truncate_pair, truncate_text
 
 
 class SequenceTask(Task):
-    """A task whose head scores labels from a sequence's first token."""
+    """A task whose head scores labels from one state for each sequence."""
 
     first_token_only = True
 
@@ -25,7 +25,9 @@ class SequenceTask(Task):
         self.dense_specs = model.spec.head_layers(self.name, len(self._labels))
 
     def reducing_bytes(self, tile_tokens: int) -> int:
-        return tile_tokens // 2 * 4 * (2 * self.model.spec.hidden + 4 * len(self._labels))
+        # For each text: a layer's product and its activation, and the mean of its tokens if that is taken.
+        spec = self.model.spec
+        return -(-tile_tokens // spec.fewest_tokens) * 4 * (3 * spec.hidden + 4 * len(self._labels))
 
 
 class Classify(SequenceTask):

@@ -70,8 +70,7 @@ class Embed(Task):
         return str(prompts.get(options.prompt_name or settings.optional("default_prompt_name", str)) or "")
 
     def reducing_bytes(self, tile_tokens: int) -> int:
-        # Every text has two special tokens, so a tile holds at most half as many texts as tokens.
-        return tile_tokens // 2 * 4 * 3 * max(self._widths)
+        return -(-tile_tokens // self.model.spec.fewest_tokens) * 4 * 3 * max(self._widths)
 
     def load_tokenizer(self) -> None:
         super().load_tokenizer()

@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, overload
 
+from memfit.backends.encoder.dense import inner_row_bytes
 from memfit.backends.tiles import Tile
 from memfit.files.rows import ResultColumn, Wanted
 from memfit.models.model import Model
@@ -40,7 +41,7 @@ class Ner(Task):
         self.wanted = text_or_words(options.text_column)
 
     def reducing_bytes(self, tile_tokens: int) -> int:
-        return tile_tokens * 4 * (len(self.tags) + 8)
+        return tile_tokens * (4 * (len(self.tags) + 8) + inner_row_bytes(self.dense_specs))
 
     def begin(self, fields: Mapping[str, Any], max_items: int) -> Reading:
         return _Tagging(self, fields["text"] if "text" in fields else fields["tokens"], max_items)

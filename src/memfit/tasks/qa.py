@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from memfit.backends.encoder.dense import inner_row_bytes
 from memfit.backends.tiles import Tile
 from memfit.files.rows import ResultColumn
 from memfit.models.model import Model
@@ -32,7 +33,7 @@ class Qa(Task):
         self.column = ResultColumn("answer", "record", fields=fields)
 
     def reducing_bytes(self, tile_tokens: int) -> int:
-        return tile_tokens * 8
+        return tile_tokens * (8 + inner_row_bytes(self.dense_specs))
 
     def begin(self, fields: Mapping[str, Any], max_items: int) -> Reading:
         return _Search(self, fields["question"], fields["context"])

@@ -1,9 +1,10 @@
 """The encoder's ways to run, and what each costs."""
 
+from dataclasses import replace
 from typing import Any
 
 from memfit.backends.backend import Head, Layout, Runner
-from memfit.backends.encoder.costs import EncoderCosts
+from memfit.backends.encoder.costs import TILE_TOKENS, EncoderCosts
 from memfit.backends.encoder.encoder import Encoder
 from memfit.memory.footprint import Parts
 from memfit.memory.sizes import MIB
@@ -15,9 +16,11 @@ _STATES_BYTES, _STATES_BYTES_A_THREAD, _MOST_WAVE_TOKENS = 24 * MIB, 6 * MIB, 1 
 
 
 class EncoderBackend:
-    def __init__(self, model: Model, costs: EncoderCosts) -> None:
+    tile_tokens = TILE_TOKENS
+
+    def __init__(self, model: Model, costs: EncoderCosts, task: str) -> None:
         self._model, self._costs = model, costs
-        self.tile_tokens = costs.tile_tokens
+        self._by_mean = costs.spec.pools_mean and task in ("classify", "rerank")
 
     def layouts(self, threads: int) -> list[Layout]:
         tile, layouts = self.tile_tokens, []
@@ -46,25 +49,35 @@ class EncoderBackend:
 
     def running(self, layout: Layout, head: Head) -> Parts:
         costs = self._costs
-        states = layout.threads * self.tile_tokens if layout.resident else layout.wave_tokens
-        return {
+        long = costs.long_tokens(layout.threads, layout.wave_tokens)
+        states = layout.threads * TILE_TOKENS + long if layout.resident else max(layout.wave_tokens, long)
+        parts = {
             "weights": 0 if layout.resident else costs.layer_bytes,
             "threads' buffers": layout.threads * (costs.thread_bytes + head.reducing_bytes(self.tile_tokens)),
             "token states": states * costs.state_bytes * (1 + head.mean_of_layers),
         }
+        if long:  # their keys and values are given up before the head runs
+            reducing = head.reducing_bytes(1 if head.first_token_only else costs.max_length)
+            parts["room for texts of --max-length"] = max(long * costs.memory_bytes, reducing)
+        return parts
 
     def describe(self, layout: Layout) -> dict[str, Any]:
         weights = "resident" if layout.resident else "streamed"
-        return {"weights": weights, "threads": layout.threads, "batch_tokens": layout.wave_tokens}
+        described = {"weights": weights, "threads": layout.threads, "batch_tokens": layout.wave_tokens}
+        return described | ({"dtype": "int8"} if self._costs.int8 else {})
 
     def flops(self, length: int) -> int:
         return self._costs.flops(length)
 
     def open(self, head: Head, layout: Layout) -> Runner:
-        weights = self._model.open_weights(self._costs.spec.prefix)
+        costs, spec = self._costs, self._costs.spec
+        weights = self._model.open_weights(spec.prefix)
         try:
+            other = spec.other_names and replace(spec, names=spec.other_names)
+            if other and weights.stored(other.layer_tensors(0)["query.weight"].name):
+                costs = replace(costs, spec=other)
             head.load_head(weights)
-            return Encoder(self._costs, weights, head, layout)
+            return Encoder(costs, weights, head, layout, self._by_mean)
         except BaseException:
             weights.close()
             raise

@@ -2,7 +2,8 @@
 
 import math
 
-from memfit.backends.encoder.protobuf import Attribute, Node
+from memfit.backends.encoder import int8
+from memfit.backends.encoder.protobuf import INT64, Attribute, Node
 from memfit.models.architectures.spec import EncoderSpec
 
 _ACTIVATIONS: dict[str, tuple[str, dict[str, Attribute]]] = {
@@ -15,8 +16,8 @@ _ACTIVATIONS: dict[str, tuple[str, dict[str, Attribute]]] = {
 }
 
 
-def linear(role: str, source: str, output: str) -> Node:
-    return Node("Gemm", (source, f"{role}.weight", f"{role}.bias"), output, {"transB": 1})
+def linear(role: str, source: str, output: str, bias: bool = True) -> Node:
+    return Node("Gemm", (source, f"{role}.weight", f"{role}.bias")[: 2 + bias], output, {"transB": 1})
 
 
 def activation(name: str, source: str, output: str) -> Node:
@@ -24,15 +25,23 @@ def activation(name: str, source: str, output: str) -> Node:
     return Node(operator, (source,), output, attributes)
 
 
+def layer_norm(role: str, source: str, output: str, epsilon: float, bias: bool = True) -> Node:
+    inputs = (source, f"{role}.weight", f"{role}.bias")[: 2 + bias]
+    return Node("LayerNormalization", inputs, output, {"epsilon": epsilon})
+
+
 def norm(spec: EncoderSpec, role: str, source: str, output: str) -> Node:
-    inputs = (source, f"{role}.weight", f"{role}.bias")
-    return Node("LayerNormalization", inputs, output, {"epsilon": spec.norm_epsilon})
+    if not spec.rms_norm:
+        return layer_norm(role, source, output, spec.norm_epsilon, role in spec.biased)
+    inputs = (source, f"{role}.weight")
+    return Node("SimplifiedLayerNormalization", inputs, output, {"epsilon": spec.norm_epsilon})
 
 
-def projections() -> list[Node]:
-    # The keys' bias adds the same amount to all of a query's scores, which the softmax ignores.
-    key = Node("Gemm", ("states", "key.weight"), "key", {"transB": 1})
-    return [linear("query", "states", "query"), key, linear("value", "states", "value")]
+def turn(spec: EncoderSpec, role: str) -> list[Node]:
+    """Rotary positions, for `query` or `key` heads of the shape [row, head, 1, width]."""
+    normed = [norm(spec, f"{role}_norm", "plain", "normed")] if getattr(spec.names, f"{role}_norm") else []
+    inputs = ("normed" if normed else "plain", "rows", "cos", "sin")
+    return [*normed, Node("com.microsoft.RotaryEmbedding", inputs, "turned", types={"rows": INT64})]
 
 
 def attention_scores(spec: EncoderSpec) -> list[Node]:
@@ -40,7 +49,7 @@ def attention_scores(spec: EncoderSpec) -> list[Node]:
 
     `transBatch` reads each head's rows in place, by strides, so nothing is transposed first.
     """
-    scale = 1 / math.sqrt(spec.hidden // spec.heads)
+    scale = 1 / math.sqrt(spec.head_width)
     attributes: dict[str, Attribute] = {"transB": 1, "transBatchA": 1, "transBatchB": 1, "alpha": scale}
     return [Node("com.microsoft.FusedMatMul", ("query", "key"), "scores", attributes)]
 
@@ -49,19 +58,72 @@ def attention_mix() -> list[Node]:
     return [
         Node("Softmax", ("scores",), "shares"),
         Node("com.microsoft.FusedMatMul", ("shares", "value"), "by_head", {"transBatchB": 1}),
-        Node("Transpose", ("by_head",), "context", {"perm": [1, 0, 2]}),
     ]
 
 
-def after_attention(spec: EncoderSpec) -> list[Node]:
-    # Add and LayerNormalization stay apart: the runtime's fused SkipLayerNormalization is 7 times slower.
-    return [
-        linear("mix", "context", "mixed"),
-        Node("Add", ("mixed", "states"), "mixed_sum"),
-        norm(spec, "mix_norm", "mixed_sum", "middle"),
-        linear("expand", "middle", "expanded"),
-        activation(spec.activation, "expanded", "activated"),
-        linear("shrink", "activated", "shrunk"),
-        Node("Add", ("shrunk", "middle"), "shrunk_sum"),
-        norm(spec, "shrink_norm", "shrunk_sum", "new_states"),
-    ]
+def join_heads() -> list[Node]:
+    return [Node("Transpose", ("by_head",), "context", {"perm": [1, 0, 2]})]
+
+
+class LayerNodes:
+    """The parts of a layer that have weights. Products are in float32, or else in int8."""
+
+    def __init__(self, spec: EncoderSpec, in_int8: bool = False) -> None:
+        self._spec, self._in_int8 = spec, in_int8
+
+    def entry(self, has_norm: bool) -> list[Node]:
+        """Makes `input`, which the projections read, from `states`. With no nodes, they are one value."""
+        if has_norm:
+            return [norm(self._spec, "attention_norm", "states", "input"), *self._quantize("input")]
+        return self._quantize("input")
+
+    def queries(self) -> list[Node]:
+        return self._linear("query", "input", "query")
+
+    def keys_and_values(self) -> list[Node]:
+        return [*self._linear("key", "input", "key"), *self._linear("value", "input", "value")]
+
+    def after_attention(self) -> list[Node]:
+        # Add and LayerNormalization stay apart: the runtime's fused SkipLayerNormalization is 7 times slower.
+        spec = self._spec
+        nodes = [*self._quantize("context"), *self._linear("mix", "context", "mixed")]
+        if spec.pre_norm:
+            return [
+                *nodes,
+                Node("Add", ("mixed", "states"), "middle"),
+                norm(spec, "feed_norm", "middle", "normed"),
+                *self._feed_forward("normed"),
+                Node("Add", ("shrunk", "middle"), "new_states"),
+            ]
+        return [
+            *nodes,
+            Node("Add", ("mixed", "states"), "mixed_sum"),
+            norm(spec, "attention_norm", "mixed_sum", "middle"),
+            *self._feed_forward("middle"),
+            Node("Add", ("shrunk", "middle"), "shrunk_sum"),
+            norm(spec, "feed_norm", "shrunk_sum", "new_states"),
+        ]
+
+    def _feed_forward(self, source: str) -> list[Node]:
+        spec = self._spec
+        nodes = [*self._quantize(source), *self._linear("expand", source, "expanded")]
+        if spec.names.gate:
+            nodes += self._linear("gate", source, "gate")
+            nodes.append(activation(spec.activation, "gate", "opening"))
+            nodes.append(Node("Mul", ("opening", "expanded"), "activated"))
+        else:
+            nodes.append(activation(spec.activation, "expanded", "activated"))
+        return [*nodes, *self._quantize("activated"), *self._linear("shrink", "activated", "shrunk")]
+
+    def _quantize(self, source: str) -> list[Node]:
+        return int8.quantize(source, self._range(source)) if self._in_int8 else []
+
+    def _range(self, source: str) -> str:
+        return "positive" if source == "activated" and not self._spec.names.gate else "signed"
+
+    def _linear(self, role: str, source: str, output: str) -> list[Node]:
+        # Unless keys are turned, their bias adds the same to all of a query's scores: softmax ignores it.
+        bias = role in self._spec.biased and (role != "key" or self._spec.attention[0].rotary is not None)
+        if self._in_int8:
+            return int8.linear(role, source, output, bias, self._range(source))
+        return [linear(role, source, output, bias)]

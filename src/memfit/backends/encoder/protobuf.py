@@ -5,6 +5,7 @@ bytes with it. The numbers are the fields' in onnx.proto.
 """
 
 import struct
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -12,7 +13,7 @@ Attribute = int | float | str | list[int]
 
 _IR_VERSION = 9
 _OPSETS = {"": 20, "com.microsoft": 1}
-FLOAT32 = 1
+FLOAT32, UINT8, INT8, INT64 = 1, 2, 3, 7
 _STORED_ELSEWHERE = 1
 
 
@@ -22,18 +23,24 @@ class Node:
     inputs: tuple[str, ...]
     output: str
     attributes: Mapping[str, Attribute] = field(default_factory=dict)
+    types: Mapping[str, int] = field(default_factory=dict)  # of those of its values that are not float32
+    small: bool = False  # its result is a few numbers, which the runtime keeps to itself
+
+
+def value_types(nodes: Sequence[Node]) -> defaultdict[str, int]:
+    return defaultdict(lambda: FLOAT32, (pair for node in nodes for pair in node.types.items()))
 
 
 def encode_model(nodes: Sequence[Node], constants: Mapping[str, tuple[int, ...]]) -> bytes:
-    """A graph in which every node's result is an output. `constants` have shapes, and no data yet."""
-    made = [node.output for node in nodes]
+    """A graph in which all but small results are outputs. `constants` have shapes, and no data yet."""
+    made, types = [node.output for node in nodes], value_types(nodes)
     needed = dict.fromkeys(name for node in nodes for name in node.inputs)
     graph = (
         _each(1, map(_node, nodes))
         + _field(2, "memfit")
-        + _each(5, (_constant(name, shape) for name, shape in constants.items()))
-        + _each(11, (_value(name) for name in needed if name not in made and name not in constants))
-        + _each(12, map(_value, made))
+        + _each(5, (_constant(name, shape, types[name]) for name, shape in constants.items()))
+        + _each(11, (_value(name, types[name]) for name in needed if name not in {*made, *constants}))
+        + _each(12, (_value(node.output, types[node.output]) for node in nodes if not node.small))
     )
     opsets = (_field(1, domain) + _field(2, version) for domain, version in _OPSETS.items())
     return _field(1, _IR_VERSION) + _field(7, graph) + _each(8, opsets)
@@ -57,14 +64,14 @@ def _attribute(value: Attribute) -> bytes:
     return _field(number, value) + _field(20, kind)
 
 
-def _value(name: str) -> bytes:
-    """A float32 tensor of any shape."""
-    return _field(1, name) + _field(2, _field(1, _field(1, FLOAT32)))
+def _value(name: str, kind: int) -> bytes:
+    """A tensor of any shape."""
+    return _field(1, name) + _field(2, _field(1, _field(1, kind)))
 
 
-def _constant(name: str, shape: tuple[int, ...]) -> bytes:
+def _constant(name: str, shape: tuple[int, ...], kind: int) -> bytes:
     location = _field(1, "location") + _field(2, "given-at-load")
-    return (_each(1, shape) + _field(2, FLOAT32) + _field(8, name) + _field(13, location)) + _field(
+    return (_each(1, shape) + _field(2, kind) + _field(8, name) + _field(13, location)) + _field(
         14, _STORED_ELSEWHERE
     )
 

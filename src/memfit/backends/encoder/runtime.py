@@ -1,13 +1,17 @@
 """Runs small graphs on ONNX Runtime, in buffers that the caller owns. No other module imports it."""
 
+import math
 import mmap
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from memfit.backends.encoder.protobuf import FLOAT32, Node, encode_model
+from memfit.backends.encoder.costs import aligned
+from memfit.backends.encoder.protobuf import Node, encode_model, value_types
 from memfit.models.weights import Floats
 
 # onnxruntime reports to its makers from the moment it is imported; its switch in the API comes too late.
@@ -17,10 +21,25 @@ import onnxruntime
 
 onnxruntime.disable_telemetry_events()
 
+Arrays = Mapping[str, NDArray[Any]]
+
 
 def allocate(count: int) -> Floats:
     """Page-aligned floats that take memory only once written, and return it the moment they are dropped."""
     return np.frombuffer(mmap.mmap(-1, 4 * max(count, 1), access=mmap.ACCESS_COPY), np.float32)
+
+
+class Carver:
+    """Hands out the parts of a buffer, one after another, each on a cache line."""
+
+    def __init__(self, buffer: Floats) -> None:
+        self.rest = buffer
+
+    def take(self, *shape: int, dtype: type[np.generic] = np.float32) -> NDArray[Any]:
+        count = math.prod(shape)
+        floats = -(-count * np.dtype(dtype).itemsize // 4)
+        part, self.rest = self.rest[:floats], self.rest[aligned(floats) :]
+        return part.view(dtype)[:count].reshape(shape)
 
 
 class Graph:
@@ -30,7 +49,7 @@ class Graph:
     the calling thread alone, releases the GIL, and may run on many threads at once.
     """
 
-    def __init__(self, nodes: Sequence[Node], constants: Mapping[str, Floats] | None = None) -> None:
+    def __init__(self, nodes: Sequence[Node], constants: Arrays | None = None) -> None:
         """`constants` are copied, and matrices among them are laid out once for faster products."""
         used = {name for node in nodes for name in node.inputs}
         constants = {name: array for name, array in (constants or {}).items() if name in used}
@@ -45,16 +64,17 @@ class Graph:
         model = encode_model(nodes, {name: array.shape for name, array in constants.items()})
         self._session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
         self._inputs = [value.name for value in self._session.get_inputs()]
-        self._outputs = [node.output for node in nodes]
+        self._outputs = [node.output for node in nodes if not node.small]
+        self._types = value_types(nodes)
 
-    def bind(self, arrays: Mapping[str, Floats]) -> Callable[[], None]:
+    def bind(self, arrays: Arrays) -> Callable[[], None]:
         """A call that runs the graph on `arrays`: contiguous, exactly shaped, and kept by the caller."""
         binding = self._session.io_binding()
         for names, bind in ((self._inputs, binding.bind_input), (self._outputs, binding.bind_output)):
             for name in names:
                 array = arrays[name]
-                bind(name, "cpu", 0, FLOAT32, array.shape, array.ctypes.data)
+                bind(name, "cpu", 0, self._types[name], array.shape, array.ctypes.data)
         return partial(self._session.run_with_iobinding, binding)
 
-    def run(self, arrays: Mapping[str, Floats]) -> None:
+    def run(self, arrays: Arrays) -> None:
         self.bind(arrays)()

@@ -1,32 +1,35 @@
 """BERT, and what is stored as BERT: MiniLM, E5, BGE and others."""
 
 from memfit.errors import InputError
-from memfit.models.architectures.spec import DenseSpec, EncoderSpec, LayerNames, read_activation
+from memfit.models.architectures.spec import DenseSpec, EncoderSpec, Names, read_activation, split_evenly
 from memfit.models.settings import Settings
 
-_NAMES = LayerNames(
+_NAMES = Names(
     stem="encoder.layer.{}.",
     query="attention.self.query",
     key="attention.self.key",
     value="attention.self.value",
     mix="attention.output.dense",
-    mix_norm="attention.output.LayerNorm",
+    attention_norm="attention.output.LayerNorm",
+    gate=None,
     expand="intermediate.dense",
     shrink="output.dense",
-    shrink_norm="output.LayerNorm",
+    feed_norm="output.LayerNorm",
 )
 
 
 def describe(config: Settings) -> EncoderSpec:
     if config.get("position_embedding_type", "absolute") != "absolute" or config.get("is_decoder", False):
         raise InputError(f"{config.path}: only encoders with absolute positions are supported")
-    hidden = config.count("hidden_size", 768)
+    hidden, heads = config.count("hidden_size", 768), config.count("num_attention_heads", 12)
     return EncoderSpec(
         prefix="bert.",
         tokenizer_class="BertTokenizer",
         layers=config.count("num_hidden_layers", 12),
         hidden=hidden,
-        heads=config.count("num_attention_heads", 12),
+        heads=heads,
+        key_heads=heads,
+        head_width=split_evenly(config, hidden, heads),
         inner=config.count("intermediate_size", 3072),
         vocabulary=config.count("vocab_size"),
         positions=config.count("max_position_embeddings", 512),

@@ -1,29 +1,32 @@
 """DistilBERT: BERT under other names, with no token types."""
 
-from memfit.models.architectures.spec import DenseSpec, EncoderSpec, LayerNames, read_activation
+from memfit.models.architectures.spec import DenseSpec, EncoderSpec, Names, read_activation, split_evenly
 from memfit.models.settings import Settings
 
-_NAMES = LayerNames(
+_NAMES = Names(
     stem="transformer.layer.{}.",
     query="attention.q_lin",
     key="attention.k_lin",
     value="attention.v_lin",
     mix="attention.out_lin",
-    mix_norm="sa_layer_norm",
+    attention_norm="sa_layer_norm",
+    gate=None,
     expand="ffn.lin1",
     shrink="ffn.lin2",
-    shrink_norm="output_layer_norm",
+    feed_norm="output_layer_norm",
 )
 
 
 def describe(config: Settings) -> EncoderSpec:
-    hidden = config.count("dim", 768)
+    hidden, heads = config.count("dim", 768), config.count("n_heads", 12)
     return EncoderSpec(
         prefix="distilbert.",
         tokenizer_class="DistilBertTokenizer",
         layers=config.count("n_layers", 6),
         hidden=hidden,
-        heads=config.count("n_heads", 12),
+        heads=heads,
+        key_heads=heads,
+        head_width=split_evenly(config, hidden, heads),
         inner=config.count("hidden_dim", 3072),
         vocabulary=config.count("vocab_size"),
         positions=config.count("max_position_embeddings", 512),

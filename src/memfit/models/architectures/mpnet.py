@@ -22,6 +22,6 @@ def describe(config: Settings) -> EncoderSpec:
             key="attention.attn.k",
             value="attention.attn.v",
             mix="attention.attn.o",
-            mix_norm="attention.LayerNorm",
+            attention_norm="attention.LayerNorm",
         ),
     )

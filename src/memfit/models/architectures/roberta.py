@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from memfit.models.architectures import bert
-from memfit.models.architectures.spec import EncoderSpec
+from memfit.models.architectures.spec import DenseSpec, EncoderSpec
 from memfit.models.settings import Settings
 
 
@@ -14,7 +14,7 @@ def describe(config: Settings) -> EncoderSpec:
         prefix="roberta.",
         tokenizer_class="RobertaTokenizer",
         padding_id=config.get("pad_token_id", 1),
-        pooler=replace(spec.pooler, name="classifier.dense"),
+        pooler=DenseSpec("classifier.dense", spec.hidden, spec.hidden, "tanh"),
         classifier="classifier.out_proj",
     )
 

@@ -1,0 +1,99 @@
+"""Matrix products in 8-bit integers, with a scale for each token and for each column of weights.
+
+The sums are exact and a token's scale is its own, so no result depends on the other tokens in a tile.
+"""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from memfit.backends.encoder.costs import CONVERTED_AT_ONCE, TILE_TOKENS
+from memfit.backends.encoder.protobuf import INT8, INT64, UINT8, Node
+from memfit.backends.encoder.runtime import Arrays, Graph
+from memfit.models.architectures.spec import Tensor
+from memfit.models.weights import Floats, Weights
+
+# The byte that stands for zero. What an activation gives is never far below zero.
+_ZEROS = {"signed": 128, "positive": 12}
+_SMALLEST_SCALE = 1e-30  # for a row of zeros
+CONSTANTS: Arrays = {
+    "one": np.array(1, np.float32),
+    "columns": np.array([1], np.int64),
+    "smallest_scale": np.array(_SMALLEST_SCALE, np.float32),
+    **{f"{kind}.zero": np.array(zero, np.uint8) for kind, zero in _ZEROS.items()},
+    **{f"{kind}.up": np.array(1 / (255 - zero), np.float32) for kind, zero in _ZEROS.items()},
+    **{f"{kind}.down": np.array(-1 / zero, np.float32) for kind, zero in _ZEROS.items()},
+}
+_ROWS_OF_ZEROS = {f"{kind}.zeros": np.full(TILE_TOKENS, zero, np.uint8) for kind, zero in _ZEROS.items()}
+
+
+def quantize(source: str, kind: str) -> list[Node]:
+    """Makes `source`.bytes and `source`.scales, such that each row's extremes just fit."""
+    axes, bytes_, zeros = {"columns": INT64}, f"{source}.bytes", f"{kind}.zeros"
+    high, low, above, below, step = (f"{source}.{name}" for name in ("high", "low", "above", "below", "step"))
+    return [
+        Node("ReduceMax", (source, "columns"), high, {"keepdims": 0}, axes, small=True),
+        Node("ReduceMin", (source, "columns"), low, {"keepdims": 0}, axes, small=True),
+        Node("Mul", (high, f"{kind}.up"), above, small=True),
+        Node("Mul", (low, f"{kind}.down"), below, small=True),
+        Node("Max", (above, below, "smallest_scale"), step, small=True),
+        Node("Unsqueeze", (step, "columns"), f"{source}.scales", types=axes),
+        Node("QuantizeLinear", (source, step, zeros), bytes_, {"axis": 0}, {zeros: UINT8, bytes_: UINT8}),
+    ]
+
+
+def linear(role: str, source: str, output: str, bias: bool, kind: str) -> list[Node]:
+    """Its steps are named `output`.sums and `output`.scaled, and may lie where `output` does."""
+    inputs = (f"{source}.bytes", f"{role}.weight", "one", f"{role}.scales", f"{kind}.zero")
+    types = {inputs[0]: UINT8, inputs[1]: INT8, inputs[4]: UINT8}
+    sums, scaled = f"{output}.sums", f"{output}.scaled" if bias else output
+    # The product would take the rows' scales itself, but it rounds differently when there is one row.
+    return [
+        Node("com.microsoft.MatMulIntegerToFloat", inputs, sums, types=types),
+        Node("Mul", (sums, f"{source}.scales"), scaled),
+        *([Node("Add", (scaled, f"{role}.bias"), output)] if bias else []),
+    ]
+
+
+def places(values: Arrays, sources: Arrays, scales: Floats) -> dict[str, NDArray[Any]]:
+    """Where the steps of `quantize` and `linear` lie, for `values`; `sources` has each one's bytes."""
+    return {
+        **{name: zeros[: len(scales)] for name, zeros in _ROWS_OF_ZEROS.items()},
+        **{f"{name}.{step}": array for name, array in values.items() for step in ("sums", "scaled")},
+        **{f"{name}.bytes": array for name, array in sources.items()},
+        **{f"{name}.scales": scales[:, None] for name in sources},
+    }
+
+
+@cache
+def saturates() -> bool:
+    """Whether this CPU adds neighbouring products in 16 bits, as x86 does without VNNI or AMX.
+
+    The runtime picks its kernel by more than the CPU's flags, so this asks the kernel itself.
+    """
+    rows, side = 8, 64
+    weights = {"probe.weight": np.full((side, side), 127, np.int8), "probe.scales": np.ones(side, np.float32)}
+    sums = np.empty((rows, side), np.float32)
+    arrays = {"rows.bytes": np.full((rows, side), 255, np.uint8), "out.sums": sums}
+    Graph(linear("probe", "rows", "out", False, "signed")[:1], CONSTANTS).run(weights | arrays)
+    return bool((sums != side * 127 * (255 - _ZEROS["signed"])).any())
+
+
+def convert(weights: Weights, tensor: Tensor, out: NDArray[np.int8], scales: Floats) -> None:
+    """Fill `out`, which is [input, output], a few of the stored rows at a time."""
+    outputs, inputs = tensor.shape
+    step = max(1, CONVERTED_AT_ONCE // inputs)
+    room = np.empty((2, step, inputs), np.float32)
+    for start in range(0, outputs, step):
+        rows, sizes = room[:, : outputs - start]
+        weights.read_into(tensor.name, rows, tensor.first_row + start)
+        np.abs(rows, out=sizes)
+        if saturates():
+            # Two neighbours then share 127. Rounding may add one, and 128 * 255 still fits in 16 bits.
+            sizes[:, : inputs - 1 : 2] += sizes[:, 1::2]
+        scale = scales[start : start + step]
+        np.maximum(sizes.max(axis=1) / 127, _SMALLEST_SCALE, out=scale)
+        rows /= scale[:, None]
+        out[:, start : start + step] = np.rint(rows, out=rows).astype(np.int8).T

@@ -1,0 +1,205 @@
+"""Running one layer over a tile, or over a block of a long text, inside one thread's scratch buffer."""
+
+from collections.abc import Iterable
+from functools import partial
+
+import numpy as np
+
+from memfit.backends.crew import Call
+from memfit.backends.encoder import int8
+from memfit.backends.encoder.attention import Attention
+from memfit.backends.encoder.costs import EncoderCosts, is_by_head
+from memfit.backends.encoder.layers import Layer
+from memfit.backends.encoder.runtime import Arrays, Carver
+from memfit.backends.tiles import Tile
+from memfit.models.architectures.spec import AttentionSpec, Rotary
+from memfit.models.weights import Floats
+
+# Consecutive rows of states: the length of their texts, the positions, and the number of texts.
+_Span = tuple[int, range, int]
+
+
+class _Run:
+    """Up to a tile of rows, and where each value of a layer lies."""
+
+    def __init__(
+        self, costs: EncoderCosts, attention: Attention, states: Floats, scratch: Floats, spans: list[_Span]
+    ) -> None:
+        self._costs, self._spec, self._attention = costs, costs.spec, attention
+        self._states, self._spans = states, spans
+        room, rows = Carver(scratch), len(states)
+        self._query = room.take(rows, self._spec.query_width)  # the context overwrites it
+        self._after_query = room.rest
+        self._memory = room.take(2, rows, self._spec.key_width)
+        self._spare = room.rest
+        self._angles: dict[Rotary, Arrays] = {}
+        self._projections: dict[bool, Arrays] = {}
+        self._finishing: dict[int, Arrays] = {}
+
+    def _project(self, layer: Layer, *, queries: bool = True, keys: bool = True) -> None:
+        if layer.has_entry_norm not in self._projections:
+            self._projections[layer.has_entry_norm] = self._place_projections(layer)
+        arrays = {**layer.weights, **self._projections[layer.has_entry_norm]}
+        if layer.entry:
+            layer.entry.run(arrays)
+        if queries:
+            layer.products.queries.run(arrays)
+            self._turn(layer, "query", arrays, self._query)
+        if keys:
+            layer.products.keys_and_values.run(arrays)
+            self._turn(layer, "key", arrays, self._memory[0])
+
+    def _place_projections(self, layer: Layer) -> Arrays:
+        room, states = Carver(self._spare), self._states
+        values = {"query": self._query, "key": self._memory[0], "value": self._memory[1]}
+        arrays = {"states": states, "input": room.take(*states.shape) if layer.has_entry_norm else states}
+        if layer.turns:
+            # Turning cannot work in place. A norm before it moves the heads aside; else the product does.
+            arrays["aside"] = aside = room.take(self._query.size)
+            if not self._spec.names.query_norm:
+                for role in layer.turns:
+                    values[role] = aside[: values[role].size].reshape(values[role].shape)
+        return {**arrays, **values, **self._place_int8(values, {"input": states}, room)}
+
+    def _turn(self, layer: Layer, role: str, arrays: Arrays, out: Floats) -> None:
+        if (rotary := layer.attention.rotary) is None:
+            return
+        if rotary not in self._angles:
+            self._angles[rotary] = _angles(rotary, self._spec.head_width, self._spans)
+        heads = {"plain": arrays[role], "normed": arrays["aside"][: out.size], "turned": out}
+        heads = {name: array.reshape(len(out), -1, 1, self._spec.head_width) for name, array in heads.items()}
+        layer.turns[role].run({**layer.weights, **self._angles[rotary], **heads})
+
+    def _by_key_head(self, rows: Floats, positions: int) -> Floats:
+        spec = self._spec
+        return rows.reshape(positions, -1, spec.heads // spec.key_heads, spec.head_width)
+
+    def _finish(self, layer: Layer, rows: int) -> None:
+        """Replace the leading `rows` of the states by the layer's output."""
+        if rows not in self._finishing:
+            self._finishing[rows] = self._place_finishing(rows)
+        arrays = self._finishing[rows]
+        layer.products.after_attention.run({**layer.weights, **arrays})
+        if layer.last_norm:
+            np.copyto(arrays["middle"], arrays["states"])
+            layer.last_norm.run({"plain": arrays["middle"], "states": arrays["states"]})
+
+    def _place_finishing(self, rows: int) -> Arrays:
+        spec, room, states = self._spec, Carver(self._after_query), self._states[:rows]
+        total, middle = room.take(2, rows, spec.hidden)
+        expanded, activated, *gate = room.take(3 if spec.names.gate else 2, rows, spec.inner)
+        values = {
+            **dict.fromkeys(("mixed", "mixed_sum", "normed", "shrunk", "shrunk_sum"), total),
+            **dict.fromkeys(("opening", "activated"), activated),
+            **dict.fromkeys(("states", "new_states"), states),
+            **({"gate": gate[0]} if gate else {}),
+            "context": self._query[:rows],
+            "middle": middle,
+            "expanded": expanded,
+        }
+        sources = {name: values[name] for name in ("context", "middle", "normed", "activated")}
+        return {**values, **self._place_int8(values, sources, room)}
+
+    def _place_int8(self, values: Arrays, sources: Arrays, room: Carver) -> Arrays:
+        """Each of `sources` is quantized once the products of the one before are made: they share room."""
+        if not self._costs.int8:
+            return {}
+        scales = room.take(len(next(iter(sources.values()))))
+        quantized = {
+            name: Carver(room.rest).take(*like.shape, dtype=np.uint8) for name, like in sources.items()
+        }
+        return int8.places(values, quantized, scales)
+
+
+class TileRun(_Run):
+    """Whole texts. With `first_only`, only each one's first token is finished, in the leading rows."""
+
+    def __init__(
+        self, costs: EncoderCosts, attention: Attention, states: Floats, scratch: Floats, tile: Tile
+    ) -> None:
+        spans = [(group.length, range(group.length), len(group.members)) for group in tile.groups]
+        super().__init__(costs, attention, states, scratch, spans)
+        self._tile = tile
+        self._calls: dict[tuple[AttentionSpec, bool], list[Call]] = {}
+
+    def run(self, layer: Layer, first_only: bool) -> None:
+        key = layer.attention, first_only
+        if key not in self._calls:
+            self._calls[key] = list(self._attend(*key))
+        self._project(layer)
+        for call in self._calls[key]:
+            call()
+        self._finish(layer, len(self._tile.members) if first_only else self._tile.tokens)
+
+    def _attend(self, kind: AttentionSpec, first_only: bool) -> Iterable[Call]:
+        rows = 0
+        for group in self._tile.groups:
+            positions = 1 if first_only else group.length
+            kept = slice(rows, rows + len(group.members) * positions)
+            query = self._by_key_head(self._query[group.start : group.end], group.length)[:positions]
+            memory = self._memory[:, group.start : group.end].reshape(2, group.length, -1, query.shape[-1])
+            out = self._by_key_head(self._query[kept], positions)
+            yield from self._attention.calls(kind, query, 0, memory, out, self._spare)
+            if first_only:
+                yield partial(np.copyto, self._states[kept], group.view(self._states)[0])
+            rows = kept.stop
+
+
+class BlockRun(_Run):
+    """Some positions of a text that is longer than a tile.
+
+    All of a text's blocks `remember` their keys and values before any of them may `finish`.
+    """
+
+    def __init__(
+        self,
+        costs: EncoderCosts,
+        attention: Attention,
+        states: Floats,
+        scratch: Floats,
+        positions: range,
+        text_memory: Floats,
+    ) -> None:
+        length = len(text_memory) // (2 * costs.spec.key_width)
+        super().__init__(costs, attention, states, scratch, [(length, positions, 1)])
+        self._positions, self._length, self._text_memory = positions, length, text_memory
+
+    def remember(self, layer: Layer) -> None:
+        self._project(layer, queries=False)
+        kept = self._remembered(layer.attention)[:, self._positions.start : self._positions.stop]
+        np.copyto(kept, self._memory.reshape(kept.shape))
+
+    def finish(self, layer: Layer) -> None:
+        self._project(layer, keys=False)
+        kind, query = layer.attention, self._by_key_head(self._query, len(self._positions))
+        memory = self._remembered(kind)
+        for call in self._attention.calls(kind, query, self._positions.start, memory, query, self._spare):
+            call()
+        self._finish(layer, len(self._positions))
+
+    def _remembered(self, kind: AttentionSpec) -> Floats:
+        """[key or value, position, head, width]."""
+        if is_by_head(kind, self._length):
+            return self._text_memory.reshape(2, -1, self._length, self._spec.head_width).swapaxes(1, 2)
+        return self._text_memory.reshape(2, self._length, -1, self._spec.head_width)
+
+
+def _angles(rotary: Rotary, width: int, spans: list[_Span]) -> Arrays:
+    """The cosines and sines of each row. They are made afresh: a table would grow with --max-length."""
+    parts = []
+    for length, positions, texts in spans:
+        base = rotary.base
+        if rotary.stretch and length > rotary.trained:
+            base *= (rotary.stretch * (length / rotary.trained - 1) + 1) ** (width / (width - 2))
+        # In float32, as the models were trained.
+        rates = 1 / np.float32(base) ** (np.arange(0, width, 2, dtype=np.float32) / width)
+        parts.append(
+            np.arange(positions.start, positions.stop, dtype=np.float32).repeat(texts)[:, None] * rates
+        )
+    angles = np.concatenate(parts)
+    parts.clear()
+    return {
+        "rows": np.arange(len(angles), dtype=np.int64)[:, None],
+        "cos": np.cos(angles),
+        "sin": np.sin(angles),
+    }
