@@ -7,6 +7,7 @@ import random
 import shutil
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -158,6 +159,38 @@ def test_partitions_of_any_size_give_the_training_of_their_concatenation(zoo, ca
     assert "the label 'GPE', which the training data lacks" in capsys.readouterr().err
     again = run("renamed")
     assert "up to date" in capsys.readouterr().err and again[2].plan["epochs_run"] == 2
+
+
+def test_fine_tuning_on_two_ranks_gives_one_process_s_losses_and_weights(zoo, monkeypatch, request):
+    import torch
+
+    from memfit.backends.transformers.runner import quiet_transformers
+    from memfit.jobs.training import finetune
+
+    # Loading and tracing change settings of the whole process, which real ranks do not share.
+    lock = threading.Lock()
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    request.addfinalizer(partial(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled()))
+    for name in ("__init__", "plan", "open"):
+
+        def in_turn(*arguments, call=getattr(finetune.Finetuning, name)):
+            with lock:
+                return call(*arguments)
+
+        monkeypatch.setattr(finetune.Finetuning, name, in_turn)
+    write_conll("train.conll", TRAIN[:14] + sentences(1, parts=(40, 40)))
+    options = {"model": zoo(), "method": "finetune", "batch_size": 3, "learning_rate": 1e-3, "max_length": 32}
+    options |= {"validation": "dev.conll"}
+    with quiet_transformers():
+        alone(**options)
+        train({}, {}, **options)
+    for ours, theirs in zip(read_log("out"), read_log("one"), strict=True):
+        assert ours["loss"] == pytest.approx(theirs["loss"], rel=1e-5)
+        assert (ours["words"], ours["validation"]) == (theirs["words"], theirs["validation"])
+    ours, theirs = (load_file(f"{folder}/model.safetensors") for folder in ("out", "one"))
+    for name in theirs:
+        if not name.endswith("key.bias"):  # its gradient is nothing but rounding
+            np.testing.assert_allclose(ours[name], theirs[name], atol=2e-4, err_msg=name)
 
 
 def test_a_job_that_one_rank_stops_resumes_on_as_many_ranks_or_on_one(monkeypatch):
