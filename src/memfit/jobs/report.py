@@ -135,6 +135,11 @@ def describe_plan(receipt: Receipt) -> str:
     )
 
 
+def describe_download(size_bytes: int) -> str:
+    """The size is 0 where the hub has not said."""
+    return f"{format_size(size_bytes) + ' of' if size_bytes else 'the'} weights must be downloaded"
+
+
 def describe_dry_run(receipt: Receipt) -> str:
     plan = receipt.plan
     lines = [f"plan    {describe_plan(receipt)}", f"memory  {describe_memory(receipt)}"]
@@ -148,7 +153,5 @@ def describe_dry_run(receipt: Receipt) -> str:
     else:
         lines.append("disk and time depend on the input, which is a stream and was not read")
     if (download := plan.get("download_bytes")) is not None:
-        lines.append(
-            f"first   {format_size(download) + ' of ' if download else 'the '}weights must be downloaded"
-        )
+        lines.append(f"first   {describe_download(download)}")
     return "\n".join(lines)

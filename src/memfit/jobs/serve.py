@@ -13,7 +13,7 @@ from memfit.errors import DoesNotFit, InputError, MemfitError
 from memfit.extras import require_extra
 from memfit.jobs.flags import Flags, thread_count
 from memfit.jobs.job import Job
-from memfit.jobs.report import describe_memory
+from memfit.jobs.report import describe_download, describe_memory
 from memfit.memory.allocator import trim
 from memfit.memory.budget import Budget
 from memfit.memory.meter import process_bytes, shared_out_bytes
@@ -178,7 +178,7 @@ def describe_plan(receipt: Receipt) -> str:
         workers = f"up to {model['workers']} workers" if model["workers"] > 1 else "1 worker"
         lines.append(f"{name}: {model['task']}, {workers}: {model['why']}")
         if (size := model["download_bytes"]) is not None:
-            lines.append(f"{name}: {format_size(size) + ' of' if size else 'the'} weights must be downloaded")
+            lines.append(f"{name}: {describe_download(size)}")
     if not plan["together"]:
         lines.append("the models do not all fit at once, so busy ones take turns")
     return "\n".join(lines)

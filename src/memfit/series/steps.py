@@ -89,7 +89,8 @@ def _months(wall: Ticks, strictly: bool) -> Grid | None:
 
     def after(ahead: Ticks) -> Ticks:
         later = np.minimum(last + step * ahead, 12 * 10_000)  # any later, and microseconds would overflow
-        return np.minimum(_first_days(later) + day, _first_days(later + 1) - 1) * DAY + clock
+        dates: Ticks = np.minimum(_first_days(later) + day, _first_days(later + 1) - 1)
+        return dates * DAY + clock
 
     return Grid((months - months[0]) // step, after, on_wall=True)
 

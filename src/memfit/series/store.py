@@ -54,7 +54,7 @@ class Store:
         """`owners` has each point's place in `names`. Series keep the order in which they first come."""
         order = np.argsort(owners, kind="stable")
         ends = np.searchsorted(owners[order], np.arange(len(names) + 1)).tolist()
-        data, size = memoryview(points[order].view(np.uint8)), POINT.itemsize
+        data, size = points[order].view(np.uint8).data, POINT.itemsize
         pieces = (
             (name, data[start * size : min(start + PIECE_POINTS, end) * size])
             for name, first, end in zip(names, ends, ends[1:], strict=False)

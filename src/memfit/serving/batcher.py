@@ -22,7 +22,7 @@ _DEATHS_TO_RUN_ALONE: Final = 2
 
 
 class Request:
-    """Rows, options and results are all kept as JSON, which is compact and of a known size."""
+    """Rows, options and results are all kept as bytes, which are compact and of a known size."""
 
     def __init__(
         self,
@@ -35,7 +35,7 @@ class Request:
         """`common` has the fields that all the rows share."""
         self.rows, self.hold, self._profile = rows, hold, profile
         self.options, self.common = orjson.dumps(options), orjson.dumps(common or {})
-        self._sizing = {key: options[key] for key in options.keys() & {"top_k"}}
+        self._sizing = profile.sizing(options)
         self.results = [b""] * len(rows)
         self.tokens = 0  # as the model counted them
         self.arrived = time.monotonic()
@@ -49,7 +49,7 @@ class Request:
         return len(self.options) + len(self.common)
 
     def row_tokens(self, row: bytes) -> int:
-        return self._profile.tokens(len(row) + len(self.common))
+        return self._profile.tokens(len(row) + len(self.common), self._sizing)
 
     def result_bytes(self, row: bytes, max_row_bytes: int = 0) -> int:
         return self._profile.result_bytes(len(row), self._sizing, max_row_bytes)
@@ -73,6 +73,19 @@ class Piece:
     end: int
     tokens: int
     deaths: int = 0  # of workers that held it
+
+
+@dataclass(slots=True)
+class _Room:
+    """What a batch can still take."""
+
+    tokens: int
+    row_bytes: int
+    reply_bytes: int
+
+    @property
+    def is_overdrawn(self) -> bool:
+        return min(self.tokens, self.row_bytes, self.reply_bytes) < 0
 
 
 class Batch:
@@ -128,7 +141,7 @@ class Batcher:
         """The oldest rows, up to `max_tokens` and a worker's room; and one row in any case."""
         pieces, taken = self._pieces, list[Piece]()
         passed = pieces.popleft() if self._others_turn and len(pieces) > 1 else None
-        room = [max_tokens, self._max_row_bytes, REPLY_BYTES]
+        room = _Room(max_tokens, self._max_row_bytes, REPLY_BYTES)
         while pieces and not (taken and pieces[0].deaths >= _DEATHS_TO_RUN_ALONE):
             piece = pieces[0]
             end, tokens = self._fill(piece, room, at_least_one=not taken)
@@ -146,17 +159,17 @@ class Batcher:
             pieces.appendleft(passed)
         return Batch(taken)
 
-    def _fill(self, piece: Piece, room: list[int], at_least_one: bool) -> tuple[int, int]:
-        """Where the rows that fit end, and their tokens. `room` is tokens, bytes in and bytes out."""
+    def _fill(self, piece: Piece, room: _Room, at_least_one: bool) -> tuple[int, int]:
+        """Where the rows that fit end, and their tokens."""
         request, tokens = piece.request, 0
-        room[1] -= request.own_bytes
+        room.row_bytes -= request.own_bytes
         for at in range(piece.start, piece.end):
             row = request.rows[at]
             cost = request.row_tokens(row)
-            room[0] -= cost
-            room[1] -= len(row) + ROW_BYTES
-            room[2] -= request.result_bytes(row, self._max_row_bytes)
-            if min(room) < 0 and not (at_least_one and at == piece.start):
+            room.tokens -= cost
+            room.row_bytes -= len(row) + ROW_BYTES
+            room.reply_bytes -= request.result_bytes(row, self._max_row_bytes)
+            if room.is_overdrawn and not (at_least_one and at == piece.start):
                 return at, tokens
             tokens += cost
         return piece.end, tokens

@@ -151,8 +151,13 @@ def _pools(profile: Profile) -> list[PoolPlan]:
 def _largest_request_bytes(settings: Settings, profiles: Sequence[Profile]) -> int:
     """So that the stated limits hold at every budget."""
     row_bytes = settings.max_body_bytes // settings.max_inputs + 32  # a string gains the name of its column
-    result_bytes = max(profile.result_bytes(row_bytes, {}) for profile in profiles)
-    return REQUEST_BYTES + settings.max_inputs * (ROW_BYTES + row_bytes + result_bytes)
+    result_bytes = max(profile.result_bytes(row_bytes, profile.sizing({})) for profile in profiles)
+    one_row = max(profile.largest_reply_bytes(settings.max_row_bytes) for profile in profiles)
+    return (
+        REQUEST_BYTES
+        + settings.max_inputs * (ROW_BYTES + row_bytes)
+        + max(settings.max_inputs * result_bytes, one_row)
+    )
 
 
 def _connection_counts(settings: Settings, budget: Budget) -> list[int]:

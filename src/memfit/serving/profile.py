@@ -4,8 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Final, Self
 
+import orjson
+
 from memfit.files.rows import BYTES_PER_VALUE, Wanted
 from memfit.memory.sizes import MIB
+from memfit.series.asks import MOST_LEVELS, Traits
 
 # A batch closes once its results could take this much; one row's may take more.
 REPLY_BYTES: Final = MIB // 2
@@ -15,6 +18,9 @@ _FLOAT_BYTES: Final = 16  # as JSON, with its comma
 _LABEL_BYTES: Final = 48  # beside the name
 _SPAN_BYTES: Final = 96  # beside the label and the text
 _USUAL_BYTES_AN_ENTITY: Final = 64
+_DOUBLE_BYTES: Final = 25  # at the most
+_USUAL_HORIZON: Final = 96
+_HYPOTHESIS_BYTES: Final = 32  # a template and a label, usually
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,27 @@ class Way:
     device_bytes: int  # of each worker, on the GPU
     batch_tokens: int
     speed: float  # of one worker, in cores
+
+
+@dataclass(frozen=True)
+class Forecasting:
+    traits: Traits
+    max_horizon: int
+    # For a request that does not say:
+    horizon: int | None
+    levels: tuple[float, ...]
+    seed: int
+
+
+@dataclass(frozen=True, slots=True)
+class Sizing:
+    """What a request's options mean for the work and the result of each of its rows."""
+
+    top_k: int
+    label_bytes: int
+    sequences: int = 1
+    horizon: int = 0
+    levels: int = 0
 
 
 @dataclass(frozen=True)
@@ -47,25 +74,45 @@ class Profile:
     commit: str | None = None
     download_bytes: int | None = None  # None once the weights are here
     device_free_bytes: int | None = None
+    most_fills: int = 0
+    forecasting: Forecasting | None = None  # then `max_length` counts points
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
         wanted = tuple(tuple(Wanted(**one) for one in alternative) for alternative in fields["wanted"])
         ways = tuple(Way(**way) for way in fields["ways"])
-        return replace(cls(**fields), wanted=wanted, ways=ways, labels=tuple(fields["labels"]))
+        if forecasting := fields["forecasting"]:
+            own = {"traits": Traits(**forecasting["traits"]), "levels": tuple(forecasting["levels"])}
+            forecasting = Forecasting(**forecasting | own)
+        labels = tuple(fields["labels"])
+        return replace(cls(**fields), wanted=wanted, ways=ways, labels=labels, forecasting=forecasting)
 
-    def tokens(self, row_bytes: int) -> int:
+    def sizing(self, options: Mapping[str, Any]) -> Sizing:
+        if usual := self.forecasting:
+            horizon = options.get("horizon") or usual.horizon or min(_USUAL_HORIZON, usual.max_horizon)
+            return Sizing(0, 0, 1, horizon, len(options.get("quantiles", usual.levels)))
+        labels, label_bytes = options.get("labels", self.labels), self.longest_label_bytes
+        if "labels" in options:
+            label_bytes = max((len(orjson.dumps(label)) for label in labels), default=0)
+        top_k = min(options.get("top_k", self.top_k), self.most_fills or len(labels))
+        return Sizing(top_k, label_bytes, max(1, len(labels)) if self.task == "zero-shot" else 1)
+
+    def tokens(self, row_bytes: int, sizing: Sizing) -> int:
         """A guess, for sharing out work. Memory does not rest on it: a worker counts the real ones."""
-        guess = max(3, row_bytes // _BYTES_A_TOKEN)
-        return guess if self.has_windows else min(guess, self.max_length)
+        if self.forecasting:
+            return self.forecasting.traits.work_tokens(row_bytes // 8, sizing.horizon)
+        guess = max(3, (row_bytes + _HYPOTHESIS_BYTES * (self.task == "zero-shot")) // _BYTES_A_TOKEN)
+        return sizing.sequences * (guess if self.has_windows else min(guess, self.max_length))
 
-    def result_bytes(self, row_bytes: int, options: Mapping[str, Any], max_row_bytes: int = 0) -> int:
+    def result_bytes(self, row_bytes: int, sizing: Sizing, max_row_bytes: int = 0) -> int:
         """Of a row's result as JSON: the usual size, or with `max_row_bytes` the most."""
+        if self.forecasting:
+            number_bytes = _DOUBLE_BYTES if max_row_bytes else _FLOAT_BYTES
+            return (1 + sizing.levels) * (_LABEL_BYTES + sizing.horizon * number_bytes)
         if self.task == "embed":
             return _FLOAT_BYTES * self.width
-        if self.task == "classify":
-            top_k = min(options.get("top_k", self.top_k), len(self.labels))
-            return top_k * (_LABEL_BYTES + self.longest_label_bytes)
+        if self.task in ("classify", "zero-shot", "fill-mask"):
+            return sizing.top_k * (_LABEL_BYTES + sizing.label_bytes)
         if self.task == "rerank":
             return 2 * _FLOAT_BYTES
         spans = 1
@@ -75,5 +122,9 @@ class Profile:
         return spans * (_SPAN_BYTES + self.longest_label_bytes) + (row_bytes if max_row_bytes else 0)
 
     def largest_reply_bytes(self, max_row_bytes: int) -> int:
-        everything = {"top_k": len(self.labels)}
+        """A request's own labels are held to a size that stays under `REPLY_BYTES`."""
+        everything = self.sizing({"top_k": self.most_fills or len(self.labels)})
+        if usual := self.forecasting:
+            levels = 0 if usual.traits.lowest_level is None else MOST_LEVELS
+            everything = replace(everything, horizon=usual.max_horizon, levels=levels)
         return max(REPLY_BYTES, self.result_bytes(max_row_bytes, everything, max_row_bytes))

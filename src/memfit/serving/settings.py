@@ -13,12 +13,14 @@ from typing import Any, Final
 
 from memfit.errors import InputError
 from memfit.memory.sizes import GIB, KIB, MIB, parse_size
+from memfit.series.asks import MOST_STEPS
 
 _NAME: Final = re.compile(r"\w[^\x00-\x1f\x7f/\\?#%=]{0,199}(/\w[\w.-]{0,199})?")
 _SIZE: Final = "size"
 _COLUMNS: Final = ("text_column", "question_column", "context_column", "query_column")
+FORECAST_KEYS: Final = ("horizon", "context", "quantiles", "samples", "seed")
 
-# A kind is a type, a size, or a range of whole or real numbers.
+# A kind is a type, a list of one type, a size, or a range of whole or real numbers.
 _SERVER_KEYS: Final[dict[str, Any]] = {
     **dict.fromkeys(("host", "api_key", "device", "revision", "receipt"), str),
     **dict.fromkeys(("preload", "quiet", "dry_run"), bool),
@@ -29,15 +31,19 @@ _SERVER_KEYS: Final[dict[str, Any]] = {
     "port": (0, 65535),
     "batch_wait_ms": (0.0, 60000.0),
     "max_inputs": (1, 1 << 20),
+    "max_horizon": (1, MOST_STEPS),
     "max_nesting": (3, 64),
     "max_connections": (8, 1 << 20),
 }
 _MODEL_KEYS: Final[dict[str, Any]] = {
     **dict.fromkeys(
-        ("model", "task", "revision", "device", "dtype", "prompt", "prompt_name", *_COLUMNS), str
+        ("model", "task", "revision", "device", "dtype", "prompt", "prompt_name", "template", *_COLUMNS), str
     ),
-    **dict.fromkeys(("max_length", "top_k", "dimensions"), (1, 1 << 30)),
-    "stride": (0, 1 << 30),
+    **dict.fromkeys(("max_length", "top_k", "dimensions", "horizon", "context", "samples"), (1, 1 << 30)),
+    **dict.fromkeys(("stride", "seed"), (0, 1 << 30)),
+    "labels": [str],
+    "quantiles": [float],
+    "max_horizon": (1, MOST_STEPS),
     "max_workers": (1, 1024),
     "preload": bool,
 }
@@ -46,7 +52,7 @@ _MODEL_KEYS: Final[dict[str, Any]] = {
 @dataclass(frozen=True)
 class ModelSettings:
     name: str
-    options: Mapping[str, Any]  # `model`, and the flags of `predict`
+    options: Mapping[str, Any]  # `model`, and the flags of `predict` or `forecast`
     max_workers: int | None
     preload: bool
 
@@ -196,6 +202,11 @@ def _checked(key: str, value: Any, keys: dict[str, Any], where: str) -> Any:
     if kind is _SIZE:
         parse_size(value, where, percent_of=GIB if key.endswith("budget") else None)
         return value if isinstance(value, str) else int(value)
+    if isinstance(kind, list):
+        if not isinstance(value, list) or not all(isinstance(item, kind[0]) for item in value):
+            example = '["sport", "politics"]' if kind[0] is str else "[0.1, 0.5, 0.9]"
+            raise InputError(f"{where} takes a list, such as {example}")
+        return value
     if isinstance(kind, tuple):
         low, high = kind
         whole = isinstance(low, int)

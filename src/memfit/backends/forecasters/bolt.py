@@ -57,7 +57,8 @@ class ChronosBolt(Chronos):
         return rows * (2 * self.patch + self.width) + max(encoding, decoding)
 
     def pool(self, by_path: Doubles) -> Doubles:
-        return np.quantile(by_path.reshape(-1, by_path.shape[-1]), self.levels, axis=0)
+        pooled: Doubles = np.quantile(by_path.reshape(-1, by_path.shape[-1]), self.levels, axis=0)
+        return pooled
 
     def run(self, work: Workspace, packed: Packed, steps: int) -> Floats:
         encoded = self._encode(work, packed, self.embed(work, packed, steps))

@@ -53,7 +53,7 @@ class Causal(Forecaster):
         self.width, self.inner = config.count("hidden_size"), config.count("intermediate_size")
         self.layers, self.heads = config.count("num_hidden_layers"), config.count("num_attention_heads")
         self.patch, self.head_width = config.count("input_token_len"), self.width // self.heads
-        lengths = config.get("output_token_lens", [])
+        lengths: list[int] = config.get("output_token_lens", [])
         is_whole = (
             len(lengths) == 1 and type(lengths[0]) is int and lengths[0] > 0 and lengths[0] % self.patch == 0
         )

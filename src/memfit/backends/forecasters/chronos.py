@@ -43,7 +43,7 @@ class Chronos(Forecaster):
             self.own.count("input_patch_size"),
             self.own.get("use_reg_token", False),
         )
-        levels = self.own.get("quantiles", [])
+        levels: list[float] = self.own.get("quantiles", [])
         is_rising = all(type(level) is float and 0 < level < 1 for level in levels) and levels == sorted(
             {*levels}
         )
@@ -159,7 +159,7 @@ class Chronos(Forecaster):
             for own, history, (middle, spread) in zip(
                 past, tile[group.members], scales[group.members], strict=True
             ):
-                points = np.full(len(own) * self.patch, np.nan)
+                points: Doubles = np.full(len(own) * self.patch, np.nan)
                 points[-len(history) :] = (history - middle) / spread
                 points = (np.arcsinh(points) if self.squashes else points).reshape(-1, self.patch)
                 known = ~np.isnan(points)

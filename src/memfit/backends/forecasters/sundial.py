@@ -103,7 +103,7 @@ class Sundial(Causal):
     ) -> Floats:
         """[series, sample, step], by Euler's method along the learned flow."""
         count, steering = len(last), self._steering(work, last)
-        noise, paths = work.take(2, count * samples, self.pass_steps)
+        noise, paths = (work.take(count * samples, self.pass_steps) for _ in range(2))
         for own, source in zip(noise.reshape(count, samples, -1), sources, strict=True):
             source.standard_normal(dtype=np.float32, out=own)
         paths[:] = noise

@@ -56,7 +56,7 @@ class Footprints:
         if self.downloads:
             phases["downloading"] = {"download": DOWNLOAD_BYTES}
         if self.plots:
-            phases["plotting"] = phases["finishing"] | {"plot": plot.DRAWING_BYTES}
+            phases["plotting"] = {**phases["finishing"], "plot": plot.DRAWING_BYTES}
         return Footprint(held, phases)
 
 

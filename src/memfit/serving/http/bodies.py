@@ -96,10 +96,14 @@ def texts(value: Any, key: str) -> list[str]:
     return found
 
 
-def encode_rows(items: list[Any], wanted: tuple[tuple[Wanted, ...], ...], settings: Settings) -> list[bytes]:
-    """Each row's fields as a JSON object, read as `predict` reads them. It empties `items`."""
+def check_count(items: list[Any], settings: Settings) -> None:
     if len(items) > settings.max_inputs:
         raise Refusal(f"{len(items):,} inputs are too many: send at most {settings.max_inputs:,} at a time")
+
+
+def encode_rows(items: list[Any], wanted: tuple[tuple[Wanted, ...], ...], settings: Settings) -> list[bytes]:
+    """Each row's fields as a JSON object, read as `predict` reads them. It empties `items`."""
+    check_count(items, settings)
     for number, item in enumerate(items, 1):  # a string of words is JSON that has yet to be parsed
         for value in item.values() if isinstance(item, dict) else (item,):
             if isinstance(value, str) and len(value) > settings.max_row_bytes:

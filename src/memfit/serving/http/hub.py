@@ -16,13 +16,23 @@ from memfit.serving.http.orders import Catalog, Order, Protocol, as_list, in_pat
 from memfit.serving.pool import Pool
 from memfit.serving.refusals import Refusal
 
-_RENAMED: Final = {"doc_stride": "stride", "max_seq_len": "max_length"}
+_RENAMED: Final = {
+    "doc_stride": "stride",
+    "max_seq_len": "max_length",
+    "candidate_labels": "labels",
+    "hypothesis_template": "template",
+}
 _TEI_PARAMETERS: Final = {
     "embed": ("normalize", "dimensions", "prompt_name", "truncate", "truncation_direction"),
     "rerank": ("raw_scores", "return_text", "truncate", "truncation_direction"),
 }
+_EVERY_LABEL: Final = 1 << 30
 _PAIR: Final = ((*tei.TEXT[0], Wanted("pair", "text_pair", "")),)
-_ENTITY_KEYS: Final = {b'{"label":': b'{"entity_group":', b',"text":': b',"word":'}
+_THEIR_KEYS: Final = {
+    "ner": {b'{"label":': b'{"entity_group":', b',"text":': b',"word":'},
+    "qa": {b'{"text":': b'{"answer":'},
+    "fill-mask": {b'{"text":': b'{"token_str":'},
+}
 
 
 def _default(catalog: Catalog, _: Mapping[str, str]) -> Pool:
@@ -31,6 +41,8 @@ def _default(catalog: Catalog, _: Mapping[str, str]) -> Pool:
 
 def _read(catalog: Catalog, pool: Pool, document: Document) -> Order:
     task, inputs = pool.profile.task, document.get("inputs")
+    if task == "forecast":  # that client has no such task
+        return native.PREDICT.read(catalog, pool, document)
     if task in _TEI_PARAMETERS:  # older clients put them in `parameters`, and newer ones beside it
         parameters = optional(document, "parameters", dict, {})
         native.check_names(parameters, _TEI_PARAMETERS[task], task)
@@ -53,7 +65,11 @@ def _read(catalog: Catalog, pool: Pool, document: Document) -> Order:
         choice(
             {"aggregation_strategy": given.pop("aggregation_strategy", None)}, "aggregation_strategy", _JOINS
         )
-    elif given.get("top_k") == 1:
+    elif task == "zero-shot":
+        options["top_k"] = _EVERY_LABEL
+        if given.pop("multi_label", None):
+            raise Refusal("multi_label is not available: send each label in a request of its own")
+    elif task == "qa" and given.get("top_k") == 1:
         del given["top_k"]
     options |= native.read_parameters(given, pool)
     is_batch = isinstance(inputs, list)
@@ -67,8 +83,7 @@ def _read(catalog: Catalog, pool: Pool, document: Document) -> Order:
     rows = encode_rows(items, wanted, catalog.settings)
     if task == "classify":
         return Order(pool, rows, as_list, options)
-    names = _ENTITY_KEYS if task == "ner" else {b'{"text":': b'{"answer":'}
-    return Order(pool, rows, partial(_renamed, names, is_batch), options)
+    return Order(pool, rows, partial(_renamed, _THEIR_KEYS.get(task, {}), is_batch), options)
 
 
 def _renamed(names: Mapping[bytes, bytes], is_batch: bool, request: Request) -> Iterable[bytes]:

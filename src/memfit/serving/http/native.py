@@ -1,10 +1,13 @@
-"""`POST /models/{name}/predict`: the rows and results of `memfit predict`, for every task."""
+"""`POST /models/{name}/predict`: the rows and results of `predict` and `forecast`."""
 
 from collections.abc import Collection
 from typing import Any, Final
 
+import orjson
+
 from memfit.serving.http.bodies import Document, encode_rows, optional, required
 from memfit.serving.http.orders import Catalog, Order, Protocol, in_path, listed
+from memfit.serving.http.series import encode_series, settle_options
 from memfit.serving.pool import Pool
 from memfit.serving.refusals import Refusal
 
@@ -14,7 +17,11 @@ PARAMETERS: Final[dict[str, dict[str, type]]] = {
     "rerank": {"max_length": int},
     "ner": {"max_length": int, "stride": int},
     "qa": {"max_length": int, "stride": int},
+    "fill-mask": {"max_length": int, "top_k": int},
+    "zero-shot": {"max_length": int, "top_k": int, "labels": list, "template": str},
+    "forecast": {"horizon": int, "quantiles": list, "seed": int},
 }
+_LABELS_BYTES: Final = 16 << 10
 
 
 def check_names(given: dict[str, Any], known: Collection[str], task: str) -> None:
@@ -27,7 +34,19 @@ def check_names(given: dict[str, Any], known: Collection[str], task: str) -> Non
 def read_parameters(given: dict[str, Any], pool: Pool) -> dict[str, Any]:
     known = PARAMETERS[pool.profile.task]
     check_names(given, known, pool.profile.task)
-    return {key: optional(given, key, known[key]) for key in given if given[key] is not None}
+    options = {key: optional(given, key, known[key]) for key in given if given[key] is not None}
+    if pool.profile.task == "zero-shot":
+        _check_labels(options.get("labels", pool.profile.labels), is_own="labels" in options)
+    return settle_options(options, pool.profile.forecasting) if pool.profile.forecasting else options
+
+
+def _check_labels(labels: Collection[Any], is_own: bool) -> None:
+    if not labels or not all(isinstance(label, str) for label in labels):
+        raise Refusal(
+            'labels must be a list of strings, as in "parameters": {"labels": ["sport", "politics"]}'
+        )
+    if is_own and len(orjson.dumps(labels)) > _LABELS_BYTES:
+        raise Refusal(f"labels take more than {_LABELS_BYTES:,} bytes in all: send fewer, or shorter ones")
 
 
 def _read(catalog: Catalog, pool: Pool, document: Document) -> Order:
@@ -37,7 +56,10 @@ def _read(catalog: Catalog, pool: Pool, document: Document) -> Order:
     if not isinstance(inputs, list):
         raise Refusal("inputs must be a list of rows: put a single row in brackets")
     options = read_parameters(optional(document, "parameters", dict, {}), pool)
-    rows = encode_rows(inputs, pool.profile.wanted, catalog.settings)
+    if pool.profile.forecasting:
+        rows = encode_series(inputs, pool.profile.max_length, catalog.settings)
+    else:
+        rows = encode_rows(inputs, pool.profile.wanted, catalog.settings)
     return Order(pool, rows, lambda request: listed(request.results, b'{"results":', b"}"), options)
 
 

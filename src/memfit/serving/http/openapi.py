@@ -2,6 +2,7 @@
 
 from typing import Any, Final
 
+from memfit.series.asks import MOST_LEVELS
 from memfit.serving.http.native import PARAMETERS
 from memfit.serving.settings import Settings
 
@@ -63,20 +64,23 @@ def _predictions(settings: Settings) -> dict[str, Schema]:
     }
     vector, labels = _list(_NUMBER), _list(_object({"label": _STRING, "score": _NUMBER}))
     span = {"text": _STRING, "start": _WHOLE, "end": _WHOLE, "score": _NUMBER}
-    result = _either(
-        vector, labels, _list(_object({"label": _STRING, **span})), _object(span), _NUMBER, _NULL
+    entities, fills = (
+        _list(_object({"label": _STRING, **span})),
+        _list(_object({"text": _STRING, "score": _NUMBER})),
     )
-    row = _either(_STRING, {"type": "object"}, _list(_STRING), _NULL)
+    forecast = _object({"forecast": vector, "quantiles": {"type": "object", "additionalProperties": vector}})
+    result = _either(vector, labels, entities, fills, _object(span), forecast, _NUMBER, _NULL)
+    row = _either(_STRING, {"type": "object"}, _list(_STRING), _list(_either(_NUMBER, _NULL)), _NULL)
     parameters = {
         key: _STRING if kind is str else _WHOLE for one in PARAMETERS.values() for key, kind in one.items()
-    }
+    } | {"labels": _list(_STRING, minItems=1), "quantiles": _list(_NUMBER, maxItems=MOST_LEVELS)}
     pair = _list(_STRING, minItems=1, maxItems=2)
     embedding = _object({"object": _STRING, "index": _WHOLE, "embedding": _either(vector, _STRING)})
     usage = _object({"prompt_tokens": _WHOLE, "total_tokens": _WHOLE})
     client = "What huggingface_hub's InferenceClient sends, for"
     return {
         "/models/{name}/predict": _post(
-            "A result for each row, as `memfit predict` gives",
+            "A result for each row, as `memfit predict` or `memfit forecast` gives",
             _object({"inputs": _list(row, **most)}, parameters=_object({}, **parameters)),
             _object({"results": _list(result)}),
             named=True,
