@@ -29,7 +29,7 @@ from memfit.jobs.flags import check_kinds, read_options
 from memfit.jobs.job import input_list
 from memfit.jobs.training.recipe import column_flags
 from memfit.spark.keywords import defaults_of
-from memfit.spark.session import Batches, bound_batches, map_batches
+from memfit.spark.session import Batches, bound_batches, classic, map_batches
 from memfit.training.gold import wanted_columns
 
 _ROLES = ("tokens", "tags")
@@ -64,7 +64,7 @@ def read_conll(
         raise InputError(f"read_conll takes a path or a list of paths, not {path!r}")
     names = list(map(str, paths))
     try:
-        lines = spark.read.text(names, lineSep="\n")
+        lines = classic(spark).read.text(names, lineSep="\n")
     except AnalysisException as error:
         raise InputError(f"cannot read {', '.join(names)}: {str(error).partition(' SQLSTATE')[0]}") from None
     if not (files := len(lines.inputFiles())):

@@ -30,7 +30,13 @@ _BATCH_BYTES = 2 * MIB
 def session_of(df: object, name: str = "df") -> SparkSession:
     if not isinstance(df, DataFrame):
         raise InputError(f"{name} must be a Spark DataFrame, not a {type(df).__name__}")
-    return df.sparkSession
+    return classic(df.sparkSession)
+
+
+def classic(spark: SparkSession) -> SparkSession:
+    if type(spark).__module__.startswith("pyspark.sql.connect"):
+        raise InputError("memfit.spark does not run through Spark Connect: submit the job with spark-submit")
+    return spark
 
 
 def setting_of(spark: SparkSession) -> Setting:
