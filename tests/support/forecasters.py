@@ -53,6 +53,17 @@ def make_forecaster(folder, family, sizes=TINY):
     return torch.no_grad()(model.answer)
 
 
+_MADE = {}
+
+
+def shared(family, tmp_path_factory):
+    """A tiny one's folder and its answers, made once for all the tests."""
+    if family not in _MADE:
+        folder = tmp_path_factory.mktemp(family)
+        _MADE[family] = folder, make_forecaster(folder, family)
+    return _MADE[family]
+
+
 def chronos_answer(pipeline, history, horizon, levels=(), **_):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of horizons beyond one pass
