@@ -68,7 +68,7 @@ def test_matches_transformers(zoo, family, task):
         ),
         ("modernbert", "embed", {"local_attention": 700, "dtype": "float16"}),
         ("modernbert", "embed", {"layers": 1}),
-        ("nomic_bert", "embed", {"head_dim": 12}),
+        ("nomic_bert", "embed", {"head_dim": 12, "intermediate_size": 1024}),
         ("qwen3", "embed", {"dtype": "bfloat16", "attention_bias": True, "num_key_value_heads": 1}),
         ("qwen3", "embed", {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}),
         ("qwen3", "embed", {"is_causal": False, "num_key_value_heads": 4}),
@@ -77,6 +77,19 @@ def test_matches_transformers(zoo, family, task):
 )
 def test_variants(zoo, family, task, settings):
     assert_matches(zoo(family, task, **settings), task)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [pytest.param("bert", {}, marks=pytest.mark.slow), ("qwen3", {"head_dim": 256, "dtype": "bfloat16"})],
+    ids=str,
+)
+def test_widths_whose_rows_are_padded(zoo, family, settings):
+    sizes = {"hidden": 1024, "layers": 1, "intermediate_size": 1024, "max_position_embeddings": 512}
+    model, rows = zoo(family, **sizes, **settings), texts.rows_for("embed", TEXTS[:5])
+    reference = Reference(model, "embed")
+    for layout in (RESIDENT, STREAMED):
+        assert_same(results(model, rows, layout), [reference(row) for row in rows])
 
 
 def test_modernberts_published_keys(zoo, tmp_path):

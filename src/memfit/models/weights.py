@@ -92,20 +92,22 @@ class Weights:
         return values
 
     def read_into(self, name: str, out: Floats, first_row: int = 0) -> None:
-        """Fill `out`, which is contiguous, from a tensor that has passed `require`."""
+        """Fill `out` from a tensor that has passed `require`. It is contiguous, or a matrix with gaps."""
         tensor = self._tensors[name]
         stored = np.dtype(_STORED_AS[tensor.dtype])
         offset = tensor.offset + first_row * math.prod(tensor.shape[1:]) * stored.itemsize
-        flat = out.reshape(-1)
-        if tensor.dtype == "F32":
-            _read_exactly(tensor.file, flat.data.cast("B"), offset)
-            return
-        step = _PIECE_BYTES // stored.itemsize
-        for start in range(0, len(flat), step):
-            target = flat[start : start + step]
-            piece = np.empty(len(target), stored)
-            _read_exactly(tensor.file, piece.data.cast("B"), offset + start * stored.itemsize)
-            _convert(piece, target)
+        if out.flags.c_contiguous:
+            out = out.reshape(-1)
+            if tensor.dtype == "F32":
+                _read_exactly(tensor.file, out.data.cast("B"), offset)
+                return
+        row_bytes = math.prod(out.shape[1:]) * stored.itemsize
+        step = max(1, _PIECE_BYTES // row_bytes)
+        room = np.empty(out[:step].shape, stored)
+        for start in range(0, len(out), step):
+            piece = room[: len(out) - start]
+            _read_exactly(tensor.file, piece.data.cast("B"), offset + start * row_bytes)
+            _convert(piece, out[start : start + step])
 
     def read_rows(self, name: str, rows: Sequence[int], out: Floats) -> None:
         """Put these rows of a matrix in the leading rows of `out`."""

@@ -1,6 +1,5 @@
 """The encoder's buffers and arithmetic, as numbers. The backend allocates by these same figures."""
 
-import math
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,6 +9,7 @@ from memfit.models.architectures.spec import AttentionSpec, EncoderSpec
 
 # Rows in one matrix product. At 512, products on unpacked weights are within 5% of their best rate.
 TILE_TOKENS = 512
+PADDING_FLOATS = 16
 CONVERTED_AT_ONCE = 1 << 16  # weights, to int8
 
 # Queries scored at once. With fewer, laying out the keys again costs more; with more, so do the scores that
@@ -24,6 +24,15 @@ _RUNTIME_BYTES, _INT8_RUNTIME_BYTES = 14 * MIB, 2 * MIB
 _SESSION_BYTES, _INT8_SESSION_BYTES = 448 * KIB, 256 * KIB
 _THREAD_BYTES, _INT8_THREAD_BYTES = 768 * KIB, 512 * KIB + 10 * CONVERTED_AT_ONCE
 _ALIGNING_FLOATS = 16 * 12  # lost between the parts of a scratch buffer
+
+
+def row_stride(width: int) -> int:
+    """Of the rows that enter a float32 product, and so of its weights' rows; the rest of each is zeros.
+
+    The kernel reads a dozen rows side by side. If they lie a multiple of 4 KiB apart, they all want one set
+    of the L1 cache, and the product takes a quarter longer.
+    """
+    return width if width % 1024 else width + PADDING_FLOATS
 
 
 def is_by_head(kind: AttentionSpec, length: int) -> bool:
@@ -68,8 +77,13 @@ class EncoderCosts:
     def layer_floats(self) -> int:
         floats = 0
         for tensor in self.spec.layer_tensors(1).values():
-            count, is_bytes = math.prod(tensor.shape), self.int8 and len(tensor.shape) == 2
-            floats += aligned(-(-count // 4)) + aligned(tensor.shape[0]) if is_bytes else aligned(count)
+            rows, *columns = tensor.shape
+            if not columns:
+                floats += aligned(rows)
+            elif self.int8:
+                floats += aligned(-(-rows * columns[0] // 4)) + aligned(rows)
+            else:
+                floats += aligned(rows * row_stride(columns[0]))
         return floats
 
     @cached_property
@@ -77,15 +91,18 @@ class EncoderCosts:
         """One thread's: the queries, then room that the steps of a layer use in turn."""
         spec, rows = self.spec, TILE_TOKENS
         turning = spec.query_width if spec.attention[0].rotary else 0
-        projecting = rows * (spec.hidden + turning + self._quantized_floats(spec.hidden))
+        projecting = rows * (spec.hidden + turning + self._copy_floats(spec.hidden))
         scoring = rows * spec.query_width + max(map(self.score_floats, set(spec.attention)))
         feeding = 2 * spec.hidden + (3 if spec.names.gate else 2) * spec.inner
-        feeding += self._quantized_floats(max(spec.hidden, spec.query_width, spec.inner))
+        feeding += PADDING_FLOATS + max(map(self._copy_floats, (spec.hidden, spec.query_width)))
         attending = 2 * rows * spec.key_width + max(projecting, scoring)
         return rows * spec.query_width + max(attending, rows * feeding) + _ALIGNING_FLOATS
 
-    def _quantized_floats(self, width: int) -> int:
-        return -(-width // 4) + 1 if self.int8 else 0
+    def _copy_floats(self, width: int) -> int:
+        """Of a row as a product takes it, where that is not the row itself: its bytes, or padded."""
+        if self.int8:
+            return -(-width // 4) + 1
+        return row_stride(width) if row_stride(width) > width else 0
 
     def score_floats(self, kind: AttentionSpec) -> int:
         spec, longest = self.spec, self.max_length

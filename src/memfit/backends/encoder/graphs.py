@@ -3,6 +3,7 @@
 import math
 
 from memfit.backends.encoder import int8
+from memfit.backends.encoder.costs import row_stride
 from memfit.backends.encoder.protobuf import INT64, Attribute, Node
 from memfit.models.architectures.spec import EncoderSpec
 
@@ -74,8 +75,8 @@ class LayerNodes:
     def entry(self, has_norm: bool) -> list[Node]:
         """Makes `input`, which the projections read, from `states`. With no nodes, they are one value."""
         if has_norm:
-            return [norm(self._spec, "attention_norm", "states", "input"), *self._quantize("input")]
-        return self._quantize("input")
+            return [norm(self._spec, "attention_norm", "states", "input"), *self._prepare("input")]
+        return self._prepare("input")
 
     def queries(self) -> list[Node]:
         return self._linear("query", "input", "query")
@@ -86,7 +87,7 @@ class LayerNodes:
     def after_attention(self) -> list[Node]:
         # Add and LayerNormalization stay apart: the runtime's fused SkipLayerNormalization is 7 times slower.
         spec = self._spec
-        nodes = [*self._quantize("context"), *self._linear("mix", "context", "mixed")]
+        nodes = [*self._prepare("context"), *self._linear("mix", "context", "mixed")]
         if spec.pre_norm:
             return [
                 *nodes,
@@ -106,24 +107,33 @@ class LayerNodes:
 
     def _feed_forward(self, source: str) -> list[Node]:
         spec = self._spec
-        nodes = [*self._quantize(source), *self._linear("expand", source, "expanded")]
+        nodes = [*self._prepare(source), *self._linear("expand", source, "expanded")]
         if spec.names.gate:
             nodes += self._linear("gate", source, "gate")
             nodes.append(activation(spec.activation, "gate", "opening"))
             nodes.append(Node("Mul", ("opening", "expanded"), "activated"))
         else:
             nodes.append(activation(spec.activation, "expanded", "activated"))
-        return [*nodes, *self._quantize("activated"), *self._linear("shrink", "activated", "shrunk")]
+        return [*nodes, *self._prepare("activated"), *self._linear("shrink", "activated", "shrunk")]
 
-    def _quantize(self, source: str) -> list[Node]:
-        return int8.quantize(source, self._range(source)) if self._in_int8 else []
+    def _prepare(self, source: str) -> list[Node]:
+        """The copy of `source` that products take, if they need one."""
+        if self._in_int8:
+            return int8.quantize(source, self._range(source))
+        padded = Node("Concat", (source, "padding"), f"{source}.padded", {"axis": 1})
+        return [padded] if self._is_padded(source) else []
+
+    def _is_padded(self, source: str) -> bool:
+        spec = self._spec
+        width = {"context": spec.query_width, "activated": spec.inner}.get(source, spec.hidden)
+        return row_stride(width) > width
 
     def _range(self, source: str) -> str:
-        return "positive" if source == "activated" and not self._spec.names.gate else "signed"
+        return self._spec.activation if source == "activated" and not self._spec.names.gate else "signed"
 
     def _linear(self, role: str, source: str, output: str) -> list[Node]:
         # Unless keys are turned, their bias adds the same to all of a query's scores: softmax ignores it.
         bias = role in self._spec.biased and (role != "key" or self._spec.attention[0].rotary is not None)
         if self._in_int8:
             return int8.linear(role, source, output, bias, self._range(source))
-        return [linear(role, source, output, bias)]
+        return [linear(role, f"{source}.padded" if self._is_padded(source) else source, output, bias)]

@@ -15,30 +15,46 @@ from memfit.backends.encoder.runtime import Arrays, Graph
 from memfit.models.architectures.spec import Tensor
 from memfit.models.weights import Floats, Weights
 
-# The byte that stands for zero. What an activation gives is never far below zero.
-_ZEROS = {"signed": 128, "positive": 12}
+# For each kind of value: the byte that stands for zero, and how low it goes, where an activation bounds that.
+# A token's thousands of activations nearly always reach the bound, so their least is not looked for.
+_RANGES = {
+    "signed": (128, None),
+    "gelu": (12, -0.17),
+    "gelu_tanh": (12, -0.171),
+    "relu": (0, 0.0),
+    "silu": (16, -0.279),
+}
 _SMALLEST_SCALE = 1e-30  # for a row of zeros
 CONSTANTS: Arrays = {
     "one": np.array(1, np.float32),
     "columns": np.array([1], np.int64),
-    "smallest_scale": np.array(_SMALLEST_SCALE, np.float32),
-    **{f"{kind}.zero": np.array(zero, np.uint8) for kind, zero in _ZEROS.items()},
-    **{f"{kind}.up": np.array(1 / (255 - zero), np.float32) for kind, zero in _ZEROS.items()},
-    **{f"{kind}.down": np.array(-1 / zero, np.float32) for kind, zero in _ZEROS.items()},
+    "down": np.array(-1 / 128, np.float32),
+    **{f"{kind}.zero": np.array(zero, np.uint8) for kind, (zero, _) in _RANGES.items()},
+    **{f"{kind}.up": np.array(1 / (255 - zero), np.float32) for kind, (zero, _) in _RANGES.items()},
+    **{
+        f"{kind}.least": np.array(-low / zero if low else _SMALLEST_SCALE, np.float32)
+        for kind, (zero, low) in _RANGES.items()
+    },
 }
-_ROWS_OF_ZEROS = {f"{kind}.zeros": np.full(TILE_TOKENS, zero, np.uint8) for kind, zero in _ZEROS.items()}
+_ROWS_OF_ZEROS = {
+    f"{kind}.zeros": np.full(TILE_TOKENS, zero, np.uint8) for kind, (zero, _) in _RANGES.items()
+}
 
 
 def quantize(source: str, kind: str) -> list[Node]:
     """Makes `source`.bytes and `source`.scales, such that each row's extremes just fit."""
     axes, bytes_, zeros = {"columns": INT64}, f"{source}.bytes", f"{kind}.zeros"
     high, low, above, below, step = (f"{source}.{name}" for name in ("high", "low", "above", "below", "step"))
-    return [
-        Node("ReduceMax", (source, "columns"), high, {"keepdims": 0}, axes, small=True),
+    lowest = [
         Node("ReduceMin", (source, "columns"), low, {"keepdims": 0}, axes, small=True),
+        Node("Mul", (low, "down"), below, small=True),
+    ]
+    is_bounded = _RANGES[kind][1] is not None
+    return [
+        *([] if is_bounded else lowest),
+        Node("ReduceMax", (source, "columns"), high, {"keepdims": 0}, axes, small=True),
         Node("Mul", (high, f"{kind}.up"), above, small=True),
-        Node("Mul", (low, f"{kind}.down"), below, small=True),
-        Node("Max", (above, below, "smallest_scale"), step, small=True),
+        Node("Max", (f"{kind}.least", above, below)[: 3 - is_bounded], step, small=True),
         Node("Unsqueeze", (step, "columns"), f"{source}.scales", types=axes),
         Node("QuantizeLinear", (source, step, zeros), bytes_, {"axis": 0}, {zeros: UINT8, bytes_: UINT8}),
     ]
@@ -78,7 +94,7 @@ def saturates() -> bool:
     sums = np.empty((rows, side), np.float32)
     arrays = {"rows.bytes": np.full((rows, side), 255, np.uint8), "out.sums": sums}
     Graph(linear("probe", "rows", "out", False, "signed")[:1], CONSTANTS).run(weights | arrays)
-    return bool((sums != side * 127 * (255 - _ZEROS["signed"])).any())
+    return bool((sums != side * 127 * 127).any())
 
 
 def convert(weights: Weights, tensor: Tensor, out: NDArray[np.int8], scales: Floats) -> None:

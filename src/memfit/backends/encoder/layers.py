@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from memfit.backends.encoder import graphs, int8
-from memfit.backends.encoder.costs import EncoderCosts
+from memfit.backends.encoder.costs import EncoderCosts, row_stride
 from memfit.backends.encoder.embeddings import outer_norm
 from memfit.backends.encoder.protobuf import Node
 from memfit.backends.encoder.runtime import Arrays, Carver, Graph, allocate
@@ -60,11 +60,13 @@ class Layers:
         """Room for the weights of any one layer."""
         room, arrays = Carver(allocate(self._costs.layer_floats)), {}
         for role, tensor in self.tensors[-1].items():
-            if self._costs.int8 and len(tensor.shape) == 2:
+            if len(tensor.shape) == 1:
+                arrays[role] = room.take(*tensor.shape)
+            elif self._costs.int8:
                 arrays[role] = room.take(*reversed(tensor.shape), dtype=np.int8)
                 arrays[_scales_of(role)] = room.take(tensor.shape[0])
             else:
-                arrays[role] = room.take(*tensor.shape)
+                arrays[role] = room.take(tensor.shape[0], row_stride(tensor.shape[1]))
         return arrays
 
     def load(self, buffer: Arrays, number: int, role: str) -> None:
@@ -72,7 +74,7 @@ class Layers:
         if buffer[role].dtype == np.int8:
             int8.convert(self._weights, tensor, buffer[role], buffer[_scales_of(role)])
         else:
-            self._weights.read_into(tensor.name, buffer[role], tensor.first_row)
+            self._weights.read_into(tensor.name, buffer[role][..., : tensor.shape[-1]], tensor.first_row)
 
     def products(self, constants: Arrays) -> Products:
         nodes = self._nodes

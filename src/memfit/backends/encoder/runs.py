@@ -8,7 +8,7 @@ import numpy as np
 from memfit.backends.crew import Call
 from memfit.backends.encoder import int8
 from memfit.backends.encoder.attention import Attention
-from memfit.backends.encoder.costs import EncoderCosts, is_by_head
+from memfit.backends.encoder.costs import PADDING_FLOATS, TILE_TOKENS, EncoderCosts, is_by_head, row_stride
 from memfit.backends.encoder.layers import Layer
 from memfit.backends.encoder.runtime import Arrays, Carver
 from memfit.backends.tiles import Tile
@@ -17,6 +17,7 @@ from memfit.models.weights import Floats
 
 # Consecutive rows of states: the length of their texts, the positions, and the number of texts.
 _Span = tuple[int, range, int]
+_PADDING = np.zeros((TILE_TOKENS, PADDING_FLOATS), np.float32)
 
 
 class _Run:
@@ -59,7 +60,7 @@ class _Run:
             if not self._spec.names.query_norm:
                 for role in layer.turns:
                     values[role] = aside[: values[role].size].reshape(values[role].shape)
-        return {**arrays, **values, **self._place_int8(values, {"input": states}, room)}
+        return {**arrays, **values, **self._place_copies(values, {"input": states}, room, {})}
 
     def _turn(self, layer: Layer, role: str, arrays: Arrays, out: Floats) -> None:
         if (rotary := layer.attention.rotary) is None:
@@ -87,7 +88,8 @@ class _Run:
     def _place_finishing(self, rows: int) -> Arrays:
         spec, room, states = self._spec, Carver(self._after_query), self._states[:rows]
         total, middle = room.take(2, rows, spec.hidden)
-        expanded, activated, *gate = room.take(3 if spec.names.gate else 2, rows, spec.inner)
+        spent = room.take(rows * (spec.inner + PADDING_FLOATS))  # once it has been activated
+        activated, *gate = room.take(2 if spec.names.gate else 1, rows, spec.inner)
         values = {
             **dict.fromkeys(("mixed", "mixed_sum", "normed", "shrunk", "shrunk_sum"), total),
             **dict.fromkeys(("opening", "activated"), activated),
@@ -95,20 +97,27 @@ class _Run:
             **({"gate": gate[0]} if gate else {}),
             "context": self._query[:rows],
             "middle": middle,
-            "expanded": expanded,
+            "expanded": spent[: activated.size].reshape(activated.shape),
         }
         sources = {name: values[name] for name in ("context", "middle", "normed", "activated")}
-        return {**values, **self._place_int8(values, sources, room)}
+        return {**values, **self._place_copies(values, sources, room, {"activated": spent})}
 
-    def _place_int8(self, values: Arrays, sources: Arrays, room: Carver) -> Arrays:
-        """Each of `sources` is quantized once the products of the one before are made: they share room."""
-        if not self._costs.int8:
-            return {}
-        scales = room.take(len(next(iter(sources.values()))))
-        quantized = {
-            name: Carver(room.rest).take(*like.shape, dtype=np.uint8) for name, like in sources.items()
-        }
-        return int8.places(values, quantized, scales)
+    def _place_copies(self, values: Arrays, sources: Arrays, room: Carver, own_room: Arrays) -> Arrays:
+        """Of `sources`, as products take them. Each is made once the one before is used: they share room."""
+        rows = len(next(iter(sources.values())))
+        scales = room.take(rows * self._costs.int8)
+        rooms = {name: Carver(own_room.get(name, room.rest)) for name in sources}
+        widths = {name: source.shape[1] for name, source in sources.items()}
+        if self._costs.int8:
+            quantized = {
+                name: rooms[name].take(rows, width, dtype=np.uint8) for name, width in widths.items()
+            }
+            return int8.places(values, quantized, scales)
+        return {
+            f"{name}.padded": rooms[name].take(rows, row_stride(width))
+            for name, width in widths.items()
+            if row_stride(width) > width
+        } | {"padding": _PADDING[:rows]}
 
 
 class TileRun(_Run):
