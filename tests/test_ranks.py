@@ -7,7 +7,7 @@ import random
 import shutil
 import threading
 import time
-from functools import partial
+from functools import partial, partialmethod
 from pathlib import Path
 
 import numpy as np
@@ -171,13 +171,15 @@ def test_fine_tuning_on_two_ranks_gives_one_process_s_losses_and_weights(zoo, mo
     lock = threading.Lock()
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     request.addfinalizer(partial(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled()))
+
+    def in_turn(self, call, *arguments):
+        with lock:
+            return call(self, *arguments)
+
     for name in ("__init__", "plan", "open"):
-
-        def in_turn(*arguments, call=getattr(finetune.Finetuning, name)):
-            with lock:
-                return call(*arguments)
-
-        monkeypatch.setattr(finetune.Finetuning, name, in_turn)
+        monkeypatch.setattr(
+            finetune.Finetuning, name, partialmethod(in_turn, getattr(finetune.Finetuning, name))
+        )
     write_conll("train.conll", TRAIN[:14] + sentences(1, parts=(40, 40)))
     options = {"model": zoo(), "method": "finetune", "batch_size": 3, "learning_rate": 1e-3, "max_length": 32}
     options |= {"validation": "dev.conll"}

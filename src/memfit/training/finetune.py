@@ -106,7 +106,7 @@ class FinetuneLearner:
         dense = [values for values in self.parameters if values is not self._table]
         sizes = [aligned(values.numel()) for values in dense]
         self._dense = torch.zeros(sum(sizes), device=self._device)
-        for values, room in zip(dense, self._dense.split(sizes), strict=True):
+        for values, room in zip(dense, torch.split(self._dense, sizes), strict=True):
             values.grad = room[: values.numel()].view_as(values)
         if self._table is not None:
             self._table.grad = torch.zeros_like(self._table)
@@ -145,7 +145,8 @@ class FinetuneLearner:
             table = self._table.grad
             used[getattr(self._model.config, "pad_token_id", None) or 0] = 1
             self._team.sum(used)
-            for rows in torch.from_numpy(np.flatnonzero(used)).split(max(1, PIECE_BYTES // table[0].nbytes)):
+            numbers = torch.from_numpy(np.flatnonzero(used))
+            for rows in torch.split(numbers, max(1, PIECE_BYTES // table[0].nbytes)):
                 piece = table[rows]
                 _exchange(piece, self._team.sum)
                 table[rows] = piece
@@ -268,8 +269,8 @@ def _exchange(tensor: torch.Tensor, call: Callable[[NDArray[Any]], None]) -> Non
     if tensor.is_cpu and tensor.is_contiguous() and tensor.dtype == torch.float32:
         call(tensor.numpy())
         return
-    tensor = torch.atleast_1d(tensor)
-    for piece in tensor.split(max(1, PIECE_BYTES * len(tensor) // max(1, tensor.nbytes))):
+    tensor = tensor if tensor.ndim else tensor[None]
+    for piece in torch.split(tensor, max(1, PIECE_BYTES * len(tensor) // max(1, tensor.nbytes))):
         copy = piece.to("cpu", torch.float32).contiguous()
         call(copy.numpy())
         piece.copy_(copy)

@@ -8,13 +8,14 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-import torch.distributed as dist
+import torch.distributed
 
 from memfit.errors import MemfitError
 from memfit.training.team import Ranks
 
 MEETING_SECONDS = 300.0
 _POLL_SECONDS = 0.01
+dist: Any = torch.distributed  # its names depend on how torch was built
 _GLOO: Any = getattr(dist, "ProcessGroupGloo", None)
 
 
@@ -90,7 +91,7 @@ def _roll_call(store: Any, ranks: Ranks) -> str:
     if ranks.rank:
         store.set(f"asks/{ranks.rank}", name)
         wait(lambda: [] if store.check([f"answer/{name}"]) else [0])
-        name = store.get(f"answer/{name}").decode()
+        name = str(store.get(f"answer/{name}"), "ascii")
         store.set(f"{name}/heard/{ranks.rank}", "yes")
         return name
 

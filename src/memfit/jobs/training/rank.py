@@ -5,6 +5,7 @@ import os
 import socket
 from collections import Counter
 from dataclasses import dataclass, replace
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -28,15 +29,17 @@ class Tree:
     """Ranks forked from one parent, under one budget. Each has an equal part of what the parent leaves."""
 
     budget: Budget
+    workers: int  # fewer are forked, to work out the refusal, if the budget cannot even start so many
     parent_bytes: int
     copied_bytes: int  # the most of the parent's pages that a rank writes to, and so copies
     inherited_bytes: int = 0  # resident in this rank as it was forked
 
-    def part(self, size: int) -> Budget:
+    @property
+    def part(self) -> Budget:
         limit, available = self.budget.limit_bytes, self.budget.available_bytes
         return Budget(
-            max(0, limit - self.parent_bytes) // size,
-            None if available is None else max(0, available - self.parent_bytes) // size,
+            max(0, limit - self.parent_bytes) // self.workers,
+            None if available is None else max(0, available - self.parent_bytes) // self.workers,
         )
 
 
@@ -54,7 +57,7 @@ class Rank(Job):
                 own["device"] = f"cuda:{ranks.local_rank}"
         super().__init__({**flags, **own}, whole_process)
         if tree:
-            self.budget = tree.part(team.size)
+            self.budget = tree.part
         else:
             limit, available = self.budget.limit_bytes, self.budget.available_bytes
             if flags["budget"] is None and not os.environ.get("MEMFIT_BUDGET"):
@@ -99,18 +102,18 @@ class Rank(Job):
         ]
         for share, theirs in zip(details["shares"], plans, strict=True):
             share["planned_peak_bytes"] = theirs.footprint.peak_bytes
-        details |= self.place | {"summary": f"{size} ranks, each {details['summary']}"}
+        details |= self.place | {"summary": f"{size} ranks; on each, {details['summary']}"}
         smallest_bytes = max(theirs.smallest_budget_bytes for theirs in plans)
         if tree is None:
             tightest = max(plans, key=lambda theirs: theirs.footprint.peak_bytes - theirs.budget_bytes)
             whole = replace(tightest, smallest_budget_bytes=smallest_bytes)
             return self._accept(whole, details, f"each rank of {name}")
         parts = Counter({"Python and libraries": tree.parent_bytes})
-        for theirs in plans:
+        for theirs in islice(cycle(plans), tree.workers):
             parts.update(theirs.footprint.held)
-        smallest_bytes = round_up(tree.parent_bytes + size * smallest_bytes)
+        smallest_bytes = round_up(tree.parent_bytes + tree.workers * smallest_bytes)
         whole = Plan(None, Footprint(parts), tree.budget.limit_bytes, smallest_bytes)
-        return self._accept(whole, details, f"{name} in {size} workers")
+        return self._accept(whole, details, f"{name} in {tree.workers} workers")
 
     def _accept(self, whole: Plan[Any], details: dict[str, Any], name: str) -> Receipt:
         budget = self.budget

@@ -40,7 +40,9 @@ _IMPORTS = {
     "frozen": ("memfit.training.gloo",),
     "finetune": ("memfit.training.gloo", "memfit.jobs.training.finetune", "transformers.modeling_utils"),
 }
-_COPIED_BYTES = {"frozen": 24 * MIB, "finetune": 96 * MIB}
+_COPIED_BYTES = {"frozen": 24 * MIB, "finetune": 72 * MIB}
+# No rank's plan is smaller, and no rank has taken more by the time that it has a plan.
+_STARTING_BYTES = {"frozen": 96 * MIB, "finetune": 160 * MIB}
 _GRACE_SECONDS = 5.0  # for the other ranks to end, once one has failed
 
 
@@ -89,8 +91,10 @@ def _supervise(flags: Flags, folder: str, run_rank: RunRank) -> Receipt:
         importlib.import_module(module)
     gc.freeze()  # a collection writes to every object, which would make each rank copy its page
     budget = resolve_budget(flags["budget"], process_bytes("RssAnon"))
-    tree = Tree(budget, process_bytes(), _COPIED_BYTES[flags["method"]])
-    ranks = Ranks(0, size, "127.0.0.1", file=os.path.join(folder, "store"), local_size=size)
+    tree = Tree(budget, size, process_bytes(), _COPIED_BYTES[flags["method"]])
+    if tree.part.limit_bytes < _STARTING_BYTES[flags["method"]]:
+        size = 2
+    ranks = Ranks(0, size, "127.0.0.1", file=os.path.join(folder, "store"), local_size=tree.workers)
     children: dict[int, tuple[int, socket.socket]] = {}  # by rank, until they have been waited for
     try:
         for rank in range(size):
