@@ -116,7 +116,7 @@ def test_bad_flags(model, source, tmp_path, flags, message):
 def test_shards_and_bad_rows(model, source, tmp_path):
     with source.open("a") as file:
         file.write("1,2024-13-01,5,\nempty,2024-01-01,,\nshort\n")
-    with pytest.raises(memfit.InputError, match="in.csv, line 21"):
+    with pytest.raises(memfit.InputError, match=r"in\.csv, line 21"):
         memfit.forecast(model, source, tmp_path / "out.jsonl", horizon=1, **LONG)
     names, rejected = [], []
     for index in range(2):

@@ -33,7 +33,7 @@ def forecasts(model, histories, ask, **how):
 
 
 def levels_of(family):
-    """For a level between Bolt's own, its makers sort them all; and those of random weights are not in order."""
+    """For a level between its own, Bolt's pipeline sorts them all, and random weights give no order."""
     return () if family == "timer" else (0.1, 0.3 if family == "bolt" else 0.33, 0.9)
 
 

@@ -8,6 +8,8 @@ import pandas as pd
 import pytest
 
 from memfit import InputError
+from memfit.files.blocks import Block
+from memfit.files.readers import csv_rows
 from memfit.files.rows import BadRow, ReadOptions
 from memfit.files.source import open_source
 from memfit.series import gather, histories
@@ -25,7 +27,7 @@ def read(tmp_path):
             table = tmp_path / name
         with closing(open_source([table], ReadOptions(()))) as source, closing(Store(tmp_path)) as store:
             findings = gather.Gatherer(Named(**named), store, False).gather(
-                source.read(1 << 20), source.has_semicolons
+                source.read_blocks(), source.has_semicolons
             )
             found = list(histories.Histories(store, findings, context, horizon).each((0, 1)))
         for bad in found:
@@ -198,3 +200,28 @@ def test_a_long_table_in_any_order(read, monkeypatch):
     for name, length in lengths.items():
         assert list(found[name].history) == list(range(length))[-50:]
         assert (found[name].is_cut, found[name].future.spelled[0]) == (length > 50, 5 * length)
+
+
+def test_blocks_hold_the_rows_that_are_read_singly(tmp_path, monkeypatch):
+    monkeypatch.setattr(csv_rows, "_BLOCK_BYTES", 30)
+    rng, odd = (
+        random.Random(0),
+        [b"", b",,", b"1,2", b"1,2,3,4", b'"a\nb",2,3', b'1,"2,3', b"\xff,2,3", b" 1,,"],
+    )
+    seen_blocks = 0
+    for ending in [b"\n", b"\r\n", b"\r"] * 10:
+        lines = [rng.choice(odd) if rng.random() < 0.1 else b"%d,2,\xc3\xa9" % at for at in range(60)]
+        (tmp_path / "in.csv").write_bytes(
+            ending.join([b"a,b,c", b"1,2,3", *lines]) + rng.choice([b"", ending])
+        )
+        options = ReadOptions((), encoding="utf-8", skip_bad_rows=True)
+        with closing(open_source([tmp_path / "in.csv"], options)) as source:
+            found = []
+            for item in source.read_blocks():
+                rows = list(map(item.row, range(len(item.lines)))) if isinstance(item, Block) else [item]
+                if isinstance(item, Block):
+                    seen_blocks += 1
+                    assert item.column("a") == [row.cells["a"] for row in rows]
+                found += rows
+            assert found == list(source.read(options.max_row_bytes))
+    assert seen_blocks > 50

@@ -3,7 +3,10 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Final, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Final, Literal, Protocol
+
+if TYPE_CHECKING:
+    from memfit.files.blocks import Block
 
 DEFAULT_MAX_ROW_BYTES: Final = 4 << 20
 
@@ -147,6 +150,9 @@ class Source(Protocol):
 
         `LARGE_ROW_AHEAD` comes before any row that costs more than a row of `large_row_bytes` may.
         """
+
+    def read_blocks(self) -> Iterator["Row | BadRow | LargeRowAhead | Block"]:
+        """As `read`, but a format that can gives many rows at once."""
 
     def estimate_rows(self) -> int | None:
         """Roughly how many rows this shard has, from the start of the input; None for a stream."""

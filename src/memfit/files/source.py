@@ -9,6 +9,7 @@ from typing import Any, Final
 
 from memfit.errors import InputError
 from memfit.files.answers import ANSWER, mismatch_note
+from memfit.files.blocks import Block
 from memfit.files.columns import find_fields, find_kept, listed, missing_column, takes_words
 from memfit.files.cost import Limits, Unusable
 from memfit.files.fields import repair, repair_bytes, row_excerpt
@@ -198,6 +199,24 @@ class _Inputs:
                 del item
         if number:
             self.check_kept_columns()
+
+    def read_blocks(self) -> Iterator[Item | Block]:
+        options = self._options
+        tables = [part.table for part in self._parts if isinstance(part.table, CsvTable)]
+        if (
+            len(tables) < len(self._parts)
+            or options.wanted
+            or (options.limit, options.shard) != (None, (0, 1))
+        ):
+            yield from self.read(options.max_row_bytes)
+            return
+        for part, table in zip(self._parts, tables, strict=True):
+            part.watch.check()
+            for item in table.blocks():
+                if type(item) is BadRow:
+                    self._refuse_unless_skipped(item, part)
+                yield item
+            part.watch.check()
 
     def estimate_rows(self) -> int | None:
         if self._surveyed_rows is not None:

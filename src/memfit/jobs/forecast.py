@@ -145,7 +145,7 @@ class _Forecasting(Job):
     def _read(self, source: Source, store: Store) -> tuple[Findings, Histories, int]:
         """Sorts the table, and checks every series before any is forecast."""
         self.stopwatch.switch("read")
-        rows = source.read(self.reading.max_row_bytes)
+        rows = source.read_blocks()
         findings = Gatherer(self._named, store, self.reading.skip_bad_rows).gather(
             rows, source.has_semicolons
         )

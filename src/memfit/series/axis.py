@@ -1,6 +1,10 @@
 """What a whole column of times says about each of them: their kind, and the order of day and month."""
 
+import struct
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from itertools import repeat
 from typing import Any, Final, Literal
 
 import numpy as np
@@ -13,8 +17,10 @@ from memfit.series.times import DAY, EITHER, MICROS, NO_OFFSET, NUMBER, Stamp, e
 
 Ticks = NDArray[np.int64]
 Kind = Literal["none", "whole", "decimal", "date", "local", "instant"]
-Stored = tuple[int, int, int, int]  # a stamp's form, date, clock and offset
+TIME_FIELDS: Final = [("form", "u1"), ("date", "<i4"), ("clock", "<i8"), ("offset", "<i4")]  # of a `Stamp`
+TIME: Final = np.dtype(TIME_FIELDS)
 
+_PACKED: Final = struct.Struct("<Biqi")
 _REMEMBERED: Final = 16_384  # spellings
 _FEWEST_TO_JUDGE: Final = 3
 _MOST_TO_JUDGE: Final = 512
@@ -47,7 +53,7 @@ class TimeReader:
     """Reads a column's cells, and gathers the evidence for its `Axis`."""
 
     def __init__(self) -> None:
-        self._known: dict[object, Stored] = {}
+        self._known: dict[object, bytes] = {}
         self._first: dict[str, str] = {}  # where each kind of evidence was first seen
         self._kind = ""
         self._digits = {6, 8}
@@ -55,23 +61,27 @@ class TimeReader:
         self._undecided: set[int] = set()  # dates that read both ways
         self._largest = 0
 
-    def read(self, cell: Any, row: Row) -> Stored:
-        """Raises `Unusable`."""
-        key = cell
-        if type(cell) is not str and type(cell) is not int:  # perhaps an Arrow timestamp
-            clock = getattr(cell, "clock", None)
-            key = (cell.ticks, clock) if clock else None
-        if key is not None and (stored := self._known.get(key)):
-            return stored
-        stamp = read_time(cell)
-        self._weigh(stamp, cell, row)
+    def read(self, cells: list[Any], row: Callable[[int], Row]) -> tuple[NDArray[Any], dict[int, str]]:
+        """The times, with the fields of `TIME`; and by its place, why a cell is none."""
+        keys = cells if set(map(type, cells)) <= {str, int} else list(map(_key, cells))
+        found, faults = list(map(self._known.get, keys, repeat(b""))), {}
         if len(self._known) >= _REMEMBERED:
             self._known.clear()
-        if not (isinstance(key, str) and len(key) > 64):
-            self._known[key] = stamp[:4]
-        return stamp[:4]
+        for at, key in enumerate(keys) if b"" in found else ():
+            if not (stored := found[at] or self._known.get(key)):
+                try:
+                    stamp = read_time(cells[at])
+                    self._weigh(stamp, cells[at], partial(row, at))
+                except Unusable as error:
+                    faults[at], stored = str(error), bytes(TIME.itemsize)
+                else:
+                    stored = _PACKED.pack(*stamp[:4])
+                    if key is not None and not (isinstance(key, str) and len(key) > 64):
+                        self._known[key] = stored
+            found[at] = stored
+        return np.frombuffer(b"".join(found), TIME), faults
 
-    def _weigh(self, stamp: Stamp, cell: Any, row: Row) -> None:
+    def _weigh(self, stamp: Stamp, cell: Any, row: Callable[[], Row]) -> None:
         kind = "a number" if stamp.form == NUMBER else "a date"
         if stamp.offset != NO_OFFSET:
             kind = "a time with a UTC offset"
@@ -98,7 +108,7 @@ class TimeReader:
                 seen += ["either"] * (day != month)
         for evidence in seen:
             if evidence not in self._first:
-                self._first[evidence] = f"{str(cell)[:64]!r} ({row.place})"
+                self._first[evidence] = f"{str(cell)[:64]!r} ({row().place})"
 
     def axis(self, notes: list[str]) -> Axis:
         seen = self._first
@@ -136,6 +146,14 @@ class TimeReader:
             f"dates such as {seen['either']} were read {order} first: only so are they evenly spaced"
         )
         return month_first
+
+
+def _key(cell: Any) -> object:
+    """What a cell is remembered by, if anything."""
+    if type(cell) is str or type(cell) is int:
+        return cell
+    clock = getattr(cell, "clock", None)  # of an Arrow timestamp
+    return clock and (cell.ticks, clock.kind, clock.unit, clock.zone)
 
 
 def _midnights(dates: Ticks) -> Ticks:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Final
 
 from memfit.errors import InputError
+from memfit.files.blocks import Block
 from memfit.files.columns import find_column, listed, loosely
 from memfit.files.rows import Row
 from memfit.series.times import is_clock, is_date
@@ -38,9 +39,14 @@ class Columns:
     values: tuple[str, ...] | None  # None: all the others
     indexes: tuple[str, ...] = ()
 
-    def time_cell(self, row: Row) -> Any:
-        cell = row.cells.get(self.time or "")
-        return cell if self.clock is None or not cell else f"{cell} {row.cells.get(self.clock) or ''}"
+    def times(self, block: Block) -> list[Any]:
+        dates = block.column(self.time or "")
+        if self.clock is None:
+            return dates
+        return [
+            date and f"{date} {clock or ''}"
+            for date, clock in zip(dates, block.column(self.clock), strict=True)
+        ]
 
     def series_among(self, names: Collection[str]) -> list[str]:
         others = {self.time, self.clock, self.id, *self.indexes}

@@ -1,32 +1,35 @@
 """One pass over a table's rows, which leaves its points in a `Store`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Final
+from functools import partial
+from itertools import chain
+from typing import Final
 
 import numpy as np
 from numpy.typing import NDArray
 
 from memfit.errors import InputError
+from memfit.files.blocks import Block, block_of
 from memfit.files.cost import Unusable
 from memfit.files.fields import row_excerpt
 from memfit.files.rows import BadRow, LargeRowAhead, Row
 from memfit.memory.sizes import MIB
-from memfit.series.axis import Axis, Stored, TimeReader
+from memfit.series.axis import TIME_FIELDS, Axis, TimeReader
 from memfit.series.columns import Columns, Named, find_columns
-from memfit.series.store import POINT, TIME_FIELDS, Points, Store, as_stored
-from memfit.series.times import NO_OFFSET, NUMBER
+from memfit.series.store import POINT, Points, Store, as_stored
 from memfit.series.values import NumberReader
 
 _BATCH_BYTES: Final = MIB  # of rows, before they become arrays
-_BATCH_CELLS: Final = 32_768
+_BLOCK_CELLS: Final = 65_536
 _WAITING_POINTS: Final = 128 << 10  # before they go to disk
 _WAITING_NAME_BYTES: Final = 4 * MIB
 _LONGEST_NAME: Final = 1000
+_RAW: Final = np.dtype((np.void, POINT.itemsize))  # numpy copies fields one at a time
 _MOST_COLUMNS: Final = 16_384
 # A batch and its cells, the spellings of times, the names, and the waiting points three times over.
 GATHERING_BYTES: Final = (
-    10 * MIB + _WAITING_NAME_BYTES + 3 * (POINT.itemsize + 8) * (_WAITING_POINTS + _BATCH_CELLS)
+    10 * MIB + _WAITING_NAME_BYTES + 3 * (POINT.itemsize + 8) * (_WAITING_POINTS + _BLOCK_CELLS)
 )
 
 
@@ -54,65 +57,66 @@ class Gatherer:
         self._has_points = False
         self._first_bad: BadRow | None = None
 
-    def gather(self, items: Iterable[Row | BadRow | LargeRowAhead], has_semicolons: bool) -> Findings:
-        batch: list[Row] = []
-        columns, file, held_bytes, is_timed = None, None, 0, None
-        for item in items:
-            if type(item) is not Row:
-                if isinstance(item, BadRow):
-                    self._reject(item)
-                continue
-            if item.file != file or held_bytes > _BATCH_BYTES:
-                self._take(columns, batch)
-                batch, held_bytes = [], 0
-            if item.file != file:
-                columns, file = find_columns(self._named, item), item.file
-                if is_timed not in (None, columns.time is not None):
+    def gather(self, items: Iterable[Row | BadRow | LargeRowAhead | Block], has_semicolons: bool) -> Findings:
+        columns, file = None, None
+        for block in self._blocks(items):
+            if (first := block.row(0)).file != file:
+                earlier, columns, file = columns, find_columns(self._named, first), first.file
+                if earlier and (earlier.time is None) != (columns.time is None):
                     raise InputError(f"of {file} and the input before it, only one has a time column")
-                is_timed = columns.time is not None
-                self._inputs.append(f"{file}, {item.unit}")
-            batch.append(item)
-            held_bytes += item.held_bytes
-        self._take(columns, batch)
+                self._inputs.append(f"{file}, {first.unit}")
+            assert columns
+            self._take(columns, block)
+            if self._waiting_points >= _WAITING_POINTS or self._name_bytes >= _WAITING_NAME_BYTES:
+                self._flush()
         self._flush()
-        if not self._has_points:
+        if not (columns and self._has_points):
             bad = self._first_bad
             raise InputError(
                 f"no row can be used: {bad.place}: {bad.reason}" if bad else "the input has no rows"
             )
         notes = (
             []
-            if is_timed
+            if columns.time
             else ["no time column was found, so rows are taken in order; --time-column names one"]
         )
         axis, factors = self._times.axis(notes), self._numbers.factors(has_semicolons, notes)
         return Findings(axis, factors, self._inputs, self._named.id is not None, self._has_whole_names, notes)
 
-    def _take(self, columns: Columns | None, rows: list[Row]) -> None:
-        if columns is None or not rows:
-            return
-        keys = () if columns.values else dict.fromkeys(key for row in rows for key in row.cells)
-        series = columns.series_among(keys)
-        if len(series) > _MOST_COLUMNS:
-            raise InputError(f"{rows[0].file} has over {_MOST_COLUMNS:,} columns: write it as a long table")
-        step = max(1, _BATCH_CELLS // max(1, len(series)))
-        for start in range(0, len(rows) if series else 0, step):
-            self._convert(columns, series, rows[start : start + step])
-            if self._waiting_points >= _WAITING_POINTS or self._name_bytes >= _WAITING_NAME_BYTES:
-                self._flush()
+    def _blocks(self, items: Iterable[Row | BadRow | LargeRowAhead | Block]) -> Iterator[Block]:
+        rows: list[Row] = []
+        held_bytes = 0
+        for item in items:
+            if rows and (type(item) is not Row or item.file != rows[0].file or held_bytes > _BATCH_BYTES):
+                yield from _in_blocks(rows)
+                rows, held_bytes = [], 0
+            if type(item) is Row:
+                rows.append(item)
+                held_bytes += item.held_bytes
+            elif isinstance(item, Block):
+                yield item
+            elif isinstance(item, BadRow):
+                self._reject(item)
+        if rows:
+            yield from _in_blocks(rows)
 
-    def _convert(self, columns: Columns, series: list[str], rows: list[Row]) -> None:
+    def _take(self, columns: Columns, block: Block) -> None:
+        series = columns.series_among(block.names)
+        if len(series) > _MOST_COLUMNS:
+            raise InputError(
+                f"{block.row(0).file} has over {_MOST_COLUMNS:,} columns: write it as a long table"
+            )
         faults: dict[int, str] = {}
-        points = np.zeros((len(rows), len(series)), POINT)
-        self._read_times(columns, rows, points, faults)
-        self._read_values(series, rows, points, faults)
-        points["input"], points["line"] = len(self._inputs) - 1, np.array([row.line for row in rows])[:, None]
-        ids = [] if columns.id is None else self._read_ids(columns.id, rows, faults)
+        points = np.zeros((len(series), len(block.lines)), POINT)
+        points["input"], points["line"] = len(self._inputs) - 1, block.lines
+        self._read_times(columns, block, points, faults)
+        self._read_values(series, block, points, faults)
+        ids = [] if columns.id is None else self._read_ids(columns.id, block, faults)
         for at in sorted(faults):
-            row = rows[at]
+            row = block.row(at)
             self._reject(BadRow(row.file, row.line, row.unit, faults[at], row_excerpt(row)))
         if faults:
-            points = np.delete(points, list(faults), axis=0)
+            points = np.delete(points, list(faults), axis=1)
             ids = [name for at, name in enumerate(ids) if at not in faults]
         if not points.size:
             return
@@ -121,36 +125,29 @@ class Gatherer:
                 self._names[name] = len(self._names)
                 self._name_bytes += name.__sizeof__() + 160
         owners = np.array(list(map(self._names.__getitem__, ids or series)))
-        self._waiting.append((owners if ids else np.tile(owners, len(points)), points.ravel()))
+        self._waiting.append((owners if ids else owners.repeat(points.shape[1]), points.ravel().view(_RAW)))
         self._waiting_points += points.size
         self._has_points = True
 
-    def _read_times(self, columns: Columns, rows: list[Row], points: Points, faults: dict[int, str]) -> None:
-        stamps: list[Stored] = []
-        read, cell_of = self._times.read, columns.time_cell
-        for at, row in enumerate(rows):
-            try:
-                stamps.append(
-                    read(cell_of(row), row) if columns.time else (NUMBER, 0, self._rows + at, NO_OFFSET)
-                )
-            except Unusable as error:
-                faults[at] = f"column {columns.time!r}: {error}"
-                stamps.append((NUMBER, 0, 0, NO_OFFSET))
-        self._rows += len(rows)
-        for (name, _), values in zip(TIME_FIELDS, zip(*stamps, strict=True), strict=True):
-            points[name] = np.array(values)[:, None]
+    def _read_times(self, columns: Columns, block: Block, points: Points, faults: dict[int, str]) -> None:
+        if columns.time is None:
+            points["clock"] = self._rows + np.arange(len(block.lines))
+            self._rows += len(block.lines)
+            return
+        times, reasons = self._times.read(columns.times(block), block.row)
+        faults.update({at: f"column {columns.time!r}: {reason}" for at, reason in reasons.items()})
+        for name, _ in TIME_FIELDS:
+            points[name] = times[name]
 
-    def _read_values(
-        self, series: list[str], rows: list[Row], points: Points, faults: dict[int, str]
-    ) -> None:
-        cells = [row.cells.get(name) for row in rows for name in series]
+    def _read_values(self, series: list[str], block: Block, points: Points, faults: dict[int, str]) -> None:
+        cells = list(chain.from_iterable(map(block.column, series)))
         values = self._numbers.read_all(cells)
         if values is None:
             values, doubts = np.zeros(len(cells)), np.zeros(len(cells), np.uint8)
             for at, cell in enumerate(cells):
-                number, column = divmod(at, len(series))
+                column, number = divmod(at, len(block.lines))
                 try:
-                    values[at], doubts[at] = self._numbers.read(cell, rows[number])
+                    values[at], doubts[at] = self._numbers.read(cell, partial(block.row, number))
                 except Unusable as error:
                     faults.setdefault(number, f"column {series[column][:60]!r}: {error}{self._advice}")
             points["doubt"] = doubts.reshape(points.shape)
@@ -162,8 +159,8 @@ class Gatherer:
             return ": mend it, or leave it empty"
         return ": mend it, or choose the columns with --value-column; for a long table give --id-column"
 
-    def _read_ids(self, column: str, rows: list[Row], faults: dict[int, str]) -> list[str]:
-        cells: list[Any] = [row.cells.get(column) for row in rows]
+    def _read_ids(self, column: str, block: Block, faults: dict[int, str]) -> list[str]:
+        cells = block.column(column)
         names = ["" if cell is None else str(cell).strip() for cell in cells]
         if not all(names) or max(map(len, names)) > _LONGEST_NAME:
             for at, name in enumerate(names):
@@ -186,3 +183,12 @@ class Gatherer:
             self._waiting.clear()
             self._store.add(list(map(as_stored, self._names)), owners, points)
         self._names, self._waiting_points, self._name_bytes = {}, 0, 0
+
+
+def _in_blocks(rows: list[Row]) -> Iterator[Block]:
+    """JSON rows may each have keys of their own, and a block has every key in every row."""
+    whole = block_of(rows)
+    step = max(1, _BLOCK_CELLS // max(1, len(whole.names)))
+    if step >= len(rows):
+        return iter([whole])
+    return (block_of(rows[start : start + step]) for start in range(0, len(rows), step))

@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from memfit.errors import MemfitError
 from memfit.files.rows import BadRow
 from memfit.memory.sizes import KIB, MIB
+from memfit.series.axis import TIME_FIELDS
 
 Points = NDArray[Any]
-TIME_FIELDS: Final = [("form", "u1"), ("date", "<i4"), ("clock", "<i8"), ("offset", "<i4")]
 POINT: Final = np.dtype([*TIME_FIELDS, ("value", "<f8"), ("doubt", "u1"), ("input", "<u4"), ("line", "<i8")])
 
 _CACHE_BYTES: Final = 2 * MIB

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from numbers import Real
 from typing import Any, Final
@@ -80,7 +81,7 @@ class NumberReader:
                 return values
         return None
 
-    def read(self, cell: Any, row: Row) -> tuple[float, int]:
+    def read(self, cell: Any, row: Callable[[], Row]) -> tuple[float, int]:
         """The value and its doubt. Raises `Unusable`."""
         doubt = SURE
         if cell is None:
@@ -94,7 +95,7 @@ class NumberReader:
         if abs(value) > LARGEST_VALUE:
             raise Unusable(f"{str(cell)[:40]} is too large to forecast")
         if doubt and doubt not in self._doubtful:
-            self._doubtful[doubt] = f"{cell!r} ({row.place})"
+            self._doubtful[doubt] = f"{cell!r} ({row().place})"
         return value, doubt
 
     def _read_text(self, cell: str) -> tuple[float, int]:

@@ -3,11 +3,12 @@
 import csv
 import re
 from collections.abc import Generator, Iterator
-from itertools import chain
+from itertools import chain, repeat
 from sys import getsizeof
 from typing import Final
 
 from memfit.errors import InputError
+from memfit.files.blocks import Block
 from memfit.files.cost import BLOCK_BYTES, ROW_BYTES, VALUE_BYTES, Limits, excerpt, release, tidy
 from memfit.files.encoding import NOT_UTF8
 from memfit.files.kinds import STRING
@@ -21,6 +22,7 @@ from memfit.files.table import Item
 
 _ENDS: Final = b"\r\n"
 _LINE_END: Final = re.compile(rb"\r\n?|\n")
+_BLOCK_BYTES: Final = 64 << 10
 _NO_DELIMITER: Final = b"\n"  # a line never holds one
 _HOW_TO_QUOTE: Final = 'put the whole cell in quotes, and double each quote inside it ("")'
 _UNCLOSED: Final = f"a quote opens here and is never closed: {_HOW_TO_QUOTE}"
@@ -49,6 +51,14 @@ class CsvTable(TextTable):
             return iter(())
         return _Pass(self, self.header, Limits(self.options.max_row_bytes, large_row_bytes)).rows()
 
+    def blocks(self) -> Iterator[Item | Block]:
+        """The same rows, with runs of plain lines as blocks."""
+        if self.header is None:
+            return iter(())
+        return _Pass(
+            self, self.header, Limits(self.options.max_row_bytes, self.options.max_row_bytes)
+        ).blocks()
+
 
 class TsvTable(CsvTable):
     usual_delimiter = "\t"
@@ -67,7 +77,7 @@ class _Pass:
         self._quotes = Quotes(self._delimiter, header.padded, self._width)
         self._filled = re.compile(rb"[^\s%b]" % re.escape(self._delimiter))
         self._ordinary_bytes = limits.ordinary_bytes(2 * self._width)
-        index = {name: at for at, name in enumerate(header.names)}
+        self._index = index = {name: at for at, name in enumerate(header.names)}
         self._fields = [(role, index[name]) for role, name in table.selection.fields.items()]
         self._cells = [(name, index[name]) for name in table.selection.cells]
         self._used = sorted({at for _, at in self._fields + self._cells})
@@ -78,14 +88,67 @@ class _Pass:
         self._again: Iterator[bytes] = iter(())  # lines that an unclosed quote took, to be read again
 
     def rows(self) -> Iterator[Item]:
+        self._pass_header()
+        yield from self._rows(to_the_end=True)
+        self._note_blanks()
+
+    def blocks(self) -> Iterator[Item | Block]:
+        self._pass_header()
+        while True:
+            lines, size = [], 0
+            for piece in self._file:
+                lines.append(piece)
+                if (size := size + len(piece)) >= _BLOCK_BYTES:
+                    break
+            if not lines:
+                break
+            if block := self._block(lines):
+                yield block
+            else:
+                self._again = iter(lines)
+                yield from self._rows(to_the_end=False)
+        self._note_blanks()
+
+    def _block(self, lines: list[bytes]) -> Block | None:
+        """Unless a line has a quote, is blank, long or not UTF-8, or has another number of cells."""
+        header, width, first = self._header, self._width, self._line + 1
+        data = b"".join(lines).replace(b"\r\n", b"\n")
+        if (
+            header.delimiter is None
+            or header.padded
+            or b'"' in data
+            or b"\r" in data
+            or data.count(b"\n") != len(lines)
+            or max(map(len, lines)) > min(self._ordinary_bytes, self._limits.max_row_bytes)
+            or set(map(bytes.count, lines, repeat(self._delimiter))) != {width - 1}
+            or re.search(rb"\n[\s%b]" % re.escape(self._delimiter), b"\n" + data)
+        ):
+            return None
+        try:
+            cells = data[:-1].decode().replace("\n", header.delimiter).split(header.delimiter)
+        except UnicodeDecodeError:
+            return None
+        self._line += len(lines)
+        return Block(
+            range(first, self._line + 1),
+            self._index,
+            lambda name: cells[self._index[name] :: width],
+            lambda at: self._row(first + at, cells[at * width : (at + 1) * width]),
+        )
+
+    def _pass_header(self) -> None:
         while self._line < self._header.lines:
             self._line += next(self._file, b"\n")[-1] in _ENDS
+
+    def _rows(self, to_the_end: bool) -> Iterator[Item]:
+        """Those that start in the lines to be read again, and perhaps all the others."""
+        rest = self._file if to_the_end else iter(())
         delimiter = self._header.delimiter or "\n"
         dialect = csv.reader((), delimiter=self._header.delimiter or ",", strict=True).dialect
         width, is_filled, make_row = self._width, self._filled.search, self._row
         blanks = b" \t\n\r\v\f" + self._delimiter
         short_bytes = -1 if self._header.padded else min(self._ordinary_bytes, self._limits.max_row_bytes)
-        while piece := next(self._again, b"") or next(self._file, b""):
+        while piece := next(self._again, b"") or next(rest, b""):
             if (
                 piece[-1] in _ENDS
                 and len(piece) <= short_bytes
@@ -104,6 +167,8 @@ class _Pass:
                     yield make_row(self._line, cells)
                     continue
             yield from self._careful_row(piece)
+
+    def _note_blanks(self) -> None:
         if self._blank_line:
             where = f"{self._table.name}: blank rows were skipped, the first on line {self._blank_line}"
             self._table.text.note(where)
