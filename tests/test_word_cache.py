@@ -8,6 +8,7 @@ import string
 import numpy as np
 import pytest
 from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers, processors
+from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
 from memfit.preparing import tokenizing
 from memfit.preparing.tokenizing import BulkTokenizer
@@ -21,12 +22,14 @@ from support.prepared import BERT, MULTILINGUAL, ROBERTA, XLMR
 from support.texts import hostile, prose
 
 ALBERT, T5, GPT2 = "albert/albert-base-v2", "google-t5/t5-small", "distilbert/distilgpt2"
+MODERNBERT = "answerdotai/ModernBERT-base"
 _SIGNS = [
     *string.punctuation,
     *"aAbsStT019  \t\n\r\x0b\x0c\x1c\x1f\x7f\x85",
     *"\xa0\xad\u1680\u2003\u2028\u202f\u205f\u3000\u200b\u200d\ufeff\ufffd",
     *"\u0301\u0338\u0600\u06dd\u0d4e\u4dc0\u4dff\u4e00\u4dbf東。，Σςİßǅﬁ▁Ġéд م🙂\ue000",
     *("'s", "'ll", "``", "''", "[CLS]", "[cls]", "<unk>", "<mask>", "</s>", "<|endoftext|>", "<extra_id_7>"),
+    *("[unused7]", "|||IP_ADDRESS|||", " " * 30, "\u212a", "'S", "!\n\n"),
     *("new-word", "NEW-WORD", "two words", "zzz", "x" * 31, "y" * 32, "é" * 17),
 ]
 
@@ -42,7 +45,10 @@ def texts(seed, count):
 
 
 def load(folder):
-    return TextTokenizer(TokenizerFiles(TokenizerFolder(folder, None)), 1 << 31)
+    files = TokenizerFiles(TokenizerFolder(folder, None))
+    plain = TextTokenizer(files, 1 << 31)
+    plain.reference = plain.library if isinstance(plain.library, Tokenizer) else files.build(compact=False)
+    return plain
 
 
 def as_lists(runs):
@@ -52,7 +58,7 @@ def as_lists(runs):
 
 
 def whole(plain, text, offsets):
-    encoding = plain.library.encode(text, add_special_tokens=False)
+    encoding = plain.reference.encode(text, add_special_tokens=False)
     return list(zip(encoding.ids, encoding.offsets if offsets else [None] * len(encoding), strict=True))
 
 
@@ -68,7 +74,7 @@ def compare(plain, offsets, count=1500, cached_words=700):
     return bulk
 
 
-@pytest.mark.parametrize("name", [BERT, MULTILINGUAL, ROBERTA, XLMR, ALBERT, T5, GPT2])
+@pytest.mark.parametrize("name", [BERT, MULTILINGUAL, ROBERTA, XLMR, ALBERT, T5, GPT2, MODERNBERT])
 def test_published_tokenizers_on_hostile_text(name, monkeypatch):
     plain = load(tokenizer_folder(name))
     monkeypatch.setattr(tokenizing, "SEGMENT_CHARACTERS", 300)
@@ -95,7 +101,14 @@ def _set(**steps):
     return lambda tokenizer: [setattr(tokenizer, name, step) for name, step in steps.items()]
 
 
-_RAW_END = _add(AddedToken("<|endoftext|>", normalized=False))
+def _split_by(pattern):
+    steps = [
+        pre_tokenizers.Split(Regex(pattern), "isolated"),
+        pre_tokenizers.ByteLevel(False, use_regex=False),
+    ]
+    return pre_tokenizers.Sequence(steps)
+
+
 _SQUEEZE = normalizers.Replace(Regex(" {2,}"), " ")
 # The tokenizer, a change to it, and whether ids can still come from the cache.
 _VARIANTS = [
@@ -116,8 +129,10 @@ _VARIANTS = [
         ),
         True,
     ),
-    (GPT2, _set(normalizer=normalizers.NFC()), False),
-    (GPT2, lambda tokenizer: [_set(normalizer=normalizers.NFC())(tokenizer), _RAW_END(tokenizer)], True),
+    (GPT2, _set(normalizer=normalizers.NFC()), True),
+    (GPT2, lambda tokenizer: [_set(normalizer=normalizers.NFC())(tokenizer), _add("K-9")(tokenizer)], False),
+    (GPT2, _set(normalizer=normalizers.NFC(), pre_tokenizer=_split_by(PRETOKENIZE_REGEX)), True),
+    (GPT2, _set(pre_tokenizer=_split_by(r"\S+ ?")), False),
     (GPT2, _set(pre_tokenizer=pre_tokenizers.ByteLevel(False, use_regex=False)), False),
     (T5, _set(pre_tokenizer=pre_tokenizers.Metaspace()), True),
     (T5, _set(pre_tokenizer=pre_tokenizers.Metaspace(prepend_scheme="never")), True),

@@ -1,4 +1,7 @@
-"""tokenizer_memory.py MODEL: a tokenizer's planned and measured memory, as JSON."""
+"""tokenizer_memory.py MODEL [--whole]: a tokenizer's planned and measured memory, as JSON.
+
+--whole leaves a Unigram model to `tokenizers`.
+"""
 
 import json
 import random
@@ -25,25 +28,21 @@ def measured(action):
 
 def main():
     settle_process()
-    from memfit.backends.choice import describe_model
-    from memfit.models.model import Model
     from memfit.text.tokenizer import TOKENIZING_BYTES, TextTokenizer
-    from memfit.text.tokenizer_cost import tokenizer_cost
     from memfit.text.tokenizer_files import TokenizerFiles
+    from memfit.text.tokenizer_folder import TokenizerFolder
 
-    files, rng = (
-        TokenizerFiles(Model(sys.argv[1], None, lambda model: describe_model(model, "cpu"))),
-        random.Random(0),
-    )
-    cost, _, sizing = measured(lambda: tokenizer_cost(files.paths, rebuilt=files.needs_transformers))
-    tokenizer, held, loading = measured(lambda: TextTokenizer(files, 1 << 30))
-    texts = [character * 9000 for character in "🙂ﷺ.a"]
+    files, rng = TokenizerFiles(TokenizerFolder(sys.argv[1], None)), random.Random(0)
+    compact = "--whole" not in sys.argv
+    cost, _, sizing = measured(lambda: files.cost(compact=compact))
+    tokenizer, held, loading = measured(lambda: TextTokenizer(files, 1 << 30, compact=compact))
+    texts = [character * 9000 for character in "🙂ﷺ.a-㌖"]
     texts += ["".join(rng.choices("abcdefgh中ж", k=250)) for _ in range(3000)]
     _, _, tokenizing = measured(lambda: sum(map(tokenizer.count, texts)))
     figures = {
         "sizing": sizing,
         "loading": [cost.held_bytes + cost.loading_bytes, loading],
-        "working": [cost.held_bytes + TOKENIZING_BYTES, held + tokenizing],
+        "working": [cost.held_bytes + cost.piece_bytes + TOKENIZING_BYTES, held + tokenizing],
     }
     print(json.dumps(figures))
 

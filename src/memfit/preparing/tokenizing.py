@@ -25,8 +25,9 @@ Piece = str | Runs  # a text, or its tokens
 SEGMENT_CHARACTERS = 16 * KIB  # the longest text that `start` takes
 _CALL_BYTES = 6 * KIB  # a thread is handed about this much text at a time
 _WHOLE_BYTES = 12 * KIB  # a longer text with no cut in it is tokenized in overlapping pieces
+MOST_CALL_BYTES = _CALL_BYTES + _WHOLE_BYTES
 # `tokenizers` takes up to this much for each byte of a call.
-THREAD_BYTES = 320 * (_CALL_BYTES + _WHOLE_BYTES)
+THREAD_BYTES = 320 * MOST_CALL_BYTES
 
 _PROBES = (
     "It's  (not) 3.5km,\te\u0301\xa0 ``so''\n\n 東京。x\u200by ",

@@ -8,8 +8,7 @@ from memfit.memory.sizes import KIB, MIB
 from memfit.models.hub import DOWNLOAD_BYTES
 from memfit.preparing.chunks import CHUNK_BYTES
 from memfit.preparing.recipe import Recipe
-from memfit.preparing.tokenizing import SEGMENT_CHARACTERS, THREAD_BYTES
-from memfit.text.tokenizer_cost import tokenizer_cost
+from memfit.preparing.tokenizing import MOST_CALL_BYTES, SEGMENT_CHARACTERS, THREAD_BYTES
 from memfit.text.word_cache import cache_bytes
 
 _CACHED_WORDS = (512 * KIB, 256 * KIB, 128 * KIB, 64 * KIB, 32 * KIB)
@@ -37,7 +36,7 @@ class Ways:
     def __init__(self, recipe: Recipe, threads: int, row_limits: list[int], held: Parts, keeps: bool) -> None:
         """`row_limits` come largest first, and a lower one is a last resort."""
         self._recipe, self._held, self._keeps = recipe, held, keeps
-        self._tokenizer = tokenizer_cost(recipe.files.paths)
+        self._tokenizer = recipe.files.cost()
         threads = min(threads, _MOST_WORKERS)
         counts = sorted({max(1, threads >> halvings) for halvings in range(5)}, reverse=True)
         # The cache saves more time than threads do, until it holds a language's common words.
@@ -46,19 +45,17 @@ class Ways:
         self.all = [Way(*size, limit) for limit in row_limits for size in sizes]
 
     def footprint(self, way: Way) -> Footprint:
-        recipe = self._recipe
+        recipe, tokenizer = self._recipe, self._tokenizer
         chunk_bytes = CHUNK_BYTES + HELD_FACTOR * SEGMENT_CHARACTERS
         waiting = (_WAITING_FACTOR + 12 * recipe.needs_offsets + 16 * self._keeps) * chunk_bytes
         running = {
             "word cache": cache_bytes(way.cached_words, recipe.needs_offsets),
-            "tokenizing": way.workers * THREAD_BYTES,
+            "tokenizing": way.workers * (THREAD_BYTES + tokenizer.call_factor * MOST_CALL_BYTES),
             "rows in flight": way.chunks_ahead * waiting
             + recipe.token_bytes * (chunk_bytes + 2 * recipe.max_length),
             "room for one row of --max-row-bytes": PEAK_FACTOR * way.max_row_bytes,
         }
-        phases = {"running": running, "loading the tokenizer": {"tokenizer": self._tokenizer.loading_bytes}}
+        phases = {"running": running, "loading the tokenizer": {"tokenizer": tokenizer.loading_bytes}}
         if (hub := recipe.folder.folder.hub) and hub.peak_with_child_bytes:
-            phases["downloading"] = {"download": max(0, DOWNLOAD_BYTES - self._tokenizer.held_bytes)}
-        return Footprint(
-            {**self._held, "runtime": _SLACK_BYTES, "tokenizer": self._tokenizer.held_bytes}, phases
-        )
+            phases["downloading"] = {"download": max(0, DOWNLOAD_BYTES - tokenizer.held_bytes)}
+        return Footprint({**self._held, "runtime": _SLACK_BYTES, "tokenizer": tokenizer.held_bytes}, phases)

@@ -16,7 +16,7 @@ from memfit.models.architectures.spec import DenseSpec
 from memfit.models.model import Model
 from memfit.models.weights import Floats, Weights
 from memfit.text.tokenizer import TextTokenizer, TokenSequence
-from memfit.text.tokenizer_cost import TokenizerCost, tokenizer_cost
+from memfit.text.tokenizer_cost import TokenizerCost
 from memfit.text.tokenizer_files import TokenizerFiles
 
 # Room for the special tokens of a pair, and for a few tokens of each text.
@@ -127,7 +127,11 @@ class Task(ABC):
         return TokenizerFiles(self.model)
 
     def tokenizer_cost(self) -> TokenizerCost:
-        return tokenizer_cost(self.tokenizer_files.paths, rebuilt=self.tokenizer_files.needs_transformers)
+        """With the one thread that tokenizes counted in what it holds."""
+        cost = self.tokenizer_files.cost()
+        return TokenizerCost(
+            cost.held_bytes + cost.piece_bytes, max(0, cost.loading_bytes - cost.piece_bytes)
+        )
 
     @property
     def backend_task(self) -> str:

@@ -22,6 +22,12 @@ _HAN_LEADS = bytes(range(0xE4, 0xEA))  # U+4000 to U+9FFF: all Han, but for the 
 _HEXAGRAMS = "".join(map(chr, range(0x4DC0, 0x4E00)))
 # The last bytes of Unicode's other spaces, which a byte-level pattern joins to a space after them.
 _MAY_END_A_SPACE = bytes([*range(1, 32), *range(0x80, 0x8B), 0x9F, 0xA0, 0xA8, 0xA9, 0xAF])
+_AFTER_INK = [byte for byte in range(256) if byte not in _SPACES + _MAY_END_A_SPACE]
+_QWENS_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
+    r"|\s+(?!\S)|\s+"
+)
+_MADE_BY_NFC = set("K;`")  # the only ASCII that it makes of other characters
 _LOCAL_NORMALIZERS = {"Lowercase", "NFC", "NFD", "NFKC", "NFKD", "Nmt", "Precompiled", "StripAccents"}
 _MOST_FRAGILE_TOKENS = 8
 _SEARCHED_CHARACTERS = 256
@@ -77,6 +83,12 @@ def find_rule(tokenizer: Any, *, offsets: bool) -> CutRule | None:
             return None
         _mark_byte_level(cuts, prefixed)
         respell = None if offsets or prefixed else lambda words: words.replace(" ", "Ġ")
+    elif _is_qwens(splitters) and cleaning <= {"NFC"}:
+        if offsets and any(
+            step.get("trim_offsets") for step in _steps(tokenizer.post_processor, "processors")
+        ):
+            return None
+        cuts[ord(" "), _AFTER_INK] = True  # a sign joins the letters after it, and the line ends too
     elif _splits_at_spaces(splitters) and all(_is_local(step, kinds[0]) for step in normalizers):
         cuts[ord(" "), ord(" ") + 1 :] = True
     else:
@@ -98,13 +110,22 @@ def _steps(component: Any, key: str) -> list[dict[str, Any]]:
 
 def _mark_byte_level(cuts: Pairs, prefixed: bool) -> None:
     """GPT-2's pattern: runs of letters, of digits or of other signs, each with the space before it."""
-    after_ink = [byte for byte in range(256) if byte not in _SPACES + _MAY_END_A_SPACE]
-    cuts[np.ix_(list(b" " if prefixed else _SPACES), after_ink)] = True
+    cuts[np.ix_(list(b" " if prefixed else _SPACES), _AFTER_INK)] = True
     if not prefixed:  # or each part would be given a space
         for one in (_LETTERS, _DIGITS, _PUNCTUATION):
             others = [byte for byte in _LETTERS + _DIGITS + _PUNCTUATION if byte not in one]
             cuts[np.ix_(list(one), others)] = True
         cuts[list(_LETTERS), ord("'")] = False  # 's, 'll
+
+
+def _is_qwens(splitters: list[dict[str, Any]]) -> bool:
+    match splitters:
+        case [
+            {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False},
+            {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False},
+        ]:
+            return bool(pattern == _QWENS_PATTERN)
+    return False
 
 
 def _splits_at_spaces(splitters: list[dict[str, Any]]) -> bool:
@@ -125,9 +146,12 @@ def _is_local(step: dict[str, Any], first_splitter: str) -> bool:
 def _protect_added_tokens(tokenizer: Any, cuts: Pairs, all_fragile: bool) -> tuple[str, ...] | None:
     """Forbids cuts inside them. Gives those that are affected by their neighbours; None if that fails."""
     fragile = []
+    only_composes = {step["type"] for step in _steps(tokenizer.normalizer, "normalizers")} == {"NFC"}
     for token in tokenizer.get_added_tokens_decoder().values():
         looks_around = token.lstrip or token.rstrip or token.single_word
         normalized = token.normalized and tokenizer.normalizer is not None
+        if only_composes and token.content.isascii() and _MADE_BY_NFC.isdisjoint(token.content):
+            normalized = False  # it has one spelling
         content = tokenizer.normalizer.normalize_str(token.content) if normalized else token.content
         spelling = np.frombuffer(content.encode(), np.uint8)
         has_space = any(character.isspace() for character in content)

@@ -12,10 +12,11 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from tokenizers import models, pre_tokenizers
+from tokenizers import pre_tokenizers
 
 from memfit.errors import InputError
 from memfit.memory.sizes import MIB
+from memfit.text.compact import front_of, is_unigram
 from memfit.text.cuts import find_rule
 from memfit.text.tokenizer_files import TokenizerFiles
 
@@ -88,12 +89,14 @@ class Template:
 class TextTokenizer:
     in_threads = False
 
-    def __init__(self, files: TokenizerFiles, vocabulary: int, *, lowercase: bool = False) -> None:
-        self.library = tokenizer = files.build(lowercase=lowercase)
+    def __init__(
+        self, files: TokenizerFiles, vocabulary: int, *, lowercase: bool = False, compact: bool = True
+    ) -> None:
+        self.library = tokenizer = files.build(lowercase=lowercase, compact=compact)
         if resize_cache := getattr(tokenizer.model, "_resize_cache", None):
             resize_cache(_CACHED_WORDS)
         try:
-            self.template = Template(tokenizer, files.gives_token_types)
+            self.template = Template(front_of(tokenizer), files.gives_token_types)
         except Exception as error:  # `tokenizers` raises nothing narrower
             raise InputError(f"{files.paths[0]} does not tokenize plain text ({error})") from None
         self._name, self._vocabulary = files.paths[0], vocabulary
@@ -103,20 +106,20 @@ class TextTokenizer:
         splitter = tokenizer.pre_tokenizer
         # A byte-level vocabulary spells a word with the space before it.
         lacks_space = isinstance(splitter, pre_tokenizers.ByteLevel) and not splitter.add_prefix_space
-        self._splits_only_at_spaces = isinstance(tokenizer.model, models.Unigram)
+        self._splits_only_at_spaces = is_unigram(tokenizer)
         self.word_prefix = " " if lacks_space else ""
         self._rule = find_rule(tokenizer, offsets=False)
 
     def leading_ids(self, text: str, limit: int, prompt: str = "") -> list[int]:
         """The ids that truncating `prompt + text` to `limit` keeps. No more is tokenized than needed."""
-        enough = CHARACTERS_A_TOKEN * limit
-        if self._rule and not self.keeps_end and enough < min(len(text), _PIECE_CHARACTERS - len(prompt)):
+        enough, size = CHARACTERS_A_TOKEN * limit, _piece_size(prompt + text[:_PIECE_CHARACTERS])
+        if self._rule and not self.keeps_end and enough < min(len(text), size - len(prompt)):
             head = text[: self._rule.cut_before(text, enough)]
             if self._rule.allows(prompt + text[:_PIECE_CHARACTERS]):
                 found = self._encode(prompt + head)[1]
                 if head and len(found) >= limit:
                     return found[:limit]
-        if len(prompt) + len(text) <= _PIECE_CHARACTERS:
+        if len(prompt) + len(text) <= size:
             return self.cut(self._encode(prompt + text)[1], limit)
         ids: list[int] = []
         for tokens in self.pieces(text, prompt):
@@ -143,7 +146,8 @@ class TextTokenizer:
         while True:
             end = begin + _PIECE_CHARACTERS
             piece = prompt[begin:end] + text[max(0, begin - len(prompt)) : max(0, end - len(prompt))]
-            tokens = self._table(piece)
+            end = begin + _piece_size(piece)
+            tokens = self._table(piece[: end - begin])
             tokens[:, START : END + 1] += begin
             seen = tokens[:, START] < done
             if len(last) and seen.any() and tokens[seen][-1, END] > done:
@@ -162,7 +166,7 @@ class TextTokenizer:
         characters = 0
         for number, word in enumerate(words, 1):
             batch.append(self.word_prefix + word[:_WORD_CHARACTERS] if word else "")
-            characters += len(batch[-1]) + 2
+            characters += len(batch[-1]) + 2 + 2 * _phrases(batch[-1])
             if characters >= _PIECE_CHARACTERS - _WORD_CHARACTERS or number == len(words):
                 encoding, ids = self._encode(batch)
                 owners = np.array(encoding.word_ids, np.int32)
@@ -200,6 +204,15 @@ class TextTokenizer:
                 "model has no vector: use the tokenizer that the model was trained with"
             )
         return encoding, ids
+
+
+def _phrases(text: str) -> int:
+    """Normalizing makes 18 and 8 characters of these two Arabic ligatures, and at most 6 of any other."""
+    return text.count("\ufdfa") + text.count("\ufdfb")
+
+
+def _piece_size(piece: str) -> int:
+    return _PIECE_CHARACTERS // (3 if _phrases(piece) > _PIECE_CHARACTERS // 12 else 1)
 
 
 def _changes(numbers: NDArray[Any]) -> NDArray[np.bool_]:

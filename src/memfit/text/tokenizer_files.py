@@ -1,5 +1,8 @@
 """Builds a model's tokenizer from its files, to give the tokens that `transformers` gives."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +12,10 @@ from memfit.errors import InputError
 from memfit.models.architectures.spec import EncoderSpec
 from memfit.models.model import Model
 from memfit.models.settings import Settings
+from memfit.text.compact import CompactTokenizer, front_of, is_unigram
+from memfit.text.tokenizer_cost import TokenizerCost, compact_cost, tokenizer_cost, unigram_cost
 from memfit.text.tokenizer_folder import TokenizerFolder
+from memfit.text.unigram_file import UnigramFile, survey_unigram
 
 _ROLES = ("unk_token", "sep_token", "pad_token", "cls_token", "mask_token", "bos_token", "eos_token")
 _SQUARE = dict(zip(_ROLES, ("[UNK]", "[SEP]", "[PAD]", "[CLS]", "[MASK]"), strict=False))
@@ -75,6 +81,26 @@ class TokenizerFiles:
             )
         return [path for path in paths if path]
 
+    @cached_property
+    def _compact(self) -> UnigramFile | None:
+        """The file, if a `CompactTokenizer` gives exactly its tokens."""
+        if self.needs_transformers or self.paths[0].name != "tokenizer.json":
+            return None
+        if (file := survey_unigram(self.paths[0])) is None:
+            return None
+        by_class = self._kind == "sentencepiece"
+        if not (self.config.get("add_prefix_space", True) if by_class else file.splits_as_usual):
+            return None
+        added = [*_listed_tokens(self.config, self._added), *self._specials()]
+        return file if all(file.takes_as_added(token.content) for token in added) else None
+
+    def cost(self, *, compact: bool = True) -> TokenizerCost:
+        """Without `compact`, `tokenizers` does it all: faster, and perhaps ten times as large."""
+        with self._reading():
+            if self._compact:
+                return (compact_cost if compact else unigram_cost)(self._compact)
+        return tokenizer_cost(self.paths, rebuilt=self.needs_transformers)
+
     @property
     def max_length(self) -> int:
         """The model's own limit, or the tokenizer's if that is lower and so not a placeholder."""
@@ -90,19 +116,25 @@ class TokenizerFiles:
             entry = {"content": entry, "lstrip": swallows_space}
         return _added_token(entry | {"special": True}) if isinstance(entry, dict) else None
 
-    def build(self, *, lowercase: bool = False) -> Any:
+    def build(self, *, lowercase: bool = False, compact: bool = True) -> Any:
+        with self._reading():
+            tokenizer = self._from_transformers() if self.needs_transformers else self._from_files(compact)
+        front = front_of(tokenizer)
+        front.no_padding()
+        front.no_truncation()
+        if lowercase:
+            rest = [] if front.normalizer is None else [front.normalizer]
+            front.normalizer = normalizers.Sequence([normalizers.Lowercase(), *rest])
+        return tokenizer
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
         try:
-            tokenizer = self._from_transformers() if self.needs_transformers else self._from_files()
+            yield
         except InputError:
             raise
         except Exception as error:  # `tokenizers` raises nothing narrower
             raise InputError(f"{self.paths[0]} cannot be loaded ({error}): fetch it again") from None
-        tokenizer.no_padding()
-        tokenizer.no_truncation()
-        if lowercase:
-            rest = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
-            tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *rest])
-        return tokenizer
 
     def _from_transformers(self) -> Any:
         """For a model that runs in transformers, whose many tokenizer classes each amend the files."""
@@ -114,9 +146,14 @@ class TokenizerFiles:
         self.gives_token_types = "token_type_ids" in loaded.model_input_names
         return loaded.backend_tokenizer
 
-    def _from_files(self) -> Any:
-        whole = self.paths[0].name == "tokenizer.json"
-        tokenizer = Tokenizer.from_file(str(self.paths[0])) if whole else self._from_vocabulary()
+    def _from_files(self, compact: bool) -> Any:
+        tokenizer: Any
+        if compact and self._compact:
+            tokenizer = CompactTokenizer(self._compact)
+        elif self.paths[0].name == "tokenizer.json":
+            tokenizer = Tokenizer.from_file(str(self.paths[0]))
+        else:
+            tokenizer = self._from_vocabulary()
         self._apply_class(tokenizer)
         self._add_tokens(tokenizer)
         return tokenizer
@@ -158,16 +195,14 @@ class TokenizerFiles:
                 tokenizer.post_processor = processors.RobertaProcessing(
                     *self._ends(tokenizer), trims, prefixed
                 )
-        elif self._kind == "sentencepiece" and isinstance(tokenizer.model, models.Unigram):
+        elif self._kind == "sentencepiece" and is_unigram(tokenizer):
             scheme = "always" if config.get("add_prefix_space", True) else "never"
             tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
                 [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(prepend_scheme=scheme)]
             )
-            tokenizer.decoder = decoders.Metaspace(prepend_scheme=scheme)
+            front_of(tokenizer).decoder = decoders.Metaspace(prepend_scheme=scheme)
 
-    def _add_tokens(self, tokenizer: Any) -> None:
-        """Tokens that are matched whole, in the order of their ids; the file's own stay as they are."""
-        wanted = _listed_tokens(self.config, self._added)
+    def _specials(self) -> list[Any]:
         specials = [token for token in map(self.special, _ROLES) if token]
         for source in (self.config, self._special_map):
             extras = source.optional("additional_special_tokens", list) or ()
@@ -175,6 +210,11 @@ class TokenizerFiles:
                 _added_token((extra if isinstance(extra, dict) else {"content": extra}) | {"special": True})
                 for extra in extras
             ]
+        return specials
+
+    def _add_tokens(self, tokenizer: Any) -> None:
+        """Tokens that are matched whole, in the order of their ids; the file's own stay as they are."""
+        wanted, specials = _listed_tokens(self.config, self._added), self._specials()
         known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
         if not self.config.values.get("added_tokens_decoder"):
             # added_tokens.json gives only ids: whether a token is special stands elsewhere.

@@ -62,7 +62,8 @@ class WordCache:
     """A lookup also needs the answers to the questions of those before it."""
 
     def __init__(self, tokenizer: Any, rule: CutRule, capacity: int, offsets: bool) -> None:
-        self._tokenizer, self._model_alone = tokenizer, Tokenizer(tokenizer.model)
+        self._tokenizer = tokenizer
+        self._model_alone = Tokenizer(tokenizer.model) if rule.respell else tokenizer
         for each in (self._tokenizer, self._model_alone):
             each.add_tokens([AddedToken(_GAP, normalized=False)])
         self._rule, self._table = rule, WordTable(capacity)
