@@ -2,11 +2,15 @@
 
 import gzip
 import json
+import os
 import random
 import re
 import shutil
+import signal
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from datetime import datetime
@@ -22,7 +26,15 @@ from memfit.spark.shares import describe_executors
 from memfit.training.gold import wanted_columns
 from support import tagged, texts
 from support.command import MIB, read_jsonl, write_jsonl
-from support.spark import executor_logs, python_workers, session, status_bytes, why_no_spark
+from support.spark import (
+    driver_jvm,
+    executor_logs,
+    family,
+    python_workers,
+    session,
+    status_bytes,
+    why_no_spark,
+)
 
 # PySpark says this of every pandas that is newer than itself.
 pytestmark = pytest.mark.filterwarnings("ignore:PySpark does not yet fully support")
@@ -135,13 +147,18 @@ def test_predict_equals_the_command(spark, home, zoo, tmp_path, task, options):
 
 
 def test_other_columns_come_back_as_they_were(spark, zoo):
+    from pyspark.ml.functions import array_to_vector
+    from pyspark.ml.linalg import Vectors
+    from pyspark.sql.functions import array, lit
+
     df = spark.sql(
         "select 7 body, 1 `a.b`, 2.50 twice, map('k', array(1, null)) twice, timestamp'2024-02-29 01:02' at"
     ).withMetadata("at", {"unit": "days"})
+    df = df.withColumn("features", array_to_vector(array(lit(0.5))))
     found = memfit.spark.predict(df, zoo(), dimensions=8, text_column="body", output_column="v")
     assert found.schema.fields[:-1] == df.schema.fields
     (row,) = found.collect()
-    assert row[:-1] == (7, 1, 2.5, {"k": [1, None]}, datetime(2024, 2, 29, 1, 2))
+    assert row[:-1] == (7, 1, 2.5, {"k": [1, None]}, datetime(2024, 2, 29, 1, 2), Vectors.dense(0.5))
     with memfit.load(zoo(), dimensions=8) as predictor:
         assert row.v == close_to(next(predictor.predict(["7"])).tolist())
 
@@ -215,7 +232,9 @@ def test_a_pipeline_trains_on_annotations_and_loads_in_a_new_process(spark, home
     from pyspark.ml import Pipeline
 
     rows, held_out = sentence_rows(400), 40
-    annotations = "transform({}, (result, n) -> named_struct('begin', n, 'result', result))"
+    annotations = (
+        "transform({}, (result, n) -> named_struct('begin', 10 * n, 'end', 10 * n + 8, 'result', result))"
+    )
     df = frame(
         spark, [{"id": n, **row} for n, row in enumerate(rows)], f"id long, {WORDS_AND_TAGS}"
     ).selectExpr(
@@ -232,7 +251,13 @@ def test_a_pipeline_trains_on_annotations_and_loads_in_a_new_process(spark, home
     assert len(shares) == 2 and min(shares) > 100 and sum(shares) == len(rows) - held_out
     assert receipt["measured_peak_bytes"] <= receipt["budget_bytes"] == 700 * MIB
     assert receipt["plan"]["validation_f1"] > 0.9
-    found = [row["entities"] for row in as_dicts(fitted.transform(df.where("held")))]
+    page = (Path(__file__).parents[1] / "docs" / "spark-nlp.md").read_text()
+    in_characters = re.search(r'"(transform\(entities.*)"', page)[1]
+    results = as_dicts(fitted.transform(df.where("held")).selectExpr("entities", f"{in_characters} chunks"))
+    found = [row["entities"] for row in results]
+    assert [(chunk["begin"], chunk["end"]) for row in results for chunk in row["chunks"]] == [
+        (10 * entity["start"], 10 * entity["end"] - 2) for row in found for entity in row
+    ]
     spans = [[(entity["label"], entity["start"], entity["end"]) for entity in row] for row in found]
     assert sum(got == gold for got, (_, gold) in zip(spans, tagged.sentences(held_out), strict=True)) >= 34
 
@@ -277,6 +302,56 @@ def test_training_names_a_bad_row_and_the_smallest_budget(spark, vectors, tmp_pa
     with pytest.raises(memfit.DoesNotFit, match=r"(?s)the budget is 200 MiB.*Python worker 160 MiB"):
         memfit.spark.train(df, vectors, tmp_path / "out", workers=1, skip_bad_rows=True, budget="200MiB")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_training_goes_on_when_an_executor_is_killed(spark, vectors, tmp_path):
+    df, log = frame(spark, sentence_rows(300), WORDS_AND_TAGS), tmp_path / ".out.memfit" / "progress"
+    with ThreadPoolExecutor(1) as pool:
+        job = pool.submit(memfit.spark.train, df, vectors, tmp_path / "out", **QUICKLY | {"epochs": 8})
+        while not (log.exists() or job.done()):
+            time.sleep(0.02)
+        found = family(driver_jvm(spark))
+        os.kill(next(pid for pid, (_, words) in found.items() if "--executor-id" in words), signal.SIGKILL)
+        assert job.result().plan["resumed_rows"] > 0
+    assert [line["epoch"] for line in tagged.read_log(tmp_path / "out")] == list(range(1, 9))
+
+
+@pytest.mark.slow
+def test_finetuning_in_two_tasks(spark, zoo, tmp_path):
+    rows = sentence_rows(16)
+    df = frame(spark, rows, WORDS_AND_TAGS)
+    receipt = memfit.spark.train(df, zoo(), tmp_path / "out", method="finetune", epochs=1, test=df)
+    assert receipt.plan["ranks"] == 2 and receipt.tokens == sum(len(row["tokens"]) for row in rows)
+    assert receipt.measured_peak_bytes <= receipt.budget_bytes == 1024 * MIB
+    scores = memfit.evaluate(tmp_path / "out", write_jsonl(tmp_path / "in.jsonl", rows), quiet=True)
+    assert scores["f1"] == pytest.approx(receipt.plan["test_f1"])
+
+
+@pytest.mark.slow
+def test_the_address_space_that_a_refusal_names_is_enough(spark, zoo, vectors, tmp_path, monkeypatch):
+    def limit(mib):  # as spark.executor.pyspark.memory does, which a running application cannot change
+        monkeypatch.setitem(spark.sparkContext.environment, "PYSPARK_EXECUTOR_MEMORY_MB", str(mib))
+
+    df = frame(spark, sentence_rows(30), WORDS_AND_TAGS).repartition(1)
+    for job in (
+        lambda: memfit.spark.train(df, vectors, tmp_path / "out", workers=1, **QUICKLY).rows // 3,
+        lambda: len(memfit.spark.predict(df, zoo(task="ner")).collect()),
+    ):
+        limit(420)
+        with pytest.raises(memfit.DoesNotFit, match="420 MiB of address space") as refusal:
+            job()
+        limit(re.search(r"set it to (\d+)m", str(refusal.value))[1])
+        assert job() == 30
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("nothing", ["false", "size(tokens) = 99"])
+def test_an_empty_dataframe(spark, zoo, vectors, tmp_path, nothing):
+    df = frame(spark, sentence_rows(3), WORDS_AND_TAGS).localCheckpoint().where(nothing)
+    assert memfit.spark.predict(df, zoo(task="ner")).collect() == []
+    with pytest.raises(memfit.InputError, match="no sentences"):
+        memfit.spark.train(df, vectors, tmp_path / "out", workers=1)
 
 
 @pytest.mark.slow

@@ -34,6 +34,7 @@ ROLES = ("inputs", "validation", "test")
 # A task gives its outcome; and the first, if it cannot write the output itself, the pieces of its files.
 SCHEMA, OUTCOME, MODEL = "name string, at long, data binary", "", "model"
 
+_RANK = "memfit.spark.rank"
 _PIECE_BYTES = 4 * MIB
 # The least that is kept for the worker, so that a budget that works on a new one works on a used one too.
 _WORKER_BYTES = 160 * MIB
@@ -119,7 +120,16 @@ class _Task:
             "worker": os.getpid(),
             "worker_bytes": round_up(max(_WORKER_BYTES, *map(int, ready))),
         }
-        return ask_child("memfit.spark.rank", request, {}, self._relay)["outcome"]  # type: ignore[no-any-return]
+        try:
+            outcome: Json = ask_child(_RANK, request, {}, self._relay)["outcome"]
+        except MemfitError as error:
+            if _RANK not in str(error):
+                raise
+            raise MemfitError(
+                f"on {hosts[rank]}, {error}: the executor's stderr may say why, and status -9 is often its "
+                "container's limit on memory"
+            ) from None
+        return outcome
 
     def meet(self, message: str) -> list[str]:
         met, self._has_met = self._has_met, True
