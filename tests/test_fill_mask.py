@@ -41,6 +41,8 @@ def assert_like_the_pipeline(model, top_k=5, rows=None, **options):
         ("distilbert", {}),
         ("roberta", {}),
         ("mpnet", {}),
+        ("modernbert", {}),
+        ("nomic_bert", {}),
         ("albert", {}),
         pytest.param("xlm-roberta", {}, marks=slow),
     ],

@@ -35,6 +35,7 @@ def answers(model, rows, labels, template="This example is {}."):
     ("family", "names"),
     [
         ("bert", NLI),
+        ("modernbert", NLI),
         ("distilbert", labelled("ENTAILMENT", "not_entailment")),
         *(pytest.param(family, NLI, marks=pytest.mark.slow) for family in ("roberta", "albert")),
     ],

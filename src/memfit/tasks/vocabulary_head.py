@@ -17,7 +17,7 @@ _BYTES_A_LOGIT = 40  # with its token, its place in an order, and their copies
 
 
 def held_bytes(spec: MaskedLmSpec, vocabulary: int) -> int:
-    return dense_bytes(spec.dense) + 4 * (vocabulary + 2 * spec.dense.outputs) + 128 * KIB
+    return dense_bytes(spec.dense) + 4 * vocabulary + 128 * KIB
 
 
 def working_bytes(hidden: int, top_k: int) -> int:
@@ -70,11 +70,9 @@ class Leaders:
 class VocabularyHead:
     def __init__(self, spec: MaskedLmSpec, weights: Weights, vocabulary: int) -> None:
         """`weights` must stay open."""
-        self._weights, self._vocabulary, self._epsilon = weights, vocabulary, spec.norm_epsilon
+        self._weights, self._vocabulary = weights, vocabulary
         self._hidden = hidden = spec.dense.outputs
         self._dense = Dense(spec.dense, weights)
-        self._scale = weights.read(f"{spec.norm}.weight", (hidden,))
-        self._shift = weights.read(f"{spec.norm}.bias", (hidden,)) if spec.norm_bias else np.float32(0)
         self._vectors = _stored_name(weights, spec.vectors)
         weights.require(self._vectors, (vocabulary, hidden))
         self._bias = np.zeros(vocabulary, np.float32)
@@ -89,14 +87,11 @@ class VocabularyHead:
 
     def _search(self, states: Floats, top_k: int) -> Leaders:
         rows = self._dense(states)
-        rows -= rows.mean(axis=1, keepdims=True)
-        rows *= self._scale / np.sqrt(np.square(rows).mean(axis=1, keepdims=True) + self._epsilon)
-        rows += self._shift
         leaders, step = Leaders(len(rows), top_k), _piece_tokens(self._hidden)
         buffer = np.empty((step, self._hidden), np.float32)
         for start in range(0, self._vocabulary, step):
             piece = buffer[: self._vocabulary - start]
-            self._weights.read_rows(self._vectors, range(start, start + len(piece)), piece)
+            self._weights.read_into(self._vectors, piece, start)
             logits, bias = np.empty((len(rows), len(piece)), np.float32), self._bias[start : start + step]
             self._graph.run({"rows": rows, "piece.weight": piece, "piece.bias": bias, "logits": logits})
             leaders.add(logits)

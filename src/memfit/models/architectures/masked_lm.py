@@ -1,22 +1,20 @@
 """Each family's masked-LM head: a dense layer, a norm, and then a score for every token of the vocabulary."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 
 from memfit.errors import InputError
-from memfit.models.architectures.spec import DenseSpec, read_activation
+from memfit.models.architectures.spec import DenseSpec, NormSpec, read_activation
 from memfit.models.settings import Settings
 
 
 @dataclass(frozen=True)
 class MaskedLmSpec:
     dense: DenseSpec
-    norm: str
-    norm_epsilon: float
     # For each of these two, the names that its tensor may be stored under, the preferred one first.
     vectors: tuple[str, ...]
     bias: tuple[str, ...]  # none where there is no bias
-    norm_bias: bool = True
 
 
 def describe_masked_lm(config: Settings, hidden: int) -> MaskedLmSpec:
@@ -34,32 +32,29 @@ def _vectors(config: Settings, decoder: str, table: str = "word_embeddings") -> 
     return (own, f"embeddings.{table}.weight") if config.get("tie_word_embeddings", True) else (own,)
 
 
-def _bert(config: Settings, hidden: int) -> MaskedLmSpec:
-    stem = "cls.predictions"
+def _bert(config: Settings, hidden: int, norm_name: str = "LayerNorm", usual: str = "gelu") -> MaskedLmSpec:
+    stem, activation = "cls.predictions", read_activation(config, "hidden_act", usual)
+    norm = NormSpec(f"{stem}.transform.{norm_name}", config.get("layer_norm_eps", 1e-12))
     return MaskedLmSpec(
-        dense=DenseSpec(f"{stem}.transform.dense", hidden, hidden, read_activation(config, "hidden_act")),
-        norm=f"{stem}.transform.LayerNorm",
-        norm_epsilon=config.get("layer_norm_eps", 1e-12),
+        dense=DenseSpec(f"{stem}.transform.dense", hidden, hidden, activation, norm=norm),
         vectors=_vectors(config, f"{stem}.decoder"),
         bias=(f"{stem}.decoder.bias", f"{stem}.bias"),
     )
 
 
 def _distilbert(config: Settings, hidden: int) -> MaskedLmSpec:
+    activation, norm = read_activation(config, "activation"), NormSpec("vocab_layer_norm", 1e-12)
     return MaskedLmSpec(
-        dense=DenseSpec("vocab_transform", hidden, hidden, read_activation(config, "activation")),
-        norm="vocab_layer_norm",
-        norm_epsilon=1e-12,
+        dense=DenseSpec("vocab_transform", hidden, hidden, activation, norm=norm),
         vectors=_vectors(config, "vocab_projector"),
         bias=("vocab_projector.bias",),
     )
 
 
 def _roberta(config: Settings, hidden: int) -> MaskedLmSpec:
+    norm = NormSpec("lm_head.layer_norm", config.get("layer_norm_eps", 1e-12))
     return MaskedLmSpec(
-        dense=DenseSpec("lm_head.dense", hidden, hidden, "gelu"),
-        norm="lm_head.layer_norm",
-        norm_epsilon=config.get("layer_norm_eps", 1e-12),
+        dense=DenseSpec("lm_head.dense", hidden, hidden, "gelu", norm=norm),
         vectors=_vectors(config, "lm_head.decoder"),
         bias=("lm_head.decoder.bias", "lm_head.bias"),
     )
@@ -67,21 +62,12 @@ def _roberta(config: Settings, hidden: int) -> MaskedLmSpec:
 
 def _modernbert(config: Settings, hidden: int) -> MaskedLmSpec:
     activation = read_activation(config, "classifier_activation")
+    norm = NormSpec("head.norm", config.get("norm_eps", 1e-5), config.get("norm_bias", False))
     return MaskedLmSpec(
-        dense=DenseSpec("head.dense", hidden, hidden, activation, config.get("classifier_bias", False)),
-        norm="head.norm",
-        norm_epsilon=config.get("norm_eps", 1e-5),
+        dense=DenseSpec("head.dense", hidden, hidden, activation, config.get("classifier_bias", False), norm),
         vectors=_vectors(config, "decoder", "tok_embeddings"),
         bias=("decoder.bias",) if config.get("decoder_bias", True) else (),
-        norm_bias=config.get("norm_bias", False),
     )
-
-
-def _nomic_bert(config: Settings, hidden: int) -> MaskedLmSpec:
-    spec = _bert(config, hidden)
-    activation = read_activation(config, "hidden_act") if "hidden_act" in config.values else "silu"
-    dense = replace(spec.dense, activation=activation)
-    return replace(spec, dense=dense, norm="cls.predictions.transform.layer_norm")
 
 
 _HEADS: dict[str, Callable[[Settings, int], MaskedLmSpec]] = {
@@ -89,5 +75,5 @@ _HEADS: dict[str, Callable[[Settings, int], MaskedLmSpec]] = {
     "distilbert": _distilbert,
     **dict.fromkeys(("mpnet", "roberta", "xlm-roberta"), _roberta),
     "modernbert": _modernbert,
-    "nomic_bert": _nomic_bert,
+    "nomic_bert": partial(_bert, norm_name="layer_norm", usual="silu"),
 }
