@@ -104,6 +104,7 @@ def test_a_model_without_quantiles_says_so(source, tmp_path, tmp_path_factory, c
         ({"time_column": "hour"}, "no column 'hour', which --time-column names"),
         ({"time_column": "shop"}, "cannot be the time"),
         ({"value_column": None}, "name the one column of values"),
+        ({"id_column": None, "skip_bad_rows": True}, "no series can be forecast"),
         ({"id_column": None}, "For a long table, give --id-column"),
     ],
 )

@@ -157,6 +157,8 @@ def test_numbers_in_any_convention(read):
         ("2024-01-01,5\n2024-01-02,6\n", "no header"),
         ("shop,2024-01,2024-02,2024-03\na,1,2,3\n", "a column for each time"),
         ("year,month,v\n2024,1,5\n", "spreads its dates"),
+        ("day,v\n,kWh\n1,5\n2,6\n3,7\n", "line 2: column 'day': the time is missing"),
+        ("day,v\ndate,kWh\n1,5\n2,6\n3,7\n", "line 2: column 'day': 'date' is not a time"),
         ("day,v\n", "no rows"),
         ("day\n1\n", "no column of values"),
     ],

@@ -63,7 +63,7 @@ class _Forecasting(Job):
         self._target = os.fspath(flags["output"])
         self._plot = None if flags["plot"] is None else Path(flags["plot"])
         self._panels: list[tuple[Series, Doubles]] = []
-        self._has_unfit = False  # a series that cannot be forecast
+        self._unfit: BadRow | None = None  # the first series that cannot be forecast
         self.output = open_output(self._target, last_column(self._ask), raw_csv=flags["raw_csv"])
 
     def run(self, source: Source) -> Receipt:
@@ -156,11 +156,13 @@ class _Forecasting(Job):
             if isinstance(one, Series):
                 total += 1
             elif self.reading.skip_bad_rows:
-                self._has_unfit = True
+                self._unfit = self._unfit or one
             else:
                 raise InputError(
                     f"{one.place}: {one.reason}. --skip-bad-rows sets such series aside and goes on"
                 )
+        if self._unfit and not total and self.reading.shard[1] == 1:
+            raise InputError(f"no series can be forecast: {self._unfit.place}: {self._unfit.reason}")
         self.report.note(*source.notes, *findings.notes)
         trim()
         return findings, histories, total
@@ -168,7 +170,7 @@ class _Forecasting(Job):
     def _reject(self, store: Store, histories: Histories) -> None:
         """A bad row belongs to no series, so the first shard lists it."""
         rows = store.rejected() if self.reading.shard[0] == 0 else ()
-        for some in (rows, histories.each(self.reading.shard) if self._has_unfit else ()):
+        for some in (rows, histories.each(self.reading.shard) if self._unfit else ()):
             for bad in some:
                 if isinstance(bad, BadRow):
                     self.output.reject(bad)

@@ -164,10 +164,20 @@ def _by_shape(tables: dict[str, list[_Record]]) -> list[tuple[str, int]]:
                 width = len(row.cells)
                 if width > 1 and row.filled >= min(width, below.filled) - 1 and not _is_data(row):
                     fitting = sum(other.filled <= width <= len(other.cells) for other in rows[at + 1 :])
-                    choices.append((fitting, width, delimiter, at))
+                    choices.append((fitting, width, delimiter, _above_units(rows, at)))
                     break
     fitting, _, delimiter, at = max(choices, key=lambda choice: choice[:2], default=(0, 0, "", 0))
     return [(delimiter, at)] if fitting and 2 * fitting >= len(tables[delimiter]) - at - 1 else []
+
+
+def _above_units(rows: list[_Record], at: int) -> int:
+    """Of two full rows of words, the second is not the header: it holds units, or is a row to be refused."""
+    while at and rows[at - 1].last_line + 1 == rows[at].first_line:
+        above = rows[at - 1]
+        if len(above.cells) != len(rows[at].cells) or above.filled < rows[at].filled or _is_data(above):
+            break
+        at -= 1
+    return at
 
 
 def _is_data(row: _Record) -> bool:
