@@ -40,11 +40,9 @@ def assert_like_the_pipeline(model, top_k=5, rows=None, **options):
         ("bert", {"tie_word_embeddings": False, "hidden_act": "relu", "dtype": "bfloat16"}),
         ("distilbert", {}),
         ("roberta", {}),
-        ("mpnet", {}),
         ("modernbert", {}),
-        ("nomic_bert", {}),
         ("albert", {}),
-        pytest.param("xlm-roberta", {}, marks=slow),
+        *(pytest.param(family, {}, marks=slow) for family in ("xlm-roberta", "mpnet", "nomic_bert")),
     ],
     ids=str,
 )

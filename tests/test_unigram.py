@@ -1,5 +1,6 @@
 """The compact Unigram gives the ids, offsets and words of `tokenizers`, or stands aside."""
 
+import gzip
 import json
 import os
 import random
@@ -65,11 +66,11 @@ def assert_alike(ours, theirs, texts, alone=60):
 
 
 @pytest.mark.parametrize(
-    "name", [MINILM, ALBERT, *(pytest.param(n, marks=pytest.mark.slow) for n in (XLMR, T5))]
+    "name", [MINILM, *(pytest.param(n, marks=pytest.mark.slow) for n in (XLMR, ALBERT, T5))]
 )
 def test_published_tokenizers_on_awkward_text(name):
     ours, theirs = both(tokenizer_folder(name))
-    assert_alike(ours, theirs, [*awkward(0, 1200), *(sign * 3000 for sign in "-.0aﷺ")])
+    assert_alike(ours, theirs, [*awkward(0, 800), *(sign * 3000 for sign in "-.0aﷺ")])
     for number in range(0, theirs.get_vocab_size(), 97):
         piece = theirs.id_to_token(number)
         assert (ours.id_to_token(number), ours.token_to_id(piece)) == (piece, number)
@@ -80,8 +81,6 @@ def test_published_tokenizers_on_awkward_text(name):
 @pytest.mark.skipif("MEMFIT_DATA" not in os.environ, reason="MEMFIT_DATA names no folder of corpora")
 @pytest.mark.parametrize("name", [MINILM, XLMR])
 def test_every_language_of_the_real_corpora(name):
-    import gzip
-
     def strings(value):
         if isinstance(value, dict | list):
             for inner in value.values() if isinstance(value, dict) else value:

@@ -35,9 +35,11 @@ def answers(model, rows, labels, template="This example is {}."):
     ("family", "names"),
     [
         ("bert", NLI),
-        ("modernbert", NLI),
         ("distilbert", labelled("ENTAILMENT", "not_entailment")),
-        *(pytest.param(family, NLI, marks=pytest.mark.slow) for family in ("roberta", "albert")),
+        *(
+            pytest.param(family, NLI, marks=pytest.mark.slow)
+            for family in ("roberta", "modernbert", "albert")
+        ),
     ],
 )
 def test_matches_the_pipeline(zoo, family, names):
