@@ -42,17 +42,6 @@ def loss(bench: Training) -> None:
             row(method, count, losses, smallest, *map(mib, sizes))
 
 
-def scores(bench: Training) -> None:
-    data, validation = every(bench, 5)[:2]
-    table("Ranks", "Seed", "Best epoch", "Validation F1", "Test F1")
-    for seed in bench.options.seeds:
-        for count in bench.options.workers:
-            sets = data, "--validation", validation, "--test", bench.conll[2]
-            plan = bench.train(MINILM, *sets, "--seed", seed, *_ranks(count))[1]["plan"]
-            figures = (f"{100 * plan[part]:.2f}" for part in ("validation_f1", "test_f1"))
-            row(count, seed, plan["best_epoch"], *figures)
-
-
 def _race(bench: Training, *job: object) -> None:
     """With an empty cache, and no judge of memory, which would take some of a core."""
     receipt, cache, times = bench.folder / "receipt.json", bench.folder / "empty", []
@@ -95,7 +84,7 @@ def finetune(bench: Training) -> None:
     _race(bench, MINILM, every(bench, 30)[0], "--method", "finetune")
 
 
-_PARTS = {part.__name__: part for part in (loss, scores, speed, batches, finetune)}
+_PARTS = {part.__name__: part for part in (loss, speed, batches, finetune)}
 
 if __name__ == "__main__":
     bench = Training(__doc__, _PARTS)
