@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,7 @@ def growth(bench: Bench) -> None:
     for copies in (bench.options.copies, 10 * bench.options.copies):
         (folder := bench.folder / str(copies)).mkdir()
         with (folder / "train.conll").open("w", encoding="utf-8") as file:
-            for number, line in enumerate(line for _ in range(copies) for line in lines):
+            for number, line in enumerate(islice(cycle(lines), round(copies * len(lines)))):
                 print(
                     line.replace("\t", f"{number}\t") if line.strip() and number % 10 == 0 else line,
                     file=file,
@@ -101,20 +102,23 @@ def speed(bench: Bench) -> None:
         (MINILM, "short queries", queries * 2),
         (BERT_NER, "short queries", queries[:900]),
     ]
-    table("Model", "Texts", "Command, texts/s", "Spark", "Share", "Largest difference", "Largest worker")
+    table("Model", "Texts", "Command, texts/s", "Spark", "Share", "JVMs' CPU s", "Difference", "Peak")
     with session(bench.folder / "spark", MASTER, SETTINGS, jvm="") as spark:
-        for number, (model, kind, texts) in enumerate(jobs):
+        for number, (model, kind, texts) in enumerate(jobs[: bench.options.jobs]):
             source, target = bench.folder / f"in{number}", bench.folder / f"out{number}"
             source.mkdir()
             for part in range(2):
                 columns = {"id": range(part, len(texts), 2), "text": texts[part::2]}
                 pq.write_table(pa.table(columns), source / f"part-{part}.parquet")
             df = spark.read.parquet(str(source))
-            for rows in (df.where("id < 20"), df):  # the first pass loads the model
+            # The first passes load the model, and have the JVMs load and compile what the job uses.
+            for rows in [df.where("id < 8")] * bench.options.warm_ups + [df]:
                 found = memfit.spark.predict(rows, model, budget=f"{SPEED_MIB}MiB")
-                started = time.perf_counter()
+                if rows is df:
+                    await_compilers(spark)
+                started, jvms = time.perf_counter(), jvm_seconds(spark)
                 found.write.parquet(str(target), mode="overwrite")
-                seconds = time.perf_counter() - started
+                seconds, jvms = time.perf_counter() - started, jvm_seconds(spark) - jvms
             flags = ["--threads", 2, "--budget", f"{2 * SPEED_MIB}MiB"]
             command_seconds = working_seconds(bench.predict(model, source, *flags, output="out.parquet")[1])
             results = [pq.read_table(path).sort_by("id") for path in (target, bench.folder / "out.parquet")]
@@ -123,9 +127,27 @@ def speed(bench: Bench) -> None:
                 f"{len(texts):,} {kind}",
                 *(f"{len(texts) / spent:.1f}" for spent in (command_seconds, seconds)),
                 f"{command_seconds / seconds:.0%}",
+                f"{jvms:.1f} in {seconds:.1f}",
                 f"{difference(*(result.to_pylist() for result in results)):.0e}",
                 mib(max(map(status_bytes, python_workers(spark)))),
             )
+
+
+def jvm_seconds(spark: Any) -> float:
+    """The CPU time of the driver's JVM and the executors'."""
+    jvms = [driver_jvm(spark)]
+    jvms += [pid for pid, (_, words) in family(jvms[0]).items() if "--executor-id" in words]
+    stats = (Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() for pid in jvms)
+    return sum(int(stat[11]) + int(stat[12]) for stat in stats) / os.sysconf("SC_CLK_TCK")
+
+
+def await_compilers(spark: Any) -> None:
+    """New JVMs compile in the background for a while, on the cores that the job needs."""
+    for _ in range(60):
+        before = jvm_seconds(spark)
+        time.sleep(1)
+        if jvm_seconds(spark) - before < 0.1:
+            return
 
 
 def difference(ours: Any, theirs: Any) -> float:
@@ -146,7 +168,9 @@ if __name__ == "__main__" and sys.argv[1:2] == ["--application"]:
 elif __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("part", nargs="?", choices=_PARTS)
-    parser.add_argument("--copies", type=int, default=2, help="of WNUT-17, in the smaller run of `growth`")
+    parser.add_argument("--copies", type=float, default=2, help="of WNUT-17, in the smaller run of `growth`")
+    parser.add_argument("--jobs", type=int, default=3, help="run only the first so many of `speed`")
+    parser.add_argument("--warm-ups", type=int, default=3, help="passes over eight rows before each job")
     bench = Bench(__doc__, parser)
     for part in [bench.options.part] if bench.options.part else _PARTS:
         _PARTS[part](bench)
