@@ -70,15 +70,16 @@ def accuracy(bench: Bench) -> None:
     histories = [values[start - CONTEXT : start, column] for start, column in cuts]
     truth = np.concatenate([values[start : start + horizon, column] for start, column in cuts])
     source = write_long(bench, histories)
-    table("Model", "MSE", "Makers' MSE", "Largest difference", "Peak", "Makers' peak")
+    table("Model", "MSE", "Makers' MSE", "Largest difference", "Seconds", "Makers'", "Peak", "Makers'")
     for model in (TINY, SMALL, SECOND):
         run, _ = forecast(bench, model, source, horizon, "--budget", "700MiB")
         peer = bench.run(*PEER, model, source, bench.folder / "theirs.csv", horizon)
         ours, theirs = quantiles(bench.folder / "ours.csv"), quantiles(bench.folder / "theirs.csv")
         errors = [f"{np.mean((one[:, 1] - truth) ** 2):.4f}" for one in (ours, theirs)]
-        row(model, *errors, f"{np.abs(ours - theirs).max():.1e}", mib(run.peak_bytes), mib(peer.peak_bytes))
+        costs = f"{run.seconds:.0f}", f"{peer.seconds:.0f}", mib(run.peak_bytes), mib(peer.peak_bytes)
+        row(model, *errors, f"{np.abs(ours - theirs).max():.1e}", *costs)
     repeated = np.concatenate([np.tile(history[-24:], horizon // 24) for history in histories])
-    row("repeat the last day", f"{np.mean((repeated - truth) ** 2):.4f}", *[""] * 4)
+    row("repeat the last day", f"{np.mean((repeated - truth) ** 2):.4f}", *[""] * 6)
 
 
 def speed(bench: Bench) -> None:
@@ -129,25 +130,18 @@ def ask(name: str, histories: list[np.ndarray], horizon: int) -> Call:
 
 
 def pools(bench: Bench) -> None:
-    histories = windows(bench, 24, 2880)
-    table("Model", "AINode reserves", "Budget", "Workers", "Weights", "Statuses", "Peak")
+    histories = windows(bench, 8, 2880)
+    table("Model", "AINode reserves", "Budget", "Workers", "Weights", "Statuses", "p50 ms", "Peak")
     for family, reserved in AINODE_MIB.items():
         for budget in (800, 320):
             command = [*SERVE, f"m={random_model(bench, family)}", "--budget", f"{budget}MiB", "--preload"]
             with serving(bench, *command) as server:
-                calls = (ask("m", [one], 96 if at % 6 else 2880) for at, one in enumerate(histories[:12]))
-                statuses = Counter(call.status for call in closed_loop(server.port, calls, 4))
+                calls = (ask("m", [one], 96 if at % 4 else 2880) for at, one in enumerate(histories))
+                done = closed_loop(server.port, calls, 4)
                 pool = server.get("/pools")["models"]["m"]
-            weights = "resident" if "resident" in pool["why"] else "streamed"
-            row(
-                family,
-                f"{reserved:,}",
-                budget,
-                len(pool["workers"]),
-                weights,
-                dict(statuses),
-                mib(server.peak_bytes),
-            )
+            plan = budget, len(pool["workers"]), "resident" if "resident" in pool["why"] else "streamed"
+            statuses = dict(Counter(call.status for call in done))
+            row(family, f"{reserved:,}", *plan, statuses, latency_ms(done, 0.5), mib(server.peak_bytes))
 
 
 def together(bench: Bench) -> None:
