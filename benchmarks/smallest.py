@@ -13,7 +13,8 @@ from support.prepared import BERT, ROBERTA, XLMR
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 _MODERNBERT_BASE = "answerdotai/ModernBERT-base"
 # These two are built from their published sizes.
-_BUILT = {"nomic-ai/nomic-embed-text-v1.5": "nomic_bert", "Qwen/Qwen3-Embedding-0.6B": "qwen3"}
+_NOMIC, _QWEN = "nomic-ai/nomic-embed-text-v1.5", "Qwen/Qwen3-Embedding-0.6B"
+_BUILT = {_NOMIC: "nomic_bert", _QWEN: "qwen3"}
 # A model, a task, and the longest text in tokens.
 _JOBS = [
     (MINILM, "embed", 256),
@@ -21,7 +22,9 @@ _JOBS = [
     (MULTILINGUAL, "embed", 128),
     ("sentence-transformers/all-mpnet-base-v2", "embed", 384),
     (XLMR, "embed", 512),
-    *((name, "embed", length) for name in (MODERNBERT, *_BUILT) for length in (512, 8192)),
+    *((MODERNBERT, "embed", length) for length in (512, 8192)),
+    *((_NOMIC, "embed", length) for length in (512, 2048)),
+    *((_QWEN, "embed", length) for length in (512, 8192)),
     ("cross-encoder/ms-marco-MiniLM-L6-v2", "rerank", 512),
     ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "classify", 512),
     (BERT_NER, "ner", 512),
