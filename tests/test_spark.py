@@ -280,6 +280,7 @@ with session(pathlib.Path(sys.argv[1]), "local[1]") as spark:
 """
 
 
+@pytest.mark.slow
 def test_an_output_that_executors_cannot_see_comes_through_spark(spark, vectors, tmp_path, monkeypatch):
     from memfit.spark import training
 
@@ -295,6 +296,7 @@ def test_an_output_that_executors_cannot_see_comes_through_spark(spark, vectors,
         memfit.spark.train(df, vectors, output, workers=2, **QUICKLY)
 
 
+@pytest.mark.slow
 def test_training_names_a_bad_row_and_the_smallest_budget(spark, vectors, tmp_path):
     df = frame(spark, [*sentence_rows(20), {"tokens": ["two", "words"], "tags": ["O"]}], WORDS_AND_TAGS)
     with pytest.raises(memfit.InputError, match=r'^the row \{"tokens":\["two","words"\].*2 words and 1 tags'):
