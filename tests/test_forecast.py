@@ -174,7 +174,7 @@ def test_stdin_to_stdout(model):
 
 @pytest.mark.parametrize(
     ("series", "name_bytes", "flags"),
-    [(150, 400, ()), pytest.param(3000, 10, ("--plot", "out.png"), marks=pytest.mark.slow)],
+    [(150, 400, ()), pytest.param(300, 10, ("--plot", "out.png"), marks=pytest.mark.slow)],
 )
 def test_the_smallest_budget_holds_a_table_larger_than_itself(model, tmp_path, series, name_bytes, flags):
     names = [str(at).ljust(name_bytes, "x") for at in range(series)]

@@ -58,7 +58,8 @@ class Gatherer:
         self._first_bad: BadRow | None = None
 
     def gather(self, items: Iterable[Row | BadRow | LargeRowAhead | Block], has_semicolons: bool) -> Findings:
-        columns, file = None, None
+        columns: Columns | None = None
+        file = None
         for block in self._blocks(items):
             if (first := block.row(0)).file != file:
                 earlier, columns, file = columns, find_columns(self._named, first), first.file
