@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 import time
 from pathlib import Path
@@ -9,6 +10,7 @@ from statistics import median
 
 import numpy as np
 from harness import BERT_NER, MINILM, Bench, mib, row, table, working_seconds
+from huggingface_hub import snapshot_download
 
 import memfit
 from memfit.backends.encoder.int8 import saturates
@@ -54,10 +56,23 @@ def documents(bench: Bench, count: int, paragraphs: int) -> list[str]:
     return ["\n".join(every[at * paragraphs : (at + 1) * paragraphs]) for at in range(count)]
 
 
+def warm(model: object) -> None:
+    """The peer's reading of the weights is left out of its time, so memfit's come from the page cache."""
+    folder = (
+        model
+        if isinstance(model, Path)
+        else snapshot_download(str(model), allow_patterns="model.safetensors")
+    )
+    with Path(folder, "model.safetensors").open("rb") as file:
+        while file.read(1 << 24):
+            pass
+
+
 def compare(bench: Bench, model: object, texts: list[str], length: int, batch_size: int, rounds: int) -> None:
     source, theirs = bench.write("texts.jsonl", [{"text": text} for text in texts]), bench.folder / "peer.npy"
     flags = ["--budget", "400MiB", "--max-length", length]
     for _ in range(rounds):
+        warm(model)
         run, receipt = bench.predict(model, source, *flags, output="out.npy")
         peer = bench.run(*_PEER, model, source, theirs, length, batch_size)
         tokens, seconds = receipt["tokens"], working_seconds(receipt)
@@ -93,14 +108,16 @@ def long(bench: Bench) -> None:
 
 def decoder(bench: Bench) -> None:
     _compared()
-    compare(bench, random_model(bench, "qwen3"), documents(bench, 8, 12), 512, 4, bench.options.rounds)
+    compare(bench, random_model(bench, "qwen3"), documents(bench, 14, 12), 512, 4, bench.options.rounds)
 
 
 def int8(bench: Bench) -> None:
-    """On one thread, in CPU time, by turns over many small batches."""
+    """In CPU time, by turns over many small batches. On one core, since a virtual machine's cores differ."""
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
     table("Model", "Texts", "Mean cosine", "Lowest", "Speed-up", "Quartiles")
     paragraphs, queries = bench.paragraphs(), bench.queries()
-    for model, batches, size in ((MINILM, 20, 7), (BERT_NER, 6, 4), (MODERNBERT, 6, 4)):
+    for model, batches, size in ((MODERNBERT, 6, 4), (MINILM, 16, 7), (BERT_NER, 6, 4)):
         flags = {"task": "embed", "threads": 1, "budget": "2GiB"}
         with memfit.load(model, **flags) as plain, memfit.load(model, dtype="int8", **flags) as quantized:
             for kind, every, count in (("paragraphs", paragraphs, size), ("queries", queries, 9 * size)):
@@ -116,6 +133,7 @@ def int8(bench: Bench) -> None:
                 quartiles = "{:.2f} to {:.2f}".format(*np.quantile(ratios, [0.25, 0.75]))
                 figures = f"{np.mean(agreement):.4f}", f"{min(agreement):.4f}", f"{median(ratios):.2f}"
                 row(model, f"{len(agreement)} {kind}", *figures, quartiles)
+    os.sched_setaffinity(0, cores)
     print(f"\nThe CPU's 8-bit products {'saturate: it has no' if saturates() else 'are exact, as with'} VNNI")
 
 
@@ -130,10 +148,10 @@ def int8_ner(bench: Bench) -> None:
 def int8_budgets(bench: Bench) -> None:
     table("Model in int8", "Budget MiB", "Plan", "Planned", "Peak", "Largest difference")
     source = bench.write(
-        "texts.jsonl", [{"text": text} for text in bench.paragraphs()[:12] + bench.queries()[:60]]
+        "texts.jsonl", [{"text": text} for text in bench.paragraphs()[:6] + bench.queries()[:40]]
     )
-    for model in (MINILM, BERT_NER):
-        flags, first = ["--dtype", "int8", "--task", "embed"], None
+    for model in (MINILM, MODERNBERT):
+        flags, first = ["--dtype", "int8", "--max-length", 256], None
         smallest = bench.predict(model, source, *flags, "--budget", "1MiB")[1]["smallest_budget_bytes"]
         for budget in ("1GiB", f"{smallest}B"):
             run, receipt = bench.predict(model, source, *flags, "--budget", budget, output="out.npy")

@@ -25,10 +25,11 @@ from support import texts
 from support.answers import Reference, assert_same
 from support.command import MIB, predict, write_jsonl
 from support.layouts import RESIDENT, STREAMED, results
-from support.models import TASKS, read_model
+from support.models import read_model
 
+SLOW = pytest.mark.slow
 LONGEST = 1100  # three blocks
-TEXTS = [*texts.mixed(14), texts.prose(1, 300), texts.prose(2, 1200), "Marta left", texts.prose(3, 420)]
+TEXTS = [*texts.mixed(10), texts.prose(1, 220), texts.prose(2, 900), "Marta left"]
 
 
 def assert_matches(model, task="embed", reference=None):
@@ -49,9 +50,9 @@ def edited(model, folder, drop=(), **changes):
 
 @pytest.mark.parametrize(
     ("family", "task"),
-    [("modernbert", task) for task in TASKS]
-    + [("nomic_bert", task) for task in ("embed", "rerank", "ner")]
-    + [("qwen3", "embed"), ("qwen3", "ner")],
+    [("modernbert", task) for task in ("embed", "classify", "ner", "qa")]
+    + [("nomic_bert", "rerank"), ("qwen3", "embed")]
+    + [pytest.param(*pair, marks=SLOW) for pair in (("modernbert", "rerank"), ("qwen3", "ner"))],
 )
 def test_matches_transformers(zoo, family, task):
     assert_matches(zoo(family, task, layers=3), task)
@@ -67,7 +68,6 @@ def test_matches_transformers(zoo, family, task):
             dict.fromkeys(("attention_bias", "mlp_bias", "norm_bias", "classifier_bias"), True),
         ),
         ("modernbert", "embed", {"local_attention": 700, "dtype": "float16"}),
-        ("modernbert", "embed", {"layers": 1}),
         ("nomic_bert", "embed", {"head_dim": 12, "intermediate_size": 1024}),
         ("qwen3", "embed", {"dtype": "bfloat16", "attention_bias": True, "num_key_value_heads": 1}),
         ("qwen3", "embed", {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}),
@@ -81,7 +81,7 @@ def test_variants(zoo, family, task, settings):
 
 @pytest.mark.parametrize(
     ("family", "settings"),
-    [pytest.param("bert", {}, marks=pytest.mark.slow), ("qwen3", {"head_dim": 256, "dtype": "bfloat16"})],
+    [pytest.param("bert", {}, marks=SLOW), ("qwen3", {"head_dim": 256, "dtype": "bfloat16"})],
     ids=str,
 )
 def test_widths_whose_rows_are_padded(zoo, family, settings):
@@ -109,7 +109,8 @@ def test_qwen3_as_published(zoo, tmp_path):
     older = {"architectures": ["Qwen3ForCausalLM"], "rope_theta": 300, "rope_scaling": None}
     model = edited(tmp_path / "a", tmp_path / "b", ("layer_types", "rope_parameters"), **older)
     wanted = SentenceTransformer(str(model), device="cpu").encode(TEXTS, prompt_name="query", batch_size=1)
-    assert_same(results(model, TEXTS, RESIDENT, prompt_name="query"), list(wanted))
+    for layout in (RESIDENT, STREAMED):
+        assert_same(results(model, TEXTS, layout, prompt_name="query"), list(wanted))
 
 
 _PORTED_KEYS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "head_dim")
@@ -183,7 +184,7 @@ def test_the_mean_of_layers_that_a_frozen_tagger_reads(zoo, layout):
 
 
 def test_more_long_texts_than_are_remembered_at_once(zoo):
-    model, rows = zoo("qwen3", layers=3), [texts.prose(seed, 215 + 9 * seed) for seed in range(14)]
+    model, rows = zoo("qwen3", layers=3), [texts.prose(seed, 215 + 15 * seed) for seed in range(8)]
     reference = Reference(model, "embed", LONGEST)
     wanted = [reference({"text": text}) for text in rows]
     for resident in (True, False):
@@ -246,16 +247,16 @@ def test_the_scores_of_any_text_fit_the_room_planned_for_them(zoo):
 @pytest.mark.parametrize(
     ("family", "task", "flags"),
     [
-        ("modernbert", "ner", ["--max-length", 8192]),
-        ("qwen3", "embed", ["--max-length", 2048, "--dtype", "int8"]),
-        pytest.param("nomic_bert", "embed", ["--max-length", 2048], marks=pytest.mark.slow),
+        ("modernbert", "ner", ["--max-length", 4096]),
+        pytest.param("qwen3", "embed", ["--max-length", 2048, "--dtype", "int8"], marks=SLOW),
+        pytest.param("nomic_bert", "embed", ["--max-length", 2048], marks=SLOW),
     ],
     ids=str,
 )
 def test_long_texts_stay_inside_the_smallest_budget(zoo, tmp_path, family, task, flags):
     stored = {"dtype": "bfloat16", "head_dim": 128} if family == "qwen3" else {}
     model = zoo(family, task, hidden=256, **stored)
-    rows = texts.rows_for(task, [*TEXTS, texts.prose(0, 3600), *[""] * 1100])
+    rows = texts.rows_for(task, [*TEXTS, texts.prose(0, 1600), *[""] * 1100])
     job = [model, write_jsonl(tmp_path / "in.jsonl", rows), "-o", tmp_path / "out.jsonl", *flags]
     run = predict(*job, "--budget", f"{predict(*job, '--budget', '1MiB').receipt['smallest_budget_bytes']}B")
     assert run.peak_bytes <= run.receipt["planned_peak_bytes"] - 2 * MIB

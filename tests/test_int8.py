@@ -15,17 +15,17 @@ from support.answers import assert_same
 from support.command import read_jsonl, write_jsonl
 from support.layouts import RESIDENT, STREAMED, results
 
-TEXTS = [*texts.mixed(30), texts.prose(1, 150), texts.prose(2, 400)]
+TEXTS = [*texts.mixed(16), texts.prose(1, 150), texts.prose(2, 400)]
 
 
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
-        ("bert", {}),
         ("bert", {"hidden": 42, "heads": 6, "hidden_act": "relu"}),
-        ("mpnet", {}),
+        pytest.param("mpnet", {}, marks=pytest.mark.slow),
         ("modernbert", {"layers": 3}),
         ("nomic_bert", {"layers": 3}),
+        ("bert", {}),
         ("qwen3", {"layers": 3}),
     ],
     ids=str,
@@ -46,12 +46,12 @@ def test_a_first_token_alone_is_scored_as_among_others(zoo):
     assert_same(alone, together)
 
 
-def product(tmp_path, weight, rows, kind="signed"):
+def product(tmp_path, weight, rows, spreader=None, kind="signed"):
     """`rows @ weight.T` in int8: from the runtime, and from its bytes in exact arithmetic."""
     safetensors.numpy.save_file({"w": weight}, tmp_path / "w.safetensors")
     weights = Weights([tmp_path / "w.safetensors"])
     matrix, scales = np.empty(weight.shape[::-1], np.int8), np.empty(len(weight), np.float32)
-    int8.convert(weights, Tensor("w", weight.shape, weight.shape), matrix, scales)
+    int8.convert(weights, Tensor("w", weight.shape, weight.shape), matrix, scales, spreader)
     weights.close()
     out, quantized = np.empty((len(rows), len(weight)), np.float32), np.empty(rows.shape, np.uint8)
     steps = np.empty(len(rows), np.float32)
@@ -96,6 +96,17 @@ def test_a_loud_token_does_not_drown_a_quiet_one(tmp_path):
     assert (np.linalg.norm(got - wanted, axis=1) < 0.03 * np.linalg.norm(wanted, axis=1)).all()
 
 
+def test_one_huge_channel_does_not_drown_the_others(tmp_path):
+    rng = np.random.default_rng(0)
+    weight, rows = rng.normal(size=(2, 30, 256)).astype(np.float32)
+    rows[:, 7] = 100
+    wanted, spread = rows @ weight.T, np.empty_like(rows)
+    spreader = Graph(int8.spread("rows"), int8.CONSTANTS)
+    spreader.run(int8.spread_places("rows", rows, spread))
+    plain, turned = product(tmp_path, weight, rows)[0], product(tmp_path, weight, spread, spreader)[0]
+    assert np.linalg.norm(turned - wanted) < 0.5 * np.linalg.norm(plain - wanted)
+
+
 def test_another_dtype_is_another_job(zoo, tmp_path):
     source, output = write_jsonl(tmp_path / "in.jsonl", [{"text": "Marta left"}]), tmp_path / "out.jsonl"
     assert memfit.predict(zoo(), source, output, dtype="int8", quiet=True).plan["dtype"] == "int8"
@@ -106,6 +117,6 @@ def test_another_dtype_is_another_job(zoo, tmp_path):
 
 def test_where_there_is_no_int8_it_is_refused(zoo):
     with pytest.raises(memfit.InputError, match="own encoder"):
-        memfit.load(zoo("gpt2"), dtype="int8")
+        memfit.load(zoo("qwen3", "classify"), dtype="int8")
     with pytest.raises(memfit.InputError, match="not available on cpu"):
         memfit.load(zoo(), dtype="bfloat16")

@@ -17,7 +17,10 @@ from memfit.text.tokenizer import TokenSequence
 
 
 class Head(Protocol):
-    """Reduces the model's output to what a task keeps. It runs on the backend's threads."""
+    """Reduces the model's output to what a task keeps. It runs on the backend's threads.
+
+    If it has a true `last_token_only`, a backend may cut each sequence down to its last token.
+    """
 
     @property
     def first_token_only(self) -> bool:

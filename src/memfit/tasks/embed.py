@@ -26,6 +26,7 @@ class Embed(Task):
         self.lowercase = self._settings.get("do_lower_case", False)
         self._recipe = recipe = read_recipe(model.folder, model.modules, model.spec.hidden)
         self.pooling = recipe.pooling
+        self.last_token_only = self.pooling == ("lasttoken",)
         self._prompts = model.folder.settings("config_sentence_transformers.json")
         modules = [step for step in recipe.steps if isinstance(step, DenseModule)]
         self.dense_specs = [module.spec for module in modules]

@@ -10,6 +10,7 @@ from memfit.models.architectures.spec import AttentionSpec, EncoderSpec
 # Rows in one matrix product. At 512, products on unpacked weights are within 5% of their best rate.
 TILE_TOKENS = 512
 PADDING_FLOATS = 16
+SPREAD_OVER = 32  # neighbouring channels
 CONVERTED_AT_ONCE = 1 << 16  # weights, to int8
 
 # Queries scored at once. With fewer, laying out the keys again costs more; with more, so do the scores that
@@ -33,6 +34,12 @@ def row_stride(width: int) -> int:
     of the L1 cache, and the product takes a quarter longer.
     """
     return width if width % 1024 else width + PADDING_FLOATS
+
+
+def spread_sources(spec: EncoderSpec) -> frozenset[str]:
+    """The values whose outliers are spread before they go to int8. Families with a gate have large ones."""
+    widths = {"input": spec.hidden, "activated": spec.inner} if spec.names.gate else {}
+    return frozenset(name for name, width in widths.items() if width % SPREAD_OVER == 0)
 
 
 def is_by_head(kind: AttentionSpec, length: int) -> bool:
@@ -92,6 +99,7 @@ class EncoderCosts:
         spec, rows = self.spec, TILE_TOKENS
         turning = spec.query_width if spec.attention[0].rotary else 0
         projecting = rows * (spec.hidden + turning + self._copy_floats(spec.hidden))
+        projecting += rows * spec.hidden * (self.int8 and "input" in spread_sources(spec))
         scoring = rows * spec.query_width + max(map(self.score_floats, set(spec.attention)))
         feeding = 2 * spec.hidden + (3 if spec.names.gate else 2) * spec.inner
         feeding += PADDING_FLOATS + max(map(self._copy_floats, (spec.hidden, spec.query_width)))

@@ -46,7 +46,7 @@ class Encoder(Runner):
     def __init__(
         self, costs: EncoderCosts, weights: Weights, head: Head, layout: Layout, by_mean: bool
     ) -> None:
-        """With `by_mean`, a head that takes a row for each sequence gets the mean of its tokens."""
+        """With `by_mean`, the head gets the mean of the tokens of each sequence."""
         super().__init__(layout)
         self._costs, self._weights, self._head = costs, weights, head
         self._spec = spec = costs.spec
@@ -132,7 +132,7 @@ class Encoder(Runner):
         tile_run = TileRun(self._costs, self._attention, planes[0], self._scratch(), tile)
         for number, layer in enumerate(layers, first):
             wave.check()
-            tile_run.run(layer, self._is_shortened(number))
+            tile_run.run(layer, self._only(number))
             planes[1:] += planes[0]
         if first + len(layers) == self._spec.layers:
             self._finish(wave, tile, planes)
@@ -141,17 +141,20 @@ class Encoder(Runner):
         """Take long texts through one layer, on all the threads."""
         if number == 0:
             self._workers.submit(partial(self._embed, wave, *text) for text in texts).wait()
-        blocks, firsts = [], []
+        blocks, lone, only = [], [], self._only(number)
         for tile, planes in texts:
             floats, count = 2 * self._spec.key_width * tile.tokens, -(-tile.tokens // TILE_TOKENS)
             own, memory = memory[:floats], memory[floats:]
             edges = pairwise(tile.tokens * edge // count for edge in range(count + 1))
             blocks += [_Block(planes, range(*ends), own) for ends in edges]
-            firsts.append(_Block(planes, range(1), own))
+            if only is not None:
+                lone.append(_Block(planes, range(only % tile.tokens, only % tile.tokens + 1), own))
         self._workers.submit(partial(self._step, wave, block, layer, False) for block in blocks).wait()
         # Under a causal mask, later blocks take longer: they start first, so that the threads end together.
-        blocks = firsts if self._is_shortened(number) else sorted(blocks, key=lambda b: -b.positions.stop)
+        blocks = lone or sorted(blocks, key=lambda block: -block.positions.stop)
         self._workers.submit(partial(self._step, wave, block, layer, True) for block in blocks).wait()
+        for block in lone:
+            block.planes[0, 0] = block.planes[0, block.positions.start]
 
     def _step(self, wave: Wave, block: _Block, layer: Layer, finishing: bool) -> None:
         wave.check()
@@ -170,15 +173,20 @@ class Encoder(Runner):
         self._embeddings.write(tile, wave.sequences, planes[0], self._scratch())
         planes[1:] = planes[0]
 
-    def _is_shortened(self, number: int) -> bool:
-        return self._head.first_token_only and not self._by_mean and number == self._spec.layers - 1
+    def _only(self, number: int) -> int | None:
+        """The place of the one token of each text that this layer must finish; None if it is all of them."""
+        if number < self._spec.layers - 1 or self._by_mean:
+            return None
+        if self._head.first_token_only:
+            return 0
+        return -1 if getattr(self._head, "last_token_only", False) else None
 
     def _finish(self, wave: Wave, tile: Tile, planes: Floats) -> None:
         planes[1:] /= self._spec.layers + 1
         states = planes[-1]
-        if self._head.first_token_only:
-            if self._by_mean:
-                states = np.concatenate([group.mean(axis=0) for group in tile.views(states)])
+        if self._by_mean:
+            states = np.concatenate([group.mean(axis=0) for group in tile.views(states)])
+        if self._by_mean or self._only(self._spec.layers - 1) is not None:
             tile = tile.first_tokens()
         wave.finish(self._head, tile, states[: tile.tokens])
 

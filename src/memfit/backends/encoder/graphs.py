@@ -3,7 +3,7 @@
 import math
 
 from memfit.backends.encoder import int8
-from memfit.backends.encoder.costs import row_stride
+from memfit.backends.encoder.costs import row_stride, spread_sources
 from memfit.backends.encoder.protobuf import INT64, Attribute, Node
 from memfit.models.architectures.spec import EncoderSpec
 
@@ -71,6 +71,12 @@ class LayerNodes:
 
     def __init__(self, spec: EncoderSpec, in_int8: bool = False) -> None:
         self._spec, self._in_int8 = spec, in_int8
+        self._spread = spread_sources(spec) if in_int8 else frozenset()
+
+    def takes_spread(self, role: str) -> bool:
+        """Whether this matrix multiplies a value that has been spread."""
+        source = {"query": "input", "key": "input", "value": "input", "shrink": "activated"}.get(role)
+        return source in self._spread
 
     def entry(self, has_norm: bool) -> list[Node]:
         """Makes `input`, which the projections read, from `states`. With no nodes, they are one value."""
@@ -118,6 +124,8 @@ class LayerNodes:
 
     def _prepare(self, source: str) -> list[Node]:
         """The copy of `source` that products take, if they need one."""
+        if source in self._spread:
+            return [*int8.spread(source), *int8.quantize(f"{source}.spread", "signed")]
         if self._in_int8:
             return int8.quantize(source, self._range(source))
         padded = Node("Concat", (source, "padding"), f"{source}.padded", {"axis": 1})
@@ -134,6 +142,8 @@ class LayerNodes:
     def _linear(self, role: str, source: str, output: str) -> list[Node]:
         # Unless keys are turned, their bias adds the same to all of a query's scores: softmax ignores it.
         bias = role in self._spec.biased and (role != "key" or self._spec.attention[0].rotary is not None)
+        if self.takes_spread(role):
+            return int8.linear(role, f"{source}.spread", output, bias, "signed")
         if self._in_int8:
             return int8.linear(role, source, output, bias, self._range(source))
         return [linear(role, f"{source}.padded" if self._is_padded(source) else source, output, bias)]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from memfit.backends.encoder.costs import CONVERTED_AT_ONCE, TILE_TOKENS
+from memfit.backends.encoder.costs import CONVERTED_AT_ONCE, SPREAD_OVER, TILE_TOKENS
 from memfit.backends.encoder.protobuf import INT8, INT64, UINT8, Node
 from memfit.backends.encoder.runtime import Arrays, Graph
 from memfit.models.architectures.spec import Tensor
@@ -25,9 +25,10 @@ _RANGES = {
     "silu": (16, -0.279),
 }
 _SMALLEST_SCALE = 1e-30  # for a row of zeros
+_HADAMARD = np.array([[(-1) ** (i & j).bit_count() for j in range(SPREAD_OVER)] for i in range(SPREAD_OVER)])
 CONSTANTS: Arrays = {
+    "hadamard": (_HADAMARD / SPREAD_OVER**0.5).astype(np.float32),
     "one": np.array(1, np.float32),
-    "columns": np.array([1], np.int64),
     "down": np.array(-1 / 128, np.float32),
     **{f"{kind}.zero": np.array(zero, np.uint8) for kind, (zero, _) in _RANGES.items()},
     **{f"{kind}.up": np.array(1 / (255 - zero), np.float32) for kind, (zero, _) in _RANGES.items()},
@@ -36,9 +37,32 @@ CONSTANTS: Arrays = {
         for kind, (zero, low) in _RANGES.items()
     },
 }
+# Given at each run: the runtime's checks of shapes cannot read constants that come from outside a model.
+_SHAPES = {"columns": np.array([1], np.int64), "in_runs": np.array([-1, SPREAD_OVER], np.int64)}
 _ROWS_OF_ZEROS = {
     f"{kind}.zeros": np.full(TILE_TOKENS, zero, np.uint8) for kind, (zero, _) in _RANGES.items()
 }
+
+
+def spread(source: str) -> list[Node]:
+    """Makes `source`.spread, in which each run of channels is turned so that they share any outlier.
+
+    One huge channel would leave a token's others few steps. The weights get the same turn, which cancels it.
+    """
+    runs, turned, shape = f"{source}.runs", f"{source}.turned", f"{source}.shape"
+    return [
+        Node("Shape", (source,), shape, types={shape: INT64}, small=True),
+        Node("Reshape", (source, "in_runs"), runs, types={"in_runs": INT64}),
+        Node("MatMul", (runs, "hadamard"), turned),
+        Node("Reshape", (turned, shape), f"{source}.spread"),
+    ]
+
+
+def spread_places(source: str, plain: Floats, out: Floats) -> dict[str, NDArray[Any]]:
+    """The runtime copies nothing to reshape a value into its own place."""
+    runs, turned = plain.reshape(-1, SPREAD_OVER), out.reshape(-1, SPREAD_OVER)
+    steps = {f"{source}.runs": runs, f"{source}.turned": turned, f"{source}.spread": out}
+    return {source: plain, **steps, **_SHAPES}
 
 
 def quantize(source: str, kind: str) -> list[Node]:
@@ -76,6 +100,7 @@ def linear(role: str, source: str, output: str, bias: bool, kind: str) -> list[N
 def places(values: Arrays, sources: Arrays, scales: Floats) -> dict[str, NDArray[Any]]:
     """Where the steps of `quantize` and `linear` lie, for `values`; `sources` has each one's bytes."""
     return {
+        **_SHAPES,
         **{name: zeros[: len(scales)] for name, zeros in _ROWS_OF_ZEROS.items()},
         **{f"{name}.{step}": array for name, array in values.items() for step in ("sums", "scaled")},
         **{f"{name}.bytes": array for name, array in sources.items()},
@@ -97,14 +122,19 @@ def saturates() -> bool:
     return bool((sums != side * 127 * 127).any())
 
 
-def convert(weights: Weights, tensor: Tensor, out: NDArray[np.int8], scales: Floats) -> None:
-    """Fill `out`, which is [input, output], a few of the stored rows at a time."""
+def convert(
+    weights: Weights, tensor: Tensor, out: NDArray[np.int8], scales: Floats, spreader: Graph | None = None
+) -> None:
+    """Fill `out`, which is [input, output], a few of the stored rows at a time. `spreader` spreads `rows`."""
     outputs, inputs = tensor.shape
     step = max(1, CONVERTED_AT_ONCE // inputs)
     room = np.empty((2, step, inputs), np.float32)
     for start in range(0, outputs, step):
         rows, sizes = room[:, : outputs - start]
         weights.read_into(tensor.name, rows, tensor.first_row + start)
+        if spreader:
+            spreader.run(spread_places("rows", rows, sizes))
+            rows, sizes = sizes, rows
         np.abs(rows, out=sizes)
         if saturates():
             # Two neighbours then share 127. Rounding may add one, and 128 * 255 still fits in 16 bits.

@@ -47,6 +47,7 @@ class Layers:
             for tensor in self.tensors[-1].values():
                 weights.require(tensor.name, tensor.stored_shape)
         self._nodes = graphs.LayerNodes(spec, costs.int8)
+        self._spreader = _graph(int8.spread("rows"), {}) if costs.int8 else None
         self._entries = {
             has_norm: _graph(nodes, {})
             for has_norm in set(map(self._has_entry_norm, range(spec.layers)))
@@ -72,7 +73,8 @@ class Layers:
     def load(self, buffer: Arrays, number: int, role: str) -> None:
         tensor = self.tensors[number][role]
         if buffer[role].dtype == np.int8:
-            int8.convert(self._weights, tensor, buffer[role], buffer[_scales_of(role)])
+            spreader = self._spreader if self._nodes.takes_spread(role.removesuffix(".weight")) else None
+            int8.convert(self._weights, tensor, buffer[role], buffer[_scales_of(role)], spreader)
         else:
             self._weights.read_into(tensor.name, buffer[role][..., : tensor.shape[-1]], tensor.first_row)
 

@@ -8,7 +8,14 @@ import numpy as np
 from memfit.backends.crew import Call
 from memfit.backends.encoder import int8
 from memfit.backends.encoder.attention import Attention
-from memfit.backends.encoder.costs import PADDING_FLOATS, TILE_TOKENS, EncoderCosts, is_by_head, row_stride
+from memfit.backends.encoder.costs import (
+    PADDING_FLOATS,
+    TILE_TOKENS,
+    EncoderCosts,
+    is_by_head,
+    row_stride,
+    spread_sources,
+)
 from memfit.backends.encoder.layers import Layer
 from memfit.backends.encoder.runtime import Arrays, Carver
 from memfit.backends.tiles import Tile
@@ -60,7 +67,14 @@ class _Run:
             if not self._spec.names.query_norm:
                 for role in layer.turns:
                     values[role] = aside[: values[role].size].reshape(values[role].shape)
-        return {**arrays, **values, **self._place_copies(values, {"input": states}, room, {})}
+        sources = {"input": states}
+        if self._is_spread("input"):
+            sources = {"input.spread": room.take(*states.shape)}
+            arrays |= int8.spread_places("input", arrays["input"], sources["input.spread"])
+        return {**arrays, **values, **self._place_copies(values, sources, room, {})}
+
+    def _is_spread(self, source: str) -> bool:
+        return self._costs.int8 and source in spread_sources(self._spec)
 
     def _turn(self, layer: Layer, role: str, arrays: Arrays, out: Floats) -> None:
         if (rotary := layer.attention.rotary) is None:
@@ -100,7 +114,11 @@ class _Run:
             "expanded": spent[: activated.size].reshape(activated.shape),
         }
         sources = {name: values[name] for name in ("context", "middle", "normed", "activated")}
-        return {**values, **self._place_copies(values, sources, room, {"activated": spent})}
+        if self._is_spread("activated"):
+            values |= int8.spread_places("activated", activated, gate[0])
+            sources["activated.spread"] = gate[0]
+        own_room = dict.fromkeys(("activated", "activated.spread"), spent)
+        return {**values, **self._place_copies(values, sources, room, own_room)}
 
     def _place_copies(self, values: Arrays, sources: Arrays, room: Carver, own_room: Arrays) -> Arrays:
         """Of `sources`, as products take them. Each is made once the one before is used: they share room."""
@@ -121,7 +139,7 @@ class _Run:
 
 
 class TileRun(_Run):
-    """Whole texts. With `first_only`, only each one's first token is finished, in the leading rows."""
+    """Whole texts. With `only`, 0 or -1, just that token of each is finished, in the leading rows."""
 
     def __init__(
         self, costs: EncoderCosts, attention: Attention, states: Floats, scratch: Floats, tile: Tile
@@ -129,28 +147,30 @@ class TileRun(_Run):
         spans = [(group.length, range(group.length), len(group.members)) for group in tile.groups]
         super().__init__(costs, attention, states, scratch, spans)
         self._tile = tile
-        self._calls: dict[tuple[AttentionSpec, bool], list[Call]] = {}
+        self._calls: dict[tuple[AttentionSpec, int | None], list[Call]] = {}
 
-    def run(self, layer: Layer, first_only: bool) -> None:
-        key = layer.attention, first_only
+    def run(self, layer: Layer, only: int | None) -> None:
+        key = layer.attention, only
         if key not in self._calls:
             self._calls[key] = list(self._attend(*key))
         self._project(layer)
         for call in self._calls[key]:
             call()
-        self._finish(layer, len(self._tile.members) if first_only else self._tile.tokens)
+        self._finish(layer, self._tile.tokens if only is None else len(self._tile.members))
 
-    def _attend(self, kind: AttentionSpec, first_only: bool) -> Iterable[Call]:
+    def _attend(self, kind: AttentionSpec, only: int | None) -> Iterable[Call]:
         rows = 0
         for group in self._tile.groups:
-            positions = 1 if first_only else group.length
+            first, positions = (0, group.length) if only is None else (only % group.length, 1)
             kept = slice(rows, rows + len(group.members) * positions)
-            query = self._by_key_head(self._query[group.start : group.end], group.length)[:positions]
+            query = self._by_key_head(self._query[group.start : group.end], group.length)
             memory = self._memory[:, group.start : group.end].reshape(2, group.length, -1, query.shape[-1])
             out = self._by_key_head(self._query[kept], positions)
-            yield from self._attention.calls(kind, query, 0, memory, out, self._spare)
-            if first_only:
-                yield partial(np.copyto, self._states[kept], group.view(self._states)[0])
+            yield from self._attention.calls(
+                kind, query[first : first + positions], first, memory, out, self._spare
+            )
+            if only is not None:
+                yield partial(np.copyto, self._states[kept], group.view(self._states)[first])
             rows = kept.stop
 
 
