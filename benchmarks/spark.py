@@ -58,13 +58,14 @@ def application(folder: Path, vectors: Path) -> dict[str, int]:
             sentences.repartition(2), folder / "tagger", budget=f"{PREDICTING_MIB}MiB"
         )
         found.write.parquet(str(folder / "entities"))
+        worker_bytes = max(map(status_bytes, python_workers(spark)))  # Spark ends one that idles a minute
         assert spark.read.parquet(str(folder / "entities")).count() == receipt.rows
         return {
             "words": receipt.tokens or 0,
             "python": status_bytes(os.getpid()),
             "jvm": status_bytes(driver_jvm(spark)),
             "task": max(tasks),
-            "worker": max(map(status_bytes, python_workers(spark))),
+            "worker": worker_bytes,
         }
 
 
