@@ -174,4 +174,10 @@ def _read_header(file: FileIO) -> dict[str, Stored]:
             tensors[name] = Stored(file, dtype, shape, 8 + header_bytes + start, end - start)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise InputError(f"{file.name} is not a whole safetensors file: {_FETCH_AGAIN}") from None
+    # A byte that was added or lost on the way would shift every value after it.
+    end = 8 + header_bytes
+    for start, size_bytes in sorted((tensor.offset, tensor.size_bytes) for tensor in tensors.values()):
+        end = start + size_bytes if start == end else -1
+    if end != file_bytes:
+        raise InputError(f"{file.name} has bytes that its header does not account for: {_FETCH_AGAIN}")
     return tensors
