@@ -1,7 +1,8 @@
 PYTHON ?= python3
 # The corpora that the benchmarks read; docs/benchmarks.md says where they come from.
 DATA ?= ../shared/data
-BENCHMARKS ?= speed families streaming budgets growth install estimates reading prepare loader train train_ranks serve forecast spark
+BENCHMARKS ?= speed families smallest streaming budgets growth install estimates reading prepare loader \
+	train train_ranks serve forecast spark promises
 TESTS ?= -m "not slow"
 BIN := .venv/bin
 # Compiled when they are first imported, and not at install.
