@@ -176,7 +176,7 @@ class _Preparation(Job):
             recipe.survey(whole.read(way.max_row_bytes) if whole else None)
         self.stopwatch.switch("load")
         trim()
-        plain = TextTokenizer(recipe.files, vocabulary=1 << 31)
+        plain = TextTokenizer(recipe.files, vocabulary=1 << 31, compact=way.compact)
         trim()
         tokenizer = BulkTokenizer(plain, recipe.needs_offsets, way.workers, way.cached_words)
         self.resources.callback(tokenizer.close)

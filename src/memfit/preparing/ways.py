@@ -26,6 +26,7 @@ class Way:
     workers: int
     cached_words: int
     max_row_bytes: int
+    compact: bool  # the tokenizer's smaller and slower form, where it has one
 
     @property
     def chunks_ahead(self) -> int:
@@ -36,16 +37,17 @@ class Ways:
     def __init__(self, recipe: Recipe, threads: int, row_limits: list[int], held: Parts, keeps: bool) -> None:
         """`row_limits` come largest first, and a lower one is a last resort."""
         self._recipe, self._held, self._keeps = recipe, held, keeps
-        self._tokenizer = recipe.files.cost()
+        self._tokenizers = {compact: recipe.files.cost(compact=compact) for compact in (False, True)}
         threads = min(threads, _MOST_WORKERS)
         counts = sorted({max(1, threads >> halvings) for halvings in range(5)}, reverse=True)
         # The cache saves more time than threads do, until it holds a language's common words.
         sizes = [(workers, words) for words in _CACHED_WORDS for workers in counts]
         sizes.sort(key=lambda size: (-min(size[1], 128 * KIB), -size[0]))
-        self.all = [Way(*size, limit) for limit in row_limits for size in sizes]
+        forms = (False, True) if self._tokenizers[False] != self._tokenizers[True] else (False,)
+        self.all = [Way(*size, limit, form) for limit in row_limits for form in forms for size in sizes]
 
     def footprint(self, way: Way) -> Footprint:
-        recipe, tokenizer = self._recipe, self._tokenizer
+        recipe, tokenizer = self._recipe, self._tokenizers[way.compact]
         chunk_bytes = CHUNK_BYTES + HELD_FACTOR * SEGMENT_CHARACTERS
         waiting = (_WAITING_FACTOR + 12 * recipe.needs_offsets + 16 * self._keeps) * chunk_bytes
         running = {
