@@ -38,10 +38,10 @@ def main(bench: Bench) -> None:
 
     table("300 paragraphs", *columns)
     source = bench.write("rows.jsonl", rows_for("embed", paragraphs[:300]))
-    for model, budget in HEADLINE_JOBS:
-        _, refusal = bench.predict(model, source, "--budget", "1MiB")
+    for model, task, budget in HEADLINE_JOBS:
+        _, refusal = bench.predict(model, source, "--task", task, "--budget", "1MiB")
         for size in (budget, f"{refusal['smallest_budget_bytes']}B"):
-            run, receipt = bench.predict(model, source, "--budget", size)
+            run, receipt = bench.predict(model, source, "--task", task, "--budget", size)
             held.append(report(model, run.peak_bytes, receipt))
     if not all(held):
         raise SystemExit("a job passed its plan")

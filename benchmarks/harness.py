@@ -18,7 +18,11 @@ MIB = 1 << 20
 MEMFIT = [sys.executable, "-m", "memfit", "predict"]
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 BERT_NER = "dslim/bert-base-NER"
-HEADLINE_JOBS = [(BERT_NER, "256MiB"), (MINILM, "200MiB"), ("FacebookAI/xlm-roberta-base", "640MiB")]
+HEADLINE_JOBS = [
+    (BERT_NER, "ner", "256MiB"),
+    (MINILM, "embed", "200MiB"),
+    ("FacebookAI/xlm-roberta-base", "embed", "640MiB"),
+]
 
 _CORPORA = ("wikitext-2/valid.txt", "banking77/test.csv")
 

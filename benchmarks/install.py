@@ -20,9 +20,9 @@ def main(bench: Bench) -> None:
         bench.run(programs / "pip", "install", package)
         bench.run(programs / "python", "-c", "import torch", statuses=(1,))
         os.environ["HF_HOME"] = str(bench.folder / f"cache{number}")
-        for model, budget in HEADLINE_JOBS:
+        for model, task, budget in HEADLINE_JOBS:
             command = [str(programs / "memfit"), "predict"]
-            run, receipt = bench.predict(model, source, "--budget", budget, command=command)
+            run, receipt = bench.predict(model, source, "--task", task, "--budget", budget, command=command)
             sizes = receipt["budget_bytes"], receipt["planned_peak_bytes"], run.peak_bytes
             row(name, model, receipt["rows"], *map(mib, sizes))
 
