@@ -1,0 +1,56 @@
+"""What an earlier version stored opens whole. `support/stored.py` made each archive, in its day."""
+
+import json
+import tarfile
+from pathlib import Path
+
+import datasets
+import pytest
+
+import memfit
+from support.answers import assert_same
+from support.command import read_jsonl
+from support.stored import LOADING, TRAINING, WORDS, small_tagger
+
+
+@pytest.fixture(
+    params=sorted(Path(__file__).with_name("stored").glob("*.tar.xz")), ids=lambda path: path.name
+)
+def expected(request, tmp_path, monkeypatch):
+    with tarfile.open(request.param) as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "caches"))
+    return json.loads(Path("expected.json").read_text())
+
+
+def test_a_prepared_folder_and_a_loaders_state(expected):
+    assert len(datasets.load_from_disk("prepared")) == 60
+    loader = memfit.Loader("prepared", **LOADING)
+    loader.load_state_dict(expected["loader_state"])
+    assert [{name: values.tolist() for name, values in batch.items()} for batch in loader] == expected[
+        "batches"
+    ]
+
+
+@pytest.mark.parametrize("model", ["over-vectors", "over-encoder", "fine-tuned"])
+def test_a_trained_model(expected, model):
+    assert expected["entities"][model]
+    assert_same(next(memfit.load(model).predict([WORDS])), expected["entities"][model])
+
+
+def test_a_checkpoint_of_training(expected):
+    with small_tagger():
+        receipt = memfit.train("vectors.txt", "train.conll", "half-trained", **TRAINING)
+    assert 0 < receipt.plan["resumed_rows"] < receipt.rows
+    losses = [
+        [epoch["loss"] for epoch in read_jsonl(f"{name}/log.jsonl")]
+        for name in ("half-trained", "over-vectors")
+    ]
+    assert losses[0] == pytest.approx(losses[1], rel=0.01)
+
+
+def test_a_checkpoint_of_predicting(expected):
+    assert memfit.predict("encoder", "texts.jsonl", "half.jsonl", quiet=True).plan["resumed_rows"] == 60
+    memfit.predict("encoder", "texts.jsonl", "whole.jsonl", quiet=True)
+    assert_same(read_jsonl("half.jsonl"), read_jsonl("whole.jsonl"))
