@@ -1,0 +1,17 @@
+"""A few of the random jobs that `benchmarks/promises.py` runs by the hundred."""
+
+import pytest
+
+from support.trials import VERBS, try_budgets, try_stops
+
+
+@pytest.mark.parametrize("verb", VERBS)
+@pytest.mark.slow_but("predict")
+def test_every_budget_holds_and_gives_the_same_result(zoo, tmp_path, verb):
+    assert try_budgets(verb, 0, zoo, tmp_path)[0] > 0.5  # or the budget that a refusal names is wasteful
+
+
+@pytest.mark.parametrize("verb", VERBS)
+@pytest.mark.slow_but("prepare")
+def test_a_job_stopped_at_any_moment_loses_nothing(zoo, tmp_path, verb):
+    try_stops(verb, 0, zoo, tmp_path)
