@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -84,7 +85,32 @@ def finetune(bench: Training) -> None:
     _race(bench, MINILM, every(bench, 30)[0], "--method", "finetune")
 
 
-_PARTS = {part.__name__: part for part in (loss, speed, batches, finetune)}
+def steps(bench: Training) -> None:
+    """Where a step of fine-tuning goes: the mean over the ranks and the steps after the first."""
+    log, timers = bench.folder / "steps.jsonl", Path(__file__).with_name("train_steps.py")
+    job = (
+        MINILM,
+        every(bench, 30)[0],
+        "--method",
+        "finetune",
+        "--epochs",
+        1,
+        "-o",
+        bench.output,
+        "--overwrite",
+    )
+    parts = "gradient", "waiting", "_sum_over_ranks", "update"
+    table("Ranks", "Forward and backward", "Waiting", "Summing", "Optimizer", "The step, ms")
+    for count in bench.options.workers:
+        log.unlink(missing_ok=True)
+        command = sys.executable, timers, log, "train", *job, *_ranks(count), "--quiet"
+        subprocess.run(list(map(str, command)), check=True)
+        lines = [json.loads(line) for line in log.read_text().splitlines()[count:]]
+        means = [1000 * sum(line.get(part, 0) for line in lines) / len(lines) for part in parts]
+        row(count, *map(round, means), round(sum(means)))
+
+
+_PARTS = {part.__name__: part for part in (loss, speed, batches, finetune, steps)}
 
 if __name__ == "__main__":
     bench = Training(__doc__, _PARTS)

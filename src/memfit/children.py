@@ -1,5 +1,6 @@
 """Work done in a child process, so that its imports and its memory are not the caller's."""
 
+import ctypes
 import json
 import os
 import signal
@@ -13,6 +14,7 @@ from memfit.errors import DoesNotFit, InputError, MemfitError
 Json = dict[str, Any]
 
 _WATCH_SECONDS = 0.01
+_PR_SET_PDEATHSIG = 1
 
 
 def child_command(module: str, argument: str) -> tuple[list[str], dict[str, str]]:
@@ -44,6 +46,14 @@ def ask_child(
     if "raised" in answer:
         raise error_from_json(answer)
     return answer
+
+
+def die_with(parent: int) -> None:
+    """So that this process does not outlive its parent, however that ends."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, *map(ctypes.c_ulong, (signal.SIGKILL, 0, 0, 0)))
+    if os.getppid() != parent:
+        os._exit(1)
 
 
 def error_as_json(error: MemfitError) -> Json:

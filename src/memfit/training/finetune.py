@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -26,18 +25,10 @@ from memfit.tracing.program import load
 from memfit.training.corpus import Corpus, Sentence
 from memfit.training.learner import Tagged
 from memfit.training.team import Team
+from memfit.training.windows import PADDING_TOKENS, SORTED_TOKENS, Window, evened, take
 
 _WARM_UP, _WEIGHT_DECAY, _LARGEST_NORM = 0.1, 0.01, 1.0
-SORTED_TOKENS = 16384  # so many wait, to be grouped by length
-_PADDING_TOKENS = 48  # a micro-batch of its own costs about as much as this much padding
 PIECE_BYTES = 4 * MIB  # of a tensor that must be copied to be sent to other ranks
-
-
-@dataclass(frozen=True, slots=True)
-class _Window:
-    ids: NDArray[np.int32]
-    places: NDArray[np.intp]  # of the words' first tokens
-    tags: NDArray[Any]  # a view of the sentence's: the true ones in training, and else those to fill in
 
 
 def sparse_table(model: Any) -> Any:
@@ -121,8 +112,9 @@ class FinetuneLearner:
         loss, words = 0.0, 0
         sentences = map(self._corpus.__getitem__, self._corpus.own(batch))
         used = np.zeros(0 if self._table is None else len(self._table), np.int32)
+        own = (window for one in sentences for window in self._windows(one, one.tags))
         for windows in self._micro_batches(
-            window for one in sentences for window in self._windows(one, one.tags)
+            evened(own, self._team, self._pads) if self._team.size > 1 else own
         ):
             for part in self._switches:
                 part.gradient_checkpointing = not self._rows_at_once(len(windows[0].ids))
@@ -221,34 +213,28 @@ class FinetuneLearner:
             }
         return tensors
 
-    def _windows(self, sentence: Sentence, tags: NDArray[Any]) -> Iterator[_Window]:
+    def _windows(self, sentence: Sentence, tags: NDArray[Any]) -> Iterator[Window]:
         """Each word belongs to the window in which its first token is most central. A window may get none."""
         for sequence, note in self._task.word_sequences([sentence.words]):
             if count := len(note.firsts):
-                yield _Window(sequence.ids, note.kept.start + note.firsts, tags[:count])
+                yield Window(sequence.ids, note.kept.start + note.firsts, tags[:count])
                 tags = tags[count:]
 
-    def _micro_batches(self, windows: Iterator[_Window]) -> Iterator[list[_Window]]:
-        while True:
-            waiting, tokens = [], 0
-            while tokens < SORTED_TOKENS and (window := next(windows, None)):
-                waiting.append(window)
-                tokens += len(window.ids)
-            if not waiting:
-                return
+    def _micro_batches(self, windows: Iterator[Window]) -> Iterator[list[Window]]:
+        while waiting := take(windows, SORTED_TOKENS):
             waiting.sort(key=lambda window: -len(window.ids))
             while waiting:
                 longest = len(waiting[0].ids)
                 padding = np.cumsum(
                     [longest - len(window.ids) for window in waiting[: self._rows_at_once(longest)]]
                 )
-                count = max(1, int((padding <= _PADDING_TOKENS * self._pads).sum()))
+                count = max(1, int((padding <= PADDING_TOKENS * self._pads).sum()))
                 yield waiting[:count]
                 del waiting[:count]
                 if not is_settled():
                     trim()
 
-    def _logits(self, windows: list[_Window]) -> torch.Tensor:
+    def _logits(self, windows: list[Window]) -> torch.Tensor:
         """A row for each word."""
         ids = np.full(
             (len(windows), len(windows[0].ids)), getattr(self._model.config, "pad_token_id", None) or 0

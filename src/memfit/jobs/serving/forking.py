@@ -1,28 +1,18 @@
 """Forking a child for each socket that the server sends."""
 
-import ctypes
 import gc
 import os
 import signal
-import sys
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
+from memfit.children import die_with
 from memfit.errors import DoesNotFit, InputError, MemfitError
 from memfit.serving.wire import Channel, Header
 
-_PR_SET_PDEATHSIG = 1
 Role = Callable[[Channel, Header], None]
-
-
-def die_with(parent: int) -> None:
-    """So that no process outlives the server, however that ends."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, *map(ctypes.c_ulong, (signal.SIGKILL, 0, 0, 0)))
-    if os.getppid() != parent:
-        os._exit(1)
 
 
 def fork_on_request(channel: Channel, role: Role) -> None:

@@ -4,7 +4,8 @@ import os
 import signal
 import sys
 
-from memfit.jobs.serving.forking import die_with, fork_on_request
+from memfit.children import die_with
+from memfit.jobs.serving.forking import fork_on_request
 from memfit.memory.allocator import settle_process, trim
 from memfit.memory.meter import process_bytes
 from memfit.serving.wire import Channel, Header

@@ -19,12 +19,11 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import NoReturn
 
-from memfit.children import Json, answer_parent, ask_child, error_as_json, error_from_json
+from memfit.children import Json, answer_parent, ask_child, die_with, error_as_json, error_from_json
 from memfit.errors import InputError, MemfitError
 from memfit.files.origin import is_descriptor
 from memfit.jobs.flags import Flags
 from memfit.jobs.job import input_list
-from memfit.jobs.serving.forking import die_with
 from memfit.jobs.training.data import ROLE_FLAGS
 from memfit.jobs.training.rank import Tree
 from memfit.memory.budget import resolve_budget
