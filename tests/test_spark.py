@@ -331,20 +331,12 @@ def test_finetuning_in_two_tasks(spark, zoo, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_address_space_that_a_refusal_names_is_enough(spark, zoo, vectors, tmp_path, monkeypatch):
-    def limit(mib):  # as spark.executor.pyspark.memory does, which a running application cannot change
-        monkeypatch.setitem(spark.sparkContext.environment, "PYSPARK_EXECUTOR_MEMORY_MB", str(mib))
-
-    df = frame(spark, sentence_rows(30), WORDS_AND_TAGS).repartition(1)
-    for job in (
-        lambda: memfit.spark.train(df, vectors, tmp_path / "out", workers=1, **QUICKLY).rows // 3,
-        lambda: len(memfit.spark.predict(df, zoo(task="ner")).collect()),
-    ):
-        limit(420)
-        with pytest.raises(memfit.DoesNotFit, match="420 MiB of address space") as refusal:
-            job()
-        limit(re.search(r"set it to (\d+)m", str(refusal.value))[1])
-        assert job() == 30
+def test_training_under_a_limit_on_address_space(spark, home, vectors, tmp_path, monkeypatch):
+    # As spark.executor.pyspark.memory does, which a running application cannot change.
+    monkeypatch.setitem(spark.sparkContext.environment, "PYSPARK_EXECUTOR_MEMORY_MB", "420")
+    df = frame(spark, sentence_rows(30), WORDS_AND_TAGS)
+    assert memfit.spark.train(df, vectors, tmp_path / "out", workers=1, **QUICKLY).rows == 90
+    assert f"Setting mem limits to {420 * MIB}" in executor_logs(home)
 
 
 @pytest.mark.slow
