@@ -19,7 +19,7 @@ from memfit import DoesNotFit, InputError, MemfitError
 from memfit.backends.tagger import crf
 from memfit.backends.tagger.packing import Packing, Scratch
 from memfit.jobs.train import run_train
-from memfit.training import gloo, loop, meeting
+from memfit.training import gloo, loop, meeting, windows
 from memfit.training.frozen import FrozenLearner
 from memfit.training.team import Ranks, torchrun_ranks
 from support.command import MIB, read_jsonl, write_jsonl
@@ -195,6 +195,29 @@ def test_fine_tuning_on_two_ranks_gives_one_process_s_losses_and_weights(zoo, mo
             np.testing.assert_allclose(ours[name], theirs[name], atol=2e-4, err_msg=name)
 
 
+@pytest.mark.parametrize("counts", [(28, 4), (0, 9, 40), (0, 0), (900, 700)])
+def test_evening_a_batch_keeps_each_window_once_and_shares_out_the_tokens(counts):
+    chance = np.random.default_rng(sum(counts))
+
+    def window():
+        tokens = chance.integers(3, 40)
+        words = chance.integers(1, tokens)
+        return windows.Window(*(chance.integers(0, 40_000, size) for size in (tokens, words, words)))
+
+    def work(ranks):
+        with gloo.joined(ranks) as team:
+            return list(windows.evened(iter(given[ranks.rank]), team, pads=True))
+
+    def contents(shares):
+        return sorted([*map(list, (one.ids, one.places, one.tags))] for share in shares for one in share)
+
+    given = [[window() for _ in range(count)] for count in counts]
+    shares = on_ranks(len(counts), work)
+    assert contents(shares) == contents(given)
+    tokens = [sum(len(one.ids) for one in share) for share in shares]
+    assert max(tokens) <= 1.5 * min(tokens)
+
+
 def test_a_job_that_one_rank_stops_resumes_on_as_many_ranks_or_on_one(monkeypatch):
     monkeypatch.setattr(loop, "_CHECKPOINT_SECONDS", 0)
     monkeypatch.setattr(loop, "_CHECKPOINT_SPACING", 0)
@@ -290,6 +313,10 @@ def test_a_slow_rank_is_waited_for_and_a_silent_one_is_not(monkeypatch):
             with gloo.joined(ranks) as team:
                 time.sleep(2 * ranks.rank)
                 sums.append(team.totals(1))
+                time.sleep(2 * ranks.rank)
+                team.sum(np.ones(MIB, np.float32))  # which goes another way
+                time.sleep(2 * ranks.rank)
+                sums.append(team.tell([2], source=1))
                 if ranks.rank:  # as when a host loses power: its connections stay open
                     team._pulse.sum = lambda states, real=team._pulse.sum: given_up.wait(60) and real(states)
                     given_up.wait(60)
@@ -299,8 +326,25 @@ def test_a_slow_rank_is_waited_for_and_a_silent_one_is_not(monkeypatch):
 
     sums = []
     errors = on_ranks(2, work)
-    assert sums == [[2], [2]] and all(isinstance(error, gloo.LostRank) for error in errors)
+    assert sums == [[2]] * 4 and all(isinstance(error, gloo.LostRank) for error in errors)
     assert "rank 0 lost rank 1" in str(errors[0])
+
+
+def test_a_rank_that_is_lost_while_the_ranks_connect_is_not_waited_for(monkeypatch):
+    monkeypatch.setattr(gloo, "SILENT_SECONDS", 1.5)
+    device, calls = meeting._device, iter([True, False])
+
+    def dying(ranks):
+        if ranks.rank and not next(calls):
+            raise MemfitError("killed")
+        return device(ranks)
+
+    def work(ranks):
+        with gloo.joined(ranks):
+            pass
+
+    monkeypatch.setattr(meeting, "_device", dying)
+    assert "rank 0 cannot reach the other ranks" in str(on_ranks(2, work)[0])
 
 
 def test_ranks_meet_in_a_store_that_an_earlier_attempt_has_used(monkeypatch):

@@ -23,7 +23,7 @@ from memfit.training.meeting import connect
 from memfit.training.team import Ranks, Team
 
 SILENT_SECONDS = 60.0
-_BEAT_SECONDS, _FOREVER_SECONDS = 0.5, 20 * 86400.0
+_BEAT_SECONDS, _FOREVER = 0.5, timedelta(days=20)
 _GLANCE = timedelta(seconds=0.2)  # Python handles signals only between two waits
 _WORKING, _FINISHED, _FAILED = range(3)
 _LARGE_BYTES, _INBOX_BYTES = MIB, 4 * MIB
@@ -37,7 +37,7 @@ class LostRank(MemfitError):
 @contextmanager
 def joined(ranks: Ranks) -> Iterator[Team]:
     """The block ends well on every rank, or on none."""
-    store, groups = connect(ranks, {"pulse": SILENT_SECONDS, "work": _FOREVER_SECONDS})
+    store, groups = connect(ranks, {"pulse": SILENT_SECONDS, "work": _FOREVER.total_seconds()})
     team = _Working(ranks, *groups)
     try:
         yield team
@@ -104,8 +104,8 @@ class _Working(_Gloo):
         for own in (flat[start : start + count] for start in range(0, len(flat), count)):
             coming = self._coming.pop() if self._coming else self._receive(own)
             with self._failures():
-                self._group.send([torch.from_numpy(own)], 1 - self.rank, 0).wait()
-                coming.wait()
+                self._group.send([torch.from_numpy(own)], 1 - self.rank, 0).wait(_FOREVER)
+                coming.wait(_FOREVER)
             own += self._inbox[: own.nbytes].view(own.dtype)
 
     def _swaps(self, values: NDArray[Any]) -> bool:

@@ -29,10 +29,14 @@ def connect(ranks: Ranks, timeouts: dict[str, float]) -> tuple[Any, list[Any]]:
         for name, seconds in timeouts.items():
             options = _GLOO._Options()
             options._devices, options._threads = [_device(ranks)], 1
-            options._timeout = timedelta(seconds=seconds)
+            # Connecting has the group's timeout too, and a rank that dies just now must not be waited for.
+            can_change = hasattr(_GLOO, "set_timeout")  # not in older versions of torch
+            options._timeout = timedelta(seconds=min(timeouts.values()) if can_change else seconds)
             groups.append(
                 _GLOO(dist.PrefixStore(f"{session}/{name}", store), ranks.rank, ranks.size, options)
             )
+            if can_change:
+                groups[-1].set_timeout(timedelta(seconds=seconds))
     except (RuntimeError, OSError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise MemfitError(
