@@ -79,6 +79,47 @@ def test_parquet_keeps_the_types(model, tmp_path, times, kind):
     assert found["time"].to_pylist() == list(times[2:])
 
 
+@pytest.mark.parametrize("periods", [False, True])
+@pytest.mark.parametrize("in_index", [False, True])
+def test_the_times_of_a_pandas_frame(model, tmp_path, periods, in_index):
+    times = pd.date_range("2023-10-01", periods=3, freq="MS")
+    times = times.to_period() if periods else times
+    frame = pd.DataFrame({"v": [1, 3, 2]}, times) if in_index else pd.DataFrame({"at": times, "v": [1, 3, 2]})
+    before = frame.copy()
+    memfit.forecast(model, frame, tmp_path / "out.jsonl", horizon=1)
+    assert [(row["series"], row["time"]) for row in read_jsonl(tmp_path / "out.jsonl")] == [
+        ("v", "2024-01-01T00:00:00")
+    ]
+    pd.testing.assert_frame_equal(frame, before)
+
+
+@pytest.mark.parametrize(
+    ("table", "note"),
+    [
+        (
+            "t,v\n2024-01-01,1\n2024-01-02,2\n2024-01-03,1\n2042-01-04,2\n",
+            "only 1 of the 600 steps up to 2042",
+        ),
+        ("t,v\n24-01-01,1\n24-01-02,2\n24-01-03,1\n", "were read as the year"),
+        ("t;v\n1;950\n2;1,020\n", "was read as the decimal mark"),
+        ("t,v\n1,950\n2,1.020\n", "was read as the decimal mark"),
+    ],
+)
+def test_a_doubtful_reading_is_noted(model, tmp_path, capsys, table, note):
+    (tmp_path / "in.csv").write_text(table)
+    memfit.forecast(model, tmp_path / "in.csv", tmp_path / "out.csv", horizon=1)
+    assert note in capsys.readouterr().err
+
+
+def test_the_wrong_command_names_the_right_one(model, zoo, source, tmp_path):
+    with pytest.raises(memfit.InputError, match="`memfit forecast`"):
+        memfit.predict(model, source, tmp_path / "out.csv")
+    with pytest.raises(memfit.InputError, match="`memfit forecast`"):
+        memfit.estimate(model)
+    with pytest.raises(memfit.InputError, match="`memfit predict`"):
+        memfit.forecast(zoo(), source, tmp_path / "out.csv", horizon=1)
+
+
 def test_a_model_without_quantiles_says_so(source, tmp_path, tmp_path_factory, capsys):
     timer = shared("timer", tmp_path_factory)[0]
     memfit.forecast(timer, source, tmp_path / "out.jsonl", horizon=2880, limit=40, **LONG)

@@ -62,6 +62,11 @@ def valued(values, delimiter=","):
         ("2020-W52|2020-W53", "2021-01-04"),
         ("20240130|20240131", "2024-02-01"),
         ("202311|202312", "2024-01-01"),
+        ("2024013122|2024013123", "2024-02-01T00:00:00"),
+        ("202401312330|202401312400", "2024-02-01T00:30:00"),
+        ("20240131235940|20240131235950", "2024-02-01T00:00:00"),
+        ("1700000000|1700000060", 1700000120),
+        ("29/01/24|30/01/24|31/01/24", "2024-02-01"),
         ("2024年1月30日|2024年1月31日", "2024-02-01"),
         ("2024-01-01 23:00|2024-01-01 24:00", "2024-01-02T01:00:00"),
         ("2024-01-01T00:00:00.25Z|2024-01-01T00:00:00.500Z", "2024-01-01T00:00:00.750000+00:00"),
@@ -79,7 +84,9 @@ def test_spellings_of_times(read, times, following):
     assert read(timed(times.split("|")))["v"].future.spelled[0] == following
 
 
-@pytest.mark.parametrize("step", ["15min", "h", "D", "B", "W-WED", "2W", "MS", "ME", "QE", "2QS", "YS", "YE"])
+@pytest.mark.parametrize(
+    "step", ["15min", "h", "D", "B", "W-WED", "2W", "SMS", "SME", "MS", "ME", "QE", "2QS", "YS", "YE"]
+)
 def test_the_future_follows_the_calendar(read, step):
     rng = random.Random(step)
     for _ in range(3):
@@ -90,6 +97,21 @@ def test_the_future_follows_the_calendar(read, step):
         found = read("t,v\n" + "".join(f"{times[at]},{at}\n" for at in kept), horizon=20)["v"]
         assert list(pd.to_datetime(found.future.spelled)) == list(times[40:])
         np.testing.assert_array_equal(found.history, [at if at in kept else NAN for at in range(40)])
+
+
+@pytest.mark.parametrize("step", ["D", "B", "W"])
+def test_a_day_is_not_taken_for_a_year(read, step):
+    days = pd.date_range("2024-01-01", "2024-12-20", freq=step)
+    for spelling in ("%y-%m-%d", "%y/%m/%d 08:00", "%b %d"):
+        with pytest.raises(InputError, match=r"ambiguous: .*line 2\) ends in its day"):
+            read(timed(days.strftime(spelling)))
+    for spelled in (days.strftime("%d/%m/%y"), sorted(days.strftime("%d/%m/%y")), days.strftime("%m/%d/%y")):
+        assert read(timed(spelled))["v"].future.spelled[0] == f"{days.shift()[-1]:%Y-%m-%d}"
+
+
+def test_dots_for_thousands_need_whole_numbers_in_their_own_column(read):
+    assert list(read("t;v\n1;950\n2;1.020\n")["v"].history) == [950, 1020]
+    assert list(read("t;sold;v\n1;950;1.459\n2;990;1.020\n")["v"].history) == [1.459, 1.02]
 
 
 def test_a_day_that_short_months_lack(read):

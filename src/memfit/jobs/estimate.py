@@ -17,6 +17,7 @@ from memfit.jobs.flags import Flags, check_device_flags, check_kinds
 from memfit.memory.limits import available_bytes
 from memfit.memory.sizes import MIB, format_size, parse_size
 from memfit.models.folder import WEIGHTS_INDEX, ModelFolder
+from memfit.models.forecasting import refuse_forecaster
 from memfit.models.sentence_modules import read_modules
 from memfit.tracing.job import DTYPES, MODEL_CLASSES, OPTIMIZERS, Job
 
@@ -121,9 +122,9 @@ class _ModelFiles:
         self.embeds = any(module.kind == "Pooling" for module in modules)
         self.subfolder = modules[0].subfolder if modules else ""
         self.folder.fetch_settings(self.subfolder, names=small_files)
-        self.config_path = Path(
-            str(self.folder.settings(name, self.subfolder, required=True).path)
-        ).absolute()
+        config = self.folder.settings(name, self.subfolder, required=True)
+        refuse_forecaster(self.folder.name, config)
+        self.config_path = Path(str(config.path)).absolute()
         try:
             self.weight_names = self.folder.weight_files(self.subfolder) if name == "config.json" else []
         except InputError:

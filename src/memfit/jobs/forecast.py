@@ -33,6 +33,7 @@ from memfit.memory.receipt import Receipt
 from memfit.models.folder import WEIGHTS_INDEX, ModelFolder
 from memfit.models.weights import Weights
 from memfit.series.columns import Named
+from memfit.series.frames import with_times
 from memfit.series.future import Future
 from memfit.series.gather import Findings, Gatherer
 from memfit.series.histories import Histories, Series
@@ -45,6 +46,7 @@ _Label = tuple[str, Future | None, int, bool, int]  # a series' name and times; 
 
 def run_forecast(flags: Flags, *, whole_process: bool) -> Receipt:
     job, inputs = _Forecasting(*check_flags(flags), whole_process), input_list(flags["inputs"])
+    inputs = list(map(with_times, inputs))
     # Every shard reads all the rows, and takes its share of the series.
     reading = replace(job.reading, shard=(0, 1))
     with closing(job.output), closing(open_source(inputs, reading, job.output.folder)) as source:

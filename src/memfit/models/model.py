@@ -6,6 +6,7 @@ from pathlib import Path
 from memfit.errors import InputError
 from memfit.models.architectures.spec import ModelShape
 from memfit.models.folder import ModelFolder
+from memfit.models.forecasting import refuse_forecaster
 from memfit.models.sentence_modules import read_modules
 from memfit.models.settings import Settings
 from memfit.models.tagger import ENCODER, read_tagger
@@ -24,6 +25,7 @@ class Model:
         self._subfolder = self.modules[0].subfolder if self.modules else ENCODER if self.tagger else ""
         self.folder.fetch_settings(self._subfolder)
         self.config = self.settings("config.json", required=True)
+        refuse_forecaster(self.name, self.config)
         self.config_path = Path(str(self.config.path))
         self.weight_files = self.folder.weight_files(self._subfolder)
         self.spec = describe(self)
@@ -49,5 +51,5 @@ class Model:
                 f"{self.config.path}: id2label has no label {error}; number them from 0"
             ) from None
 
-    def open_weights(self, prefix: str = "") -> Weights:
-        return Weights(self.folder.fetch_weights(self.weight_files), prefix)
+    def open_weights(self, *prefixes: str) -> Weights:
+        return Weights(self.folder.fetch_weights(self.weight_files), *prefixes)

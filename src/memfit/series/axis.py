@@ -24,6 +24,7 @@ _PACKED: Final = struct.Struct("<Biqi")
 _REMEMBERED: Final = 16_384  # spellings
 _FEWEST_TO_JUDGE: Final = 3
 _MOST_TO_JUDGE: Final = 512
+_DIGITS: Final = (6, 8, 10, 12, 14)  # of a number that spells a time: from 202401 to 20240131134500
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Axis:
 
     kind: Kind
     month_first: bool = False
-    digits: int = 0  # 6 or 8, if whole numbers spell dates: 202401, 20240131
+    digits: int = 0  # if whole numbers spell dates
     zone: str | None = None  # if the input names one
 
     def ticks(self, points: NDArray[Any]) -> Ticks:
@@ -40,7 +41,8 @@ class Axis:
         if self.kind in ("none", "whole", "decimal"):
             return clock * MICROS + date if self.kind == "decimal" else clock
         if self.digits:
-            return _midnights(clock if self.digits == 8 else clock * 100 + 1)
+            date, hour, minute, second = _split(clock, self.digits)
+            return _midnights(date) + ((hour * 60 + minute) * 60 + second) * MICROS
         if self.month_first:
             date = np.where(points["form"] == EITHER, swapped(date), date)
         return _midnights(date) + clock
@@ -56,9 +58,11 @@ class TimeReader:
         self._known: dict[object, bytes] = {}
         self._first: dict[str, str] = {}  # where each kind of evidence was first seen
         self._kind = ""
-        self._digits = {6, 8}
+        self._digits = set(_DIGITS)
         self._zones: set[str | None] = set()
         self._undecided: set[int] = set()  # dates that read both ways
+        # Each date by its `other`, in the order read, while all have one.
+        self._others: dict[int, int] | None = {}
         self._largest = 0
 
     def read(self, cells: list[Any], row: Callable[[int], Row]) -> tuple[NDArray[Any], dict[int, str]]:
@@ -98,6 +102,10 @@ class TimeReader:
             self._digits = {digits for digits in self._digits if _spells_date(stamp, digits)}
         elif stamp.has_clock:
             seen.append("clock")
+        if self._others is None or not stamp.other:
+            self._others = None
+        elif len(self._others) < _REMEMBERED:
+            self._others[stamp.other] = stamp.date
         if stamp.form == EITHER:
             year, month, day = stamp.date // 10_000, stamp.date // 100 % 100, stamp.date % 100
             seen += ["dotted"] * stamp.is_dotted
@@ -119,11 +127,28 @@ class TimeReader:
                 raise InputError(f"the times are too large to have fractions, as {seen['fraction']} has")
             if self._digits:
                 notes.append(f"times such as {seen['a number']} were read as dates")
-                return Axis("date", digits=max(self._digits))
+                digits = max(self._digits)
+                return Axis("local" if digits > 8 else "date", digits=digits)
             return Axis("decimal" if "fraction" in seen else "whole")
         kind: Kind = "instant" if self._zones else "local" if "clock" in seen else "date"
         zone = next(iter(self._zones)) if len(self._zones) == 1 else None
+        self._check_years(notes)
         return Axis(kind, self._is_month_first(notes), zone=zone)
+
+    def _check_years(self, notes: list[str]) -> None:
+        """24-01-31 is read as a day of 2031, which shuffles a table that has the year first, or none."""
+        if not self._others or len(self._others) < _FEWEST_TO_JUDGE:
+            return
+        others, dates = np.array(list(self._others.items()), np.int64).T
+        if not (_is_ordered(others) and _is_mostly_even(others)):
+            return
+        example = self._first[self._kind]
+        if not (_is_ordered(dates) or _is_even(dates)):
+            raise InputError(
+                f"the dates are ambiguous: they are in order only if {example} ends in its day, and not in "
+                "its year. Write them as 2024-01-31"
+            )
+        notes.append(f"the last two digits of dates such as {example} were read as the year")
 
     def _is_month_first(self, notes: list[str]) -> bool:
         seen = self._first
@@ -169,7 +194,22 @@ def _is_even(dates: Ticks) -> bool:
     return by_month or len(set(np.diff(_midnights(dates)))) == 1
 
 
+def _is_mostly_even(dates: Ticks) -> bool:
+    distances = np.diff(_midnights(dates))
+    return _is_even(dates) or 2 * np.unique(distances, return_counts=True)[1].max() > len(distances)
+
+
+def _is_ordered(dates: Ticks) -> bool:
+    return len(set(np.sign(np.diff(dates)))) == 1
+
+
+def _split(number: Any, digits: int) -> tuple[Any, Any, Any, Any]:
+    """YYYYMMDD, hour, minute and second, of a number or an array."""
+    full = (number * 100 + 1) * 10**6 if digits == 6 else number * 10 ** (14 - digits)
+    return full // 10**6, full // 10_000 % 100, full // 100 % 100, full % 100
+
+
 def _spells_date(stamp: Stamp, digits: int) -> bool:
-    date = stamp.clock if digits == 8 else stamp.clock * 100 + 1
-    year = date // 10_000
-    return not stamp.date and 1900 <= year < 2200 and exists(year, date // 100 % 100, date % 100)
+    date, hour, minute, second = _split(stamp.clock, digits)
+    year, is_clock = date // 10_000, (hour, minute, second) <= (24, 0, 0) and max(minute, second) < 60
+    return not stamp.date and 1900 <= year < 2200 and is_clock and exists(year, date // 100 % 100, date % 100)

@@ -152,6 +152,7 @@ class Gatherer:
                 except Unusable as error:
                     faults.setdefault(number, f"column {series[column][:60]!r}: {error}{self._advice}")
             points["doubt"] = doubts.reshape(points.shape)
+            self._numbers.weigh(values.reshape(points.shape), points["doubt"])
         points["value"] = values.reshape(points.shape)
 
     @property

@@ -54,6 +54,7 @@ class Histories:
         self._context, self._ahead = context, np.arange(1, horizon + 1)
         self._zones = Zones(findings.axis.zone, findings.notes)
         self._last: _Timing | None = None  # neighbours often have the same times
+        self._has_sparse = False
 
     def each(self, shard: tuple[int, int]) -> Iterator[Series | BadRow]:
         """This shard's series, or why one cannot be forecast."""
@@ -78,6 +79,12 @@ class Histories:
             where = f" in its last {self._context:,} steps" * (len(used) < count)
             fix = "remove it" if self._findings.is_long else "choose the others with --value-column"
             raise _Unfit(points[-1], f"{called} has no numbers{where}: {fix}")
+        if 3 * len(used) < 2 * len(history) and not self._has_sparse:
+            self._has_sparse = True
+            self._findings.notes.append(
+                f"{called} has rows for only {len(used):,} of the {len(history):,} steps up to "
+                f"{self._spell(points[-1])}. In any series, a time with no row is a gap and not a zero"
+            )
         return Series(
             name, history, timing.future, len(used) < count, -back[-len(used) :], timing.wall[-len(used) :]
         )

@@ -44,7 +44,7 @@ def _calendar_grids(wall: Ticks, instants: Ticks) -> Iterator[Grid]:
     on_wall = _fixed(wall, on_wall=True) if distances.min() > 0 else None
     grids = [_fixed(instants), on_wall]
     if in_days:
-        grids = [_months(wall, strictly=True), on_wall, _weekdays(wall)]
+        grids = [_months(wall, strictly=True), on_wall, _weekdays(wall), _half_months(wall)]
     return filter(None, grids)
 
 
@@ -93,6 +93,26 @@ def _months(wall: Ticks, strictly: bool) -> Grid | None:
         return dates * DAY + clock
 
     return Grid((months - months[0]) // step, after, on_wall=True)
+
+
+def _half_months(wall: Ticks) -> Grid | None:
+    """The 1st and the 15th or 16th; or the 15th and the month's end."""
+    days, clock = wall // DAY, int(wall[-1] % DAY)
+    months = days.astype("M8[D]").astype("M8[M]").astype(np.int64)
+
+    def dates(halves: Ticks, pair: tuple[int, int]) -> Ticks:
+        return np.minimum(
+            _first_days(halves // 2) + np.take(pair, halves % 2), _first_days(halves // 2 + 1) - 1
+        )
+
+    for pair in (0, 14), (0, 15), (14, 30):
+        halves = 2 * months + (days - _first_days(months) > pair[0])
+        if len(days) > 2 and np.array_equal(dates(halves, pair), days) and _step(halves) == 1:
+            break
+    else:
+        return None
+    last = int(halves[-1])
+    return Grid(halves - halves[0], lambda ahead: dates(last + ahead, pair) * DAY + clock, on_wall=True)
 
 
 def _weekdays(wall: Ticks) -> Grid | None:

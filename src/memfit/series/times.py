@@ -25,6 +25,7 @@ class Stamp(NamedTuple):
     offset: int = NO_OFFSET  # seconds east of UTC
     has_clock: bool = False
     is_dotted: bool = False  # 31.12.2024, which nobody writes month first
+    other: int = 0  # the date if its short year is really the day, as in 24-01-31 or Jan 31
 
 
 _NAMES: Final = "january february march april may june july august september october november december"
@@ -115,7 +116,8 @@ def _number(whole: int, millionths: int) -> Stamp:
 
 def _stamp(parts: dict[str, Any]) -> Stamp:
     year, day, mark = int(parts["year"]), int(parts.get("day") or 1), parts.get("mark")
-    if len(parts["year"]) == 2:
+    short_year = year if len(parts["year"]) == 2 else None
+    if short_year is not None:
         year += 2000 if year < _PIVOT_YEAR else 1900
     if parts.get("week"):
         year, month, day = datetime.date.fromisocalendar(year, int(parts["week"]), 1).timetuple()[:3]
@@ -126,9 +128,12 @@ def _stamp(parts: dict[str, Any]) -> Stamp:
     if not (exists(year, month, day) or (mark and exists(year, day, month))):
         raise ValueError
     form, date = EITHER if mark else DATE, year * 10_000 + month * 100 + day
+    other, other_year = 0, 2000 + int(parts.get("day") or 0)
+    if short_year is not None and exists(other_year, month, short_year):
+        other = other_year * 10_000 + month * 100 + short_year
     if parts.get("hour") is None:
-        return Stamp(form, date, 0, is_dotted=mark == ".")
-    return Stamp(form, date, _clock(parts), _offset(parts["zone"]), True, mark == ".")
+        return Stamp(form, date, 0, is_dotted=mark == ".", other=other)
+    return Stamp(form, date, _clock(parts), _offset(parts["zone"]), True, mark == ".", other)
 
 
 def _clock(parts: dict[str, Any]) -> int:

@@ -62,6 +62,7 @@ class NumberReader:
     def __init__(self) -> None:
         self._marks: set[str] = set()  # that were surely decimal
         self._has_whole = False
+        self._has_dots_among_whole = False
         self._doubtful: dict[int, str] = {}  # the first of each doubt, and its place
 
     def read_all(self, cells: list[Any]) -> NDArray[np.float64] | None:
@@ -117,11 +118,24 @@ class NumberReader:
                     return float(f"{sign}0{re.sub('[^0-9]', '', parts[1])}.{parts[2] or 0}{exponent}"), SURE
         raise Unusable(f"{cell[:40]!r} is not a number")
 
+    def weigh(self, values: NDArray[np.float64], doubts: NDArray[np.uint8]) -> None:
+        """With a row for each of the table's columns. Prices of 1.459 may stand beside a column of counts."""
+        is_large = (doubts == SURE) & (np.abs(values) >= 100)
+        self._has_dots_among_whole |= bool((is_large.any(axis=1) & (doubts == DOTTED).any(axis=1)).any())
+
     def factors(self, has_semicolons: bool, notes: list[str]) -> NDArray[np.float64]:
         """What to multiply a value by, for each doubt."""
         marks, doubtful = self._marks, self._doubtful
-        if not marks and WITH_COMMA in doubtful and (has_semicolons or self._has_whole):
-            marks = {"," if has_semicolons else "."}
+        if not marks and has_semicolons and WITH_COMMA in doubtful:
+            marks = {","}
+            notes.append(f"the comma in numbers such as {doubtful[WITH_COMMA]} was read as the decimal mark")
+        elif not marks and WITH_COMMA in doubtful and self._has_whole:
+            marks = {"."}
+        elif not marks and self._has_dots_among_whole:
+            if has_semicolons:
+                marks = {","}
+            else:
+                notes.append(f"the dot in numbers such as {doubtful[DOTTED]} was read as the decimal mark")
         if WITH_COMMA in doubtful and len(marks) != 1:
             raise InputError(
                 f"the comma in {doubtful[WITH_COMMA]} could mark decimals or thousands, and no other number "

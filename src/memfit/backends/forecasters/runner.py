@@ -27,7 +27,7 @@ _DIGITS: Final = 6  # kept below the first of a history's range: float32 has no 
 
 @dataclass
 class _Tile(Generic[Label]):
-    labels: list[Label] = field(default_factory=list)
+    labels: deque[Label] = field(default_factory=deque)
     histories: list[Doubles] = field(default_factory=list)
     results: dict[int, Doubles] = field(default_factory=dict)
     rows: int = 0
@@ -89,8 +89,8 @@ class Runner:
         tile, pending = flying[0]
         pending.wait()
         flying.popleft()
-        for at, label in enumerate(tile.labels):
-            yield label, tile.results.pop(at)
+        for at in range(len(tile.labels)):  # a label may grow as it is written, so none is kept
+            yield tile.labels.popleft(), tile.results.pop(at)
 
     def _abandon(self, unfinished: list[Pending]) -> None:
         if not unfinished:
