@@ -151,6 +151,48 @@ def test_nomic_bert_under_the_names_that_fine_tuning_writes(zoo, tmp_path):
     assert_matches(model, "ner")
 
 
+def test_nomic_bert_with_a_head_as_its_makers_code_saves_it(zoo, tmp_path):
+    ported = zoo("nomic_bert", "rerank", layers=3)
+    model = edited(ported, tmp_path / "m", _PORTED_KEYS, **_MAKERS_CONFIG)
+    tensors = safetensors.torch.load_file(ported / "model.safetensors")
+    renamed = {name.replace("nomic_bert.", "bert."): values for name, values in tensors.items()}
+    assert "bert.emb_ln.weight" in renamed
+    safetensors.torch.save_file(renamed, model / "model.safetensors")
+    rows = texts.rows_for("rerank", TEXTS[:4])
+    assert_same(results(model, rows, RESIDENT), [Reference(ported, "rerank")(row) for row in rows])
+
+
+@pytest.mark.parametrize("family", ["modernbert", "qwen3"])
+def test_a_fine_tuned_tagger_reads_a_text_as_it_learned_its_words(zoo, tmp_path, family):
+    words, folder = ["the", "people", "of", "the", "state"], tmp_path / "tagger"
+    source = write_jsonl(tmp_path / "in.jsonl", [{"tokens": words, "tags": ["O", "B-PER", "O", "O", "O"]}])
+    flags = {"method": "finetune", "epochs": 1, "max_length": 32, "threads": 1, "quiet": True}
+    memfit.train(zoo(family, layers=3), source, folder, **flags)
+    task = Embedding(read_model(folder), TaskOptions())
+    task.load_tokenizer()
+    ((learned, _),) = task.word_sequences([words])
+    text = " " * (family == "qwen3") + " ".join(words)  # its tokenizer cannot give a first word a space
+    assert (
+        task.tokenizer.template.single(task.tokenizer.leading_ids(text, 30)).ids.tolist()
+        == learned.ids.tolist()
+    )
+    assert transformers.AutoTokenizer.from_pretrained(folder)(text).input_ids == learned.ids.tolist()
+
+
+def test_a_refusal_names_the_longest_max_length_that_fits(zoo):
+    model = zoo("qwen3", layers=3)
+
+    def refusal(budget, **flags):
+        with pytest.raises(memfit.DoesNotFit) as caught:
+            memfit.load(model, budget=budget, **flags)
+        return caught.value
+
+    budget = refusal(1, max_length=4096).smallest_budget_bytes
+    assert f"--max-length 4096, which needs {budget // MIB}MiB" in str(refusal(budget))
+    assert "or give --max-length 512," in str(refusal(1))
+    assert "or give" not in str(refusal(1, max_length=512))
+
+
 def test_positions_stretch_with_each_texts_own_length(zoo, tmp_path):
     plain, rope = zoo("nomic_bert", layers=3), {"rope_type": "dynamic", "rope_theta": 1000.0, "factor": 2.0}
     ported = edited(plain, tmp_path / "a", rope_parameters=rope, max_position_embeddings=64, n_positions=2048)

@@ -16,7 +16,6 @@ from memfit.jobs.pipeline import Finished, Pipeline
 from memfit.jobs.report import describe_dry_run
 from memfit.jobs.training.recipe import column_flags
 from memfit.jobs.ways import Ways
-from memfit.memory.plan import make_plan
 from memfit.memory.receipt import Receipt
 from memfit.memory.sizes import KIB
 from memfit.tasks.ner import Ner
@@ -52,7 +51,7 @@ class _Evaluation(Job):
         held = {"Python and libraries": self.meter.baseline_bytes, "file buffers": source.buffer_bytes}
         held["labels"] = len(task.tags) * _LABEL_BYTES
         ways = Ways(task, self._backend, thread_count(self.flags), self.reading.max_row_bytes, held)
-        plan = make_plan(ways.all, ways.footprint, self.budget)
+        plan = ways.plan(self.budget)
         details = {"task": task.name, **self._backend.describe(plan.way.layout)}
         receipt = self.accept(plan, details, model.name)
         self.report.note(*source.notes)

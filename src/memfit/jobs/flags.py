@@ -11,6 +11,7 @@ from memfit.memory.limits import usable_cores
 from memfit.memory.sizes import KIB, parse_size
 
 Flags = Mapping[str, Any]  # by their Python names
+USUAL_LENGTH = 512  # a refusal advises no --max-length below this
 
 _MOST_THREADS = 1024
 
@@ -86,3 +87,9 @@ def _shard(shard: str | tuple[int, int] | None) -> tuple[int, int]:
 def _is_text(value: object) -> bool:
     # Bytes on a command line that are not UTF-8 arrive as lone surrogates.
     return isinstance(value, str) and not re.search("[\ud800-\udfff]", value)
+
+
+def advise_shorter(max_length: int) -> str:
+    """For a plan that does not fit."""
+    advice = f"lower --max-length: the plan keeps room for a text of {max_length:,} tokens"
+    return advice if max_length > USUAL_LENGTH else ""

@@ -14,7 +14,6 @@ from memfit.jobs.options import check_flags, find_task
 from memfit.jobs.pipeline import Pipeline
 from memfit.jobs.ways import Ways
 from memfit.memory.budget import resolve_budget
-from memfit.memory.plan import make_plan
 
 
 class Predictor:
@@ -61,7 +60,7 @@ def run_load(flags: Flags) -> Predictor:
     flags = check_flags(flags)
     budget, (task, backend) = resolve_budget(flags["budget"]), find_task(flags)
     ways = Ways(task, backend, thread_count(flags), max_row_bytes=None)
-    plan = make_plan(ways.all, ways.footprint, budget)
+    plan = ways.plan(budget)
     plan.require_fit(task.model.name)
     task.model.folder.fetch_weights(task.weight_files)
     # No meter: between two results the caller's own memory grows, and nothing tells it from ours.

@@ -21,7 +21,6 @@ from memfit.jobs.pipeline import Finished, Pipeline
 from memfit.jobs.report import describe_dry_run
 from memfit.jobs.ways import Ways
 from memfit.memory.allocator import trim
-from memfit.memory.plan import make_plan
 from memfit.memory.receipt import Receipt
 
 _CHECKPOINT_SECONDS = 1.0
@@ -47,7 +46,7 @@ class _Prediction(Job):
         flags, output, task = self.flags, self.output, self._task
         self.begin(*source.paths, Path(self._target))
         ways = self._ways(source)
-        plan = make_plan(ways.all, ways.footprint, self.budget)
+        plan = ways.plan(self.budget)
         details = {"task": task.name, **self._backend.describe(plan.way.layout)}
         receipt = self.accept(plan, details, task.model.name)
         self.report.note(*source.notes)

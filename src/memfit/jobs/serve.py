@@ -6,12 +6,12 @@ import os
 import socket
 from collections import Counter
 from contextlib import closing, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from memfit.errors import DoesNotFit, InputError, MemfitError
 from memfit.extras import require_extra
-from memfit.jobs.flags import Flags, thread_count
+from memfit.jobs.flags import Flags, advise_shorter, thread_count
 from memfit.jobs.job import Job
 from memfit.jobs.report import describe_download, describe_memory
 from memfit.memory.allocator import trim
@@ -150,7 +150,10 @@ class _Serving(Job):
             "together": plan.together,
             "connections": plan.connections,
         }
-        receipt = self.accept(plan.host, details, "the server")
+        advice = advise_shorter(
+            max((one.max_length for one in profiles if one.task != "forecast"), default=0)
+        )
+        receipt = self.accept(replace(plan.host, advice=advice), details, "the server")
         for device, one in plan.devices.items():
             one.require_fit(f"the server, on {device},", "--device-budget")
         return profiles, plan, receipt

@@ -1,11 +1,16 @@
 """The ways to run a task over a stream of rows, and the footprint of each."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from copy import copy
+from dataclasses import dataclass, field, replace
 
 from memfit.backends.backend import Backend, Layout
+from memfit.backends.encoder.backend import EncoderBackend
 from memfit.files.rows import BYTES_PER_VALUE, HELD_FACTOR, PEAK_FACTOR
+from memfit.jobs.flags import USUAL_LENGTH, advise_shorter
+from memfit.memory.budget import Budget
 from memfit.memory.footprint import Footprint, Parts
+from memfit.memory.plan import Plan, make_plan
 from memfit.memory.sizes import KIB, MIB
 from memfit.models.hub import DOWNLOAD_BYTES
 from memfit.tasks.task import Task
@@ -60,6 +65,29 @@ class Ways:
         self.all = [Way(layout, size, self.task.vector_bytes) for layout in layouts for size in sizes]
         by_size = sorted(self.all, key=lambda way: sum(self._running(way).values()), reverse=True)
         self._leanest = {way.layout.resident: way for way in by_size}
+
+    def plan(self, budget: Budget) -> Plan[Way]:
+        plan = make_plan(self.all, self.footprint, budget)
+        return plan if plan.fits else replace(plan, advice=self._shorter_texts(budget))
+
+    def _shorter_texts(self, budget: Budget) -> str:
+        """A --max-length that needs less. It changes results, so it is only ever advised."""
+        length = self.task.max_length
+        if length <= USUAL_LENGTH or not isinstance(self.backend, EncoderBackend):
+            return advise_shorter(length)
+        shorter = copy(self)
+        shorter.task = copy(self.task)
+        while length > USUAL_LENGTH:
+            shorter.task.max_length = length = 1 << ((length - 1).bit_length() - 1)
+            shorter.backend = self.backend.for_length(length)
+            needed_bytes = make_plan(self.all, shorter.footprint, budget).smallest_budget_bytes
+            if needed_bytes <= budget.limit_bytes:
+                break
+        fate = "read in windows" if hasattr(self.task, "overlap") else "cut"
+        return (
+            f"give --max-length {length}, which needs {needed_bytes // MIB}MiB: it is now "
+            f"{self.task.max_length:,} tokens, and longer texts are {fate}"
+        )
 
     def footprint(self, way: Way) -> Footprint:
         model = Counter(self.backend.held(way.layout))

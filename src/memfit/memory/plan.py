@@ -22,6 +22,7 @@ class Plan(Generic[Way]):
     footprint: Footprint
     budget_bytes: int
     smallest_budget_bytes: int
+    advice: str = ""  # what else would make it fit
 
     @property
     def fits(self) -> bool:
@@ -34,7 +35,8 @@ class Plan(Generic[Way]):
         raise DoesNotFit(
             f"{job_name} needs at least {format_size(self.smallest_budget_bytes)} and the budget is "
             f"{format_size(self.budget_bytes)}: raise {flag} to {self.smallest_budget_bytes // MIB}MiB\n"
-            f"  made of: {parts}",
+            + (f"  or {self.advice}\n" if self.advice else "")
+            + f"  made of: {parts}",
             self.smallest_budget_bytes,
         )
 

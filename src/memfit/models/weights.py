@@ -10,6 +10,7 @@ import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import reduce
 from io import FileIO
 from pathlib import Path
 from typing import Any
@@ -40,8 +41,8 @@ class Stored:
 class Weights:
     """The tensors of one checkpoint. Reading is safe from many threads."""
 
-    def __init__(self, paths: Sequence[Path], prefix: str = "") -> None:
-        """A model with a head stores its encoder's tensors under `prefix`; names here are without it."""
+    def __init__(self, paths: Sequence[Path], *prefixes: str) -> None:
+        """A model with a head stores its encoder's tensors under a prefix; names here are without it."""
         self._files: list[FileIO] = []
         self._tensors: dict[str, Stored] = {}
         try:
@@ -50,7 +51,7 @@ class Weights:
                 for name, tensor in _read_header(self._files[-1]).items():
                     # Checkpoints that came from TensorFlow call a layer norm's tensors gamma and beta.
                     name = name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
-                    self._tensors[name.removeprefix(prefix)] = tensor
+                    self._tensors[reduce(str.removeprefix, prefixes, name)] = tensor
         except BaseException:
             self.close()
             raise

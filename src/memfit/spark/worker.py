@@ -27,7 +27,7 @@ from memfit.jobs.pipeline import Finished, Pipeline
 from memfit.jobs.ways import Way, Ways
 from memfit.memory.allocator import trim
 from memfit.memory.meter import Meter, process_bytes
-from memfit.memory.plan import Plan, make_plan
+from memfit.memory.plan import Plan
 from memfit.memory.sizes import MIB, format_size, round_up
 from memfit.spark.room import Room
 from memfit.spark.session import BATCH_SETTING, Batches
@@ -51,6 +51,7 @@ class Request:
     executors: Executors
     batch_bytes: int
     max_row_bytes: int
+    commit: str | None = None  # of a model on the hub, once one executor has said what the revision means
 
 
 @dataclass(frozen=True)
@@ -107,8 +108,8 @@ def task_threads(flags: Flags) -> int:
 
 def _key(request: Request, task: Task) -> object:
     hub, flags = task.model.folder.hub, request.flags
-    files = flags["revision"] in (None, hub.snapshot.name) if hub else stamp(Path(request.model.resolve()))
-    pinned = {**flags, "revision": None, "threads": task_threads(flags)}
+    files = request.commit in (None, hub.snapshot.name) if hub else stamp(Path(request.model.resolve()))
+    pinned = {**flags, "threads": task_threads(flags)}
     return files, request.model, pinned, request.executors, request.batch_bytes, request.max_row_bytes
 
 
@@ -123,7 +124,8 @@ def _reuse(request: Request) -> Pipeline | None:
 
 def _plan(request: Request) -> tuple[Ways, Plan[Way]]:
     threads = task_threads(request.flags)
-    task, backend = find_task({**request.flags, "model": request.model.resolve()})
+    revision = request.commit or request.flags["revision"]
+    task, backend = find_task({**request.flags, "model": request.model.resolve(), "revision": revision})
     trim()
     room = Room(request.flags["budget"], request.executors, threads)
     held = {
@@ -133,7 +135,7 @@ def _plan(request: Request) -> tuple[Ways, Plan[Way]]:
         "file buffers": _READING_BYTES + 2 * _OUTPUT_BYTES,
     }
     ways = Ways(task, backend, threads, request.max_row_bytes, held)
-    plan = make_plan(ways.all, ways.footprint, room.budget)
+    plan = ways.plan(room.budget)
     try:
         plan.require_fit(task.model.name)
     except DoesNotFit as error:

@@ -118,6 +118,10 @@ def _mark_byte_level(cuts: Pairs, prefixed: bool) -> None:
         cuts[list(_LETTERS), ord("'")] = False  # 's, 'll
 
 
+def splits_as_qwen(tokenizer: Any) -> bool:
+    return _is_qwens(_steps(tokenizer.pre_tokenizer, "pretokenizers"))
+
+
 def _is_qwens(splitters: list[dict[str, Any]]) -> bool:
     match splitters:
         case [

@@ -17,7 +17,7 @@ from tokenizers import pre_tokenizers
 from memfit.errors import InputError
 from memfit.memory.sizes import MIB
 from memfit.text.compact import front_of, is_unigram
-from memfit.text.cuts import find_rule
+from memfit.text.cuts import find_rule, splits_as_qwen
 from memfit.text.tokenizer_files import TokenizerFiles
 
 # A table of tokens has one row for each, with these columns. START and END count characters, or
@@ -106,8 +106,9 @@ class TextTokenizer:
         splitter = tokenizer.pre_tokenizer
         # A byte-level vocabulary spells a word with the space before it.
         lacks_space = isinstance(splitter, pre_tokenizers.ByteLevel) and not splitter.add_prefix_space
+        self.takes_prefix_space = lacks_space  # Qwen's would put one before every digit and sign too
         self._splits_only_at_spaces = is_unigram(tokenizer)
-        self.word_prefix = " " if lacks_space else ""
+        self.word_prefix = " " if lacks_space or splits_as_qwen(tokenizer) else ""
         self._rule = find_rule(tokenizer, offsets=False)
 
     def leading_ids(self, text: str, limit: int, prompt: str = "") -> list[int]:

@@ -1,5 +1,6 @@
 """The encoder's ways to run, and what each costs."""
 
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +22,11 @@ class EncoderBackend:
     def __init__(self, model: Model, costs: EncoderCosts, task: str) -> None:
         self._model, self._costs = model, costs
         self._by_mean = costs.spec.pools_mean and task in ("classify", "rerank")
+
+    def for_length(self, max_length: int) -> "EncoderBackend":
+        shorter = copy(self)
+        shorter._costs = replace(self._costs, max_length=max_length)
+        return shorter
 
     def layouts(self, threads: int) -> list[Layout]:
         tile, layouts = self.tile_tokens, []
@@ -57,7 +63,8 @@ class EncoderBackend:
             "token states": states * costs.state_bytes * (1 + head.mean_of_layers),
         }
         if long:  # their keys and values are given up before the head runs
-            reducing = head.reducing_bytes(1 if head.first_token_only else costs.max_length)
+            one_token = head.first_token_only or getattr(head, "last_token_only", False)
+            reducing = head.reducing_bytes(1 if one_token else costs.max_length)
             parts["room for texts of --max-length"] = max(long * costs.memory_bytes, reducing)
         return parts
 
@@ -71,7 +78,7 @@ class EncoderBackend:
 
     def open(self, head: Head, layout: Layout) -> Runner:
         costs, spec = self._costs, self._costs.spec
-        weights = self._model.open_weights(spec.prefix)
+        weights = self._model.open_weights(spec.prefix, spec.other_prefix)
         try:
             other = spec.other_names and replace(spec, names=spec.other_names)
             if other and weights.stored(other.layer_tensors(0)["query.weight"].name):

@@ -1,8 +1,10 @@
 """`--method finetune`: the largest micro-batches that fit beside the weights and the optimizer."""
 
 import json
+import re
 import time
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,7 @@ import torch
 
 from memfit.backends.transformers.runner import check_device, quiet_transformers
 from memfit.errors import InputError
-from memfit.jobs.flags import thread_count
+from memfit.jobs.flags import advise_shorter, thread_count
 from memfit.jobs.job import Job
 from memfit.jobs.training.data import Data
 from memfit.jobs.training.method import (
@@ -46,6 +48,7 @@ from memfit.training.team import Team
 _RUNTIME_BYTES, _THREAD_BYTES = 48 * MIB, 12 * MIB
 _SHARE_OF_PRODUCTS = 0.5  # a step's rate, padding and all, against that of one large product
 _WEIGHT_BYTES_A_SECOND = 1e9  # through the optimizer, and the sums of gradients
+_NO_PREFIX_SPACE = re.compile(rb'("pre_tokenizer"\s*:\s*\{[^{}]*"add_prefix_space"\s*:\s*)false')
 
 
 class Finetuning(Method):
@@ -118,7 +121,7 @@ class Finetuning(Method):
             tensors = {"weights": 2 * costs.weights_bytes} if costs.job.on_cuda else self._tensors(room)
             return Footprint(held, phases | {TRAINING_PHASE: {**phases[TRAINING_PHASE], **tensors}})
 
-        plan = make_plan(rooms, footprint, job.budget)
+        plan = replace(make_plan(rooms, footprint, job.budget), advice=advise_shorter(task.max_length))
         self._room, tokens = plan.way, (plan.way - costs.sequence_bytes) // costs.token_bytes
         details |= {
             "threads": self._threads,
@@ -194,6 +197,9 @@ class Finetuning(Method):
         self._config.dtype = "float32"
         self._config.save_pretrained(folder)  # over the encoder's config.json, which came with the tokenizer
         settings = self._task.tokenizer_files.config.values | {"model_max_length": self._task.max_length}
-        if self._task.tokenizer.word_prefix:  # so a text's first word must get its space too
+        if self._task.tokenizer.takes_prefix_space:  # a text's first word must get its space too
             settings["add_prefix_space"] = True
+            # A tokenizer with no class of its own, such as ModernBERT's, follows only its file.
+            if (whole := folder / "tokenizer.json").exists():
+                whole.write_bytes(_NO_PREFIX_SPACE.sub(rb"\1true", whole.read_bytes(), count=1))
         (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n")

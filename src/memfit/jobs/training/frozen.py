@@ -147,7 +147,7 @@ class OverEncoder(_Frozen):
     def plan(self, data: Data, around: Footprint) -> tuple[Plan[Any], dict[str, Any]]:
         phases, threads = self._phases(data, around), thread_count(self.job.flags)
         self._ways = Ways(self._task, self._backend, threads, data.row_bytes, around.held, phases, exact=True)
-        self._plan = make_plan(self._ways.all, self._ways.footprint, self.job.budget)
+        self._plan = self._ways.plan(self.job.budget)
         encoder = [self._identity, self._max_length]
         self._caches = [
             VectorCache(self.cache, encoder, corpus, self._width) for corpus in data.corpora.values()

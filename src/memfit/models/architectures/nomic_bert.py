@@ -79,6 +79,7 @@ def describe(config: Settings) -> EncoderSpec | None:
     )
     return EncoderSpec(
         prefix="nomic_bert.",
+        other_prefix="bert.",
         tokenizer_class="BertTokenizer",
         layers=count("num_hidden_layers", "n_layer", 12),
         hidden=hidden,

@@ -162,6 +162,7 @@ class EncoderSpec(ModelShape):
     pre_norm: bool = False
     rms_norm: bool = False  # norms do not take the mean away
     other_names: Names | None = None  # that some checkpoints use
+    other_prefix: str = ""
     stands_for_code: str | None = None  # the module in a config's `auto_map` that this spec replaces
 
     @property
