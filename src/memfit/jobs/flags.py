@@ -89,7 +89,7 @@ def _is_text(value: object) -> bool:
     return isinstance(value, str) and not re.search("[\ud800-\udfff]", value)
 
 
-def advise_shorter(max_length: int) -> str:
+def advise_shorter(max_length: int, setting: str = "--max-length") -> str:
     """For a plan that does not fit."""
-    advice = f"lower --max-length: the plan keeps room for a text of {max_length:,} tokens"
+    advice = f"lower {setting}: the plan keeps room for a text of {max_length:,} tokens"
     return advice if max_length > USUAL_LENGTH else ""

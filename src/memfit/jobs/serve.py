@@ -150,9 +150,8 @@ class _Serving(Job):
             "together": plan.together,
             "connections": plan.connections,
         }
-        advice = advise_shorter(
-            max((one.max_length for one in profiles if one.task != "forecast"), default=0)
-        )
+        longest = max((one.max_length for one in profiles if one.task != "forecast"), default=0)
+        advice = advise_shorter(longest, "max_length in a --config file")
         receipt = self.accept(replace(plan.host, advice=advice), details, "the server")
         for device, one in plan.devices.items():
             one.require_fit(f"the server, on {device},", "--device-budget")
