@@ -5,8 +5,11 @@ import json
 import os
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 from statistics import median
+from typing import Any
+from unittest import mock
 
 import numpy as np
 from harness import BERT_NER, MINILM, Bench, mib, row, table, working_seconds
@@ -18,6 +21,11 @@ from support.models import make_model, save_tokenizer
 
 MODERNBERT = "nomic-ai/modernbert-embed-base"
 _PEER = [sys.executable, Path(__file__).with_name("families_peer.py")]
+_OPERATORS = (
+    ("Gemm", "MatMulIntegerToFloat"),
+    ("ReduceMin", "ReduceMax", "Max", "Unsqueeze", "QuantizeLinear", "Mul"),
+    ("FusedMatMul", "Softmax", "Transpose"),
+)
 # The published sizes of nomic-embed-text-v1.5 and of Qwen3-Embedding-0.6B, and how each pools.
 _RANDOM = {
     "nomic_bert": ("mean", {"hidden": 768, "layers": 12, "heads": 12}),
@@ -137,6 +145,48 @@ def int8(bench: Bench) -> None:
     print(f"\nThe CPU's 8-bit products {'saturate: it has no' if saturates() else 'are exact, as with'} VNNI")
 
 
+def int8_profile(bench: Bench) -> None:
+    """The runtime's own timing of each operator, on one thread."""
+    table("Model", "Type", "Products", "To and from int8", "Attention", "The rest", "Total")
+    for model, count in ((MINILM, 12), (BERT_NER, 4)):
+        texts, whole = bench.paragraphs()[:count], 0.0
+        rounds = _operator_seconds(bench, model, texts)
+        for dtype, found in rounds.items():
+            groups = [median(sum(one[name] for name in names) for one in found) for names in _OPERATORS]
+            total = median(one["all"] for one in found)
+            whole = whole or total
+            row(
+                model, dtype, *(f"{100 * part / whole:.0f}" for part in (*groups, total - sum(groups), total))
+            )
+
+
+def _operator_seconds(bench: Bench, model: str, texts: list[str]) -> dict[str, list[Counter[str]]]:
+    """For float32 and int8, which take turns: each round's time in each operator, and in `all`."""
+    import onnxruntime  # after memfit, which turns its telemetry off
+
+    sessions, make = [], onnxruntime.InferenceSession
+
+    def profiled(graph: bytes, options: Any, **more: Any) -> Any:
+        options.enable_profiling, options.profile_file_prefix = True, f"{bench.folder}/{len(sessions)}"
+        sessions.append(make(graph, options, **more))
+        return sessions[-1]
+
+    flags, spans = {"task": "embed", "threads": 1, "budget": "2GiB"}, []
+    with mock.patch.object(onnxruntime, "InferenceSession", profiled):
+        loaded = {dtype: memfit.load(model, dtype=dtype, **flags) for dtype in ("float32", "int8")}
+    for dtype in [*loaded] * 7:
+        started = time.time()
+        list(loaded[dtype].predict(texts))
+        spans.append((dtype, started, Counter[str]({"all": time.time() - started})))
+    for session in sessions:
+        origin = session.get_profiling_start_time_ns() / 1e9
+        for event in json.loads(Path(session.end_profiling()).read_bytes()):
+            earlier = [found for _, started, found in spans if started <= origin + event["ts"] / 1e6]
+            if event["cat"] == "Node" and earlier:
+                earlier[-1][event["args"]["op_name"]] += event["dur"] / 1e6
+    return {dtype: [found for kind, _, found in spans if kind == dtype] for dtype in loaded}
+
+
 def int8_ner(bench: Bench) -> None:
     table("dslim/bert-base-NER on UNER English EWT, test", "F1", "Precision", "Recall")
     source = bench.options.data / "uner-ewt/en_ewt-ud-test.iob2"
@@ -163,7 +213,9 @@ def int8_budgets(bench: Bench) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (short, long, decoder, int8, int8_ner, int8_budgets)}
+    parts = {
+        part.__name__: part for part in (short, long, decoder, int8, int8_profile, int8_ner, int8_budgets)
+    }
     parser = argparse.ArgumentParser()
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--rounds", type=int, default=2)

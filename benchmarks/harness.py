@@ -21,7 +21,7 @@ BERT_NER = "dslim/bert-base-NER"
 HEADLINE_JOBS = [
     (BERT_NER, "ner", "256MiB"),
     (MINILM, "embed", "200MiB"),
-    ("FacebookAI/xlm-roberta-base", "embed", "640MiB"),
+    ("FacebookAI/xlm-roberta-base", "embed", "256MiB"),
 ]
 
 _CORPORA = ("wikitext-2/valid.txt", "banking77/test.csv")
