@@ -228,6 +228,47 @@ def test_read_conll_names_a_bad_line(spark, tmp_path):
         memfit.spark.read_conll(spark, tmp_path / "absent")
 
 
+def test_read_conll_reads_every_file_under_a_folder_and_none_twice(spark, tmp_path):
+    for seed, name in enumerate(("a.conll", "inner/b.conll", "year=1/c.conll")):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        tagged.write_conll(tmp_path / name, tagged.sentences(5, seed))
+    expected = [row for seed in range(3) for row in sentence_rows(5, seed)]
+    paths = [tmp_path, f"{tmp_path}/*.conll", tmp_path / "a.conll"]
+    assert as_dicts(memfit.spark.read_conll(spark, paths)) == expected
+
+
+def test_a_worker_does_not_take_the_revision_that_it_holds_for_the_latest(zoo, tmp_path, monkeypatch):
+    pytest.importorskip("pyspark")
+    from memfit.jobs.options import check_flags
+    from memfit.spark import keywords, shipping, worker
+
+    cache = tmp_path / "models--acme--model"
+    (cache / "refs").mkdir(parents=True)
+    for branch, commit in (("main", "a" * 40), ("old", "b" * 40)):
+        (cache / "refs" / branch).write_text(commit)
+        shutil.copytree(zoo(task="ner"), cache / "snapshots" / commit)
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    flags = check_flags(keywords.defaults_of(memfit.load) | {"budget": "16GiB"})
+    executors = describe_executors({"spark.master": "local"}.get)
+    latest = worker.Request(shipping.Address("acme/model"), flags, executors, MIB, MIB)
+    old = replace(latest, flags={**flags, "revision": "old"})
+    try:
+        pipeline = worker._load(replace(old, commit=worker.describe(old)["commit"]))
+        assert worker._reuse(old) is pipeline
+        assert worker.describe(latest)["commit"] == "a" * 40
+    finally:
+        worker.unload()
+
+
+def test_ranks_that_share_a_host_listen_on_loopback():
+    pytest.importorskip("pyspark")
+    from memfit.spark.barrier import hosts_of
+
+    assert hosts_of(["node1:4001", "node1:4002"]) == ["127.0.0.1"] * 2
+    assert hosts_of(["node1:4001", "node1:4002", "[fd00::2]:4001"]) == ["node1", "node1", "fd00::2"]
+
+
 def test_a_pipeline_trains_on_annotations_and_loads_in_a_new_process(spark, home, vectors, tmp_path):
     from pyspark.ml import Pipeline
 

@@ -102,7 +102,7 @@ class _Task:
         if "" in ready:
             self._has_met = True
             raise fault or MemfitError(f"rank {ready.index('')} could not start")
-        hosts = [_host(info.address) for info in self._context.getTaskInfos()]
+        hosts = hosts_of([info.address for info in self._context.getTaskInfos()])
         flags = stage.flags | {role: str(path) for role, path in self._files.items()}
         flags |= {"model": stage.model.resolve(), "output": str(output), "threads": task_threads(flags)}
         flags["cache_dir"] = flags["cache_dir"] or str(disk / "memfit-cache")
@@ -192,9 +192,10 @@ def _runs(batches: Batches) -> Iterator[tuple[str, list[bytes]]]:
             start = end
 
 
-def _host(address: str) -> str:
-    """From HOST:PORT, as Spark gives an executor's address."""
-    return re.sub(r":\d+\Z", "", address).strip("[]")
+def hosts_of(addresses: list[str]) -> list[str]:
+    """Where the ranks listen, from Spark's HOST:PORT of each. Ranks that share one host stay on loopback."""
+    hosts = [re.sub(r":\d+\Z", "", address).strip("[]") for address in addresses]
+    return hosts if len(set(hosts)) > 1 else ["127.0.0.1"] * len(hosts)
 
 
 def _row(name: str, at: int, data: bytes) -> object:

@@ -64,7 +64,8 @@ def read_conll(
         raise InputError(f"read_conll takes a path or a list of paths, not {path!r}")
     names = list(map(str, paths))
     try:
-        lines = classic(spark).read.text(names, lineSep="\n")
+        # Otherwise Spark passes over inner folders in silence, and reads a file that is named twice as one.
+        lines = classic(spark).read.text(names, lineSep="\n", recursiveFileLookup=True)
     except AnalysisException as error:
         raise InputError(f"cannot read {', '.join(names)}: {str(error).partition(' SQLSTATE')[0]}") from None
     if not (files := len(lines.inputFiles())):

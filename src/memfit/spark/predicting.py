@@ -46,8 +46,8 @@ def predict(
         address_of(spark, model), flags, executors_of(spark), bound_batches(spark), reading.max_row_bytes
     )
     found = ask_executor(spark, partial(describe, request))
-    if found["commit"]:  # every executor takes the same one, whatever its cache calls the latest
-        request = replace(request, flags={**flags, "revision": found["commit"]})
+    # Every executor takes the same commit, whatever its cache calls the latest.
+    request = replace(request, commit=found["commit"])
 
     frame = Frame(df)
     kept = _kept(frame, reading.keep_columns)

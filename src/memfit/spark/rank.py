@@ -8,11 +8,10 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from memfit.children import Json, answer_parent, error_as_json
+from memfit.children import Json, answer_parent, die_with, error_as_json
 from memfit.errors import DoesNotFit, MemfitError
 from memfit.extras import require_extra
 from memfit.files.atomic import write_atomically
-from memfit.jobs.serving.forking import die_with
 from memfit.memory.allocator import settle_process
 from memfit.memory.footprint import Footprint
 from memfit.memory.plan import Plan
