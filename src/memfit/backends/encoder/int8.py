@@ -115,10 +115,14 @@ def saturates() -> bool:
     The runtime picks its kernel by more than the CPU's flags, so this asks the kernel itself.
     """
     rows, side = 8, 64
-    weights = {"probe.weight": np.full((side, side), 127, np.int8), "probe.scales": np.ones(side, np.float32)}
     sums = np.empty((rows, side), np.float32)
-    arrays = {"rows.bytes": np.full((rows, side), 255, np.uint8), "out.sums": sums}
-    Graph(linear("probe", "rows", "out", False, "signed")[:1], CONSTANTS).run(weights | arrays)
+    arrays: Arrays = {
+        "probe.weight": np.full((side, side), 127, np.int8),
+        "probe.scales": np.ones(side, np.float32),
+        "rows.bytes": np.full((rows, side), 255, np.uint8),
+        "out.sums": sums,
+    }
+    Graph(linear("probe", "rows", "out", False, "signed")[:1], CONSTANTS).run(arrays)
     return bool((sums != side * 127 * 127).any())
 
 

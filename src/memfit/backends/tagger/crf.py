@@ -145,7 +145,7 @@ def _by_products(packing: Packing, scores: Lattice, steps: Steps) -> tuple[float
         if start:
             np.dot(ahead[before : before + end - start], moves, out=now)
         now *= weights[start:end]
-        now /= np.add.reduce(now, 1, None, masses[start:end], True)
+        now /= np.add.reduce(now, 1, None, masses[start:end], keepdims=True)
         before = start
     weights /= masses
     for (start, end), (before, _) in pairwise(reversed(packing.steps)):
