@@ -37,7 +37,7 @@ class Load:
     """Clients that ask again and again, and check every answer."""
 
     def __init__(self, server, expected, clients):
-        self.answered, self._stop = dict.fromkeys(expected, 0), threading.Event()
+        self._stop, self._served = threading.Event(), set()
         self._threads = ThreadPoolExecutor(clients * len(expected))
         self._clients = [
             self._threads.submit(self._ask, server, name, vectors, random.Random(seed))
@@ -47,11 +47,16 @@ class Load:
 
     def _ask(self, server, name, vectors, rng):
         while not self._stop.is_set():
-            places = rng.choices(range(len(TEXTS)), k=rng.randint(1, 30))
+            served, places = self._served, rng.choices(range(len(TEXTS)), k=rng.randint(1, 30))
             np.testing.assert_allclose(
                 server.predict(name, [TEXTS[at] for at in places]), vectors[places], atol=3e-5
             )
-            self.answered[name] += 1
+            served.add(rng)
+
+    def wait_for_all(self):
+        """Until each client has an answer to a new request, or one has failed."""
+        self._served = set()
+        wait_for(lambda: len(self._served) == len(self._clients) or any(one.done() for one in self._clients))
 
     def __enter__(self):
         return self
@@ -61,6 +66,10 @@ class Load:
         self._threads.shutdown()
         for client in self._clients:
             client.result()
+
+
+def is_busy(server, pid):
+    return any(worker["pid"] == pid and worker["busy"] for worker in server.pool("m")["workers"])
 
 
 def test_racing_first_requests_start_one_pool(zoo):
@@ -78,15 +87,17 @@ def test_killed_processes_are_replaced_and_lose_no_request(zoo):
         with Load(server, {"m": embeddings(zoo())}, clients=6) as load:
             victims = ["worker"] * 10 + ["loader", "nursery"]
             for number, victim in enumerate(victims):
-                wait_for(lambda: len(server.workers("m")) == 2)
-                pool, answered = server.pool("m"), load.answered["m"]
-                pids = {"worker": pool["workers"][number % 2]["pid"], "loader": pool["loader"]["pid"]}
+                workers = wait_for(lambda: len(ready := server.workers("m")) == 2 and ready)
+                pids = {"worker": workers[number % 2], "loader": server.pool("m")["loader"]["pid"]}
                 pid = pids.get(victim) or tree(server.process.pid)[1]
+                if number == 0:  # so that at least one dies with a batch
+                    server.kill(pid, signal.SIGSTOP)
+                    wait_for(lambda pid=pid: is_busy(server, pid))
                 server.kill(pid, signal.SIGTERM if number == 3 else signal.SIGKILL)
                 wait_for(
                     lambda pid=pid, old=pids["worker"]: not is_alive(pid) and old not in server.workers("m")
                 )
-                wait_for(lambda answered=answered: load.answered["m"] > answered + 12)
+                load.wait_for_all()  # a request that three workers die on is given up
         assert server.count("retried_batches", "m") >= 1
         assert server.count("loads", "m") == 3
         server.kill(idle := wait_for(lambda: server.workers("m"))[0])
@@ -101,8 +112,8 @@ def test_a_hung_worker_and_a_hung_loader_are_replaced(zoo, tmp_path):
         for pid in stopped:
             server.kill(pid, signal.SIGSTOP)
         np.testing.assert_allclose(server.predict("m", TEXTS[:3]), embeddings(zoo(), TEXTS[:3]), atol=3e-5)
-        assert "hangs" in server.log and "was not ready in 6 s" in server.log
-        assert not any(map(is_alive, stopped))
+        wait_for(lambda: not any(map(is_alive, stopped)))
+    assert "hangs" in server.log and "was not ready in 6 s" in server.log
 
 
 def test_a_full_queue_refuses_at_once_and_a_hang_up_frees_its_place(zoo, tmp_path):

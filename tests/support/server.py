@@ -39,9 +39,10 @@ def wait_for(condition):
 def tree(pid):
     found = [pid]
     for parent in found:
-        for path in Path(f"/proc/{parent}/task").glob("*/children"):
-            with suppress(OSError):
-                found += map(int, path.read_text().split())
+        with suppress(OSError):  # a process or a thread may end meanwhile
+            for path in Path(f"/proc/{parent}/task").glob("*/children"):
+                with suppress(OSError):
+                    found += map(int, path.read_text().split())
     return found
 
 
