@@ -81,10 +81,6 @@ def batches(bench: Training) -> None:
         _race(bench, vectors, data, "--epochs", 2, "--batch-size", size)
 
 
-def finetune(bench: Training) -> None:
-    _race(bench, MINILM, every(bench, 30)[0], "--method", "finetune")
-
-
 def steps(bench: Training) -> None:
     """Where a step of fine-tuning goes: the mean over the ranks and the steps after the first."""
     log, timers = bench.folder / "steps.jsonl", Path(__file__).with_name("train_steps.py")
@@ -110,7 +106,7 @@ def steps(bench: Training) -> None:
         row(count, *map(round, means), round(sum(means)))
 
 
-_PARTS = {part.__name__: part for part in (loss, speed, batches, finetune, steps)}
+_PARTS = {part.__name__: part for part in (loss, speed, batches, steps)}
 
 if __name__ == "__main__":
     bench = Training(__doc__, _PARTS)

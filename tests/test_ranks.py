@@ -218,6 +218,7 @@ def test_evening_a_batch_keeps_each_window_once_and_shares_out_the_tokens(counts
     assert max(tokens) <= 1.5 * min(tokens)
 
 
+@pytest.mark.slow
 def test_a_job_that_one_rank_stops_resumes_on_as_many_ranks_or_on_one(monkeypatch):
     monkeypatch.setattr(loop, "_CHECKPOINT_SECONDS", 0)
     monkeypatch.setattr(loop, "_CHECKPOINT_SPACING", 0)

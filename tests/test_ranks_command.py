@@ -173,6 +173,7 @@ def hosts():
         yield [["ip", "netns", "exec", name] for name in names]
 
 
+@pytest.mark.slow
 def test_two_hosts_under_torchrun_finish_a_job_after_one_was_killed(hosts, here):
     folders = [here / f"host{number}" for number in range(2)]
     for folder in folders:

@@ -146,6 +146,7 @@ def test_predict_equals_the_command(spark, home, zoo, tmp_path, task, options):
     assert "budget 1024 MiB" in executor_logs(home)  # the overhead, less the JVM's part
 
 
+@pytest.mark.slow
 def test_other_columns_come_back_as_they_were(spark, zoo):
     from pyspark.ml.functions import array_to_vector
     from pyspark.ml.linalg import Vectors
@@ -191,6 +192,7 @@ def test_predict_refuses_on_the_driver(spark, zoo, columns, options, message):
         memfit.spark.predict(spark.sql(f"select {columns}"), **{"model": zoo(), **options})
 
 
+@pytest.mark.slow
 def test_read_conll_reads_as_the_command_does(spark, home):
     folder = home / "remote" / "corpus"
     folder.mkdir()
@@ -269,8 +271,9 @@ def test_ranks_that_share_a_host_listen_on_loopback():
     assert hosts_of(["node1:4001", "node1:4002", "[fd00::2]:4001"]) == ["node1", "node1", "fd00::2"]
 
 
-def test_a_pipeline_trains_on_annotations_and_loads_in_a_new_process(spark, home, vectors, tmp_path):
-    from pyspark.ml import Pipeline
+@pytest.mark.parametrize("process", ["this", pytest.param("new", marks=pytest.mark.slow)])
+def test_a_pipeline_trains_on_annotations_and_loads_again(spark, home, vectors, tmp_path, process):
+    from pyspark.ml import Pipeline, PipelineModel
 
     rows, held_out = sentence_rows(400), 40
     annotations = (
@@ -304,6 +307,10 @@ def test_a_pipeline_trains_on_annotations_and_loads_in_a_new_process(spark, home
 
     fitted.save("viewfs://cluster/remote/saved")
     shutil.move(home / "remote" / "saved", tmp_path / "moved")
+    if process == "this":
+        again = PipelineModel.load(str(tmp_path / "moved")).transform(df.where("held"))
+        assert [row["entities"] for row in as_dicts(again)] == close_to(found)
+        return
     words = write_jsonl(tmp_path / "words.jsonl", [{"token": row["tokens"]} for row in rows[:held_out]])
     command = [sys.executable, "-c", _LOAD, tmp_path / "new", tmp_path / "moved", words]
     done = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True, check=False)
