@@ -12,14 +12,14 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 
-from support import tagged, texts
+from support import forecasters, tagged, texts
 from support.answers import assert_same
 from support.command import MEMFIT, MIB, read_jsonl, run, smallest_budget
-from support.models import TASKS
+from support.models import FAMILIES, ROTARY_FAMILIES, TASKS
 from support.tables import write_table
 
-_FAMILIES = ["bert", "distilbert", "roberta", "mpnet"]
-_SIZES = [{}, {"hidden": 192, "heads": 3, "layers": 1}]
+_FAMILIES = [*FAMILIES, *ROTARY_FAMILIES]
+_SIZES = [{}, {"hidden": 192, "heads": 4, "layers": 1}]
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Trial:
 
     def read(self, output):
         path = Path(f"{output}{self.suffix}")
-        if self.verb != "predict" and self.suffix == "":
+        if not self.suffix:
             names = ("*.arrow", "tagger.safetensors")
             return [file.read_bytes() for name in names for file in sorted(path.glob(name))]
         if self.suffix == ".npy":
@@ -63,11 +63,29 @@ def _table(chance, folder, rows, suffixes=("jsonl", "json", "csv", "parquet")):
 
 def _predicting(chance, zoo, folder):
     task = chance.choice(list(TASKS))
-    model = zoo(chance.choice(_FAMILIES), task, **chance.choice(_SIZES))
+    family = chance.choice([name for name in _FAMILIES if name != "qwen3" or task == "embed"])
+    if family == "nomic_bert" and task == "qa":  # transformers has no such class
+        family = "bert"
+    model = zoo(family, task, **chance.choice(_SIZES))
     source = _table(chance, folder, texts.rows_for(task, _texts(chance)))
     flags = chance.choice([[], [], ["--max-length", chance.randint(64, 512)]])
+    flags += chance.choice([[], [], ["--dtype", "int8"]])
     suffix = chance.choice([".jsonl", ".parquet", "/", *[".npy"] * (task == "embed")])
     return Trial("predict", [model, source, *flags], suffix)
+
+
+def _forecasting(chance, zoo, folder):
+    model = folder / "model"
+    forecasters.make_forecaster(model, chance.choice(forecasters.FAMILIES))
+    rows = [
+        {"shop": f"shop {shop}", "step": step, "sold": None if step % 50 == 7 else float(value)}
+        for shop in range(chance.choice([1, 7, 150]))
+        for step, value in enumerate(forecasters.wave(chance.choice([2, 9, chance.randint(10, 400)]), shop))
+    ]
+    chance.shuffle(rows)
+    source = write_table(folder / f"in.{chance.choice(['csv', 'jsonl', 'parquet'])}", rows)
+    flags = ["--id-column", "shop", "--time-column", "step", "--horizon", chance.choice([1, 12, 70])]
+    return Trial("forecast", [model, source, *flags], chance.choice([".jsonl", ".parquet"]))
 
 
 def _preparing(chance, zoo, folder):
@@ -88,7 +106,7 @@ def _training(chance, zoo, folder):
     return Trial("train", [model, tagged.write_conll(folder / "in.conll", made), *flags], "")
 
 
-_DRAWS = {"predict": _predicting, "prepare": _preparing, "train": _training}
+_DRAWS = {"predict": _predicting, "forecast": _forecasting, "prepare": _preparing, "train": _training}
 VERBS = list(_DRAWS)
 
 
