@@ -42,7 +42,7 @@ class Axis:
             return clock * MICROS + date if self.kind == "decimal" else clock
         if self.digits:
             date, hour, minute, second = _split(clock, self.digits)
-            return _midnights(date) + ((hour * 60 + minute) * 60 + second) * MICROS
+            return np.asarray(_midnights(date) + ((hour * 60 + minute) * 60 + second) * MICROS)
         if self.month_first:
             date = np.where(points["form"] == EITHER, swapped(date), date)
         return _midnights(date) + clock

@@ -101,9 +101,8 @@ def _half_months(wall: Ticks) -> Grid | None:
     months = days.astype("M8[D]").astype("M8[M]").astype(np.int64)
 
     def dates(halves: Ticks, pair: tuple[int, int]) -> Ticks:
-        return np.minimum(
-            _first_days(halves // 2) + np.take(pair, halves % 2), _first_days(halves // 2 + 1) - 1
-        )
+        last_days = _first_days(halves // 2 + 1) - 1
+        return np.asarray(np.minimum(_first_days(halves // 2) + np.take(pair, halves % 2), last_days))
 
     for pair in (0, 14), (0, 15), (14, 30):
         halves = 2 * months + (days - _first_days(months) > pair[0])
