@@ -18,10 +18,12 @@ demo: .venv/has-memfit
 		--budget 256MiB --receipt build/demo/receipt.json --overwrite
 	@$(BIN)/python examples/show_entities.py build/demo/entities.jsonl
 
-# The tests start hundreds of processes, which must not each compile the source. Two run at a time.
+# The tests start hundreds of processes, which must not each compile the source. Two files run at a
+# time, in their own order: pytest-xdist would leave those with a few long tests for last.
 test: lint
 	$(BIN)/python -m compileall -q src
-	PYTHONDONTWRITEBYTECODE= OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q --numprocesses 2 --dist loadfile $(TESTS)
+	PYTHONDONTWRITEBYTECODE= OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q --numprocesses 2 --dist loadfile \
+		--no-loadscope-reorder $(TESTS)
 
 test-all:
 	$(MAKE) test TESTS=

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -32,7 +33,7 @@ def at_smallest_budget(model, source, output, *flags):
 
 
 @pytest.mark.parametrize(("family", "task"), list(zip(FAMILIES, TASKS, strict=True)))
-@pytest.mark.slow_but("bert-embed", "roberta-ner")
+@pytest.mark.slow_but("bert-embed")
 def test_the_named_budget_works_and_is_used(zoo, tmp_path, family, task):
     source = write_jsonl(tmp_path / "in.jsonl", texts.rows_for(task, FILLING))
     run = at_smallest_budget(zoo(family, task, **WIDE), source, tmp_path / "out.jsonl")
@@ -73,7 +74,8 @@ def test_a_result_too_large_for_the_plan_is_a_bad_row(zoo, tmp_path):
     assert [row["text"] for row in read_jsonl(tmp_path / "out.jsonl")] == ["a", "b"]
 
 
-@pytest.mark.parametrize("family", ["bert", pytest.param("roberta", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("family", ["bert", "roberta"])
+@pytest.mark.slow
 def test_texts_that_strain_a_tokenizer(zoo, tmp_path, family):
     rng = random.Random(0)
     strained = ["a" * 3 * MIB, "ﷺ" * MIB, "🙂" * 900_000, "." * 60_000, *[""] * 3000]
@@ -119,12 +121,16 @@ def test_an_oversized_row_is_refused_inside_the_budget(zoo, tmp_path):
 
 def test_a_tokenizer_larger_than_the_budget_is_refused_unloaded(zoo, tmp_path):
     source = write_jsonl(tmp_path / "in.jsonl", [{"text": "a"}])
-    run = predict(zoo("xlm-roberta"), source, "-o", tmp_path / "out.jsonl", "--budget", "200MiB")
+    model = shutil.copytree(zoo("xlm-roberta"), tmp_path / "model")
+    # This setting has no compact form.
+    (model / "tokenizer_config.json").write_text('{"add_prefix_space": false}')
+    run = predict(model, source, "-o", tmp_path / "out.jsonl", "--budget", "200MiB")
     assert run.status == 3 and run.peak_bytes < 80 * MIB
     assert run.receipt.keys() == {"budget_bytes", "smallest_budget_bytes", "planned_peak_bytes", "plan"}
 
 
 @pytest.mark.parametrize("family", ["bert", "roberta", "xlm-roberta"])
+@pytest.mark.slow_but("bert", "roberta")
 def test_a_tokenizers_cost_is_known_from_its_files(zoo, family):
     script = Path(__file__).parent / "support/tokenizer_memory.py"
     figures = json.loads(subprocess.check_output([sys.executable, script, zoo(family)]))

@@ -247,7 +247,7 @@ class TestResuming:
         np.testing.assert_allclose([row["embedding"] for row in rows], vectors, atol=1e-5)
 
     @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT], ids=lambda n: n.name)
-    @pytest.mark.slow_but("SIGKILL", "SIGTERM")
+    @pytest.mark.slow_but("SIGKILL")
     def test_after_a_signal(self, whole, tmp_path, number):
         child = self.start(
             whole[0], tmp_path / "out.jsonl", preexec_fn=lambda: signal.signal(2, signal.SIG_DFL)

@@ -63,6 +63,7 @@ def test_the_node_leaves_what_is_reserved(reserved):
     assert [0.3 * usual, automatic - jvm - 200 * MIB] == pytest.approx([reserved + 30 * MIB] * 2)
 
 
+@pytest.mark.slow
 def test_a_job_that_does_not_fit_is_told_what_would(zoo, tmp_path):
     model = zoo(hidden=384, heads=12, layers=2)
     done = estimate(model, "--batch-size", 64, "--budget", "1GiB", "--plot", tmp_path / "peak.svg")

@@ -88,6 +88,7 @@ def test_estimating_downloads_only_the_config(hub):
         memfit.estimate("acme/gated")
 
 
+@pytest.mark.slow
 def test_a_revision(hub, job):
     for flags, column in [([], "entities"), (["--revision", "next"], "classification")]:
         assert predict(*job, *flags).status == 0

@@ -46,7 +46,7 @@ def rows_for(task, texts):
     ],
     ids=["text", "pack", "pretrain", "qa", "ner"],
 )
-@pytest.mark.slow_but("text", "qa")
+@pytest.mark.slow_but("text")
 def test_the_smallest_budget_holds_and_changes_nothing(tmp_path, name, task, flags):
     source = write_jsonl(tmp_path / "in.jsonl", rows_for(task, worst_texts()))
     # A low row limit, whose room would otherwise hide a mistake in the rest of the plan.

@@ -35,7 +35,7 @@ def streamed(monkeypatch):
     ("family", "task"),
     [
         # XLM-R is RoBERTa with a tokenizer that takes seconds to load.
-        pytest.param(family, task, marks=[pytest.mark.slow] * (family == "xlm-roberta" and task != "ner"))
+        pytest.param(family, task, marks=[pytest.mark.slow] * (family == "xlm-roberta"))
         for family in FAMILIES
         for task in TASKS
     ],
@@ -60,6 +60,7 @@ def test_windows_match_transformers(zoo, task, max_length, stride):
 
 
 @pytest.mark.parametrize("family", ["bert", "roberta", "xlm-roberta"])
+@pytest.mark.slow_but("bert", "roberta")
 def test_pre_split_words(zoo, family):
     model = zoo(family, "ner")
     rows = [{"tokens": texts.prose(seed, words).split()} for seed, words in enumerate([1, 9, 60, 900])]

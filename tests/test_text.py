@@ -42,6 +42,7 @@ def assert_same_tokens(folder, samples):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow_but("bert", "roberta")
 def test_pieces_give_the_tokens_of_the_whole_text(zoo, family):
     rng = random.Random(0)
     samples = [texts.hostile(seed, rng.choice([1, 20, 400, 3000])) for seed in range(40)]

@@ -20,6 +20,7 @@ from support.models import TASKS, read_model
     ("family", "task"),
     [("albert", task) for task in TASKS] + [("gpt2", "embed"), ("gpt2", "classify"), ("gpt2", "ner")],
 )
+@pytest.mark.slow_but("albert-embed", "albert-ner", "albert-qa", "gpt2-classify")
 def test_matches_transformers(zoo, family, task):
     model = zoo(family, task)
     rows = texts.rows_for(task, [*texts.mixed(24)[:-1], texts.prose(1, 300)])
@@ -46,9 +47,8 @@ def test_a_model_with_a_decoder_embeds_by_its_encoder(zoo):
     assert_same(next(memfit.load(model).predict([text])), wanted.detach().numpy())
 
 
-@pytest.mark.parametrize(
-    ("family", "dtype"), [pytest.param("albert", None, marks=pytest.mark.slow), ("gpt2", "bfloat16")]
-)
+@pytest.mark.parametrize(("family", "dtype"), [("albert", None), ("gpt2", "bfloat16")])
+@pytest.mark.slow
 def test_the_budget_holds_and_does_not_change_results(zoo, tmp_path, family, dtype):
     model = zoo(family, "ner", hidden=384, heads=12, dtype=dtype)
     rows = texts.rows_for("ner", [texts.prose(seed, 2 + 9 * seed) for seed in range(60)] + ["a b"] * 500)

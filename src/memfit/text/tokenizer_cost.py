@@ -89,7 +89,7 @@ def compact_cost(file: UnigramFile) -> TokenizerCost:
     """Of a `CompactTokenizer`, which is mostly arrays of known sizes."""
     held = _LIBRARY_BYTES + 12 * (file.prefixes + file.pieces) + len(file.alphabet) * _CHARACTER_BYTES
     held += len(file.settings.get("added_tokens") or ()) * _ADDED_TOKEN_BYTES + 3 * file.start
-    loading = 2 * MIB + 4 * file.characters + 48 * file.pieces
+    loading = 2 * MIB + 4 * file.characters + 32 * file.pieces
     edges = _EDGE_BYTES * file.longest
     return TokenizerCost(
         _with_margin(held), loading, max(_PIECE_BYTES, 3 * KIB * edges), max(_NORMALIZED_BYTES, edges)
