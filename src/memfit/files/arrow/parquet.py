@@ -49,12 +49,13 @@ class ParquetTable(ArrowTable):
         wanted = self.row_count if self.options.limit is None else self.options.limit * self.options.shard[1]
         most = largest_page = first_row = 0
         self._choices.clear()
-        with self._open() as native:
+        # In pyarrow 21, its own file cannot give its descriptor.
+        with self._open() as native, self.paths[0].open("rb", buffering=0) as plain:
             reader = _reader(native)
             metadata, leaves = reader.metadata, self._leaves(reader)
             read_as = [leaf for type in self.columns.values() for leaf in _leaf_types(type)]
             stored_as = [metadata.schema.column(leaf) for leaf in range(metadata.num_columns)]
-            file = FileBuffer(native.fileno(), 0, os.fstat(native.fileno()).st_size)
+            file = FileBuffer(plain.fileno(), 0, os.fstat(plain.fileno()).st_size)
             for rows, chunks in row_groups(file):
                 if first_row >= wanted:
                     break
