@@ -271,6 +271,12 @@ class TestResuming:
         self.assert_resumes(whole, tmp_path / "out.jsonl")
 
 
+def test_a_signal_as_the_command_ends_prints_no_traceback():
+    late = "import os, time, memfit.cli as c; c.main(); os.kill(os.getpid(), 15); time.sleep(9)"
+    done = subprocess.run([MEMFIT[0], "-c", late, "--version"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (-signal.SIGTERM, "")
+
+
 def smallest_of(receipt):
     return f"{receipt['smallest_budget_bytes']}B"
 

@@ -7,6 +7,8 @@ import os
 import signal
 import sys
 from argparse import ArgumentParser, RawDescriptionHelpFormatter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType, ModuleType
 from typing import NoReturn
 
@@ -69,12 +71,23 @@ def _fail(message: str, status: int) -> NoReturn:
     sys.exit(status)
 
 
-def main() -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, _stop)
+@contextmanager
+def _stoppable() -> Iterator[None]:
+    """Afterwards nothing would catch `_Stopped`, so a signal simply ends the process."""
+    numbers = [one for one in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(one) != signal.SIG_IGN]
     try:
-        _run(sys.argv[1:])
+        for number in numbers:
+            signal.signal(number, _stop)
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
+
+
+def main() -> None:
+    try:
+        with _stoppable():
+            _run(sys.argv[1:])
     except MemfitError as error:
         _fail(str(error), next((status for kind, status in _STATUSES if isinstance(error, kind)), 1))
     except _Stopped as stop:
