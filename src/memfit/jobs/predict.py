@@ -98,6 +98,7 @@ class _Prediction(Job):
         return ways
 
     def _stream(self, pipeline: Pipeline, source: Source, total: int | None, done: int) -> None:
+        # A generator would hold a large row while the next is read.
         rows = map(self._screened, source.read(pipeline.way.ordinary_row_bytes, skip=done))
         saved = time.monotonic()
         with (
@@ -113,12 +114,7 @@ class _Prediction(Job):
                 gauge.show(done)
 
     def _screened(self, row: Row | BadRow | LargeRowAhead) -> Row | BadRow | LargeRowAhead:
-        if not isinstance(row, Row) or None in row.fields.values():
-            return row
-        if (reason := self._task.objection(row.fields)) is None:
-            return row
-        start = " ".join(str(value[:200]) for value in row.fields.values())
-        return BadRow(row.file, row.line, row.unit, reason, start)
+        return self._task.screened(row) if isinstance(row, Row) else row
 
     def _write(self, wave: Sequence[Finished]) -> None:
         tally = self.tally

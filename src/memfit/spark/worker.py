@@ -153,12 +153,6 @@ def _load(request: Request) -> Pipeline:
     return _loaded.pipeline
 
 
-def _screened(row: Row, task: Task) -> Row | BadRow:
-    if None in row.fields.values() or (reason := task.objection(row.fields)) is None:
-        return row
-    return BadRow(row.file, row.line, row.unit, reason, str(next(iter(row.fields.values()))[:200]))
-
-
 def _result_type(column: ResultColumn) -> Any:
     kind = result_type(column)
     return pa.list_(kind.value_type) if pa.types.is_fixed_size_list(kind) else kind  # Spark has no such type
@@ -192,7 +186,7 @@ class _Partition:
                     for row in source.read(pipeline.way.ordinary_row_bytes):
                         if isinstance(row, Row):
                             row.held_bytes += share_bytes
-                            row = _screened(row, pipeline.ways.task)
+                            row = pipeline.ways.task.screened(row)
                         yield row
                         del row
                 del fields, source
