@@ -5,10 +5,10 @@ import pytest
 from files.test_read_support import NER, QA, TEXT, cells, read, texts, write
 
 from memfit.errors import InputError
-from memfit.files import kinds
 from memfit.files.origin import CHUNK_BYTES
 from memfit.files.rows import ReadOptions
 from memfit.files.source import open_source
+from memfit.files.writers.spelling import as_json
 
 LAYOUTS = {
     "lines": lambda rows, **how: "".join(json.dumps(row, **how) + "\r\n\n" for row in rows),
@@ -52,7 +52,7 @@ def test_numbers_keep_their_spelling(tmp_path):
     numbers = f"[1.10,1e400,1E5,1e-07,-0,{'9' * 30},{'9' * 5000},2.5,7]"
     (row,) = read(write(tmp_path, "a.jsonl", f'{{"text": 1.10, "n": {numbers}}}'))
     assert row.fields == {"text": "1.10"}
-    assert kinds.as_text(row.cells["n"]) == numbers
+    assert as_json(row.cells["n"]).decode() == numbers
 
 
 def test_what_a_text_may_be(tmp_path):

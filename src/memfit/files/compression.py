@@ -12,6 +12,7 @@ _GZIP: Final = b"\x1f\x8b"
 _ZSTD: Final = b"\x28\xb5\x2f\xfd"
 _ZSTD_SKIPPABLE: Final = b"\x2a\x4d\x18"  # after a first byte of 0x50 to 0x5f; pzstd writes these
 
+ZSTD_HEADER_BYTES: Final = 18
 # Only the first frame's header is read, so allow for later frames of any ordinary level.
 _ZSTD_USUAL_WINDOW_BYTES: Final = 8 << 20
 _ZSTD_MAX_WINDOW_BYTES: Final = 128 << 20  # the decoder refuses more
@@ -28,7 +29,7 @@ def decoder_bytes(start: bytes, name: str) -> int:
     """What unpacking an input that begins with `start` holds."""
     if compression_of(start) != "zstd":
         return 0
-    window = _zstd_window(_first_frame(start)[:18].ljust(18, b"\0"))
+    window = zstd_window(_first_frame(start))
     if window > _ZSTD_MAX_WINDOW_BYTES:
         raise InputError(
             f"{name} needs a window of {window >> 20} MiB to unpack: compress it again without --long"
@@ -72,25 +73,25 @@ def _unzstd(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
     import pyarrow  # large, so only for this
 
     try:
-        with pyarrow.CompressedInputStream(_ChunkFile(chunks), "zstd") as stream:
+        with pyarrow.CompressedInputStream(ChunkFile(chunks), "zstd") as stream:
             while chunk := stream.read(CHUNK_BYTES):
                 yield chunk
     except (OSError, pyarrow.ArrowException) as error:
         raise _damaged(name, error) from None
 
 
-class _ChunkFile(io.RawIOBase):
-    """Chunks as the file object that pyarrow wants."""
+class ChunkFile(io.RawIOBase):
+    """Chunks as a file object."""
 
     def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks = chunks
-        self._rest = b""
+        self._chunks = filter(None, chunks)
+        self._rest = memoryview(b"")
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        data = self._rest or next(self._chunks, b"")
+        data = self._rest or memoryview(next(self._chunks, b""))
         size = min(len(data), len(buffer))
         buffer[:size] = data[:size]
         self._rest = data[size:]
@@ -104,11 +105,12 @@ def _first_frame(start: bytes) -> bytes:
     return start[at:]
 
 
-def _zstd_window(header: bytes) -> int:
+def zstd_window(frame: bytes | memoryview) -> int:
     """The window that a frame declares (RFC 8878, section 3.1.1.1)."""
+    header = bytes(frame[:ZSTD_HEADER_BYTES]).ljust(ZSTD_HEADER_BYTES, b"\0")
     flags = header[4]
     if not flags & 0x20:
         base = 1 << (10 + (header[5] >> 3))
         return base + base // 8 * (header[5] & 7)
     at = 5 + (0, 1, 2, 4)[flags & 3]  # one segment: the window is the whole content
-    return int.from_bytes(header[at : at + (1, 2, 4, 8)[flags >> 6]], "little")
+    return int.from_bytes(header[at : at + (1, 2, 4, 8)[flags >> 6]], "little") + 256 * (flags >> 6 == 1)

@@ -15,7 +15,7 @@ from memfit.errors import InputError
 from memfit.files.answers import ANSWER, first_answer
 from memfit.files.columns import find_fields, missing_column, takes_words
 from memfit.files.cost import ROW_BYTES, VALUE_BYTES, Limits, Unusable, weigh
-from memfit.files.kinds import SpelledNumber, spell_number
+from memfit.files.kinds import SpelledNumber
 from memfit.files.rows import HELD_FACTOR, Answer, ReadOptions, Row, Wanted
 
 _SURROGATE: Final = re.compile("[\ud800-\udfff]")
@@ -71,7 +71,7 @@ def row_excerpt(row: Row) -> str:
 
 
 def _spell(value: object) -> object:
-    return spell_number(value) if isinstance(value, SpelledNumber) else str(value)
+    return orjson.Fragment(value.spelling) if isinstance(value, SpelledNumber) else str(value)
 
 
 def python_rows(rows: Iterable[object], options: ReadOptions) -> Iterator[Row]:

@@ -9,8 +9,6 @@ import math
 from dataclasses import dataclass
 from typing import Any, Final, Literal
 
-import orjson
-
 MAX_NESTING: Final = 200  # orjson writes 255 levels, and a writer adds a few of its own
 
 # Past these a column is kept as JSON text, so that its type stays small whatever the rows hold.
@@ -60,26 +58,12 @@ def parse_int(spelling: str) -> int | SpelledNumber:
     return SpelledNumber(spelling)
 
 
-def spell_number(value: object) -> orjson.Fragment:
-    """The `default` with which `orjson.dumps` writes a `SpelledNumber`."""
-    if isinstance(value, SpelledNumber):
-        return orjson.Fragment(value.spelling)
-    raise TypeError(f"a {type(value).__name__} is not a JSON value")
-
-
-def as_text(value: Any) -> str:
-    """A cell in a column that is stored as text: a string as it is, anything else as JSON."""
-    if isinstance(value, str):
-        return value
-    return orjson.dumps(value, default=spell_number).decode()
-
-
 @dataclass(frozen=True, slots=True)
 class Kind:
     """A type that holds every value of a column; any value may be None.
 
-    A "string" column may also hold numbers and booleans, and a "json" column anything: `conform`
-    turns both into text.
+    A "string" column may also hold numbers and booleans, and a "json" column anything: a typed
+    format holds both as text.
     """
 
     name: Literal["null", "bool", "int64", "float", "string", "list", "struct", "json"]
@@ -138,21 +122,6 @@ def widen(a: Kind, b: Kind) -> Kind:
     if names == {"int64", "float"} and not (a.past_float or b.past_float):
         return FLOAT
     return STRING if "string" in names else JSON
-
-
-def conform(value: Any, kind: Kind) -> Any:
-    """`value` as plain Python of exactly `kind`, for a typed format. "json" becomes a str."""
-    if value is None:
-        return None
-    if kind.name in ("string", "json"):
-        return as_text(value)
-    if kind.name == "float":
-        return float(value)
-    if kind.item:
-        return [conform(item, kind.item) for item in value]
-    if kind.fields:
-        return {key: conform(value.get(key), field) for key, field in kind.fields}
-    return value
 
 
 def _scalar_kind(value: Any) -> Kind:

@@ -80,9 +80,7 @@ class StreamOrigin:
         """From now on keep what is read in a file that has no name."""
         if self.rereadable or self._used:
             return
-        # /tmp is often held in memory, and /var/tmp is not.
-        where = folder or ("/var/tmp" if os.access("/var/tmp", os.W_OK) else None)
-        file = tempfile.TemporaryFile(dir=where)  # noqa: SIM115 - it lives until close()
+        file = tempfile.TemporaryFile(dir=folder or scratch_disk())  # noqa: SIM115 - it lives until close()
         self._kept.seek(0)
         shutil.copyfileobj(self._kept, file)
         self._kept = file
@@ -140,6 +138,11 @@ Origin = FileOrigin | StreamOrigin
 def is_descriptor(path: str | Path) -> bool:
     """Whether a path names an open descriptor, which will mean something else in the next run."""
     return str(path).startswith(("/dev/stdin", "/dev/fd/", "/proc/self/fd/"))
+
+
+def scratch_disk() -> Path:
+    """For a job with no output on disk. /tmp is often held in memory, and /var/tmp is not."""
+    return Path("/var/tmp" if os.access("/var/tmp", os.W_OK) else tempfile.gettempdir())
 
 
 def unreadable(name: str, error: OSError) -> InputError:

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from memfit.errors import MemfitError
+from memfit.files.origin import scratch_disk
 from memfit.files.rows import BadRow
 from memfit.memory.sizes import KIB, MIB
 from memfit.series.axis import TIME_FIELDS
@@ -39,8 +40,7 @@ class Store:
     """A scratch database with no name on disk. No query of it sorts, so it needs no other file."""
 
     def __init__(self, folder: Path | None) -> None:
-        # /tmp is often held in memory, and /var/tmp is not.
-        self._folder = folder or Path("/var/tmp" if os.access("/var/tmp", os.W_OK) else tempfile.gettempdir())
+        self._folder = folder or scratch_disk()
         descriptor, self._path = tempfile.mkstemp(".memfit-tmp", ".", self._folder)
         os.close(descriptor)
         try:

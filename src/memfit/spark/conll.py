@@ -6,7 +6,6 @@ import sys
 from collections.abc import Iterator
 from functools import partial
 from itertools import groupby
-from typing import Any
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -18,6 +17,7 @@ from memfit.errors import InputError
 from memfit.files.arrow.columns import Texts
 from memfit.files.arrow.layout import layout_of
 from memfit.files.columns import find_fields
+from memfit.files.compression import ChunkFile
 from memfit.files.encoding import choose_encoding
 from memfit.files.fields import repair, repair_bytes
 from memfit.files.origin import StreamOrigin
@@ -88,7 +88,7 @@ def _sentences(options: ReadOptions, batches: Batches) -> Batches:
     builders = [builder_for(pa.list_(pa.string())) for _ in _ROLES]
     size_bytes = 0
     for (url, file_bytes), pieces in groupby(_pieces(batches), lambda piece: piece[0]):
-        stream = _Joined((data for _, data in pieces), file_bytes)
+        stream = ChunkFile(_joined((data for _, data in pieces), file_bytes))
         for row in _rows(unquote(url).removeprefix("file://").removeprefix("file:"), stream, options):
             size_bytes += sum(
                 b.append(row.fields.get(role)) for b, role in zip(builders, _ROLES, strict=True)
@@ -110,33 +110,15 @@ def _pieces(batches: Batches) -> Iterator[tuple[_File, bytes]]:
             start = end
 
 
-class _Joined(io.RawIOBase):
+def _joined(pieces: Iterator[bytes], file_bytes: int) -> Iterator[bytes]:
     """A file's bytes again. Only its size says whether it ended in a line feed, which matters in UTF-16."""
-
-    def __init__(self, pieces: Iterator[bytes], file_bytes: int) -> None:
-        self._chunks, self._rest = self._join(pieces, file_bytes), memoryview(b"")
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        while not self._rest:
-            if (chunk := next(self._chunks, None)) is None:
-                return 0
-            self._rest = memoryview(chunk)
-        count = min(len(buffer), len(self._rest))
-        buffer[:count], self._rest = self._rest[:count], self._rest[count:]
-        return count
-
-    @staticmethod
-    def _join(pieces: Iterator[bytes], file_bytes: int) -> Iterator[bytes]:
-        total, last = 0, b""
-        for number, last in enumerate(pieces):
-            yield b"\n" + last if number else last
-            total += len(last) + bool(number)
-        # Spark may have unpacked the file. A line feed more is harmless then, unless it is half a character.
-        if total + 1 == file_bytes or (total != file_bytes and (total % 2 or not last.endswith(b"\0"))):
-            yield b"\n"
+    total, last = 0, b""
+    for number, last in enumerate(pieces):
+        yield b"\n" + last if number else last
+        total += len(last) + bool(number)
+    # Spark may have unpacked the file. A line feed more is harmless then, unless it is half a character.
+    if total + 1 == file_bytes or (total != file_bytes and (total % 2 or not last.endswith(b"\0"))):
+        yield b"\n"
 
 
 def _rows(name: str, stream: io.RawIOBase, options: ReadOptions) -> Iterator[Row]:

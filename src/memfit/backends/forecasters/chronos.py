@@ -1,6 +1,5 @@
 """What Chronos-Bolt and Chronos-2 share: patches of a scaled series in, quantiles out, and unrolling."""
 
-import copy
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -34,8 +33,7 @@ class Chronos(Forecaster):
     channels = 2
 
     def __init__(self, config: Settings) -> None:
-        self.own = copy.copy(config)
-        self.own.values = config.get("chronos_config", {})
+        self.own = config.section("chronos_config")
         self.width, self.inner = config.count("d_model"), config.count("d_ff")
         self.heads, self.head_width = config.count("num_heads"), config.count("d_kv")
         self.layers, self.epsilon = config.count("num_layers"), config.get("layer_norm_epsilon", 1e-6)

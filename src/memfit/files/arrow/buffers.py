@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from memfit.files.arrow.layout import Damaged, read
 from memfit.files.arrow.types import POOL
+from memfit.files.compression import ZSTD_HEADER_BYTES, zstd_window
 
 _STEP_BYTES: Final = 128 << 10
 _BEHIND_BYTES: Final = 256 << 10  # rows are weighed before they are read, so reading steps back a little
@@ -64,7 +65,7 @@ class StreamedBuffer:
         self._kept = bytearray()
         self._position = 0  # of the stream, which is the end of `_kept`
         self.held_bytes = _STREAM_BYTES + _decoder_bytes(
-            read(packed, 0, min(6, packed.length)), length, codec
+            read(packed, 0, min(ZSTD_HEADER_BYTES, packed.length)), length, codec
         )
 
     def __getitem__(self, span: slice) -> bytes | memoryview:
@@ -106,9 +107,7 @@ def _decoder_bytes(header: bytes | memoryview, length: int, codec: str) -> int:
     """What the frame's header asks its decoder to keep."""
     if codec == "lz4":
         return 2 * (1 << (8 + 2 * (header[5] >> 4 & 7))) + (128 << 10)
-    is_one_segment = header[4] & 0x20
-    window = length if is_one_segment else (8 + (header[5] & 7)) << (7 + (header[5] >> 3))
-    return min(window, length) + (512 << 10)
+    return min(zstd_window(header), length) + (512 << 10)
 
 
 class _Reader(io.RawIOBase):
