@@ -19,9 +19,8 @@ import pyarrow as pa
 from memfit.errors import InputError
 from memfit.files.arrow.buffers import FileBuffer
 from memfit.files.arrow.folder import _saved_dataset
-from memfit.files.arrow.ipc_messages import BATCH, FILE_MAGIC, SCHEMA, messages
+from memfit.files.arrow.ipc_messages import BATCH, messages, read_schema
 from memfit.files.arrow.layout import Damaged
-from memfit.files.arrow.types import POOL
 from memfit.files.manifest import read_manifest
 from memfit.loading.columns import Column, Level, Schema
 
@@ -109,8 +108,6 @@ class Store:
         end = 0
         for kind, header, body in messages(file):
             end = max(end, body._start + body.length)
-            if kind == SCHEMA and header.number(0, "<h"):
-                raise InputError(f"{path} is big-endian: save it again on this kind of machine")
             if kind != BATCH or not (rows := header.number(0, "<q")):
                 continue
             if header.table(3):
@@ -192,8 +189,4 @@ def _describe_folder(folder: Path) -> tuple[dict[str, Any] | None, list[Path], s
 
 def _read_schema(path: Path) -> Schema:
     with reading(path), open(path, "rb", buffering=0) as file:
-        whole = FileBuffer(file.fileno(), 0, stamp(file.fileno())[0])
-        next(messages(whole), None)  # it checks sizes against the file's before pyarrow allocates them
-        open_reader = pa.ipc.open_file if whole[0:6] == FILE_MAGIC else pa.ipc.open_stream
-        with pa.OSFile(bytes(path), memory_pool=POOL) as native:
-            return Schema(open_reader(native, memory_pool=POOL).schema)
+        return Schema(read_schema(path, FileBuffer(file.fileno(), 0, stamp(file.fileno())[0])))

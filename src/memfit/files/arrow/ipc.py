@@ -13,7 +13,7 @@ from memfit.errors import InputError
 from memfit.files.arrow import types
 from memfit.files.arrow.base import ArrowTable, Run
 from memfit.files.arrow.buffers import FileBuffer, compressed_buffer
-from memfit.files.arrow.ipc_messages import BATCH, DICTIONARY, FILE_MAGIC, SCHEMA, Flat, messages
+from memfit.files.arrow.ipc_messages import BATCH, DICTIONARY, SCHEMA, Flat, messages, read_schema
 from memfit.files.arrow.layout import Buffer, Damaged, Layout
 from memfit.files.rows import ReadOptions
 
@@ -38,9 +38,7 @@ class IpcTable(ArrowTable):
             # First, because it checks sizes against the file's before pyarrow allocates them.
             batches = (message.header for message in messages(file) if message.kind == BATCH)
             self.row_count = sum(header.number(0, "<q") for header in batches)
-            with pa.OSFile(bytes(path), memory_pool=types.POOL) as native:
-                open_reader = pa.ipc.open_file if file[0:6] == FILE_MAGIC else pa.ipc.open_stream
-                self.describe(open_reader(native, memory_pool=types.POOL).schema)
+            self.describe(read_schema(path, file))
 
     def plan(self) -> int:
         with self._open() as file:
@@ -65,8 +63,6 @@ class IpcTable(ArrowTable):
         dictionaries: dict[int, _Dictionary] = {}
         for kind, header, body in messages(file):
             if kind == SCHEMA:
-                if header.number(0, "<h"):
-                    raise InputError(f"{self.name} is big-endian: save it again on this kind of machine")
                 fields = [
                     _describe(type, flat, dictionaries, name in self.reads)
                     for (name, type), flat in zip(self.columns.items(), header.tables(1), strict=False)

@@ -6,10 +6,15 @@ the fields in Arrow's Message.fbs, Schema.fbs and File.fbs.
 
 import struct
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, Final, NamedTuple
 
+import pyarrow as pa
+
+from memfit.errors import InputError
 from memfit.files.arrow.buffers import FileBuffer
 from memfit.files.arrow.layout import Buffer, Damaged, read
+from memfit.files.arrow.types import POOL
 
 FILE_MAGIC: Final = b"ARROW1"
 SCHEMA: Final = 1
@@ -89,6 +94,16 @@ def messages(file: FileBuffer) -> Iterator[Message]:
             if message is None:
                 raise Damaged("its footer lists a batch that is not there")
             yield message
+
+
+def read_schema(path: Path, file: FileBuffer) -> Any:
+    """As pyarrow has it. `file` is the same file."""
+    first = next(messages(file), None)  # it checks sizes against the file's before pyarrow allocates them
+    if first and first.kind == SCHEMA and first.header.number(0, "<h"):
+        raise InputError(f"{path} is big-endian: save it again on this kind of machine")
+    open_reader = pa.ipc.open_file if file[0:6] == FILE_MAGIC else pa.ipc.open_stream
+    with pa.OSFile(bytes(path), memory_pool=POOL) as native:
+        return open_reader(native, memory_pool=POOL).schema
 
 
 def _message_at(file: FileBuffer, at: int) -> tuple[Message | None, int]:
