@@ -6,7 +6,7 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from memfit.errors import DoesNotFit, InputError, MemfitError
@@ -15,6 +15,15 @@ Json = dict[str, Any]
 
 _WATCH_SECONDS = 0.01
 _PR_SET_PDEATHSIG = 1
+
+
+def plain_option(value: Any) -> Any:
+    """A path or one of numpy's numbers as JSON holds it: the `default` of `json.dumps`."""
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if hasattr(value, "item"):
+        return value.item()
+    raise InputError(f"{value!r} cannot be handed to the workers: give text, a number or a path")
 
 
 def child_command(module: str, argument: str) -> tuple[list[str], dict[str, str]]:
@@ -65,6 +74,14 @@ def error_from_json(told: Json, prefix: str = "") -> MemfitError:
     if "smallest_budget_bytes" in told:
         return DoesNotFit(prefix + told["raised"], told["smallest_budget_bytes"])
     return (InputError if told["bad_input"] else MemfitError)(prefix + told["raised"])
+
+
+def raise_first_cause(answers: Iterable[Json]) -> None:
+    """If any rank raised. Those that only lost another, or heard of its failure, come last."""
+    if errors := [answer for answer in answers if "raised" in answer]:
+        raise error_from_json(
+            min(errors, key=lambda e: (e.get("lost", False), e["raised"].startswith("rank ")))
+        )
 
 
 def answer_parent(work: Callable[..., Json]) -> None:

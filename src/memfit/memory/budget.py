@@ -15,6 +15,12 @@ class Budget:
     limit_bytes: int
     available_bytes: int | None = None  # what the container or host can really give the job
 
+    @property
+    def usable_bytes(self) -> int:
+        """A budget above what the container has left would only get the job killed."""
+        available = self.available_bytes
+        return self.limit_bytes if available is None else min(self.limit_bytes, available)
+
 
 def resolve_budget(budget: str | int | None, own_bytes: int = 0) -> Budget:
     """The option, else MEMFIT_BUDGET, else a share of what is available.

@@ -45,9 +45,6 @@ def make_plan(ways: Sequence[Way], cost: Callable[[Way], Footprint], budget: Bud
     """Choose among `ways`, which come fastest first."""
     peaks = [cost(way).peak_bytes for way in ways]
     smallest = min(peaks)
-    room = budget.limit_bytes
-    if budget.available_bytes is not None:
-        # A budget above what the container has left would only get the job killed.
-        room = min(room, budget.available_bytes)
-    way = next(way for way, peak in zip(ways, peaks, strict=True) if peak <= max(room, smallest))
+    room = max(budget.usable_bytes, smallest)
+    way = next(way for way, peak in zip(ways, peaks, strict=True) if peak <= room)
     return Plan(way, cost(way), budget.limit_bytes, round_up(smallest + _BASELINE_DRIFT_BYTES))

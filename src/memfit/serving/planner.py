@@ -86,7 +86,7 @@ def plan_server(
     for device, limit in device_budgets.items():
         needs = {name: {name: pool.peak[device]} for name, pool in leanest.items()}
         devices[device] = make_plan([1], {1: Footprint({}, needs)}.__getitem__, limit)
-    room = Counter({device: _usable(limit) for device, limit in {HOST: budget, **device_budgets}.items()})
+    room = Counter({device: limit.usable_bytes for device, limit in {HOST: budget, **device_budgets}.items()})
     room[HOST] -= sum(host.footprint.held.values())
 
     together = _fits(sum((pool.peak for pool in leanest.values()), Counter()), room)
@@ -161,14 +161,9 @@ def _largest_request_bytes(settings: Settings, profiles: Sequence[Profile]) -> i
 
 
 def _connection_counts(settings: Settings, budget: Budget) -> list[int]:
-    affordable = int(_CONNECTIONS_SHARE * _usable(budget) / CONNECTION_BYTES)
+    affordable = int(_CONNECTIONS_SHARE * budget.usable_bytes / CONNECTION_BYTES)
     fewest = min(_FEWEST_CONNECTIONS, settings.max_connections)
     return [max(fewest, min(affordable, settings.max_connections)), fewest]
-
-
-def _usable(budget: Budget) -> int:
-    available = budget.available_bytes
-    return budget.limit_bytes if available is None else min(budget.limit_bytes, available)
 
 
 def _fits(need: Memory, room: Memory) -> bool:

@@ -13,7 +13,7 @@ from typing import Any
 from pyspark.sql import DataFrame, Row, functions
 
 from memfit import api
-from memfit.children import Json, error_from_json
+from memfit.children import Json, plain_option, raise_first_cause
 from memfit.errors import InputError
 from memfit.files.atomic import write_atomically
 from memfit.files.rows import Survey
@@ -120,14 +120,8 @@ def _lines(df: DataFrame, role: str, flags: Flags) -> DataFrame:
 
 def _sendable(flags: Flags) -> Json:
     sent = {name: None if name in _DRIVERS else value for name, value in flags.items()}
-    found: Json = json.loads(json.dumps(sent, default=_plain))
+    found: Json = json.loads(json.dumps(sent, default=plain_option))
     return found
-
-
-def _plain(value: Any) -> Any:
-    if not isinstance(value, os.PathLike) and not hasattr(value, "item"):
-        raise InputError(f"{value!r} is not a number, a text or a path, so no option takes it")
-    return os.fsdecode(value) if isinstance(value, os.PathLike) else value.item()
 
 
 def _destination(folder: ModelOutput, target: str, overwrite: bool, stack: ExitStack) -> Destination:
@@ -164,9 +158,7 @@ def _conclude(outcomes: list[Json], path: str | os.PathLike[str] | None) -> Rece
     if receipt and path is not None:
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         write_atomically(Path(path), (json.dumps(receipt_fields(receipt), indent=2) + "\n").encode())
-    if errors := [outcome for outcome in outcomes if "raised" in outcome]:
-        # The ranks that only heard of the failure start by naming one.
-        raise error_from_json(min(errors, key=lambda error: error["raised"].startswith("rank ")))
+    raise_first_cause(outcomes)
     assert receipt
     return receipt
 

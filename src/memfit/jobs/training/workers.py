@@ -19,7 +19,15 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import NoReturn
 
-from memfit.children import Json, answer_parent, ask_child, die_with, error_as_json, error_from_json
+from memfit.children import (
+    Json,
+    answer_parent,
+    ask_child,
+    die_with,
+    error_as_json,
+    plain_option,
+    raise_first_cause,
+)
 from memfit.errors import InputError, MemfitError
 from memfit.files.origin import is_descriptor
 from memfit.jobs.flags import Flags
@@ -58,7 +66,7 @@ def run_workers(flags: Flags, whole_process: bool, run_rank: RunRank) -> Receipt
     with tempfile.TemporaryDirectory(prefix="memfit-") as folder:
         if whole_process:
             return _supervise(flags, folder, run_rank)
-        Path(folder, "flags").write_text(json.dumps(dict(flags), default=_plain))
+        Path(folder, "flags").write_text(json.dumps(dict(flags), default=plain_option))
         request = {"folder": folder, "parent": os.getpid()}
         return Receipt(**ask_child("memfit.jobs.training.launch", request, {}))
 
@@ -74,14 +82,6 @@ def serve_caller(run_rank: RunRank) -> None:
 def _is_stream(name: str) -> bool:
     path = Path(name)
     return name == "-" or is_descriptor(path) or (path.exists() and not (path.is_file() or path.is_dir()))
-
-
-def _plain(value: object) -> object:
-    if isinstance(value, os.PathLike):
-        return os.fsdecode(value)
-    if hasattr(value, "item"):  # numpy's
-        return value.item()
-    raise InputError(f"{value!r} cannot be handed to the workers: give text, a number or a path")
 
 
 def _supervise(flags: Flags, folder: str, run_rank: RunRank) -> Receipt:
@@ -153,10 +153,7 @@ def _watch(children: dict[int, tuple[int, socket.socket]]) -> Receipt:
                 answers[key.data] = json.loads(said)
                 if "raised" in answers[key.data]:
                     deadline = deadline or time.monotonic() + _GRACE_SECONDS
-    if errors := [answer for _, answer in sorted(answers.items()) if "raised" in answer]:
-        raise error_from_json(
-            min(errors, key=lambda e: (e.get("lost", False), e["raised"].startswith("rank ")))
-        )
+    raise_first_cause(answer for _, answer in sorted(answers.items()))
     return Receipt(**answers[0])
 
 
