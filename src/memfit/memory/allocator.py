@@ -27,12 +27,14 @@ def is_settled() -> bool:
 
 
 def settle_process(*, many_arrays: bool = False) -> None:
-    """Make this process's memory repeatable. For commands only: a library leaves its host alone.
+    """Make this process's memory and time repeatable. For commands only: a library leaves its host alone.
 
     Call it before numpy and pyarrow are imported. `many_arrays` is for a job whose time goes into short-lived
     arrays and small blocks, in several threads: they are then reused, at the cost of some MiB.
     """
     global _settled
+    # A thread needs the GIL for a moment between two products, and by default waits 5 ms for it.
+    sys.setswitchinterval(0.0005)
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # unused here, and each thread would map a buffer
     os.environ["ARROW_DEFAULT_MEMORY_POOL"] = "system"  # the others keep what is freed
     if mallopt := getattr(_libc, "mallopt", None):

@@ -2,7 +2,6 @@
 
 import importlib
 import json
-import sys
 import time
 from contextlib import suppress
 from functools import partial
@@ -90,5 +89,4 @@ def _explained(**request: object) -> Json:
 
 if __name__ == "__main__":
     settle_process()
-    sys.setswitchinterval(0.0005)  # as in the command
     answer_parent(_explained)

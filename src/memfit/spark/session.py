@@ -1,7 +1,6 @@
 """On the driver: Spark's settings, and running a function of ours on executors."""
 
 import json
-import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -62,7 +61,6 @@ def bound_batches(spark: SparkSession) -> int:
 def settle_worker() -> None:
     """Call before a task's first batch is read: Arrow's usual allocator would then map a whole GiB."""
     settle_process()
-    sys.setswitchinterval(0.0005)  # as in the command
     pa.set_memory_pool(pa.system_memory_pool())
     threadpool_limits(1, user_api="blas")  # numpy was imported before we could say so
 

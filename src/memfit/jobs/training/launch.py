@@ -1,12 +1,9 @@
 """The child process that starts the workers for a call from Python."""
 
-import sys
-
 from memfit.memory.allocator import settle_process
 
 if __name__ == "__main__":
     settle_process()
-    sys.setswitchinterval(0.0005)  # as in the command
     from memfit.jobs.train import run_rank
     from memfit.jobs.training.workers import serve_caller
 
