@@ -62,6 +62,17 @@ def test_a_dry_run_writes_nothing(job, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["in.csv"]
 
 
+def test_a_dry_run_says_what_stands_in_the_way(job, capsys):
+    def said(**flags):
+        memfit.predict(*job[:2], job[-1], **flags)
+        return capsys.readouterr().err
+
+    said()
+    assert "up to date" in said(dry_run=True)
+    assert re.search("would be refused: .* already exists, and --top-k", said(dry_run=True, top_k=2))
+    assert "refused" not in said(dry_run=True, top_k=2, overwrite=True)
+
+
 @pytest.mark.parametrize(
     ("flags", "named"),
     [

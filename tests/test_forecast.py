@@ -197,7 +197,9 @@ def test_a_stopped_job_resumes(source, tmp_path, tmp_path_factory, monkeypatch):
     assert forecast("out.csv").plan["resumed_rows"] == 20
     with pytest.raises(memfit.InputError, match=r"--seed \(was 0, now 1\)"):
         forecast("out.csv", seed=1)
+    (tmp_path / "out.svg").write_text("another job's")
     assert forecast("out.csv", plot=tmp_path / "out.svg").plan["resumed_rows"] == 20
+    assert "plot" not in forecast("out.csv", plot=tmp_path / "out.svg").stages
     picture = (tmp_path / "out.svg").read_text()
     assert all(text in picture for text in ("history", "forecast", "q0.1 to q0.9", "2024-01-"))
 

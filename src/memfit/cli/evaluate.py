@@ -21,10 +21,10 @@ def add_flags(parser: ArgumentParser) -> None:
     flags.add_model_and_inputs(parser)
     flags.add_resources(parser)
     add = parser.add_argument_group("model").add_argument
-    add("--dtype", metavar="NAME", default="float32", help="as for predict")
+    add("--dtype", metavar="NAME", default="float32", help=flags.DTYPE_HELP)
     add("--max-length", metavar="N", type=int, help="tokens in a window (default: the model's)")
     add("--stride", metavar="N", type=int, help="the overlap of windows (default: a quarter)")
-    flags.add_reading(parser, roles=(), tagged=True)
+    flags.add_reading(parser, roles=(), tagged=True, rejected="on stderr")
     add = parser.add_argument_group("output").add_argument
     add("--format", choices=("table", "json"), default="table", help="table: in percent; json: from 0 to 1")
     add("--quiet", action="store_true", help="print nothing but the scores and errors")
@@ -34,13 +34,12 @@ def run(given: dict[str, Any]) -> None:
     settle_process()
     sys.setswitchinterval(0.0005)  # as in predict
     from memfit.jobs.evaluate import run_evaluate
-    from memfit.jobs.report import describe_dry_run
     from memfit.training.scores import describe_scores
 
-    scores, receipt = run_evaluate(given, whole_process=True)
+    scores, _ = run_evaluate(given, whole_process=True)
     if given["dry_run"]:
-        print(describe_dry_run(receipt))
-    elif given["format"] == "json":
+        return
+    if given["format"] == "json":
         print(json.dumps(scores, indent=2))
     else:
         table, encoding = "\n".join(describe_scores(scores)), sys.stdout.encoding

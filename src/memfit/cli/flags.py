@@ -3,6 +3,8 @@
 from argparse import Action, ArgumentParser, Namespace
 from typing import Any
 
+DTYPE_HELP = "float32 (the default) or int8; on CUDA float32, bfloat16 or float16"
+
 
 class _Names(Action):
     """Names with commas between them; giving the flag again adds to them."""
@@ -42,7 +44,7 @@ def add_resources(parser: ArgumentParser, devices: bool = True) -> None:
     if devices:
         add("--device", metavar="NAME", default="cpu", help="cpu (the default), cuda or cuda:N")
         add("--device-budget", metavar="SIZE", help="peak memory on the GPU (default: 80%% of what is free)")
-    add("--dry-run", action="store_true", help="print the plan, the disk and the time; write no output")
+    add("--dry-run", action="store_true", help="print the plan and what it would take; run nothing")
     add("--receipt", metavar="FILE", help="write planned and measured memory and the timings, as JSON")
 
 
@@ -52,9 +54,10 @@ def add_reading(
     largest: str = "4MiB",
     tagged: bool = False,
     shared: str = "rows",
+    rejected: str = "in OUTPUT.rejected",
 ) -> None:
     add = parser.add_argument_group("input").add_argument
-    for role, name in (("word", "tokens"), ("tag", "tags")) if tagged else ():
+    for role, name in (("word", "tokens"), ("tag", "tags, ner_tags or labels")) if tagged else ():
         add(
             f"--{role}-column", metavar="NAME", help=f"default: {name}; in CoNLL a number from 1, or detected"
         )
@@ -69,7 +72,7 @@ def add_reading(
         metavar="SIZE",
         help=f"the largest row; the plan keeps room for it (default: {largest})",
     )
-    add("--skip-bad-rows", action="store_true", help="write malformed rows to OUTPUT.rejected and go on")
+    add("--skip-bad-rows", action="store_true", help=f"list malformed rows {rejected}, and go on")
 
 
 def add_writing(parser: ArgumentParser, formats: str, kept: str | None = "all; '': none") -> Any:

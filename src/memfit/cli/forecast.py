@@ -45,8 +45,5 @@ def run(given: dict[str, Any]) -> None:
     settle_process()
     sys.setswitchinterval(0.0005)  # as in `predict`
     from memfit.jobs.forecast import run_forecast
-    from memfit.jobs.report import describe_dry_run
 
-    receipt = run_forecast(given, whole_process=True)
-    if given["dry_run"]:
-        print(describe_dry_run(receipt))
+    run_forecast(given, whole_process=True)

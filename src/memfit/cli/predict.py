@@ -23,7 +23,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("task").add_argument
     tasks = "embed, classify, ner, qa, rerank, fill-mask or zero-shot"
     add("--task", metavar="NAME", help=f"{tasks} (default: what the model is)")
-    add("--dtype", metavar="NAME", default="float32", help="float32 or int8; on CUDA also bfloat16, float16")
+    add("--dtype", metavar="NAME", default="float32", help=flags.DTYPE_HELP)
     add("--max-length", metavar="N", type=int, help="tokens in a text or a window (default: the model's)")
     add("--stride", metavar="N", type=int, help="ner, qa: the overlap of windows (default: a quarter)")
     add(
@@ -48,8 +48,5 @@ def run(given: dict[str, Any]) -> None:
     sys.setswitchinterval(0.0005)
     # Imported here, so that --help is quick and the process is settled before numpy loads.
     from memfit.jobs.predict import run_predict
-    from memfit.jobs.report import describe_dry_run
 
-    receipt = run_predict(given, whole_process=True)
-    if given["dry_run"]:
-        print(describe_dry_run(receipt))
+    run_predict(given, whole_process=True)

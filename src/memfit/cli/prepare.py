@@ -27,10 +27,8 @@ def add_flags(parser: ArgumentParser) -> None:
     add("--stride", metavar="N", type=int, help="the overlap of windows (default: qa a quarter, ner 0)")
     add("--seed", metavar="N", type=int, help="pretrain: decides the pairs and the masks (default: 0)")
     add("--labels", metavar="A,B", help="ner: the tags, in the order of their ids (default: found)")
-    add("--word-column", metavar="NAME", help="ner: default: tokens")
-    add("--tag-column", metavar="NAME", help="ner: default: tags, ner_tags or labels")
 
-    flags.add_reading(parser, ("text", "question", "context"), "4MiB; for qa 32MiB")
+    flags.add_reading(parser, ("text", "question", "context"), "4MiB; for qa 32MiB", tagged=True)
     flags.add_writing(parser, "the folder to write", kept="none")
 
 
@@ -39,8 +37,5 @@ def run(given: dict[str, Any]) -> None:
     sys.setswitchinterval(0.0005)  # a tokenizing thread needs the GIL for a moment between two calls
     # Imported here, so that --help is quick and the process is settled before numpy loads.
     from memfit.jobs.prepare import run_prepare
-    from memfit.jobs.report import describe_dry_run
 
-    receipt = run_prepare(given, whole_process=True)
-    if given["dry_run"]:
-        print(describe_dry_run(receipt))
+    run_prepare(given, whole_process=True)

@@ -71,7 +71,7 @@ def add_flags(parser: ArgumentParser) -> None:
 
     flags.add_reading(parser, roles=(), tagged=True)
     add = parser.add_argument_group("output").add_argument
-    add("-o", "--output", metavar="FOLDER", required=True, help="a MODEL for predict and evaluate")
+    add("-o", "--output", metavar="FOLDER", required=True, help="a MODEL for predict, evaluate and serve")
     add("--overwrite", action="store_true", help="replace a model that memfit trained before")
     add("--quiet", action="store_true", help="print nothing but errors")
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Final, Literal, Protocol
 
+from memfit.errors import InputError
+
 if TYPE_CHECKING:
     from memfit.files.blocks import Block
 
@@ -87,6 +89,9 @@ class BadRow:
     @property
     def place(self) -> str:
         return f"{self.file}, {self.unit} {self.line}"
+
+    def error(self) -> InputError:
+        return InputError(f"{self.place}: {self.reason}. --skip-bad-rows sets such rows aside and goes on")
 
 
 class LargeRowAhead:

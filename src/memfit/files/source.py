@@ -310,7 +310,7 @@ class _Inputs:
     def _refuse_unless_skipped(self, bad: BadRow, part: _Part) -> None:
         part.watch.check()  # a file that is being rewritten looks malformed
         if not self._options.skip_bad_rows:
-            raise InputError(f"{bad.place}: {bad.reason}. --skip-bad-rows sets such rows aside and goes on")
+            raise bad.error()
 
 
 def _known_columns(table: Table) -> Sequence[str]:

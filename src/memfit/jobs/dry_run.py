@@ -17,10 +17,11 @@ _FLOAT_BYTES, _RECORD_BYTES, _TOKENS_AN_ITEM = 13, 90, 20
 
 def estimate_work(ways: Ways, way: Way, source: Source, output: Output | None) -> dict[str, Any]:
     """More keys for the plan. A stream is left unread, so nothing is known of it."""
-    total = source.estimate_rows()
-    if total is None:
-        return {}
     task = ways.task
+    download = task.model.folder.download_bytes(task.weight_files)
+    known = {} if download is None else {"download_bytes": download}
+    if (total := source.estimate_rows()) is None:
+        return known
     task.load_tokenizer()
     trim()
     rows = tokens = flops = cell_bytes = 0
@@ -39,7 +40,7 @@ def estimate_work(ways: Ways, way: Way, source: Source, output: Output | None) -
     records = tokens / rows / _TOKENS_AN_ITEM if task.item_bytes else task.options.top_k or 1
     result_bytes = task.column.dimensions * _FLOAT_BYTES or int(records * _RECORD_BYTES)
     cores = ways.backend.speed(way.layout) * min(1, usable_cores() / way.layout.threads)
-    return {
+    return known | {
         "estimated_rows": total,
         "estimated_seconds": round(total * flops / rows / (cores * flops_a_second()), 1),
         "disk_bytes": output.disk_bytes(total, cell_bytes // rows, result_bytes) if output else 0,

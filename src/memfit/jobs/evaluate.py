@@ -13,7 +13,6 @@ from memfit.jobs.flags import Flags, read_options, thread_count
 from memfit.jobs.job import Job, input_list
 from memfit.jobs.options import check_flags, find_task
 from memfit.jobs.pipeline import Finished, Pipeline
-from memfit.jobs.report import describe_dry_run
 from memfit.jobs.training.recipe import column_flags
 from memfit.jobs.ways import Ways
 from memfit.memory.receipt import Receipt
@@ -57,9 +56,7 @@ class _Evaluation(Job):
         self.report.note(*source.notes)
         if self.flags["dry_run"]:
             details |= estimate_work(ways, plan.way, source, None)
-            if not self.whole_process:  # the command prints it on stdout
-                self.report.say(describe_dry_run(receipt))
-            return {}, self.save(receipt)
+            return {}, self.end_dry_run(receipt)
 
         self.stopwatch.switch("load")
         model.folder.fetch_weights(task.weight_files, show_progress=self.report.on_terminal)
@@ -87,7 +84,7 @@ class _Evaluation(Job):
             row = finished.row
             if isinstance(row, BadRow):
                 if not self.reading.skip_bad_rows:
-                    raise InputError(f"{row.place}: {row.reason}")
+                    raise row.error()
                 self.report.say(f"left out {row.place}: {row.reason}")
                 self.tally["rejected"] += 1
                 continue

@@ -26,7 +26,6 @@ from memfit.jobs.forecasting.footprint import Footprints
 from memfit.jobs.forecasting.options import check_flags, find_costs
 from memfit.jobs.forecasting.rows import RowWriter, last_column
 from memfit.jobs.job import Job, input_list
-from memfit.jobs.report import describe_dry_run
 from memfit.memory.allocator import trim
 from memfit.memory.plan import make_plan
 from memfit.memory.receipt import Receipt
@@ -84,17 +83,16 @@ class _Forecasting(Job):
             self.report.note(f"{costs.model.traits.family} gives one value a step and no quantiles")
 
         if flags["dry_run"]:
+            self.foresee(output, lambda: self._identity(source), source.paths)
             shards = self.reading.shard[1]
             details |= estimate_work(costs, plan.way, self._named, source, output, row_bytes, shards)
             details |= {} if download is None else {"download_bytes": download}
-            if not self.whole_process:  # the command prints it on stdout
-                self.report.say(describe_dry_run(receipt))
-            return self.save(receipt)
+            return self.end_dry_run(receipt)
 
         self.stopwatch.switch("check")
         identity = None if output.is_stream else self._identity(source)
         is_done = self.is_done(output, identity, source.paths)
-        if not is_done or (self._plot and not self._plot.exists()):
+        if not is_done or (self._plot and not self._is_drawn(self._plot)):
             with closing(Store(output.folder)) as store:
                 self._work(source, store, plan.way, identity, details, is_done)
         if is_done:
@@ -143,6 +141,13 @@ class _Forecasting(Job):
         if self._plot and self._panels:
             self.stopwatch.switch("plot")
             plot.draw(self._plot, self._folder.name, self._panels, total, self._ask)
+            if identity is not None:
+                written = os.stat(self._target)
+                os.utime(self._plot, ns=(written.st_atime_ns, written.st_mtime_ns))
+
+    def _is_drawn(self, picture: Path) -> bool:
+        """A plot is given the date of the output that it shows."""
+        return picture.exists() and picture.stat().st_mtime_ns == os.stat(self._target).st_mtime_ns
 
     def _read(self, source: Source, store: Store) -> tuple[Findings, Histories, int]:
         """Sorts the table, and checks every series before any is forecast."""

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from memfit.errors import InputError
 from memfit.files.atomic import write_atomically
 from memfit.jobs.flags import Flags
-from memfit.jobs.report import Report
+from memfit.jobs.report import Report, describe_dry_run
 from memfit.memory.budget import resolve_budget
 from memfit.memory.meter import Meter, process_bytes
 from memfit.memory.plan import Plan
@@ -61,15 +61,29 @@ class Job:
         self, output: "Output | DurableOutput", identity: dict[str, Any] | None, inputs: Sequence[Path]
     ) -> bool:
         """Whether this very job has made the output already; if so, the tally is that run's."""
-        earlier = output.check(identity, self.flags["overwrite"], inputs)
-        if earlier is None:
-            return False
-        target = self.flags["output"]
-        if earlier.get("rejected") and not self.flags["skip_bad_rows"]:
-            raise InputError(f"{target} was made with --skip-bad-rows and lacks rows: give that flag")
-        self.report.say(f"{target} is up to date; --overwrite makes it again")
+        earlier = self._earlier_tally(output, identity, inputs)
         self.tally.update(earlier)
-        return True
+        return earlier is not None
+
+    def foresee(
+        self,
+        output: "Output | DurableOutput",
+        identity: Callable[[], dict[str, Any] | None],
+        inputs: Sequence[Path],
+    ) -> None:
+        """Say what a real run would of the output. `identity` reads all the input, so it is a last resort."""
+        try:
+            output.check(None, self.flags["overwrite"], inputs)
+        except InputError:
+            try:
+                self._earlier_tally(output, identity(), inputs)
+            except InputError as error:
+                self.report.note(f"a real run would be refused: {error}")
+
+    def end_dry_run(self, receipt: Receipt) -> Receipt:
+        self.save(receipt)
+        (print if self.whole_process else self.report.say)(describe_dry_run(receipt))
+        return receipt
 
     def measured(
         self, receipt: Receipt, model: ModelFolder | None = None, tree_peak_bytes: int = 0
@@ -90,6 +104,16 @@ class Job:
             text = json.dumps(receipt_fields(receipt), indent=2) + "\n"
             write_atomically(Path(self.flags["receipt"]), text.encode())
         return receipt
+
+    def _earlier_tally(
+        self, output: "Output | DurableOutput", identity: dict[str, Any] | None, inputs: Sequence[Path]
+    ) -> dict[str, Any] | None:
+        earlier, target = output.check(identity, self.flags["overwrite"], inputs), self.flags["output"]
+        if earlier is not None:
+            if earlier.get("rejected") and not self.flags["skip_bad_rows"]:
+                raise InputError(f"{target} was made with --skip-bad-rows and lacks rows: give that flag")
+            self.report.say(f"{target} is up to date; --overwrite makes it again")
+        return earlier
 
     def _check_receipt_path(self, files: Sequence[Path]) -> None:
         if self.flags["receipt"] is None:

@@ -9,7 +9,6 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from memfit.errors import InputError
 from memfit.files.rows import BadRow, LargeRowAhead, Row, Source, Survey
 from memfit.files.source import open_source
 from memfit.files.writers import open_output
@@ -18,7 +17,6 @@ from memfit.jobs.flags import Flags, read_options, thread_count
 from memfit.jobs.job import Job, input_list
 from memfit.jobs.options import check_flags, find_task
 from memfit.jobs.pipeline import Finished, Pipeline
-from memfit.jobs.report import describe_dry_run
 from memfit.jobs.ways import Ways
 from memfit.memory.allocator import trim
 from memfit.memory.receipt import Receipt
@@ -52,12 +50,9 @@ class _Prediction(Job):
         self.report.note(*source.notes)
 
         if flags["dry_run"]:
+            self.foresee(output, lambda: self._identity(source), source.paths)
             details |= estimate_work(ways, plan.way, source, output)
-            if (download := task.model.folder.download_bytes(task.weight_files)) is not None:
-                details["download_bytes"] = download
-            if not self.whole_process:  # the command prints it on stdout
-                self.report.say(describe_dry_run(receipt))
-            return self.save(receipt)
+            return self.end_dry_run(receipt)
 
         self.stopwatch.switch("check")
         identity = None if output.is_stream else self._identity(source)
@@ -130,7 +125,7 @@ class _Prediction(Job):
                 self.output.reject(row)
                 tally["rejected"] += 1
             else:
-                raise InputError(f"{row.place}: {row.reason}")
+                raise row.error()
 
     def _identity(self, source: Source) -> dict[str, Any] | None:
         """All that the output depends on. The budget and the threads are not part of it."""

@@ -14,7 +14,6 @@ from memfit.files.source import open_source
 from memfit.files.writers.prepared import PreparedOutput
 from memfit.jobs.flags import Flags, check_kinds, name_list, read_options, thread_count
 from memfit.jobs.job import Job, input_list
-from memfit.jobs.report import describe_dry_run
 from memfit.memory.allocator import trim
 from memfit.memory.plan import Plan, make_plan
 from memfit.memory.receipt import Receipt
@@ -89,15 +88,14 @@ class _Preparation(Job):
             source = self._open(max_row_bytes=way.max_row_bytes)
 
         self.stopwatch.switch("check")
+        if flags["dry_run"]:
+            self.foresee(output, lambda: self._identity(source), source.paths)
+            details |= self._estimate(way, source)
+            return self.end_dry_run(receipt)
         identity = self._identity(source)
-        if not flags["dry_run"] and self.is_done(output, identity, source.paths):
+        if self.is_done(output, identity, source.paths):
             details["resumed_rows"] = self.tally["rows"]
             return self.save(self.measured(receipt, self._folder.folder))
-        if flags["dry_run"]:
-            details |= self._estimate(way, source)
-            if not self.whole_process:  # the command prints it on stdout
-                self.report.say(describe_dry_run(receipt))
-            return self.save(receipt)
         survey = self._survey(way, source)
         stream = self._load(way, source)
         done, earlier = output.start(identity, survey, flags["overwrite"])
@@ -192,9 +190,7 @@ class _Preparation(Job):
             for chunk, tokens in stream.chunks(source, done):
                 for bad in chunk.rejected:
                     if not self._reading.skip_bad_rows:
-                        raise InputError(
-                            f"{bad.place}: {bad.reason}. --skip-bad-rows sets such rows aside and goes on"
-                        )
+                        raise bad.error()
                     output.reject(bad)
                 for data in stream.batches(chunk, tokens):
                     output.append(data)

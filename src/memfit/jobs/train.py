@@ -107,7 +107,9 @@ class _Training(Rank):
         self.begin(*inputs, Path(self._target))
         self._check_places()
         self._check_agreement(data)
-        identity = None if flags["dry_run"] else self._identity(data)
+        identity = self._identity(data)
+        if team.leads and flags["dry_run"]:
+            self.foresee(output, lambda: identity, inputs)
         is_done = team.leads and not flags["dry_run"] and self.is_done(output, identity, inputs)
         if finished := team.tell(is_done and [self._earlier_details(), self.tally]):
             details, self.tally = finished[0], Counter(finished[1])

@@ -175,7 +175,7 @@ class Gatherer:
 
     def _reject(self, bad: BadRow) -> None:
         if not self._skip:
-            raise InputError(f"{bad.place}: {bad.reason}. --skip-bad-rows sets such rows aside and goes on")
+            raise bad.error()
         self._first_bad = self._first_bad or bad
         self._store.reject(bad)
 

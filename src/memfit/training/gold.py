@@ -36,11 +36,9 @@ class Gold:
         """Each `Row` has as many tags as words."""
         for row in source.read(large_row_bytes):
             if isinstance(row, Row) and (reason := self._fault(row)):
-                if not skip_bad:
-                    raise InputError(
-                        f"{row.place}: {reason}. --skip-bad-rows sets such rows aside and goes on"
-                    )
                 row = BadRow(row.file, row.line, row.unit, reason, row_excerpt(row))
+                if not skip_bad:
+                    raise row.error()
             yield row
             del row
 
