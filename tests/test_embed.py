@@ -50,7 +50,8 @@ def test_prompts(zoo, tmp_path, flags):
     )
 
 
-def test_files_in_the_older_layout(zoo, tmp_path):
+@pytest.mark.parametrize("family", ["bert", "roberta"])
+def test_files_in_the_older_layout(zoo, tmp_path, family):
     shutil.copytree(zoo("bert"), tmp_path / "0_Transformer")
     (tmp_path / "1_Pooling").mkdir()
     listed = [
@@ -64,7 +65,7 @@ def test_files_in_the_older_layout(zoo, tmp_path):
     }
     for name, content in {
         "modules.json": listed,
-        "0_Transformer/sentence_bert_config.json": {"max_seq_length": 20, "do_lower_case": True},
+        f"0_Transformer/sentence_{family}_config.json": {"max_seq_length": 20, "do_lower_case": True},
         "1_Pooling/config.json": {"word_embedding_dimension": 32, **flags},
     }.items():
         (tmp_path / name).write_text(json.dumps(content))
@@ -76,6 +77,22 @@ def test_fewer_dimensions_keep_unit_length(zoo, tmp_path):
     wanted = model.encode(TEXTS, truncate_dim=8, normalize_embeddings=True)
     got = np.stack(list(memfit.load(tmp_path, dimensions=8).predict(TEXTS)))
     np.testing.assert_allclose(got, wanted, atol=1e-5)
+
+
+def test_the_dimensions_that_a_model_was_saved_with(zoo, tmp_path):
+    assert_matches(save(zoo, tmp_path, modules.Pooling(32), truncate_dim=8))
+
+
+def test_settings_that_would_change_the_tokens_are_refused(zoo, tmp_path):
+    calling = {"text": {"pad_to_multiple_of": 8, "add_special_tokens": False}}
+    save(zoo, tmp_path / "bare", modules.Pooling(32), encoder={"processing_kwargs": calling})
+    with pytest.raises(memfit.InputError, match="sets add_special_tokens"):
+        memfit.load(tmp_path / "bare")
+    # The library then wraps every text in the template, unasked.
+    template = {"chat_template": "{% for m in messages %}user : {{ m.content }}{% endfor %}"}
+    save(zoo, tmp_path / "chat", modules.Pooling(32), encoder={"processor_kwargs": template})
+    with pytest.raises(memfit.InputError, match="chat template"):
+        memfit.load(tmp_path / "chat")
 
 
 def test_a_prompt_that_leaves_no_room_is_refused(zoo):

@@ -26,6 +26,15 @@ _ACTIVATIONS = {
 }
 
 
+# Before 0.4, each family's module had a settings file of its own.
+_OLD_SETTINGS = [
+    f"sentence_{family}_config.json"
+    for family in ("roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+]
+# What the Transformer module hands on to the config and to the tokenizer, under the old keys and the new.
+_HANDED_ON = ("config_args", "config_kwargs", "tokenizer_args", "processor_kwargs")
+
+
 @dataclass(frozen=True)
 class Module:
     kind: str  # the class's name; for a class from another package, its whole path
@@ -63,6 +72,30 @@ def read_modules(folder: ModelFolder) -> list[Module]:
     if modules and modules[0].kind != "Transformer":
         raise _unknown(folder, modules[0])
     return modules
+
+
+def transformer_settings(folder: ModelFolder, modules: list[Module]) -> Settings:
+    """The first module's. Those that change results, and that memfit does not follow, are refused."""
+    subfolder = modules[0].subfolder if modules else ""
+    settings = folder.settings("sentence_bert_config.json", subfolder)
+    if modules and settings.path is None:
+        folder.fetch_settings(subfolder, names=_OLD_SETTINGS)
+        settings = Settings(
+            next(filter(None, (folder.find(name, subfolder) for name in _OLD_SETTINGS)), None)
+        )
+    if "message" in settings.section("modality_config").values:
+        raise InputError(
+            f"{settings.path}: the model reads texts through a chat template, which memfit does not apply: "
+            'to run it on plain texts, remove "message" from modality_config'
+        )
+    calling = settings.section("processing_kwargs")
+    for section in (*map(settings.section, _HANDED_ON), *map(calling.section, ("text", "common"))):
+        for key in section.values:
+            if not key.startswith("pad") and key != "trust_remote_code":
+                raise InputError(
+                    f"{settings.path} sets {key}, which memfit does not follow: remove it to run without it"
+                )
+    return settings
 
 
 def read_recipe(folder: ModelFolder, modules: list[Module], hidden: int) -> SentenceRecipe:

@@ -10,7 +10,7 @@ from memfit.backends.tiles import Tile
 from memfit.errors import InputError
 from memfit.files.rows import ResultColumn
 from memfit.models.model import Model
-from memfit.models.sentence_modules import DenseModule, NormalizeModule, read_recipe
+from memfit.models.sentence_modules import DenseModule, NormalizeModule, read_recipe, transformer_settings
 from memfit.models.weights import Floats, Weights
 from memfit.tasks.task import Reading, Task, TaskOptions, WholeText
 from memfit.text.windows import truncate_text
@@ -21,13 +21,13 @@ class Embed(Task):
     flags = ("text_column", "prompt", "prompt_name", "dimensions")
 
     def __init__(self, model: Model, options: TaskOptions) -> None:
-        self._settings = model.settings("sentence_bert_config.json")
+        self._settings = transformer_settings(model.folder, model.modules)
         super().__init__(model, options)
         self.lowercase = self._settings.get("do_lower_case", False)
         self._recipe = recipe = read_recipe(model.folder, model.modules, model.spec.hidden)
         self.pooling = recipe.pooling
         self.last_token_only = self.pooling == ("lasttoken",)
-        self._prompts = model.folder.settings("config_sentence_transformers.json")
+        self._own = model.folder.settings("config_sentence_transformers.json")
         modules = [step for step in recipe.steps if isinstance(step, DenseModule)]
         self.dense_specs = [module.spec for module in modules]
         self.weight_files += [name for module in modules for name in module.weight_files]
@@ -37,7 +37,8 @@ class Embed(Task):
 
     def _take_options(self) -> None:
         self._prompt, self.width = self._choose_prompt(), self._widths[-1]
-        self._dimensions = self.width if self.options.dimensions is None else self.options.dimensions
+        usual = min(self.width, self._own.count("truncate_dim", self.width))
+        self._dimensions = usual if self.options.dimensions is None else self.options.dimensions
         if not 1 <= self._dimensions <= self.width:
             raise InputError(
                 f"--dimensions {self._dimensions} is out of range: {self.model.name} gives {self.width}"
@@ -57,7 +58,7 @@ class Embed(Task):
         return min(stated, self.model.spec.max_tokens) if stated else super()._default_length()
 
     def _choose_prompt(self) -> str:
-        options, settings = self.options, self._prompts
+        options, settings = self.options, self._own
         if options.prompt is not None:
             if options.prompt_name is not None:
                 raise InputError("--prompt and --prompt-name both choose the prompt: give one of them")

@@ -7,6 +7,7 @@ from memfit.backends.tiles import Tile
 from memfit.errors import InputError
 from memfit.files.rows import ResultColumn
 from memfit.models.model import Model
+from memfit.models.sentence_modules import transformer_settings
 from memfit.models.weights import Floats
 from memfit.tasks.classify import SequenceTask
 from memfit.tasks.task import Reading, TaskOptions, WholeText, sigmoid
@@ -20,6 +21,7 @@ class Rerank(SequenceTask):
 
     def __init__(self, model: Model, options: TaskOptions) -> None:
         super().__init__(model, options)
+        transformer_settings(model.folder, model.modules)
         if len(self._labels) != 1:
             raise InputError(
                 f"{model.name} has {len(self._labels)} labels, and a reranker gives one score: "
