@@ -10,7 +10,7 @@ import pytest
 from files.test_read_support import NER, QA, TEXT, read, texts, write
 
 from memfit.errors import InputError
-from memfit.files import python_rows
+from memfit.files.fields import python_rows
 from memfit.files.rows import LARGE_ROW_AHEAD, ReadOptions, Row
 from memfit.files.source import open_source
 

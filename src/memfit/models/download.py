@@ -6,6 +6,7 @@ from typing import Any
 from huggingface_hub import HfApi, constants, errors, hf_hub_download
 
 from memfit.children import answer_parent
+from memfit.files.atomic import write_atomically
 from memfit.memory.meter import process_bytes
 from memfit.memory.sizes import KIB
 
@@ -18,15 +19,10 @@ def _fetch(name: str, revision: str, folder: str, download: list[str], look_for:
         if file in sizes:
             hf_hub_download(name, file, revision=commit, cache_dir=cache.parent)
     for file in {*download, *look_for} - sizes.keys():
-        _note(cache / ".no_exist" / commit / file, "")
+        write_atomically(cache / ".no_exist" / commit / file, b"")
     if revision != commit:
-        _note(cache / "refs" / revision, commit)
+        write_atomically(cache / "refs" / revision, commit.encode())  # other clients may be reading it
     return {"commit": commit, "sizes": sizes}
-
-
-def _note(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text)
 
 
 def _explain(error: Exception) -> dict[str, Any]:
