@@ -117,6 +117,15 @@ def test_a_container_that_sees_its_own_v1_group_as_the_top(tmp_path, many_cores)
     assert (available_bytes(root), usable_cores(root)) == (206 * MIB, 1)
 
 
+def test_the_limit_of_a_v1_parent_that_cannot_be_seen(tmp_path):
+    files = {
+        "memory/memory.limit_in_bytes": 2**63 - 4096,
+        "memory/memory.usage_in_bytes": 12 * MIB,
+        "memory/memory.stat": f"hierarchical_memory_limit {512 * MIB}",
+    }
+    assert available_bytes(machine(tmp_path, "4:memory:/task/c0", v1("/task/c0"), files)) == 500 * MIB
+
+
 def test_a_system_with_no_proc(tmp_path, many_cores):
     assert (available_bytes(tmp_path), usable_cores(tmp_path)) == (None, 12)
 

@@ -22,9 +22,11 @@ def available_bytes(root: Path = _ROOT) -> int | None:
     rooms = [] if host is None else [host * 1024]
     for version, group in _groups(root, "memory"):
         limit_files, usage_file, prefix = _MEMORY_FILES[version]
-        limits = [n for name in limit_files for n in _numbers(group / name) if n < _UNLIMITED]
-        if limits:
-            stat = _table(group / "memory.stat")
+        stat = _table(group / "memory.stat")
+        # In v1 this row also tells the limit of a parent that a container cannot see.
+        limits = [stat.get("hierarchical_memory_limit", _UNLIMITED)]
+        limits += [n for name in limit_files for n in _numbers(group / name)]
+        if min(limits) < _UNLIMITED:
             # Not the "file" or "cache" rows: those include tmpfs, which the kernel cannot drop.
             cache = stat.get(f"{prefix}active_file", 0) + stat.get(f"{prefix}inactive_file", 0)
             rooms.append(min(limits) - max(0, sum(_numbers(group / usage_file)) - cache))
