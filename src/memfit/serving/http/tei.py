@@ -102,6 +102,7 @@ def describe(catalog: Catalog, pool: Pool, version: str, max_requests: int) -> d
     """`GET /info`."""
     profile, labels = pool.profile, dict(enumerate(pool.profile.labels))
     kind = {"embed": "embedding", "rerank": "reranker"}.get(profile.task, "classifier")
+    pooling = profile.pooling.replace("lasttoken", "last_token")
     names = {
         "id2label": {str(number): label for number, label in labels.items()},
         "label2id": {label: number for number, label in labels.items()},
@@ -111,7 +112,7 @@ def describe(catalog: Catalog, pool: Pool, version: str, max_requests: int) -> d
         "model_sha": profile.commit,
         "model_dtype": pool.model.options["dtype"],
         "served_model_name": pool.name,
-        "model_type": {kind: {"pooling": profile.pooling} if kind == "embedding" else names},
+        "model_type": {kind: {"pooling": pooling} if kind == "embedding" else names},
         "max_concurrent_requests": max_requests,
         "max_input_length": profile.max_length,
         "max_batch_tokens": pool.plan.way.batch_tokens,
