@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from memfit.backends.encoder.costs import aligned
-from memfit.backends.transformers.runner import quiet_transformers
+from memfit.backends.transformers.runner import cpu_kernels, quiet_transformers
 from memfit.errors import InputError
 from memfit.memory.allocator import is_settled, trim
 from memfit.memory.sizes import MIB
@@ -64,12 +64,7 @@ class FinetuneLearner:
             self._undo.enter_context(torch.random.fork_rng([torch.device(job.device)] if job.on_cuda else []))
             self._undo.enter_context(quiet_transformers())
             self._undo.enter_context(torch.enable_grad())
-            self._undo.callback(torch.set_num_threads, torch.get_num_threads())
-            self._undo.callback(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled())
-            torch.set_num_threads(threads)
-            torch._C._set_mkldnn_enabled(
-                False
-            )  # it would keep code and buffers for every shape that it meets
+            self._undo.enter_context(cpu_kernels(threads))
             torch.manual_seed(seed)
             self._model = _load(task.model, config, job).to(job.device)
             trim()

@@ -41,6 +41,19 @@ def quiet_transformers() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
+@contextmanager
+def cpu_kernels(threads: int) -> Iterator[None]:
+    """Without oneDNN, which would keep code and buffers for every shape that it meets."""
+    before, mkldnn = torch.get_num_threads(), torch._C._get_mkldnn_enabled()
+    torch.set_num_threads(threads)
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+        torch._C._set_mkldnn_enabled(mkldnn)
+
+
 def check_device(device: str, needed_by: str = "--device") -> int | None:
     """The memory that a GPU has for this job, its context included; None for the CPU."""
     if device == "cpu":
@@ -93,10 +106,7 @@ class TorchRunner(Runner):
             self._model = None
 
     def _run(self, wave: Wave, layout: Layout) -> None:
-        threads, mkldnn = torch.get_num_threads(), torch._C._get_mkldnn_enabled()
-        torch.set_num_threads(layout.threads)
-        torch._C._set_mkldnn_enabled(False)  # it would keep code and buffers for every shape that it meets
-        try:
+        with cpu_kernels(layout.threads):
             kind = partial(self._kind, wave)
             for (length, _), same in groupby(sorted(range(len(wave.lengths)), key=kind, reverse=True), kind):
                 members, rows = tuple(same), self._rows_at_once(layout, length)
@@ -105,9 +115,6 @@ class TorchRunner(Runner):
                     self._run_batch(wave, Group(0, length, members[start : start + rows]))
                     if not is_settled():
                         trim()
-        finally:
-            torch.set_num_threads(threads)
-            torch._C._set_mkldnn_enabled(mkldnn)
 
     def _kind(self, wave: Wave, member: int) -> tuple[int, int]:
         """What the sequences of a batch must share."""
