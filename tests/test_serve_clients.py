@@ -86,7 +86,11 @@ def test_refused_connections_are_limited_too(server):
 
 
 def test_an_offer_of_http_2_is_passed_over_in_silence(server):
-    assert server.ask("/health", None, {"Connection": "Upgrade", "Upgrade": "h2c"}).status == 200
+    offer = {
+        "Connection": "Upgrade",
+        "Upgrade": "h2c",
+    }  # as Java's client sends; httptools would lose the body
+    assert server.ask("/models/m/predict", {"inputs": ["a"]}, offer).status == 200
     assert server.ask("/health").status == 200 and "upgrade" not in server.log
 
 

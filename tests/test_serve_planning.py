@@ -105,7 +105,8 @@ def test_one_model_cannot_take_anothers_floor():
     assert allowance.held_bytes == 10
     with pytest.raises(Overloaded):
         [allowance.admit("a") for _ in range(7)]
-    allowance.is_swollen = lambda: True
+    allowance = Allowance(["a", "b"], 100, 10, 8, is_swollen=lambda: True)
+    allowance.admit("a").grow(1)
     with pytest.raises(Overloaded, match="memory is full"):
         allowance.admit("b")
 

@@ -77,8 +77,8 @@ def test_racing_first_requests_start_one_pool(zoo):
         assert server.pool("m")["workers"] == []
         racing = [server.send("/embed", {"inputs": text}) for text in TEXTS[:50]]
         assert {server.receive(one).status for one in racing} == {200}
-        assert (server.count("loads", "m"), server.log.count("is ready")) == (1, 1)
-        assert server.count("batches", "m") < 25
+        assert server.count("loads", "m") == 1 and server.count("batches", "m") < 25
+    assert server.log.count("is ready") == 1
 
 
 def test_killed_processes_are_replaced_and_lose_no_request(zoo):
@@ -209,6 +209,9 @@ def test_connections_are_limited_and_slow_clients_dropped(zoo, tmp_path):
         slow = [socket.create_connection(("127.0.0.1", server.port), timeout=60) for _ in range(8)]
         for one in slow:
             one.sendall(b"POST /embed HTTP/1.1\r\nhost: a\r\ncontent-length: 9\r\n\r\n{")
+        assert server.ok("/health") == {"status": "ready"}
+        assert server.ask("/health?deep=1", method="HEAD").status == 200
+        assert server.ask("/healthy").status == 429
         assert server.ask("/embed", {"inputs": "a" * 100_000}).status == 429
         statuses = [one.recv(12)[-3:] for one in slow]
         assert sorted(statuses) == [b"408"] * 7 + [b"429"]
@@ -218,12 +221,17 @@ def test_connections_are_limited_and_slow_clients_dropped(zoo, tmp_path):
 
 
 def test_sigterm_to_the_whole_group_finishes_what_was_accepted(zoo, tmp_path):
-    settings = config(tmp_path, batch_wait_ms=1500, receipt=str(tmp_path / "receipt.json"))
-    with Server(f"m={zoo()}", "--preload", *settings) as server:
-        accepted = [server.send("/embed", {"inputs": "a"}) for _ in range(5)]
-        wait_for(lambda: server.pool("m")["queued"] == 5)
+    settings = config(tmp_path, batch_wait_ms=50, stall_seconds=600, receipt=str(tmp_path / "receipt.json"))
+    with Server(f"m={zoo()}", "--preload", "--max-workers", 1, *settings) as server:
+        (worker,) = server.workers("m")
+        server.kill(worker, signal.SIGSTOP)
+        accepted = [server.send("/embed", {"inputs": "a"})]
+        wait_for(lambda: is_busy(server, worker))
+        accepted += [server.send("/embed", {"inputs": "a"}) for _ in range(4)]
+        wait_for(lambda: server.pool("m")["queued"] == 4)
         everyone = tree(server.process.pid)
         os.killpg(server.process.pid, signal.SIGTERM)
+        os.killpg(server.process.pid, signal.SIGCONT)
         assert [server.receive(one).status for one in accepted] == [200] * 5
         assert server.process.wait(60) == 0
     assert not any(map(is_alive, everyone))

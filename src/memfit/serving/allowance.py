@@ -1,9 +1,13 @@
 """The part of the budget for requests, from their first byte in to their last byte out."""
 
+import time
 from collections.abc import Callable, Collection, Iterable
+from typing import Final
 
 from memfit.memory.sizes import format_size
 from memfit.serving.refusals import Overloaded, TooLarge
+
+_LOOK_SECONDS: Final = 0.05  # a look at the process's size for each request would be a tenth of its cost
 
 
 class _Stock:
@@ -31,7 +35,7 @@ class Allowance:
         """`is_swollen` says whether the process has really outgrown its plan, whatever is counted here."""
         self.size = _Stock(size_bytes, floor_bytes, names)
         self.requests = _Stock(max(requests, len(names)), max(1, requests // (4 * len(names))), names)
-        self.is_swollen = is_swollen
+        self._is_swollen, self._next_look = is_swollen, 0.0
 
     @property
     def held_bytes(self) -> int:
@@ -42,8 +46,10 @@ class Allowance:
         return min(names, key=lambda name: max(stock.taken[name] / stock.total for stock in stocks))
 
     def admit(self, name: str) -> "Hold":
-        if self.held_bytes and self.is_swollen():
-            raise Overloaded("the server's memory is full: try again shortly")
+        if self.held_bytes and (now := time.monotonic()) >= self._next_look:
+            if self._is_swollen():
+                raise Overloaded("the server's memory is full: try again shortly")
+            self._next_look = now + _LOOK_SECONDS
         return Hold(self, name)
 
 

@@ -33,7 +33,6 @@ class Worker:
     tokens: int = 0
     private_bytes: int = 0
     since: float = field(default_factory=time.monotonic)  # when its batch began
-    cpu_ticks: int | None = None
     # Counted by the watch and not read from a clock, so that a paused container is not taken for a hang.
     stalled_seconds: float = 0
     silent_seconds: float = 0
@@ -117,9 +116,10 @@ class Pool:
         worker = min((worker for worker in self.workers if worker.is_free), key=lambda worker: worker.tokens)
         share = -(-self.batcher.tokens // sharers)
         if self.running and self.plan.way.weights == "resident":
-            # Leave some waiting, or the next worker to finish would idle until its own clients come back.
+            # Clients that wait for their answers go round in a group for each worker, and one that is on its
+            # way back. A larger batch would leave the next worker idle; any batch reads all the weights.
             running = sum(other.batch.tokens for other in self.workers if other.batch)
-            share = min(share, max(_EFFICIENT_TOKENS, (self.batcher.tokens + running) // (self.ready + 1)))
+            share = min(share, max(_EFFICIENT_TOKENS, (self.batcher.tokens + running) // self.ready))
         worker.batch = batch = self.batcher.take(min(self.plan.way.batch_tokens, share))
         worker.since, worker.stalled_seconds, worker.silent_seconds = time.monotonic(), 0, 0
         worker.child.send(batch.header(), batch.payload())
@@ -167,9 +167,7 @@ class Pool:
                 worker.batch = None
                 self.retire(worker)
                 continue
-            before, worker.cpu_ticks = worker.cpu_ticks, worker.child.cpu_ticks()
-            is_stalled = before is not None and before == worker.cpu_ticks
-            worker.stalled_seconds = worker.stalled_seconds + seconds if is_stalled else 0
+            worker.stalled_seconds = worker.stalled_seconds + seconds if worker.child.is_stalled() else 0
             worker.silent_seconds += seconds
             if (
                 worker.stalled_seconds >= self._settings.stall_seconds

@@ -46,7 +46,7 @@ class Child(Parent):
         self._socket, self._parent = ours, parent
         self.pid: int | None = None
         self.state: Literal["starting", "ready", "stopping"] = "starting"
-        self._gone = False
+        self._gone, self._ticks = False, list[bytes]()
 
     async def ready(self, timeout_seconds: float | None) -> Header:
         """Wait for what the process has to say once it has started. Always follow with `end`."""
@@ -97,12 +97,19 @@ class Child(Parent):
             self._gone = True
             self._writer.transport.abort()
 
-    def cpu_ticks(self) -> int | None:
+    def is_stalled(self) -> bool:
+        """Whether it has used no CPU since the last look, and wants none: a busy machine can starve it."""
+        folder = Path(f"/proc/{self.pid}")
         try:
-            fields = Path(f"/proc/{self.pid}/stat").read_bytes().rpartition(b")")[2].split()
+            before, self._ticks = self._ticks, _stat(folder)[11:13]
+            return before == self._ticks and all(_stat(one)[0] != b"R" for one in (folder / "task").iterdir())
         except OSError:
-            return None
-        return int(fields[11]) + int(fields[12])
+            return False
+
+
+def _stat(folder: Path) -> list[bytes]:
+    """A process's or a thread's figures, from its state on."""
+    return (folder / "stat").read_bytes().rpartition(b")")[2].split()
 
 
 class Nursery(Parent):

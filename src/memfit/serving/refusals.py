@@ -7,7 +7,7 @@ class Refusal(Exception):
     status = 422
     kind = "Validation"
 
-    def __init__(self, message: str, headers: dict[str, str] | None = None) -> None:
+    def __init__(self, message: str = "", headers: dict[str, str] | None = None) -> None:
         super().__init__(message)
         self.headers = headers or {}
 
@@ -49,6 +49,10 @@ class Overloaded(Refusal):
 
     def __init__(self, message: str, retry_seconds: float = 1) -> None:
         super().__init__(message, {"retry-after": str(max(1, math.ceil(retry_seconds)))})
+
+
+class HungUp(Refusal):
+    status = 499  # as nginx logs it; nobody is there to be told
 
 
 class NotReady(Refusal):

@@ -18,6 +18,7 @@ from memfit.jobs.serving.served import Holding, Served, refuse_keys
 from memfit.jobs.serving.worker import Piece, Worker
 from memfit.jobs.ways import RUNNING, Way, Ways
 from memfit.memory.plan import Plan
+from memfit.models.vectors import VectorsSpec
 from memfit.serving.profile import Profile
 from memfit.serving.settings import FORECAST_KEYS
 from memfit.tasks.embed import Embed, normalize
@@ -72,18 +73,24 @@ class ServedTask(Served):
         )
 
     def holdings(self) -> list[Holding]:
-        return [self._holding(weights, way) for weights, way in self._offered.items()]
+        task = self._ways.task
+        piece_bytes = (
+            0 if isinstance(task.model.spec, VectorsSpec) else task.tokenizer_files.cost().piece_bytes
+        )
+        return [self._holding(weights, way, piece_bytes) for weights, way in self._offered.items()]
 
-    def _holding(self, weights: str, way: Way) -> Holding:
+    def _holding(self, weights: str, way: Way, piece_bytes: int) -> Holding:
+        """What tokenizing takes is each worker's own. Loading counts on the room of a compact one's piece."""
         ways, backend = self._ways, self._ways.backend
         footprint = ways.footprint(way)
         phases = {name: sum(parts.values()) for name, parts in footprint.phases.items()}
         records = _RECORD_BYTES * ways.max_items * bool(ways.task.item_bytes)
         return Holding(
             weights,
-            shared_bytes=sum(footprint.held.values()) - TOKENIZING_BYTES,
-            loading_bytes=max(size for name, size in phases.items() if name.startswith("loading")),
-            worker_bytes=phases[RUNNING] + TOKENIZING_BYTES + records,
+            shared_bytes=sum(footprint.held.values()) - TOKENIZING_BYTES - piece_bytes,
+            loading_bytes=piece_bytes
+            + max(size for name, size in phases.items() if name.startswith("loading")),
+            worker_bytes=phases[RUNNING] + TOKENIZING_BYTES + piece_bytes + records,
             batch_tokens=way.layout.wave_tokens // 2,
             speed=backend.speed(way.layout),
             device_bytes=backend.describe(way.layout).get("planned_device_bytes", 0),
@@ -137,11 +144,8 @@ class _TaskWorker(Worker):
         for piece in group:
             for number, raw in enumerate(piece.rows, piece.start + 1):
                 values = piece.common | orjson.loads(raw)
-                if None not in values.values() and (objection := self._task.objection(values)):
-                    yield BadRow("the input", number, "row", objection, "")
-                    continue
-                words = len(values.get("tokens") or ())
-                yield Row("the input", number, "row", values, {}, HELD_FACTOR * len(raw) + 64 * words + 384)
+                held_bytes = HELD_FACTOR * len(raw) + 64 * len(values.get("tokens") or ()) + 384
+                yield self._task.screened(Row("the input", number, "row", values, {}, held_bytes))
 
     def _record(self, piece: Piece, finished: Finished) -> None:
         row, result, options = finished.row, finished.result, piece.options

@@ -1,7 +1,10 @@
 """Keeps connections few, small and short of patience, in front of uvicorn's HTTP/1.1."""
 
 import asyncio
+import re
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Final
 
 import orjson
@@ -16,18 +19,17 @@ _SPARE_SECONDS: Final = 2.0  # unused for this long, a connection gives way to a
 _LINGER_SECONDS: Final = 5.0
 _MOST_LINGERING: Final = 512  # refused, but not yet closed; each takes 3 KiB
 
-_BODY: Final = orjson.dumps({"error": "too many connections: try again shortly", "error_type": "Overloaded"})
-_TOO_MANY: Final = (
-    b"HTTP/1.1 429 Too Many Requests\r\nretry-after: 1\r\nconnection: close\r\n"
-    b"content-type: application/json\r\ncontent-length: %d\r\n\r\n%b" % (len(_BODY), _BODY)
-)
+HEALTHY: Final = {"status": "ready"}
+_TOO_MANY: Final = {"error": "too many connections: try again shortly", "error_type": "Overloaded"}
+_PROBE: Final = re.compile(rb"(GET|HEAD) /health[ ?]")
+_OPENING_BYTES: Final = len(b"HEAD /health ")  # no request is shorter
 
 
 class Connections:
     """uvicorn's `http` setting: it is called to make each connection's protocol."""
 
-    def __init__(self, most: int, patience_seconds: float) -> None:
-        self.most, self.patience_seconds, self.refused = most, patience_seconds, 0
+    def __init__(self, most: int, patience_seconds: float, is_ready: Callable[[], bool]) -> None:
+        self.most, self.patience_seconds, self.is_ready, self.refused = most, patience_seconds, is_ready, 0
         self.open: set[Connection] = set()
         self.lingering: dict[Connection, None] = {}  # the oldest first
         self.unused: dict[Connection, float] = {}  # since when; the oldest first
@@ -46,7 +48,6 @@ class Connections:
             connection.abort()
 
     def linger(self, connection: "Connection") -> None:
-        self.refused += 1
         self.lingering[connection] = None
         if len(self.lingering) > _MOST_LINGERING:
             del self.lingering[oldest := next(iter(self.lingering))]
@@ -69,13 +70,13 @@ class Connection(asyncio.BufferedProtocol):
         self._everyone, self._arguments = everyone, arguments
         self._http: H11Protocol | None = None
         self._deadline: asyncio.TimerHandle | None = None
+        self._hang_up: Callable[[], None] | None = None
+        self._opening = b""  # of a connection that has no room
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         assert isinstance(transport, asyncio.Transport)
         self._transport, everyone = transport, self._everyone
         if not everyone.has_room():
-            # Closing with the request unread would reset the connection, and lose the answer.
-            transport.write(_TOO_MANY)
             everyone.linger(self)
             self._abort_in(_LINGER_SECONDS)
             return
@@ -94,11 +95,20 @@ class Connection(asyncio.BufferedProtocol):
             self._everyone.unused.pop(self, None)
             self._http = None
             http.connection_lost(None)  # told of a reset, it would live on in its keep-alive timer
+        if self._hang_up:
+            self._hang_up()
 
     def begin_request(self) -> None:
         self._everyone.unused.pop(self, None)
 
+    def on_hang_up(self, call: Callable[[], None]) -> None:
+        """Until the request ends. ASGI's way to hear of it would take a task for each request."""
+        assert self._http
+        self._hang_up = call
+        self._http.flow.resume_reading()
+
     def end_request(self) -> None:
+        self._hang_up = None
         if self._http:
             self._everyone.unused[self] = time.monotonic()
 
@@ -118,6 +128,26 @@ class Connection(asyncio.BufferedProtocol):
     def buffer_updated(self, count: int) -> None:
         if self._http:
             self._http.data_received(bytes(self._everyone.buffer[:count]))
+        elif missing := _OPENING_BYTES - len(self._opening):
+            self._opening += self._everyone.buffer[: min(count, missing)]
+            if count >= missing:
+                self._answer_without_room()
+
+    def _answer_without_room(self) -> None:
+        """An orchestrator would end a busy server whose /health got 429."""
+        if _PROBE.match(self._opening) and self._everyone.is_ready():
+            status, body = b"200 OK", orjson.dumps(HEALTHY)
+        else:
+            status, body = b"429 Too Many Requests\r\nretry-after: 1", orjson.dumps(_TOO_MANY)
+            self._everyone.refused += 1
+        self._transport.write(
+            b"HTTP/1.1 %b\r\nconnection: close\r\ncontent-type: application/json\r\n"
+            b"content-length: %d\r\n\r\n%b"
+            % (status, len(body), b"" if self._opening[:4] == b"HEAD" else body)
+        )
+        # Closing with the request unread would reset the connection, and lose the answer.
+        with suppress(OSError):
+            self._transport.write_eof()
 
     def pause_writing(self) -> None:
         if self._http:

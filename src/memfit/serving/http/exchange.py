@@ -8,20 +8,19 @@ from functools import partial
 from typing import Final
 
 from starlette.datastructures import Headers
-from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from memfit.memory.sizes import KIB, format_size
 from memfit.serving.allowance import Allowance, Hold
 from memfit.serving.batcher import Request
 from memfit.serving.http import bodies
+from memfit.serving.http.connections import Connection
 from memfit.serving.http.metrics import Metrics
 from memfit.serving.http.orders import Catalog, Protocol
 from memfit.serving.pool import Pool
-from memfit.serving.refusals import Refusal, TooLarge, TooSlow
+from memfit.serving.refusals import HungUp, Refusal, TooLarge, TooSlow
 
 _SEND_BYTES: Final = 16 * KIB
-_HUNG_UP: Final = 499  # as nginx logs it
 
 
 @dataclass
@@ -51,11 +50,9 @@ class Exchange:
             request = Request(pool.profile, order.rows, order.options, hold, order.common)
             del body, order
             if request.rows:
-                await self._wait(pool, request, receive)
+                await self._wait(pool, request, scope["state"]["connection"])
             await self._send(partial(render, request), scope, send)
             status = 200
-        except ClientDisconnect:
-            status = _HUNG_UP
         except Refusal as refusal:
             status = refusal.status
             raise
@@ -82,29 +79,21 @@ class Exchange:
                         return body
         except TimeoutError:
             raise TooSlow(f"the body did not arrive in {seconds:g} s", {"connection": "close"}) from None
-        raise ClientDisconnect
+        raise HungUp
 
-    async def _wait(self, pool: Pool, request: Request, receive: Receive) -> None:
+    async def _wait(self, pool: Pool, request: Request, connection: Connection) -> None:
         pool.submit(request)
-        hang_up = asyncio.ensure_future(receive())  # the body has been read, so nothing else can come
-        try:
-            await asyncio.wait((request.done, hang_up), return_when=asyncio.FIRST_COMPLETED)
-            if hang_up.done():
-                raise ClientDisconnect
-        finally:
-            hang_up.cancel()
-            pool.batcher.drop(request)
-        if refusal := request.done.result():
+        connection.on_hang_up(lambda: pool.batcher.drop(request, HungUp()))
+        if refusal := await request.done:
             raise type(refusal)(str(refusal))
 
     async def _send(self, parts: Callable[[], Iterable[bytes]], scope: Scope, send: Send) -> None:
         """The answer is never joined: it is walked for its length, and again to send it."""
-        headers = [
-            (b"content-type", b"application/json"),
-            (b"content-length", b"%d" % sum(map(len, parts()))),
-        ]
+        size_bytes, seconds = sum(map(len, parts())), self.catalog.settings.client_timeout_seconds
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % size_bytes)]
         try:
-            async with asyncio.timeout(self.catalog.settings.client_timeout_seconds):
+            # For a single write, the connection's own deadline is enough.
+            async with asyncio.timeout(seconds if size_bytes >= _SEND_BYTES else None):
                 await send({"type": "http.response.start", "status": 200, "headers": headers})
                 chunk = bytearray()
                 for part in parts():
@@ -119,4 +108,4 @@ class Exchange:
         except TimeoutError:
             scope["state"]["connection"].abort()
             await asyncio.sleep(0)  # for uvicorn to hear of it
-            raise ClientDisconnect from None
+            raise HungUp from None

@@ -16,6 +16,7 @@ from starlette.types import ASGIApp
 
 from memfit.serving.allowance import Allowance
 from memfit.serving.http import hub, native, openai, tei
+from memfit.serving.http.connections import HEALTHY
 from memfit.serving.http.exchange import Exchange
 from memfit.serving.http.gate import Gate
 from memfit.serving.http.metrics import Metrics
@@ -42,7 +43,7 @@ def make_app(supervisor: Supervisor, allowance: Allowance, metrics: Metrics) -> 
     def health() -> Response:
         if supervisor.preloading:
             raise NotReady("the models are still loading", {"retry-after": "1"})
-        return _json({"status": "ready"})
+        return _json(HEALTHY)
 
     def info() -> Response:
         known = [

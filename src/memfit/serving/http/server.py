@@ -70,11 +70,11 @@ async def serve_http(
     say: Callable[[str], None],
 ) -> Metrics:
     plan, patience_seconds = supervisor.plan, supervisor.settings.client_timeout_seconds
-    # Some connections are left for refusals and for /health.
+    # Some connections are left for refusals, and for the routes that only watch.
     allowance = Allowance(
         supervisor.pools, plan.queue_bytes, FLOOR_BYTES, plan.connections * 7 // 8, is_swollen
     )
-    connections = Connections(plan.connections, patience_seconds)
+    connections = Connections(plan.connections, patience_seconds, lambda: not supervisor.preloading)
     metrics = Metrics(supervisor, allowance, connections)
     config = uvicorn.Config(
         make_app(supervisor, allowance, metrics),
