@@ -90,7 +90,7 @@ def test_a_dry_run_says_what_stands_in_the_way(job, capsys):
         ("--text-column body", "Text"),
         ("--output-column id", "--output-column"),
         ("--revision main", "folder"),
-        ("--budg 1GiB", "--budg"),
+        ("--budg 1GiB", "no --budg here: did you mean --budget?"),
     ],
 )
 def test_bad_usage(job, flags, named):

@@ -10,6 +10,7 @@ _PACKAGES = {
     "serve": ("starlette", "uvicorn", "prometheus_client"),
     "spark": ("pyspark",),
 }
+_CPU_BUILD = ". With no GPU, install torch's CPU build first: pip's own choice brings several GB of CUDA"
 
 
 def require_extra(extra: str, purpose: str, *also: str) -> None:
@@ -18,5 +19,5 @@ def require_extra(extra: str, purpose: str, *also: str) -> None:
         if find_spec(package) is None:
             raise InputError(
                 f'{purpose} needs {package}, from the extra "{extra}": pip install "memfit[{extra}]" '
-                f'(in a clone, pip install ".[{extra}]")'
+                f'(in a clone, pip install ".[{extra}]"){_CPU_BUILD * (package == "torch")}'
             )

@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 from argparse import ArgumentParser, RawDescriptionHelpFormatter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from types import FrameType, ModuleType
 from typing import NoReturn
@@ -26,6 +26,7 @@ _COMMANDS: dict[str, ModuleType] = {
     "serve": serve,
 }
 _RESUMING = (["predict"], ["forecast"], ["prepare"], ["train"])
+_POSITIONAL = ("model", "models", "tokenizer", "inputs")
 _STATUSES = ((InputError, 2), (DoesNotFit, 3))
 _STATUS_HELP = "Exit status: 0 done, 2 bad usage or input, 3 does not fit, 1 anything else."
 
@@ -45,11 +46,27 @@ def _parser(name: str, usage: str, description: str | None, epilog: str) -> Argu
     )
 
 
+def _unknown_word(word: str, names: Collection[str]) -> str:
+    from difflib import get_close_matches
+
+    if not word.startswith("-"):
+        return f"{word} is one argument too many"
+    flag = word.partition("=")[0]
+    flags = [f"--{name.replace('_', '-')}" for name in names if name not in _POSITIONAL]
+    if flag.replace("_", "-") == "--batch-size" and "--batch-size" not in flags:
+        return f"there is no {flag} here: --budget decides the size of batches"
+    near = get_close_matches(flag.replace("_", "-"), flags, 1, 0.75)
+    return f"there is no {flag} here: " + (f"did you mean {near[0]}?" if near else "--help lists the flags")
+
+
 def _run(arguments: list[str]) -> None:
     if arguments and (command := _COMMANDS.get(arguments[0])):
         parser = _parser(f"memfit {arguments[0]}", command.USAGE, command.SUMMARY, command.EXAMPLES)
         command.add_flags(parser)
-        command.run(vars(parser.parse_intermixed_args(arguments[1:])))
+        given, unknown = parser.parse_known_intermixed_args(arguments[1:])
+        if unknown:
+            parser.error(_unknown_word(unknown[0], vars(given)))
+        command.run(vars(given))
         return
     listing = "".join(f"  {name:<10}{command.SUMMARY}\n" for name, command in _COMMANDS.items())
     parser = _parser("memfit", "COMMAND ...", f"{memfit.__doc__}\n\ncommands:\n{listing}", predict.EXAMPLES)

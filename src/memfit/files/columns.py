@@ -64,6 +64,10 @@ def missing_column(
     ]
     columns = " or ".join(dict.fromkeys(repr(w.column) for w in absent))
     present = f"its columns are {listed(names)}" if names else "it has no columns"
+    if "input_ids" in names:
+        hint = (
+            "; rows that are tokenized already are for memfit.Loader, so give the files that they came from"
+        )
     return InputError(
         f"{where} has no column {columns}; {present}. Name the right one with {absent[0].flag}{hint}"
     )

@@ -84,6 +84,8 @@ class _Preparation(Job):
         }
         receipt = self.accept(plan, details, f"preparing with {self._folder.name}")
         self.report.note(*source.notes)
+        if self._target.lower().endswith((".jsonl", ".parquet", ".csv", ".npy", ".arrow")):
+            self.report.note(f"prepare writes a folder of Arrow data, so {self._target} will be a folder")
         if way.max_row_bytes < self._reading.max_row_bytes:
             source = self._open(max_row_bytes=way.max_row_bytes)
 

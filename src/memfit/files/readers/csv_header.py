@@ -8,7 +8,7 @@ from itertools import islice, pairwise
 from typing import Final, Literal
 
 from memfit.errors import InputError
-from memfit.files.columns import Alternatives, has_columns, loosely, missing_column
+from memfit.files.columns import Alternatives, has_columns, loosely, missing_column, takes_words
 from memfit.files.encoding import NOT_UTF8
 from memfit.files.readers.text_input import Sample
 
@@ -247,6 +247,8 @@ def _no_header(tables: dict[str, list[_Record]], wanted: Alternatives, name: str
     if count * 2 > len(rows):
         likely = next((row for row in rows if len(row.cells) == width and row.filled > 1), likely)
     hint = "; if the file has no header, add one, or use --input-format txt to read each line as a text"
+    if all(takes_words([alternative]) for alternative in wanted):
+        hint = "; this job reads words and their tags, from CoNLL or from lists in two columns"
     for row in rows[1:_MAX_TITLE_ROWS]:
         if has_columns(wanted, row.cells):
             hint = f"; if line {row.first_line + 1} is the header, delete the lines above it"
