@@ -107,7 +107,7 @@ def _spark(bench: Bench, programs: Path) -> str:
 
 
 def _torch(bench: Bench, programs: Path) -> str:
-    flags = "--mode", "training", "--lora-rank", 8, "--length", 32, "--format", "json"
+    flags = "--task", "classify", "--mode", "training", "--lora-rank", 8, "--length", 32, "--format", "json"
     peak = json.loads(bench.run(programs / "memfit", "estimate", MINILM, *flags).stdout)["peak_bytes"]
     data = MINILM, _EXAMPLES / "dev.conll"
     _rows(bench, programs, "prepare", *data, "-o", "prepared", "--task", "ner")
@@ -165,7 +165,8 @@ if __name__ == "__main__":
     bench = Bench(__doc__, parser)
     bench.options.data = bench.options.data.resolve()
     bench.options.judge = bench.options.judge and Path(bench.options.judge).resolve()
-    os.environ.pop("PYTHONPATH", None)
+    for name in ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE"):  # modules are compiled as they are first imported
+        os.environ.pop(name, None)
     os.chdir(bench.folder)
     for part in bench.options.parts:
         parts[part](bench)

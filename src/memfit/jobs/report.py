@@ -145,7 +145,8 @@ def describe_dry_run(receipt: Receipt) -> str:
     lines = [f"plan    {describe_plan(receipt)}", f"memory  {describe_memory(receipt)}"]
     lines += [f"        {format_size(size):>9}  {name}" for name, size in plan["parts_bytes"].items()]
     if "estimated_rows" in plan:
-        lines.append(f"disk    about {format_size(plan['disk_bytes'])} for the output, at the most")
+        if plan["disk_bytes"]:
+            lines.append(f"disk    about {format_size(plan['disk_bytes'])} for the output, at the most")
         lines.append(
             f"time    about {format_seconds(plan['estimated_seconds'])} "
             f"for about {plan['estimated_rows']:,} rows"
