@@ -32,6 +32,7 @@ from memfit.models.tagger import TaggerShape
 from memfit.models.weights import Floats
 
 _PLACES = 3  # O, B and I
+_VECTOR_SHARE, _JOINED_SHARE = 0.4, 0.6  # of the rate of dropout
 Share = Callable[[Sequence[Call]], None]  # runs calls that do not depend on each other
 
 
@@ -119,7 +120,7 @@ class Pass:
         take, count = scratch.take, packing.words
         self._vectors = scratch.gather(vectors, packing.order)
         if dropout:
-            dropout.apply(self._vectors, scratch, VECTOR_SHARE)
+            dropout.apply(self._vectors, scratch, _VECTOR_SHARE)
         self._projected = projected = take(count, len(weights["vectors.bias"]))
         share(_halves(self._vectors, weights["vectors.weight"], projected))
         projected += weights["vectors.bias"]
@@ -132,15 +133,12 @@ class Pass:
 
         self._joined = joined = take(2, count, weights["lstm.input"].shape[1])
         np.concatenate((projected, self._spelling.features), axis=1, out=joined[0])
-        self._joined_mask = dropout and dropout.apply(joined[0], scratch, JOINED_SHARE)
+        self._joined_mask = dropout and dropout.apply(joined[0], scratch, _JOINED_SHARE)
         gather(joined[0], packing.mirror, joined[1])
         gates = take(2, count, weights["lstm.input"].shape[2])
         share(_each_direction(joined, weights["lstm.input"], gates))
-        gates += weights["lstm.bias"]
-        self._lstm = Recurrence(packing, gates, weights["lstm.state"], scratch)
-        forwards, backwards = self._lstm.states
-        self._states = take(count, 2 * forwards.shape[1])
-        np.concatenate((forwards, scratch.gather(backwards, packing.mirror)), axis=1, out=self._states)
+        self._lstm = Recurrence(packing, gates, weights["lstm.state"], weights["lstm.bias"], scratch)
+        self._states = self._mirrored(self._lstm.states).reshape(count, -1)
         self._states_mask = dropout.apply(self._states, scratch) if dropout else None
 
         self._outputs = outputs = take(count, len(weights["scores.bias"]))
@@ -177,11 +175,9 @@ class Pass:
         if self._states_mask is not None:
             d_states *= self._states_mask
 
-        directed = scratch.take(*self._lstm.states.shape)
-        directed[0], directed[1, packing.mirror] = np.split(d_states, 2, axis=1)
-        d_gates = self._lstm.backward(directed)
+        d_gates = self._lstm.backward(self._mirrored(d_states.reshape(self._lstm.states.shape)))
         d_gates.sum(axis=1, keepdims=True, out=gradients["lstm.bias"])
-        earlier, d_joined = self._lstm.earlier_states().swapaxes(1, 2), scratch.take(*self._joined.shape)
+        earlier, d_joined = self._lstm.earlier_states(), scratch.take(*self._joined.shape)
         share(
             _each_direction(self._joined.swapaxes(1, 2), d_gates, gradients["lstm.input"])
             + _each_direction(earlier, d_gates[:, packing.sentences :], gradients["lstm.state"])
@@ -192,16 +188,18 @@ class Pass:
             d_joined[0] *= self._joined_mask
 
         d_projected, d_spelling = np.split(d_joined[0], [self._projected.shape[1]], axis=1)
-        d_projected = np.multiply(
-            d_projected, np.sign(self._projected, out=self._projected), out=self._projected
-        )
+        passed = np.greater(self._projected, 0, out=self._projected)
+        d_projected = np.multiply(d_projected, passed, out=passed)
         d_projected.sum(axis=0, out=gradients["vectors.bias"])
         share(_halves(self._vectors.T, d_projected, gradients["vectors.weight"]))
         self._spelling.backward(d_spelling, gradients["characters.table"], gradients["characters.filters"])
         return loss
 
-
-VECTOR_SHARE, JOINED_SHARE = 0.4, 0.6
+    def _mirrored(self, states: Floats) -> Floats:
+        """With the second direction's rows turned round."""
+        turned = self._scratch.gather(states, self.packing.mirror)
+        turned[:, 0] = states[:, 0]
+        return turned
 
 
 def _halves(left: Floats, right: Floats, out: Floats) -> list[Call]:
