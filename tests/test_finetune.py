@@ -1,5 +1,6 @@
 """`train --method finetune`, against a plain `transformers` loop."""
 
+import copy
 import json
 
 import numpy as np
@@ -12,6 +13,7 @@ import memfit
 from memfit import DoesNotFit, MemfitError
 from memfit.text.tags import iob2_names
 from memfit.training import finetune, loop
+from memfit.training.gradients import Gradients
 from memfit.training.order import Order
 from support.tagged import read_log, sentences, tags_of, write_conll
 
@@ -85,6 +87,25 @@ def test_the_smallest_and_an_ample_budget_give_the_plain_loops_losses(train, zoo
     for folder in ("tight", "ample"):
         assert [epoch["loss"] for epoch in read_log(folder)] == pytest.approx(expected, rel=1e-4)
     assert expected[1] < 0.95 * expected[0]
+
+
+def test_gradients_summed_in_place_equal_torchs_where_a_layers_output_is_overwritten():
+    nn = torch.nn
+    theirs = nn.Sequential(
+        nn.Embedding(50, 8), nn.Linear(8, 8), nn.ReLU(inplace=True), nn.Linear(8, 3, False)
+    )
+    ours = copy.deepcopy(theirs)
+    ours.get_input_embeddings = lambda: ours[0]
+    gradients = Gradients(ours, list(ours.parameters()))
+    for step in torch.randint(50, (2, 3, 2, 4), generator=torch.Generator().manual_seed(0)):
+        theirs.zero_grad(), gradients.clear()
+        for ids in step:
+            theirs(ids).square().sum().backward(), ours(ids).square().sum().backward()
+        norm = float(nn.utils.clip_grad_norm_(theirs.parameters(), 1.0))
+        assert gradients.norm() == pytest.approx(norm, rel=1e-5) and norm > 1
+        gradients.scale(1 / norm)
+        for found, wanted in zip(ours.parameters(), theirs.parameters(), strict=True):
+            torch.testing.assert_close(found.grad, wanted.grad)
 
 
 @pytest.mark.parametrize("family", ["roberta", pytest.param("albert", marks=pytest.mark.slow)])

@@ -9,11 +9,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from memfit.backends.encoder.costs import aligned
 from memfit.backends.transformers.runner import cpu_kernels, quiet_transformers
 from memfit.errors import InputError
-from memfit.memory.allocator import is_settled, trim
-from memfit.memory.sizes import MIB
+from memfit.memory.allocator import trim
 from memfit.models.architectures.spec import EncoderSpec
 from memfit.models.model import Model
 from memfit.models.saving import save_floats
@@ -23,22 +21,13 @@ from memfit.tracing.configs import first_line
 from memfit.tracing.job import Job
 from memfit.tracing.program import load
 from memfit.training.corpus import Corpus, Sentence
+from memfit.training.gradients import Gradients, exchange
+from memfit.training.heap import Heap
 from memfit.training.learner import Tagged
 from memfit.training.team import Team
 from memfit.training.windows import PADDING_TOKENS, SORTED_TOKENS, Window, evened, take
 
 _WARM_UP, _WEIGHT_DECAY, _LARGEST_NORM = 0.1, 0.01, 1.0
-PIECE_BYTES = 4 * MIB  # of a tensor that must be copied to be sent to other ranks
-
-
-def sparse_table(model: Any) -> Any:
-    """The table of words, if its gradient can be just the rows that were used."""
-    table = model.get_input_embeddings()
-    uses = sum(
-        values is getattr(table, "weight", None)
-        for _, values in model.named_parameters(remove_duplicate=False)
-    )
-    return table if type(table) is torch.nn.Embedding and uses == 1 else None
 
 
 class FinetuneLearner:
@@ -54,6 +43,7 @@ class FinetuneLearner:
         steps: int,
         threads: int,
         rows_at_once: Callable[[int], int],
+        kept_bytes: int,
         team: Team,
     ) -> None:
         self._team = team
@@ -69,6 +59,7 @@ class FinetuneLearner:
             self._model = _load(task.model, config, job).to(job.device)
             trim()
             self._prepare()
+            self._heap = self._undo.enter_context(closing(Heap(kept_bytes)))
             self._undo = self._undo.pop_all()
 
     def _prepare(self) -> None:
@@ -76,8 +67,6 @@ class FinetuneLearner:
         if model.supports_gradient_checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": False})
         self._switches = [part for part in model.modules() if getattr(part, "gradient_checkpointing", False)]
-        if (table := sparse_table(model)) is not None:
-            table.sparse = True
         self.parameters = [values for values in model.parameters() if values.requires_grad]
         groups = [
             {
@@ -87,15 +76,7 @@ class FinetuneLearner:
             for decays in (True, False)
         ]
         self._optimizer = torch.optim.AdamW(groups, fused=True)  # the other kinds copy the largest tensor
-        self._table = table.weight if table is not None and table.weight.requires_grad else None
-        # The other gradients lie in one array, so that the ranks sum them in one exchange.
-        dense = [values for values in self.parameters if values is not self._table]
-        sizes = [aligned(values.numel()) for values in dense]
-        self._dense = torch.zeros(sum(sizes), device=self._device)
-        for values, room in zip(dense, torch.split(self._dense, sizes), strict=True):
-            values.grad = room[: values.numel()].view_as(values)
-        if self._table is not None:
-            self._table.grad = torch.zeros_like(self._table)
+        self._gradients = Gradients(model, self.parameters)
         for values in self.parameters:
             moments = {name: torch.zeros_like(values) for name in ("exp_avg", "exp_avg_sq")}
             self._optimizer.state[values] = {"step": values.new_zeros(()), **moments}
@@ -103,10 +84,9 @@ class FinetuneLearner:
     def gradient(self, batch: Sequence[int], step: int) -> tuple[float, int]:
         self._model.train()
         torch.manual_seed(int(self._team.own_seed(self._seed, step).generate_state(1)[0]))
-        self._optimizer.zero_grad(set_to_none=False)
+        self._gradients.clear()
         loss, words = 0.0, 0
         sentences = map(self._corpus.__getitem__, self._corpus.own(batch))
-        used = np.zeros(0 if self._table is None else len(self._table), np.int32)
         own = (window for one in sentences for window in self._windows(one, one.tags))
         for windows in self._micro_batches(
             evened(own, self._team, self._pads) if self._team.size > 1 else own
@@ -119,31 +99,18 @@ class FinetuneLearner:
             )
             total.backward()  # type: ignore[no-untyped-call]
             loss, words = loss + total.item(), words + len(tags)
-            for window in windows if len(used) else ():
-                used[window.ids] = 1
-        return self._sum_over_ranks(loss, words, used) if self._team.size > 1 else (loss, words)
+        return self._sum_over_ranks(loss, words) if self._team.size > 1 else (loss, words)
 
-    def _sum_over_ranks(self, loss: float, words: int, used: NDArray[np.int32]) -> tuple[float, int]:
-        """Of the table of words, which may be most of the model, only the rows that were used are sent."""
+    def _sum_over_ranks(self, loss: float, words: int) -> tuple[float, int]:
         counts = np.array([loss, words])
         self._team.sum(counts)
-        _exchange(self._dense, self._team.sum)
-        if self._table is not None:
-            table = self._table.grad
-            used[getattr(self._model.config, "pad_token_id", None) or 0] = 1
-            self._team.sum(used)
-            numbers = torch.from_numpy(np.flatnonzero(used))
-            for rows in torch.split(numbers, max(1, PIECE_BYTES // table[0].nbytes)):
-                piece = table[rows]
-                _exchange(piece, self._team.sum)
-                table[rows] = piece
+        self._gradients.sum_over(self._team)
         return float(counts[0]), int(counts[1])
 
     def update(self, step: int, rate: float, sentences: int, words: int) -> None:
-        gradients = [values.grad for values in self.parameters]
-        norm = float(torch.nn.utils.get_total_norm(gradients)) / words
+        norm = self._gradients.norm() / words
+        self._gradients.scale(_LARGEST_NORM / max(norm, _LARGEST_NORM) / words)
         for values in self.parameters:
-            values.grad *= _LARGEST_NORM / max(norm, _LARGEST_NORM) / words
             self._optimizer.state[values]["step"].fill_(step)
         warming = max(1, round(_WARM_UP * self._steps))
         for group in self._optimizer.param_groups:
@@ -189,10 +156,10 @@ class FinetuneLearner:
 
     def follow_leader(self, whole_state: bool) -> None:
         for tensor in self._tensors(whole_state).values() if self._team.size > 1 else ():
-            _exchange(tensor, self._team.spread)
+            exchange(tensor, self._team.spread)
 
     def close(self) -> None:
-        self._table, self._dense = None, torch.zeros(0)
+        del self._gradients
         self._model, self.parameters, self._switches = None, [], []
         self._optimizer.state.clear()
         self._optimizer.param_groups.clear()
@@ -226,8 +193,7 @@ class FinetuneLearner:
                 count = max(1, int((padding <= PADDING_TOKENS * self._pads).sum()))
                 yield waiting[:count]
                 del waiting[:count]
-                if not is_settled():
-                    trim()
+                self._heap.tidy()
 
     def _logits(self, windows: list[Window]) -> torch.Tensor:
         """A row for each word."""
@@ -243,18 +209,6 @@ class FinetuneLearner:
         )
         logits: torch.Tensor = self._model(input_ids=tokens, attention_mask=attended).logits
         return logits.flatten(0, 1).index_select(0, words)
-
-
-def _exchange(tensor: torch.Tensor, call: Callable[[NDArray[Any]], None]) -> None:
-    """Let `call` change the tensor in place. A GPU's goes through the host, a piece at a time."""
-    if tensor.is_cpu and tensor.is_contiguous() and tensor.dtype == torch.float32:
-        call(tensor.numpy())
-        return
-    tensor = tensor if tensor.ndim else tensor[None]
-    for piece in torch.split(tensor, max(1, PIECE_BYTES * len(tensor) // max(1, tensor.nbytes))):
-        copy = piece.to("cpu", torch.float32).contiguous()
-        call(copy.numpy())
-        piece.copy_(copy)
 
 
 def _load(source: Model, config: Any, job: Job) -> Any:

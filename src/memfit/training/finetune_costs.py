@@ -2,19 +2,27 @@
 
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 from memfit.backends.transformers.backend import margin
 from memfit.tracing.configs import build_empty
 from memfit.tracing.job import Job
 from memfit.tracing.trace import Trace
 from memfit.tracing.tracer import trace_job
-from memfit.training.finetune import sparse_table
+from memfit.training.gradients import sparse_table
 
 _SHORT_TOKENS = 8
 # Products gain nothing from more tokens than these at once.
 _MOST_TOKENS = {False: 1024, True: 32768}
 _FEWEST_TOKENS = 32
+# In traced sizes: the freed blocks that may be kept, and a micro-batch in such a heap, with its holes.
+_KEPT, _WITH_HOLES = 1.25, 2.5
+
+
+class Way(NamedTuple):
+    room_bytes: int  # for a micro-batch's activations
+    kept_bytes: int = 0  # see `Heap`
+    holes_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -27,8 +35,8 @@ class FinetuneCosts:
     token_flops: int
     job: Job
 
-    def rooms(self) -> list[int]:
-        """Sizes for a micro-batch's activations, the fastest first."""
+    def ways(self) -> list[Way]:
+        """The fastest first. Reusing freed memory gains more than a larger micro-batch does."""
         most, least = max(_MOST_TOKENS[self.job.on_cuda], self.job.length), self.job.length
         longest = self.sequence_bytes + least * self.token_bytes
         sizes = [most * 3**cuts // 4**cuts for cuts in range(32)]
@@ -36,7 +44,12 @@ class FinetuneCosts:
             self.sequence_bytes + tokens * self.token_bytes for tokens in sizes if tokens >= _FEWEST_TOKENS
         }
         floor = longest if self.checkpointed_bytes is None else min(longest, self.checkpointed_bytes)
-        return sorted({floor, *(room for room in rooms if room > floor)}, reverse=True)
+        plain = sorted({floor, *(room for room in rooms if room > floor)}, reverse=True)
+        traced = {room: room / margin(self.job) for room in plain if room >= longest and not self.job.on_cuda}
+        return [
+            Way(room, int(_KEPT * size), max(0, int(_WITH_HOLES * size) - room))
+            for room, size in traced.items()
+        ] + [Way(room) for room in plain]
 
     def rows_at_once(self, room_bytes: int, length: int) -> int:
         """0 if even one sequence of this length needs checkpointing."""

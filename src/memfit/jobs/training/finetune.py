@@ -37,8 +37,9 @@ from memfit.models.vectors import VectorsSpec
 from memfit.text.tags import iob2_names
 from memfit.text.tokenizer import TOKENIZING_BYTES
 from memfit.tracing import configs, cuda_cache
-from memfit.training.finetune import PIECE_BYTES, FinetuneLearner
-from memfit.training.finetune_costs import trace_costs
+from memfit.training.finetune import FinetuneLearner
+from memfit.training.finetune_costs import Way, trace_costs
+from memfit.training.gradients import PIECE_BYTES
 from memfit.training.learner import Learner, Recipe
 from memfit.training.order import Order
 from memfit.training.team import Team
@@ -88,7 +89,7 @@ class Finetuning(Method):
                 config, task.max_length, device, not isinstance(task.model.spec, EncoderSpec)
             )
         trim()
-        tokenizer, rooms = task.tokenizer_cost(), costs.rooms()
+        tokenizer, ways = task.tokenizer_cost(), costs.ways()
         held = {
             **around.held,
             "tokenizer": tokenizer.held_bytes + TOKENIZING_BYTES,
@@ -108,21 +109,21 @@ class Finetuning(Method):
             )
             context = {"CUDA's context": cuda_cache.CONTEXT_BYTES}
             on_device = make_plan(
-                rooms,
-                lambda room: Footprint({**context, **self._tensors(room)}),
+                ways,
+                lambda way: Footprint({**context, **self._tensors(way)}),
                 Budget(limit, self._free_bytes),
             )
             on_device.require_fit(self.name, "--device-budget")
             details = {"device_budget_bytes": limit, "planned_device_bytes": on_device.footprint.peak_bytes}
-            rooms, held["CUDA's libraries"] = [on_device.way], cuda_cache.HOST_LIBRARY_BYTES
+            ways, held["CUDA's libraries"] = [on_device.way], cuda_cache.HOST_LIBRARY_BYTES
 
-        def footprint(room: int) -> Footprint:
+        def footprint(way: Way) -> Footprint:
             # For a GPU the weights pass through the host, perhaps beside the file that they come from.
-            tensors = {"weights": 2 * costs.weights_bytes} if costs.job.on_cuda else self._tensors(room)
+            tensors = {"weights": 2 * costs.weights_bytes} if costs.job.on_cuda else self._tensors(way)
             return Footprint(held, phases | {TRAINING_PHASE: {**phases[TRAINING_PHASE], **tensors}})
 
-        plan = replace(make_plan(rooms, footprint, job.budget), advice=advise_shorter(task.max_length))
-        self._room, tokens = plan.way, (plan.way - costs.sequence_bytes) // costs.token_bytes
+        plan = replace(make_plan(ways, footprint, job.budget), advice=advise_shorter(task.max_length))
+        self._way, tokens = plan.way, (plan.way.room_bytes - costs.sequence_bytes) // costs.token_bytes
         details |= {
             "threads": self._threads,
             "batch_tokens": tokens,
@@ -135,10 +136,14 @@ class Finetuning(Method):
         )
         return plan, details
 
-    def _tensors(self, room_bytes: int) -> Parts:
+    def _tensors(self, way: Way) -> Parts:
         size = self._costs.weights_bytes
-        gradients = size + self._costs.passing_bytes
-        return {"weights": size, "gradients": gradients, "optimizer": 2 * size, "activations": room_bytes}
+        return {
+            "weights": size,
+            "gradients": size + self._costs.passing_bytes,
+            "optimizer": 2 * size,
+            "activations": way.room_bytes + way.kept_bytes + way.holes_bytes,
+        }
 
     def disk(self) -> Disk:
         # While a checkpoint of the weights and two moments replaces the last, two best models may be there.
@@ -185,10 +190,19 @@ class Finetuning(Method):
         task.model.folder.fetch_weights(task.weight_files, show_progress=job.report.on_terminal)
         task.load_tokenizer()
         trim()
-        steps, rows = self.recipe.epochs * order.steps, partial(costs.rows_at_once, self._room)
+        steps, rows = self.recipe.epochs * order.steps, partial(costs.rows_at_once, self._way.room_bytes)
         corpus, seed = self._data.training, self.recipe.seed
         return FinetuneLearner(
-            task, self._config, costs.job, corpus, seed, steps, self._threads, rows, self.team
+            task,
+            self._config,
+            costs.job,
+            corpus,
+            seed,
+            steps,
+            self._threads,
+            rows,
+            self._way.kept_bytes,
+            self.team,
         )
 
     def export(self, weights: Path, folder: Path) -> None:
