@@ -4,19 +4,20 @@ import argparse
 import itertools
 import json
 import shutil
-from collections import Counter
+from collections import Counter, defaultdict
 
 from harness import Bench, row, table
 
 from support.command import MEMFIT, Run
 from support.models import Zoo
-from support.trials import VERBS, try_budgets, try_stops
+from support.trials import VERBS, try_budgets, try_serving, try_stops
 
 
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--runs", type=int, default=300)
     parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--jobs", nargs="+", choices=[*VERBS, "serve"], default=["predict", *VERBS, "serve"])
     parser.add_argument("--seed", type=int, default=0, help="the first; each job takes the next")
     bench = Bench(__doc__, parser)
     zoo, folder, breaches = Zoo(bench.folder / "models"), bench.folder / "trial", Counter()
@@ -27,24 +28,31 @@ def main() -> None:
         fields = json.loads(receipt.read_text()) if done.status == 0 else None
         return Run(done.status, done.stdout, done.stderr, done.peak_bytes, fields)
 
-    def trials(attempt, is_enough, **options):
-        found = {verb: [] for verb in VERBS}
-        for seed, verb in enumerate(itertools.cycle(["predict", *VERBS]), bench.options.seed):
+    def budgets(verb, *trial):
+        if verb == "serve":
+            return try_serving(*trial, judge=bench.options.judge)
+        return try_budgets(verb, *trial, runner=judged)
+
+    def trials(attempt, verbs, is_enough):
+        found = defaultdict(list)
+        for seed, verb in enumerate(itertools.cycle(verbs), bench.options.seed):
             if is_enough([each for outcomes in found.values() for each in outcomes]) or breaches.total() > 20:
                 break
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
             try:
-                found[verb] += attempt(verb, seed, zoo, folder, **options)
+                found[verb] += attempt(verb, seed, zoo, folder)
             except AssertionError as breach:
                 breaches[verb] += 1
                 print(f"{attempt.__name__}({verb!r}, {seed}): {str(breach)[:1500]}", flush=True)
         return found
 
-    shares = trials(try_budgets, lambda runs: len(runs) >= bench.options.runs, runner=judged)
-    stops = trials(try_stops, lambda ways: ways.count("SIGKILL") >= bench.options.kills)
+    verbs = bench.options.jobs
+    shares = trials(budgets, verbs, lambda runs: len(runs) >= bench.options.runs)
+    writing = [verb for verb in verbs if verb in VERBS]
+    stops = trials(try_stops, writing, lambda ways: ways.count("SIGKILL") >= bench.options.kills)
     table("Job", "Runs", "Highest share of a budget", "SIGKILL", "SIGTERM", "Full disk", "Breaches")
-    for verb in VERBS:
+    for verb in dict.fromkeys(verbs):
         counts = [stops[verb].count(way) for way in ("SIGKILL", "SIGTERM", "full disk")]
         row(f"`{verb}`", len(shares[verb]), f"{max(shares[verb], default=0):.0%}", *counts, breaches[verb])
     raise SystemExit(bool(breaches))

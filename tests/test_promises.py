@@ -2,13 +2,18 @@
 
 import pytest
 
-from support.trials import VERBS, try_budgets, try_stops
+from support.trials import VERBS, try_budgets, try_serving, try_stops
 
 
 @pytest.mark.parametrize("verb", VERBS)
 @pytest.mark.slow_but("predict")
 def test_every_budget_holds_and_gives_the_same_result(zoo, tmp_path, verb):
     try_budgets(verb, 0, zoo, tmp_path)
+
+
+@pytest.mark.slow
+def test_a_server_holds_every_budget_and_answers_as_predict_does(zoo, tmp_path):
+    try_serving(0, zoo, tmp_path)
 
 
 @pytest.mark.parametrize("verb", VERBS)

@@ -1,11 +1,15 @@
 """Random jobs that try to break the promises. A seed gives the job, its input, budgets and threads."""
 
+import json
 import os
 import random
+import re
 import resource
 import signal
 import subprocess
+import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,12 +18,15 @@ import pyarrow.parquet as pq
 
 from support import forecasters, tagged, texts
 from support.answers import assert_same
-from support.command import MEMFIT, MIB, read_jsonl, run, smallest_budget
+from support.command import MEMFIT, MIB, read_jsonl, run, smallest_budget, write_jsonl
 from support.models import FAMILIES, ROTARY_FAMILIES, TASKS
+from support.server import Server, wait_for
 from support.tables import write_table
 
 _FAMILIES = [*FAMILIES, *ROTARY_FAMILIES]
 _SIZES = [{}, {"hidden": 192, "heads": 4, "layers": 1}]
+_TASKS = [*TASKS, "fill-mask", "zero-shot"]
+_NLI = {"id2label": dict(enumerate(("contradiction", "neutral", "entailment")))}
 
 
 @dataclass
@@ -61,17 +68,46 @@ def _table(chance, folder, rows, suffixes=("jsonl", "json", "csv", "parquet")):
     return write_table(folder / f"in.{chance.choice(suffixes)}", rows)
 
 
-def _predicting(chance, zoo, folder):
-    task = chance.choice(list(TASKS))
+def _masked(chance, text, family):
+    text, mask = (
+        re.sub(r"\[MASK]|<mask>", "", text),
+        "<mask>" if re.search("roberta|mpnet", family) else "[MASK]",
+    )
+    at = chance.randint(0, len(text))
+    return f"{text[:at]} {mask} {text[at:]}"
+
+
+def _text_job(chance, zoo):
+    """A model, its rows, and `predict`'s options."""
+    task = chance.choice(_TASKS)
     family = chance.choice([name for name in _FAMILIES if name != "qwen3" or task == "embed"])
     if family == "nomic_bert" and task == "qa":  # transformers has no such class
         family = "bert"
-    model = zoo(family, task, **chance.choice(_SIZES))
-    source = _table(chance, folder, texts.rows_for(task, _texts(chance)))
-    flags = chance.choice([[], [], ["--max-length", chance.randint(64, 512)]])
-    flags += chance.choice([[], [], ["--dtype", "int8"]])
-    suffix = chance.choice([".jsonl", ".parquet", "/", *[".npy"] * (task == "embed")])
-    return Trial("predict", [model, source, *flags], suffix)
+    sizes, made, options = chance.choice(_SIZES), _texts(chance), {"task": task}
+    options |= chance.choice([{}, {}, {"max_length": chance.randint(64, 512)}])
+    options |= chance.choice([{}, {}, {"dtype": "int8"}])
+    if task == "fill-mask":
+        made = [_masked(chance, text, family) for text in made]
+        options["top_k"] = chance.choice([1, 5, 20])
+    if task == "zero-shot":
+        options["labels"] = chance.sample(
+            sorted(set(filter(str.isalpha, texts.WORDS))), chance.choice([1, 2, 7])
+        )
+    model = zoo(family, "classify", **sizes, **_NLI) if task == "zero-shot" else zoo(family, task, **sizes)
+    return model, texts.rows_for(task, made), options
+
+
+def _as_flags(options):
+    return [
+        f"--{key.replace('_', '-')}={','.join(value) if key == 'labels' else value}"
+        for key, value in options.items()
+    ]
+
+
+def _predicting(chance, zoo, folder):
+    model, rows, options = _text_job(chance, zoo)
+    suffix = chance.choice([".jsonl", ".parquet", "/", *[".npy"] * (options["task"] == "embed")])
+    return Trial("predict", [model, _table(chance, folder, rows), *_as_flags(options)], suffix)
 
 
 def _forecasting(chance, zoo, folder):
@@ -138,6 +174,62 @@ def try_budgets(verb, seed, zoo, folder, runner=run):
         assert done.peak_bytes <= budget * MIB, (trial, flags, done.peak_bytes / MIB)
         assert_same(trial.read(output), trial.read(folder / str(budgets[0])), f"{trial} {flags}")
         shares.append(done.peak_bytes / MIB / budget)
+    return shares
+
+
+def _served(server, name, rows):
+    """As a client should: it waits after a 429, and sends less after a 413."""
+    answer = wait_for(
+        lambda: (one := server.ask(f"/models/{name}/predict", {"inputs": rows})).status != 429 and one
+    )
+    if answer.status == 413 and (half := len(rows) // 2):
+        return _served(server, name, rows[:half]) + _served(server, name, rows[half:])
+    assert answer.status == 200, (name, answer.text)
+    return answer.json["results"]
+
+
+def try_serving(seed, zoo, folder, judge=None):
+    """Serves one or two models at the smallest budget and at two more; gives each peak's share of its own."""
+    chance, requests = random.Random(f"serve {seed}"), []
+    # The room for large requests would hide a mistake in the rest of the plan.
+    lines = chance.choice([[], ["max_body_bytes = '512KiB'", "max_row_bytes = '96KiB'", "max_inputs = 300"]])
+    for name in "ab"[: chance.choice([1, 1, 2])]:
+        model, rows, options = _text_job(chance, zoo)
+        source, output = write_jsonl(folder / f"{name}.jsonl", rows), folder / f"{name}.out.jsonl"
+        done = run("predict", model, source, "-o", output, "--output-column", "result", *_as_flags(options))
+        assert done.status == 0, (options, done.stderr)
+        results, table = [row["result"] for row in read_jsonl(output)], {"model": str(model), **options}
+        lines += [f"[models.{name}]", *(f"{key} = {json.dumps(value)}" for key, value in table.items())]
+        while rows:
+            count = chance.choice([1, 1, 2, 8, 40, 300])
+            requests.append((name, rows[:count], results[:count]))
+            del rows[:count], results[:count]
+    (config := folder / "serve.toml").write_text("\n".join(lines))
+    threads, figures = chance.choices([1, 2, 3, 8], k=3), folder / "figures.json"
+    smallest = smallest_budget("--config", config, "--port", 0, "--threads", threads[0], verb="serve")
+    command = [
+        *[sys.executable, judge, "--json", figures, "--"] * bool(judge),
+        *MEMFIT,
+        "serve",
+        "--port",
+        "0",
+    ]
+    shares = []
+    for more, count in zip((0, chance.randint(1, 120), 1000), threads, strict=True):
+        budget = int(smallest.removesuffix("MiB")) + more
+        flags = ["--config", config, "--budget", f"{budget}MiB", "--threads", count]
+        chance.shuffle(requests)
+        with (
+            Server(*flags, command=command, watch=not judge) as server,
+            ThreadPoolExecutor(chance.choice([1, 4, 16])) as clients,
+        ):
+            answers = [clients.submit(_served, server, name, rows) for name, rows, _ in requests]
+        peak_bytes = json.loads(figures.read_text())["peak_bytes"] if judge else server.peak_bytes
+        assert peak_bytes <= budget * MIB, (lines, flags, peak_bytes / MIB)
+        assert not re.search("has grown|died|hangs", server.log), (lines, flags, server.log)
+        for answer, (name, _, results) in zip(answers, requests, strict=True):
+            assert_same(answer.result(), results, f"{lines} {flags} {name}")
+        shares.append(peak_bytes / MIB / budget)
     return shares
 
 
