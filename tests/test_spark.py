@@ -111,12 +111,14 @@ def test_each_worker_holds_the_smallest_budget_and_loads_the_model_once(spark, h
     """It comes first, since the kernel's peak is that of a worker's whole life."""
     model = zoo(task="ner")
     # 240 MB pass through the workers, beside texts that take next to nothing.
-    df = spark.range(6000, numPartitions=6).selectExpr("'Marta left' text", "repeat(uuid(), 1100) wide")
+    # Each first batch is as large as it may be, and has come before its worker plans.
+    wide = "repeat(uuid(), if(id % 1000 = 50, 110000, 1100)) wide"
+    df = spark.range(6000, numPartitions=6).selectExpr("'Marta left' text", wide)
     with pytest.raises(memfit.DoesNotFit, match="Spark's batches") as refusal:
         memfit.spark.predict(df, model, budget="100MiB")
     budget = refusal.value.smallest_budget_bytes
     found = memfit.spark.predict(df, model, budget=budget)
-    assert found.selectExpr("sum(octet_length(wide))", "count(entities)").collect() == [(6000 * 39600, 6000)]
+    assert found.selectExpr("sum(octet_length(wide))", "count(entities)").collect() == [(6594 * 39600, 6000)]
     workers = python_workers(spark)
     assert 1 <= len(workers) <= 2
     assert 100 * MIB < max(map(status_bytes, workers)) <= budget < 300 * MIB

@@ -5,7 +5,7 @@ import sys
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +40,8 @@ from memfit.tasks.task import Task
 BATCHES_HELD = 3
 _READING_BYTES = 4 * MIB  # a window of rows, and Arrow's code as it is paged in
 _OUTPUT_BYTES = MIB
+# A worker grows by up to 4 MiB in its first task. The budget that a new one names must work on it afterwards.
+_GROWTH_BYTES = 6 * MIB
 
 
 @dataclass(frozen=True)
@@ -84,11 +86,12 @@ def describe(request: Request) -> Json:
 
 
 def predict_batches(request: Request, reading: Reading, batches: Batches) -> Batches:
-    partition = _Partition(request, reading)
+    partition, before_bytes = _Partition(request, reading), process_bytes()
     if (first := next(batches, None)) is not None:  # an empty partition needs no model
         partition.pending.append(first)
         del first
-        yield from partition.run(_reuse(request) or _load(request), batches)
+        arrived_bytes = max(0, process_bytes() - before_bytes)
+        yield from partition.run(_reuse(request) or _load(request, arrived_bytes), batches)
 
 
 def unload() -> None:
@@ -122,30 +125,32 @@ def _reuse(request: Request) -> Pipeline | None:
     return None
 
 
-def _plan(request: Request) -> tuple[Ways, Plan[Way]]:
+def _plan(request: Request, arrived_bytes: int = 0) -> tuple[Ways, Plan[Way]]:
+    """`arrived_bytes` came with the first batch. Counted twice, they would outgrow the named budget."""
     threads = task_threads(request.flags)
     revision = request.commit or request.flags["revision"]
     task, backend = find_task({**request.flags, "model": request.model.resolve(), "revision": revision})
     trim()
     room = Room(request.flags["budget"], request.executors, threads)
+    batch_bytes = request.batch_bytes + request.max_row_bytes  # the row that fills a batch is in it
     held = {
-        "Python and libraries": process_bytes(),
-        # Spark ends a batch after the row that fills it.
-        "Spark's batches": BATCHES_HELD * (request.batch_bytes + request.max_row_bytes),
+        "Python and libraries": process_bytes() - min(arrived_bytes, batch_bytes + _READING_BYTES),
+        "Spark's batches": BATCHES_HELD * batch_bytes,
         "file buffers": _READING_BYTES + 2 * _OUTPUT_BYTES,
     }
     ways = Ways(task, backend, threads, request.max_row_bytes, held)
     plan = ways.plan(room.budget)
     try:
-        plan.require_fit(task.model.name)
+        named_bytes = plan.smallest_budget_bytes + _GROWTH_BYTES
+        replace(plan, smallest_budget_bytes=named_bytes).require_fit(task.model.name)
     except DoesNotFit as error:
         raise room.advised(error) from None
     return ways, plan
 
 
-def _load(request: Request) -> Pipeline:
+def _load(request: Request, arrived_bytes: int) -> Pipeline:
     global _loaded
-    ways, plan = _plan(request)
+    ways, plan = _plan(request, arrived_bytes)
     ways.task.model.folder.fetch_weights(ways.task.weight_files)
     _loaded = _Loaded(_key(request, ways.task), Pipeline(ways, plan, Meter(whole_process=True)))
     planned, budget = format_size(plan.footprint.peak_bytes), format_size(plan.budget_bytes)
