@@ -32,7 +32,6 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def run(given: dict[str, Any]) -> None:
     settle_process()
-    sys.setswitchinterval(0.0005)  # as in predict
     from memfit.jobs.evaluate import run_evaluate
     from memfit.training.scores import describe_scores
 

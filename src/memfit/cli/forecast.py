@@ -1,6 +1,5 @@
 """`memfit forecast`."""
 
-import sys
 from argparse import ArgumentParser
 from typing import Any
 
@@ -43,7 +42,6 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def run(given: dict[str, Any]) -> None:
     settle_process()
-    sys.setswitchinterval(0.0005)  # as in `predict`
     from memfit.jobs.forecast import run_forecast
 
     run_forecast(given, whole_process=True)

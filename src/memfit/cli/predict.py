@@ -1,6 +1,5 @@
 """`memfit predict`."""
 
-import sys
 from argparse import ArgumentParser
 from typing import Any
 
@@ -44,8 +43,6 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def run(given: dict[str, Any]) -> None:
     settle_process()
-    # A model thread needs the GIL for a moment between two products, and by default waits 5 ms for it.
-    sys.setswitchinterval(0.0005)
     # Imported here, so that --help is quick and the process is settled before numpy loads.
     from memfit.jobs.predict import run_predict
 

@@ -1,6 +1,5 @@
 """`memfit prepare`."""
 
-import sys
 from argparse import ArgumentParser
 from typing import Any
 
@@ -34,7 +33,6 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def run(given: dict[str, Any]) -> None:
     settle_process(many_arrays=True)
-    sys.setswitchinterval(0.0005)  # a tokenizing thread needs the GIL for a moment between two calls
     # Imported here, so that --help is quick and the process is settled before numpy loads.
     from memfit.jobs.prepare import run_prepare
 

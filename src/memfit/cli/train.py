@@ -1,6 +1,5 @@
 """`memfit train`."""
 
-import sys
 from argparse import ArgumentParser
 from typing import Any
 
@@ -78,7 +77,6 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def run(given: dict[str, Any]) -> None:
     settle_process()
-    sys.setswitchinterval(0.0005)  # as in predict
     from memfit.jobs.train import run_train
     from memfit.jobs.training.telling import describe_dry_run
 

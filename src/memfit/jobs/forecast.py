@@ -1,6 +1,5 @@
 """`forecast`: the next steps of every series in a table."""
 
-import json
 import os
 import time
 from collections.abc import Iterator
@@ -222,6 +221,4 @@ class _Forecasting(Job):
         options |= {"horizon": ask.horizon, "quantiles": ask.levels, "samples": ask.samples, "seed": ask.seed}
         options |= {"time_column": named.time, "id_column": named.id, "value_column": named.values}
         options |= {"context": self._costs.context, "raw_csv": self.flags["raw_csv"], "task": "forecast"}
-        identity = {"input": inputs, "model": self._folder.identity(), "options": options}
-        as_stored: dict[str, Any] = json.loads(json.dumps(identity))
-        return as_stored
+        return {"input": inputs, "model": self._folder.identity(), "options": options}

@@ -27,6 +27,10 @@ def input_list(inputs: object) -> list[object]:
     return list(inputs) if isinstance(inputs, list | tuple) else [inputs]
 
 
+def save_receipt(receipt: Receipt, path: Path) -> None:
+    write_atomically(path, (json.dumps(receipt_fields(receipt), indent=2) + "\n").encode())
+
+
 class Job:
     """`whole_process` says whether the budget covers this process, or only what the call adds to it."""
 
@@ -101,8 +105,7 @@ class Job:
 
     def save(self, receipt: Receipt) -> Receipt:
         if self.flags["receipt"] is not None:
-            text = json.dumps(receipt_fields(receipt), indent=2) + "\n"
-            write_atomically(Path(self.flags["receipt"]), text.encode())
+            save_receipt(receipt, Path(self.flags["receipt"]))
         return receipt
 
     def _earlier_tally(

@@ -1,6 +1,5 @@
 """`predict`: a model's result for every row of some files."""
 
-import json
 import os
 import time
 from collections.abc import Sequence
@@ -140,6 +139,4 @@ class _Prediction(Job):
             "output_column": self._column.name,
             "raw_csv": self.flags["raw_csv"],
         }
-        identity = {"input": inputs, "model": self._task.model.folder.identity(), "options": options}
-        as_stored: dict[str, Any] = json.loads(json.dumps(identity))
-        return as_stored
+        return {"input": inputs, "model": self._task.model.folder.identity(), "options": options}

@@ -15,13 +15,13 @@ from pyspark.sql import DataFrame, Row, functions
 from memfit import api
 from memfit.children import Json, plain_option, raise_first_cause
 from memfit.errors import InputError
-from memfit.files.atomic import write_atomically
 from memfit.files.rows import Survey
 from memfit.jobs.flags import Flags, read_options
+from memfit.jobs.job import save_receipt
 from memfit.jobs.report import Report
 from memfit.jobs.training.recipe import check_flags, make_recipe
 from memfit.jobs.training.telling import describe_dry_run
-from memfit.memory.receipt import Receipt, receipt_fields
+from memfit.memory.receipt import Receipt
 from memfit.memory.sizes import parse_size
 from memfit.spark.barrier import MODEL, OUTCOME, ROLES, SCHEMA, Destination, Stage, train_partition
 from memfit.spark.columns import Frame
@@ -156,8 +156,7 @@ def _conclude(outcomes: list[Json], path: str | os.PathLike[str] | None) -> Rece
         raise InputError("the DataFrame has no sentences")
     receipt = Receipt(**outcomes[0]["receipt"]) if "receipt" in outcomes[0] else None
     if receipt and path is not None:
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(Path(path), (json.dumps(receipt_fields(receipt), indent=2) + "\n").encode())
+        save_receipt(receipt, Path(path))
     raise_first_cause(outcomes)
     assert receipt
     return receipt
