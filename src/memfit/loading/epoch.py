@@ -18,7 +18,7 @@ def run_epoch(source: Source, schedule: Schedule, step: int, way: Way) -> Genera
     pools = {
         name: Pool(batch_bytes(source, column), way.ahead + SPARE_BATCHES)
         for name, column in columns.items()
-        if column.is_sequence
+        if not column.is_text
     }
     try:
         with Reader(source.store) as reader:

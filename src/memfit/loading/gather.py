@@ -39,8 +39,32 @@ class _Shape(NamedTuple):
     is_padding: np.ndarray | None = None
 
 
+class _Grid:
+    """A column of numbers, or of lists of one length: the window is a table of its rows."""
+
+    def __init__(self, window: Window, column: Column, pool: Pool) -> None:
+        self._column, self._pool, self._nulls = column, pool, window.nulls if column.nullable else None
+        self._shape, self._dtype = tuple(window.extents[column].longest), column.yielded_dtype
+        values, row_values = window.buffers[column], max(1, math.prod(self._shape))
+        self._table = np.ndarray((len(values) // row_values, *self._shape), values.dtype, values)
+        self._step = STEP_BYTES // (row_values * values.itemsize) or 1
+
+    def gather(self, rows: np.ndarray) -> np.ndarray:
+        whole, step = self._pool.take((len(rows), *self._shape), self._dtype), self._step
+        if not whole.size:
+            return whole
+        if len(rows) <= step:
+            whole[...] = self._table.take(rows, 0)
+        else:
+            for at in range(0, len(rows), step):
+                whole[at : at + step] = self._table.take(rows[at : at + step], 0)
+        if self._nulls and (nulls := self._nulls[self._column]) is not None:
+            whole[nulls.reshape(-1, *self._shape)[rows]] = -1
+        return whole
+
+
 class _Lane:
-    """A column of lists of numbers, with all that is the same for every batch worked out once."""
+    """A column of lists that need padding, with all that is the same for every batch worked out once."""
 
     def __init__(self, window: Window, column: Column, pad: int, pool: Pool) -> None:
         extent = window.extents[column]
@@ -59,9 +83,7 @@ class _Lane:
             return padded
         if width != self._width:
             self._width, self._stretches = width, _stretches(self._values, width * self._item, self._item)
-        if self._margin:
-            starts = starts + self._margin
-        flat, row_values = padded.ravel(), width * self._item
+        starts, flat, row_values = starts + self._margin, padded.ravel(), width * self._item
         step = STEP_BYTES // self._stretches.itemsize or 1
         if len(starts) <= step:
             flat[...] = self._stretches[starts].view(self._values.dtype)
@@ -87,10 +109,15 @@ class Gatherer:
     ) -> None:
         self._window, self._columns, self._padding, self._pools = window, columns, padding, pools
         self._lead = lead and (window.extents[lead].like or lead)
+        ragged = [name for name in pools if window.extents[columns[name]].is_ragged]
         self._lanes = {
-            name: _Lane(window, columns[name], padding_value(name, padding.token_id), pool)
-            for name, pool in pools.items()
+            name: _Lane(window, columns[name], padding_value(name, padding.token_id), pools[name])
+            for name in ragged
         }
+        self._grids = {
+            name: _Grid(window, columns[name], pool) for name, pool in pools.items() if name not in ragged
+        }
+        self._width = window.extents[lead].longest[0] if lead else 0
 
     def gather(self, rows: np.ndarray, begun: Gathered | None = None) -> Gathered:
         """`begun` holds the batch's first rows, if those were in an earlier window."""
@@ -99,18 +126,16 @@ class Gatherer:
         shapes: dict[Column, _Shape] = {}
         cells: dict[str, Any] = {}
         for name, column in self._columns.items():
-            if lane := self._lanes.get(name):
+            if grid := self._grids.get(name):
+                cells[name] = grid.gather(rows)
+            elif lane := self._lanes.get(name):
                 if lane.source not in shapes:
                     shapes[lane.source] = self._shape(lane.source, rows)
                 cells[name] = lane.gather(shapes[lane.source])
-            elif column.is_text:
-                cells[name] = self._texts(column, rows)
             else:
-                cells[name] = self._window.buffers[column][rows].astype(column.yielded_dtype)
-                if (nulls := self._window.nulls.get(column)) is not None:
-                    cells[name][nulls[rows]] = -1
-        if self._lead is None:
-            return Gathered(cells, len(rows), 0, 0)
+                cells[name] = self._texts(column, rows)
+        if self._lead not in shapes:
+            return Gathered(cells, len(rows), len(rows) * self._width, 0)
         _, width, lengths, _ = shapes[self._lead]
         if lengths is None:
             return Gathered(cells, len(rows), len(rows) * width, 0)
@@ -146,10 +171,8 @@ class Gatherer:
         return Gathered(cells, rows, tokens, rows * max(widths) - tokens)
 
     def _shape(self, column: Column, rows: np.ndarray) -> _Shape:
-        edges, extent = self._window.edges[column][0], self._window.extents[column]
+        edges = self._window.edges[column][0]
         starts = edges[rows]
-        if not extent.is_ragged:
-            return _Shape(starts, extent.longest[0])
         lengths = edges[1:][rows] - starts
         width = int(lengths.max())
         if lengths.min() == width:

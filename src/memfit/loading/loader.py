@@ -3,7 +3,6 @@
 import contextlib
 import os
 import time
-from collections import Counter
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -71,7 +70,7 @@ class Loader:
         self._resuming = False
         self._schedule: Schedule = self._source.schedule(0)
         self._running: Prefetcher[Gathered] | None = None
-        self._counts = Counter[str]()
+        self._counts = dict.fromkeys(("rows", "tokens", "batches", "padding"), 0)
         self._seconds = {"open": time.perf_counter() - started, "work": 0.0, "wait": 0.0}
         self._background_seconds = 0.0
 

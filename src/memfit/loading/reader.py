@@ -124,9 +124,11 @@ class Reader:
     def _read(
         self, files: Iterable[int], positions: Iterable[int], sizes: Iterable[int], into: np.ndarray
     ) -> None:
-        view, at = into.view(np.uint8).data, 0
+        view, at, last = into.view(np.uint8).data, 0, None
         for file, position, size in zip(files, positions, sizes, strict=True):
-            end, descriptor = at + size, self._descriptor(file)
+            end = at + size
+            if file != last:
+                last, descriptor = file, self._descriptor(file)
             try:
                 while at < end and (got := os.preadv(descriptor, (view[at:end],), position)):
                     at, position = at + got, position + got
