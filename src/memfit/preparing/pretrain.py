@@ -18,7 +18,9 @@ from memfit.preparing.recipe import Made, Recipe
 from memfit.preparing.tokenizing import BulkTokenizer, Piece
 from memfit.text.runs import Ints, Runs, bounds_of, ranges
 
-_SENTENCE_END = re.compile(r"""[.!?؟।]["'”’)]?(?= \S)|[。！？]|\S(?=\r?\n)""")
+# Each begins with one set of characters, which `re` scans for several times as fast as for alternatives.
+_SENTENCE_END = re.compile(r"""[.!?؟।。！？](?:(?<=[。！？])|["'”’)]?(?= \S))""")
+_LINE_BREAK = re.compile(r"[\r\n](?<=\S[\r\n])(?:(?<=\n)|\n)")  # after a line's last word
 _MASKED_SHARE = 0.15
 _IS_NEXT, _IS_RANDOM = 0, 1
 
@@ -47,10 +49,7 @@ class Pretrain(Recipe):
         """The note is how many sentences the part has, and its place if it is a line of plain text."""
         is_line = row.file in self.plain_text_files
         for piece, _ in self.tokenizer.segments(row.fields["text"] or ""):
-            sentences: list[Piece] = [piece]
-            if isinstance(piece, str):
-                ends = {0, len(piece), *(match.end() for match in _SENTENCE_END.finditer(piece))}
-                sentences = [piece[start:end] for start, end in pairwise(sorted(ends))] or sentences
+            sentences = _sentences(piece) if isinstance(piece, str) else [piece]
             size_bytes = size_of(piece) + 8 * len(sentences)
             yield sentences, size_bytes, (len(sentences), (row.file, row.line) if is_line else None)
 
@@ -62,9 +61,9 @@ class Pretrain(Recipe):
             zip(chunk.numbers, chunk.notes, strict=True)
         ):
             begins.append(number != following and not (place and after == (place[0], place[1] + 1)))
-        documents = np.unique(part_bounds[[*begins, True]]).tolist()
+        documents = _distinct(part_bounds[[*begins, True]])
         key = [self.options.seed or 0, chunk.numbers[0], chunk.serial]
-        pairing = _Pairing(np.unique(tokens.bounds).tolist(), documents, self._room, random.Random(str(key)))
+        pairing = _Pairing(_distinct(tokens.bounds), documents, self._room, random.Random(str(key)))
         pairs, rng = np.array(list(pairing.pairs()), np.intp).reshape(-1, 5), np.random.default_rng(key)
         for group in groups(pairs[:, 1] + pairs[:, 3] + 16):
             first, first_length, second, second_length, label = pairs[group].T
@@ -87,6 +86,17 @@ class Pretrain(Recipe):
         swapped = places[fate >= 0.9]
         ids[swapped] = rng.choice(self._ordinary_ids, len(swapped))
         return labels
+
+
+def _sentences(text: str) -> list[Piece]:
+    ends = [match.end() for match in _SENTENCE_END.finditer(text)]
+    if "\n" in text:
+        ends = sorted({*ends, *(match.start() for match in _LINE_BREAK.finditer(text))})
+    return [text[start:end] for start, end in pairwise((0, *ends, len(text))) if start < end] or [text]
+
+
+def _distinct(rising: Ints) -> list[int]:
+    return list(dict.fromkeys(rising.tolist()))
 
 
 class _Pairing:
