@@ -3,7 +3,6 @@
 import gc
 import json
 import os
-import shutil
 import tempfile
 from collections import Counter
 from contextlib import ExitStack, closing
@@ -13,23 +12,22 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from memfit.errors import InputError, MemfitError
+from memfit.errors import InputError
 from memfit.extras import require_extra
 from memfit.files.rows import PEAK_FACTOR, Survey
 from memfit.jobs.flags import Flags
 from memfit.jobs.report import Report
-from memfit.jobs.training.data import TRAINING, Data
+from memfit.jobs.training.data import Data
 from memfit.jobs.training.frozen import OverEncoder, OverVectors
 from memfit.jobs.training.method import TRAINING_PHASE, Method
+from memfit.jobs.training.needs import check_disk, estimate_time
 from memfit.jobs.training.rank import Rank, Tree
 from memfit.jobs.training.recipe import check_flags, make_recipe
 from memfit.jobs.training.telling import describe_dry_run, describe_epoch, describe_test
 from memfit.memory.allocator import trim
 from memfit.memory.footprint import Footprint
-from memfit.memory.limits import is_in_memory
 from memfit.memory.receipt import Receipt
-from memfit.memory.sizes import KIB, MIB, format_size
-from memfit.training.cache import existing_above
+from memfit.memory.sizes import KIB, MIB
 from memfit.training.curve import DRAWING_BYTES, draw
 from memfit.training.loop import Loop, Progress
 from memfit.training.order import Order
@@ -130,9 +128,9 @@ class _Training(Rank):
             )
         receipt = self.accept(plan, details, method.name)
         self.report.note(*data.notes)
-        self._check_disk(data, details)
+        details |= check_disk(self, method, data, output.folder)
         if flags["dry_run"]:
-            details |= self._estimate(data, order)
+            details |= estimate_time(self, method, data, order)
             return self.save(receipt)
 
         done, earlier = team.tell(team.leads and output.start(identity, Survey(None), flags["overwrite"]))
@@ -255,52 +253,6 @@ class _Training(Rank):
         for name, path in (("the model", Path(self.flags["model"]).expanduser()), ("the cache", cache)):
             if path and path.resolve().is_relative_to(target) and (path == cache or path.exists()):
                 raise InputError(f"writing {self._target} would replace {name}, {path}: name another output")
-
-    def _check_disk(self, data: Data, details: dict[str, Any]) -> None:
-        disk, cache = self._method.disk(), self._method.cache
-        own_bytes = disk.model_bytes + disk.checkpoint_bytes
-        spooled_bytes = sum(corpus.disk_bytes for corpus in data.corpora.values())
-        spooled_bytes, cache_bytes = self.team.totals(spooled_bytes, disk.cache_bytes)
-        host_bytes = self.on_this_host(disk.cache_bytes)
-        if disk.cache_is_common:
-            cache_bytes = host_bytes = disk.cache_bytes
-        details |= {"disk_bytes": own_bytes + cache_bytes + spooled_bytes, "model_bytes": disk.model_bytes}
-        needs = [(self.output.folder, own_bytes, "name an output on another disk")] * self.team.leads
-        if cache:
-            details |= {"cache": str(cache), "cache_bytes": cache_bytes}
-            needs.append((existing_above(cache), host_bytes, "give --cache-dir on another disk"))
-        by_disk: Counter[int] = Counter()
-        for folder, size_bytes, fix in needs:
-            by_disk[folder.stat().st_dev] += size_bytes
-            needed, free = by_disk[folder.stat().st_dev], shutil.disk_usage(folder).free
-            if size_bytes and is_in_memory(folder):
-                self.report.note(f"{folder} is in memory (tmpfs), outside the budget: {fix}")
-            if size_bytes and needed > free:
-                shortage = (
-                    f"the job needs {format_size(needed)} on the disk of {folder}, which has "
-                    f"{format_size(free)} free: free some, or {fix}"
-                )
-                if not self.flags["dry_run"]:
-                    raise MemfitError(shortage)
-                self.report.note(shortage)
-
-    def _estimate(self, data: Data, order: Order) -> dict[str, Any]:
-        seconds, words = (
-            self._method.estimate(order),
-            Counter({role: corpus.words for role, corpus in data.corpora.items()}),
-        )
-        validated = words["validation"] + words[TRAINING] * order.held_out / order.sentences
-        epoch = seconds["training"] + validated * seconds["tagging"]
-        first = self.stopwatch.stages()["read"] + seconds["preparing"]
-        own = first, epoch, words["test"] * seconds["tagging"]
-        first, epoch, testing = map(max, zip(*self.team.gather(own), strict=True))
-        return {
-            "estimated_rows": order.trained,
-            "epochs": self._recipe.epochs,
-            "estimated_preparing_seconds": round(first, 1),
-            "estimated_epoch_seconds": round(epoch, 1),
-            "estimated_seconds": round(first + self._recipe.epochs * epoch + testing, 1),
-        } | ({} if (download := self._method.download_bytes()) is None else {"download_bytes": download})
 
 
 def _outcome(summary: dict[str, Any]) -> dict[str, Any]:
