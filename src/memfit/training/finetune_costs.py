@@ -17,6 +17,7 @@ _MOST_TOKENS = {False: 1024, True: 32768}
 _FEWEST_TOKENS = 32
 # In traced sizes: the freed blocks that may be kept, and a micro-batch in such a heap, with its holes.
 _KEPT, _WITH_HOLES = 1.25, 2.5
+_REUSING_TOKENS = 512  # the plan has room for a micro-batch several times over, and more would gain little
 
 
 class Way(NamedTuple):
@@ -44,12 +45,12 @@ class FinetuneCosts:
             self.sequence_bytes + tokens * self.token_bytes for tokens in sizes if tokens >= _FEWEST_TOKENS
         }
         floor = longest if self.checkpointed_bytes is None else min(longest, self.checkpointed_bytes)
-        plain = sorted({floor, *(room for room in rooms if room > floor)}, reverse=True)
-        traced = {room: room / margin(self.job) for room in plain if room >= longest and not self.job.on_cuda}
-        return [
-            Way(room, int(_KEPT * size), max(0, int(_WITH_HOLES * size) - room))
-            for room, size in traced.items()
-        ] + [Way(room) for room in plain]
+        ways = sorted(map(Way, {floor, *(room for room in rooms if room > floor)}), reverse=True)
+        if not self.job.on_cuda:
+            room = self.sequence_bytes + max(_REUSING_TOKENS, least) * self.token_bytes
+            traced = room / margin(self.job)
+            ways.insert(0, Way(room, int(_KEPT * traced), max(0, int(_WITH_HOLES * traced) - room)))
+        return ways
 
     def rows_at_once(self, room_bytes: int, length: int) -> int:
         """0 if even one sequence of this length needs checkpointing."""

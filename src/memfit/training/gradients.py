@@ -45,7 +45,7 @@ class Gradients:
             values.grad = room[: values.numel()].view_as(values)
         for part in model.modules():
             if type(part) is torch.nn.Linear and part.weight.requires_grad:
-                part.forward = partial(_Linear.apply, part.weight, part.bias)
+                part.forward = partial(_Linear.apply, part.weight, part.bias)  # type: ignore[method-assign]
 
     def clear(self) -> None:
         self._dense.zero_()

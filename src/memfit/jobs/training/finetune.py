@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from memfit.backends.transformers.runner import check_device, quiet_transformers
+from memfit.backends.transformers.runner import check_device, cpu_kernels, quiet_transformers
 from memfit.errors import InputError
 from memfit.jobs.flags import advise_shorter, thread_count
 from memfit.jobs.job import Job
@@ -47,7 +47,8 @@ from memfit.training.team import Team
 # The kernels' code and the autograd engine, and the matrix library's buffers for each thread.
 # `benchmarks/train.py finetune` shows how far plans are from measured peaks.
 _RUNTIME_BYTES, _THREAD_BYTES = 48 * MIB, 12 * MIB
-_SHARE_OF_PRODUCTS = 0.5  # a step's rate, padding and all, against that of one large product
+# A step's rate, padding and all, against that of one large product: by whether freed memory is reused.
+_SHARE_OF_PRODUCTS = {False: 0.6, True: 0.8}
 _WEIGHT_BYTES_A_SECOND = 1e9  # through the optimizer, and the sums of gradients
 _NO_PREFIX_SPACE = re.compile(rb'("pre_tokenizer"\s*:\s*\{[^{}]*"add_prefix_space"\s*:\s*)false')
 
@@ -131,7 +132,8 @@ class Finetuning(Method):
         }
         details["summary"] = (
             f"fine-tuning on {device}: micro-batches of {tokens:,} tokens"
-            f"{', and checkpointing for a longer input' * details['checkpointing']}, "
+            f"{', and checkpointing for a longer input' * details['checkpointing']}"
+            f"{', freed memory kept for reuse' * bool(plan.way.kept_bytes)}, "
             f"{self._threads} thread{'s' * (self._threads > 1)}"
         )
         return plan, details
@@ -156,9 +158,8 @@ class Finetuning(Method):
         corpus, costs = self._data.training, self._costs
         self._task.load_tokenizer()
         lengths, words = sample_lengths(self._task, corpus)
-        word_seconds = (
-            sum(lengths) / words * costs.token_flops / (_SHARE_OF_PRODUCTS * self._flops_a_second())
-        )
+        rate = _SHARE_OF_PRODUCTS[bool(self._way.kept_bytes)] * self._flops_a_second()
+        word_seconds = sum(lengths) / words * costs.token_flops / rate
         updates = 0 if costs.job.on_cuda else order.steps * costs.weights_bytes / _WEIGHT_BYTES_A_SECOND
         if self.team.size > 1:
             updates += order.steps * costs.weights_bytes * self._exchange_seconds_a_byte()
@@ -174,14 +175,13 @@ class Finetuning(Method):
         return sorted(timings)[2] / PIECE_BYTES
 
     def _flops_a_second(self) -> float:
-        side, before, timings = 4096 if self._costs.job.on_cuda else 768, torch.get_num_threads(), []
+        side, timings = 4096 if self._costs.job.on_cuda else 768, []
         square = torch.ones(side, side, device=self._costs.job.device)
-        torch.set_num_threads(self._threads)
-        for _ in range(7):
-            started = time.perf_counter()
-            (square @ square)[0, 0].item()
-            timings.append(time.perf_counter() - started)
-        torch.set_num_threads(before)
+        with cpu_kernels(self._threads):
+            for _ in range(7):
+                started = time.perf_counter()
+                (square @ square)[0, 0].item()
+                timings.append(time.perf_counter() - started)
         return 2 * side**3 / sorted(timings)[3]
 
     def open(self, order: Order, stack: ExitStack) -> Learner:
