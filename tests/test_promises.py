@@ -8,7 +8,7 @@ from support.trials import VERBS, try_budgets, try_serving, try_stops
 @pytest.mark.parametrize("verb", VERBS)
 @pytest.mark.slow_but("predict")
 def test_every_budget_holds_and_gives_the_same_result(zoo, tmp_path, verb):
-    try_budgets(verb, 0, zoo, tmp_path)
+    try_budgets(verb, 10, zoo, tmp_path)  # for `predict`, a quick one
 
 
 @pytest.mark.slow

@@ -1,6 +1,5 @@
 """Clients that do not read, do not leave or do not wait, and a log that nobody reads."""
 
-import json
 import re
 import signal
 import socket
@@ -12,14 +11,9 @@ from pathlib import Path
 import pytest
 
 from support.command import MEMFIT, MIB
-from support.server import Server, is_alive, wait_for
+from support.server import Server, config, is_alive, wait_for
 
 HEALTH = b"GET /health HTTP/1.1\r\nhost: a\r\n\r\n"
-
-
-def settings(folder, **keys):
-    (folder / "serve.toml").write_text("".join(f"{key} = {json.dumps(one)}\n" for key, one in keys.items()))
-    return "--config", folder / "serve.toml"
 
 
 def connect(server):
@@ -42,9 +36,7 @@ def unsent_bytes(server):
 @pytest.fixture(scope="module")
 def server(zoo, tmp_path_factory):
     limits = {"max_connections": 16, "client_timeout_seconds": 3, "stall_seconds": 2, "max_workers": 1}
-    with Server(
-        f"m={zoo('bert', 'ner')}", *settings(tmp_path_factory.mktemp("clients"), **limits)
-    ) as running:
+    with Server(f"m={zoo('bert', 'ner')}", *config(tmp_path_factory.mktemp("clients"), **limits)) as running:
         yield running
 
 
@@ -106,7 +98,7 @@ def test_a_long_row_is_given_up_with_its_client(server):
 
 
 def test_a_full_queue_does_not_close_another_embedder_and_two_signals_stop_at_once(zoo, tmp_path):
-    with Server(f"a={zoo()}", f"b={zoo()}", *settings(tmp_path, max_connections=16, max_workers=1)) as server:
+    with Server(f"a={zoo()}", f"b={zoo()}", *config(tmp_path, max_connections=16, max_workers=1)) as server:
         server.predict("a", ["a"])
         server.kill(server.pool("a")["loader"]["pid"], signal.SIGSTOP)
         server.kill(server.workers("a")[0], signal.SIGSTOP)

@@ -1,16 +1,19 @@
 """The server's settings, plans and batches, with no process started."""
 
 import asyncio
+import os
 import random
 from collections import Counter
 
 import pytest
 
 import memfit
+from memfit.jobs.serving.texts import ServedTask
 from memfit.memory.budget import Budget
 from memfit.serving.allowance import Allowance
 from memfit.serving.batcher import Batcher, Request
 from memfit.serving.planner import HOST, plan_server
+from memfit.serving.processes import Child
 from memfit.serving.profile import Profile, Way
 from memfit.serving.refusals import Failed, Overloaded, TooLarge
 from memfit.serving.settings import read_settings
@@ -90,6 +93,20 @@ def test_on_a_gpu_each_worker_counts_its_own_context_and_weights():
         plan([on("cuda:0")], 64 * GIB, devices={"cuda:0": 2 * GIB}).devices["cuda:0"].require_fit(
             "m", "--device-budget"
         )
+
+
+def test_each_worker_has_room_for_a_compact_tokenizers_scratch(zoo):
+    def worker_bytes(family):
+        options = {**settings().models[0].options, "model": str(zoo(family)), "device_budget": None}
+        return ServedTask(options, 1 << 16).holdings()[0].worker_bytes
+
+    assert worker_bytes("xlm-roberta") - worker_bytes("bert") > 5 * MIB
+
+
+def test_a_process_that_can_run_is_not_stalled_though_its_clock_has_not_moved():
+    child = Child(None, None)
+    child.pid = os.getpid()
+    assert not any(child.is_stalled() for _ in range(5))
 
 
 def test_one_model_cannot_take_anothers_floor():

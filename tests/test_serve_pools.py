@@ -15,17 +15,10 @@ import pytest
 
 import memfit
 from support.command import MIB, run, smallest_budget
-from support.server import Server, is_alive, tree, wait_for
+from support.server import Server, config, is_alive, tree, wait_for
 from support.tagged import sentences, write_conll, write_vectors
 
 TEXTS = [f"sentence {number} " * (1 + number % 50) for number in range(200)]
-
-
-def config(tmp_path, **settings):
-    (tmp_path / "serve.toml").write_text(
-        "".join(f"{key} = {json.dumps(one)}\n" for key, one in settings.items())
-    )
-    return "--config", tmp_path / "serve.toml"
 
 
 def embeddings(folder, texts=TEXTS):

@@ -28,6 +28,12 @@ class Answer:
         return json.loads(self.text)
 
 
+def config(folder, **keys):
+    """The flag for a file of these settings."""
+    (folder / "serve.toml").write_text("".join(f"{key} = {json.dumps(one)}\n" for key, one in keys.items()))
+    return "--config", folder / "serve.toml"
+
+
 def wait_for(condition):
     deadline = time.monotonic() + PATIENCE_SECONDS
     while not (found := condition()):

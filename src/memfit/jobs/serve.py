@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 from dataclasses import asdict, replace
 from typing import Any
 
-from memfit.errors import DoesNotFit, InputError, MemfitError
+from memfit.errors import InputError, MemfitError
 from memfit.extras import require_extra
 from memfit.jobs.flags import Flags, advise_shorter, thread_count
 from memfit.jobs.job import Job
@@ -163,8 +163,6 @@ class _Serving(Job):
         request = {"role": role, "options": options, "max_row_bytes": self._settings.max_row_bytes}
         try:
             return await self.nursery.ask(request | more)
-        except DoesNotFit:
-            raise
         except InputError as error:
             prefix = f"{model.name}: " if len(self._settings.models) > 1 else ""
             raise InputError(prefix + as_keys(str(error))) from None

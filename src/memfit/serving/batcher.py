@@ -183,10 +183,10 @@ class Batcher:
                 at += size
             if piece.request.done.done():
                 continue
-            if "error" in outcome:
+            if "raised" in outcome:
                 failure = Failed("the model failed on this request: the server's log says why")
                 self.drop(
-                    piece.request, Refusal(as_keys(outcome["error"])) if outcome["bad_input"] else failure
+                    piece.request, Refusal(as_keys(outcome["raised"])) if outcome["bad_input"] else failure
                 )
                 continue
             try:

@@ -232,8 +232,8 @@ class Pool:
 
     def _hear(self, worker: Worker, header: Header, payload: bytes) -> None:
         worker.silent_seconds = 0
-        if "error" in header:
-            raise Gone(f"failed: {header['error']}")
+        if "raised" in header:
+            raise Gone(f"failed: {header['raised']}")
         if "outcomes" not in header or not (batch := worker.batch):
             return  # only a sign of life
         worker.batch, self.active_at = None, time.monotonic()
@@ -243,8 +243,8 @@ class Pool:
         self._timing = seconds + spent, tokens + batch.tokens
         self.counts.update(header["counts"], batches=1)
         for outcome in header["outcomes"]:
-            if "error" in outcome and not outcome["bad_input"]:
-                self._log.error(f"{self.name}: {outcome['error']}")
+            if "raised" in outcome and not outcome["bad_input"]:
+                self._log.error(f"{self.name}: {outcome['raised']}")
         self.batcher.deliver(batch, header["outcomes"], payload)
         worker.private_bytes = header["private_bytes"]
         if worker.private_bytes > self.plan.way.worker_bytes and not worker.leaving:

@@ -16,8 +16,8 @@ from typing import Literal
 
 import orjson
 
-from memfit.children import child_command
-from memfit.errors import DoesNotFit, InputError, MemfitError
+from memfit.children import child_command, error_from_json
+from memfit.errors import MemfitError
 from memfit.serving.wire import SIZES, Header, frame
 
 
@@ -57,10 +57,8 @@ class Child(Parent):
                 answer = {} if self.state == "stopping" else (await self.receive())[0]
         except TimeoutError:
             raise Gone(f"was not ready in {timeout_seconds:g} s") from None
-        if "smallest_budget_bytes" in answer:
-            raise DoesNotFit(answer["error"], answer["smallest_budget_bytes"])
-        if "error" in answer:
-            raise (InputError if answer["bad_input"] else MemfitError)(answer["error"])
+        if "raised" in answer:
+            raise error_from_json(answer)
         if self.state == "stopping":
             raise Gone("was stopped")
         self.state = "ready"

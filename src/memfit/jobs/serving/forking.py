@@ -8,8 +8,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
-from memfit.children import die_with
-from memfit.errors import DoesNotFit, InputError, MemfitError
+from memfit.children import die_with, error_as_json
+from memfit.errors import MemfitError
 from memfit.serving.wire import Channel, Header
 
 Role = Callable[[Channel, Header], None]
@@ -39,9 +39,9 @@ def _live(parent: int, channel: Channel, request: Header, role: Role) -> NoRetur
         try:
             role(channel, request)
         except MemfitError as error:
-            channel.send(describe_error(error))
+            channel.send(error_as_json(error))
         except OSError as error:
-            channel.send(describe_error(MemfitError(str(error))))
+            channel.send(error_as_json(MemfitError(str(error))))
         channel.receive()  # the server ends this process, and so knows that the number is still its own
     except EOFError:
         pass
@@ -49,8 +49,3 @@ def _live(parent: int, channel: Channel, request: Header, role: Role) -> NoRetur
         traceback.print_exc()
     finally:
         os._exit(0)
-
-
-def describe_error(error: MemfitError) -> Header:
-    refusal = {"smallest_budget_bytes": error.smallest_budget_bytes} if isinstance(error, DoesNotFit) else {}
-    return {"error": str(error), "bad_input": isinstance(error, InputError), **refusal}

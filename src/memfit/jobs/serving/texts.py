@@ -8,12 +8,12 @@ from typing import Any
 
 import orjson
 
+from memfit.children import error_as_json
 from memfit.errors import InputError, MemfitError
 from memfit.files.rows import HELD_FACTOR, BadRow, Row
 from memfit.files.writers.spelling import as_json
 from memfit.jobs.options import check_flags, find_task
 from memfit.jobs.pipeline import Finished, Pipeline
-from memfit.jobs.serving.forking import describe_error
 from memfit.jobs.serving.served import Holding, Served, refuse_keys
 from memfit.jobs.serving.worker import Piece, Worker
 from memfit.jobs.ways import RUNNING, Way, Ways
@@ -150,10 +150,10 @@ class _TaskWorker(Worker):
     def _record(self, piece: Piece, finished: Finished) -> None:
         row, result, options = finished.row, finished.result, piece.options
         if isinstance(row, BadRow):
-            piece.error = describe_error(InputError(f"input {row.line}: {row.reason}"))
+            piece.error = error_as_json(InputError(f"input {row.line}: {row.reason}"))
         elif finished.truncated and not options.get("truncate", True):
             reason = f"is longer than {self._task.max_length} tokens: shorten it, or set truncate to true"
-            piece.error = describe_error(InputError(f"input {row.line} {reason}"))
+            piece.error = error_as_json(InputError(f"input {row.line} {reason}"))
         if result is not None and self._task.column.shape == "records":
             result = list(result)
         elif result is not None and self._task.column.shape == "vector":

@@ -10,8 +10,8 @@ from typing import Any
 
 import orjson
 
+from memfit.children import error_as_json
 from memfit.errors import InputError, MemfitError
-from memfit.jobs.serving.forking import describe_error
 from memfit.memory.allocator import trim
 from memfit.memory.meter import private_bytes
 from memfit.serving.wire import Channel, Header
@@ -96,13 +96,13 @@ class Worker(ABC):
             path = self._model_name  # clients know it by another name
             refusal = InputError(str(error).replace(path, "the model")) if os.sep in path else error
             for piece in group:
-                piece.error = describe_error(refusal)
+                piece.error = error_as_json(refusal)
             return
         try:
             self.run(group)
         except MemfitError as error:
             if len(group) == 1:
-                group[0].error = describe_error(MemfitError(str(error)))  # the model's fault
+                group[0].error = error_as_json(MemfitError(str(error)))  # the model's fault
                 return
             for piece in group:
                 piece.results, piece.tokens, piece.truncated, piece.error = [], 0, 0, None
