@@ -1,6 +1,7 @@
 """`memfit estimate`."""
 
 import json
+import sys
 from argparse import ArgumentParser
 from typing import Any
 
@@ -53,6 +54,8 @@ def run(given: dict[str, Any]) -> None:
 
     if given["format"] == "elasticsearch" and (given["mode"], given["device"]) != ("inference", "cpu"):
         raise InputError("Elasticsearch runs inference on the CPU: leave --mode and --device out")
+    if sys.stderr and sys.stderr.isatty() and (given["budget"] or given["device_budget"] or given["plot"]):
+        print("tracing the job at several sizes, which can take a minute or two", file=sys.stderr)
     estimate = run_estimate(given)
     fields = estimate_fields(estimate)
     if given["format"] == "elasticsearch":

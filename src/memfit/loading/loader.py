@@ -62,7 +62,7 @@ class Loader:
         chosen = settings.check_settings(batch_size, max_tokens, shuffle, seed, drop_last, rank, world_size)
         if pad_token_id is not None:
             pad_token_id = settings.whole_number("pad_token_id", pad_token_id, -(2**31))
-        path, limit = settings.check_folder(folder), resolve_budget(budget)
+        path, limit = settings.check_folder(folder), resolve_budget(budget, name="budget")
         self._source = Source(path, settings.check_columns(columns), chosen, pad_token_id)
         self._plan = plan_loader(self._source, limit, pinned=self._device.type == "cuda")
         self._plan.require_fit(f"a loader of {path}", "budget")
@@ -114,7 +114,7 @@ class Loader:
                 "batches_ahead": plan.way.ahead,
                 "windows": blocks.windows,
                 "window_rows": blocks.rows // max(1, blocks.windows),
-                "parts": plan.footprint.peak_parts,
+                "parts_bytes": plan.footprint.peak_parts,
             },
             rows=self._counts["rows"],
             tokens=self._counts["tokens"],

@@ -22,12 +22,11 @@ class Budget:
         return self.limit_bytes if available is None else min(self.limit_bytes, available)
 
 
-def resolve_budget(budget: str | int | None, own_bytes: int = 0) -> Budget:
+def resolve_budget(budget: str | int | None, own_bytes: int = 0, name: str = "--budget") -> Budget:
     """The option, else MEMFIT_BUDGET, else a share of what is available.
 
     `own_bytes` is memory that the job has taken already, and that its budget covers.
     """
-    name = "--budget"
     if budget is None and (budget := os.environ.get("MEMFIT_BUDGET") or None):
         name = "MEMFIT_BUDGET"
     if budget is None:
@@ -36,5 +35,5 @@ def resolve_budget(budget: str | int | None, own_bytes: int = 0) -> Budget:
     if available is not None:
         available += own_bytes
     elif isinstance(budget, str) and "%" in budget:
-        raise InputError("this system does not say how much memory is available: give --budget, like 1GiB")
+        raise InputError(f"this system does not say how much memory is available: set {name} to a size")
     return Budget(parse_size(budget, name, percent_of=available), available)
