@@ -27,13 +27,13 @@ class Node:
     small: bool = False  # its result is a few numbers, which the runtime keeps to itself
 
 
-def value_types(nodes: Sequence[Node]) -> defaultdict[str, int]:
+def _value_types(nodes: Sequence[Node]) -> defaultdict[str, int]:
     return defaultdict(lambda: FLOAT32, (pair for node in nodes for pair in node.types.items()))
 
 
 def encode_model(nodes: Sequence[Node], constants: Mapping[str, tuple[int, ...]]) -> bytes:
     """A graph in which all but small results are outputs. `constants` have shapes, and no data yet."""
-    made, types = [node.output for node in nodes], value_types(nodes)
+    made, types = [node.output for node in nodes], _value_types(nodes)
     needed = dict.fromkeys(name for node in nodes for name in node.inputs)
     graph = (
         _each(1, map(_node, nodes))

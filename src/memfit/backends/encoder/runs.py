@@ -17,7 +17,7 @@ from memfit.backends.encoder.costs import (
     spread_sources,
 )
 from memfit.backends.encoder.layers import Layer
-from memfit.backends.encoder.runtime import Arrays, Carver
+from memfit.backends.encoder.runtime import Arrays, Carver, Handles
 from memfit.backends.tiles import Tile
 from memfit.models.architectures.spec import AttentionSpec, Rotary
 from memfit.models.weights import Floats
@@ -40,6 +40,7 @@ class _Run:
         self._after_query = room.rest
         self._memory = room.take(2, rows, self._spec.key_width)
         self._spare = room.rest
+        self._handles = Handles()
         self._angles: dict[Rotary, Arrays] = {}
         self._projections: dict[bool, Arrays] = {}
         self._finishing: dict[int, Arrays] = {}
@@ -49,12 +50,12 @@ class _Run:
             self._projections[layer.has_entry_norm] = self._place_projections(layer)
         arrays = {**layer.weights, **self._projections[layer.has_entry_norm]}
         if layer.entry:
-            layer.entry.run(arrays)
+            layer.entry.run(arrays, self._handles)
         if queries:
-            layer.products.queries.run(arrays)
+            layer.products.queries.run(arrays, self._handles)
             self._turn(layer, "query", arrays, self._query)
         if keys:
-            layer.products.keys_and_values.run(arrays)
+            layer.products.keys_and_values.run(arrays, self._handles)
             self._turn(layer, "key", arrays, self._memory[0])
 
     def _place_projections(self, layer: Layer) -> Arrays:
@@ -94,7 +95,7 @@ class _Run:
         if rows not in self._finishing:
             self._finishing[rows] = self._place_finishing(rows)
         arrays = self._finishing[rows]
-        layer.products.after_attention.run({**layer.weights, **arrays})
+        layer.products.after_attention.run({**layer.weights, **arrays}, self._handles)
         if layer.last_norm:
             np.copyto(arrays["middle"], arrays["states"])
             layer.last_norm.run({"plain": arrays["middle"], "states": arrays["states"]})

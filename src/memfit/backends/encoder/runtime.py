@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from memfit.backends.encoder.costs import aligned
-from memfit.backends.encoder.protobuf import Node, encode_model, value_types
+from memfit.backends.encoder.protobuf import Node, encode_model
 from memfit.models.weights import Floats
 
 # onnxruntime reports to its makers from the moment it is imported; its switch in the API comes too late.
@@ -42,6 +42,19 @@ class Carver:
         return part.view(dtype)[:count].reshape(shape)
 
 
+class Handles:
+    """The runtime's views of arrays. Making one takes twice as long as binding it, so layers share them."""
+
+    def __init__(self) -> None:
+        self._made: dict[int, tuple[Any, NDArray[Any]]] = {}
+
+    def of(self, array: NDArray[Any]) -> Any:
+        if (made := self._made.get(id(array))) is None:
+            assert array.flags.c_contiguous, "the runtime would work on a copy"
+            made = self._made[id(array)] = onnxruntime.OrtValue.ortvalue_from_numpy(array), array
+        return made[0]
+
+
 class Graph:
     """Every value in the graph, the intermediate ones too, lives in an array that `run` is given.
 
@@ -65,16 +78,15 @@ class Graph:
         self._session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
         self._inputs = [value.name for value in self._session.get_inputs()]
         self._outputs = [node.output for node in nodes if not node.small]
-        self._types = value_types(nodes)
 
-    def bind(self, arrays: Arrays) -> Callable[[], None]:
+    def bind(self, arrays: Arrays, handles: Handles | None = None) -> Callable[[], None]:
         """A call that runs the graph on `arrays`: contiguous, exactly shaped, and kept by the caller."""
-        binding = self._session.io_binding()
-        for names, bind in ((self._inputs, binding.bind_input), (self._outputs, binding.bind_output)):
-            for name in names:
-                array = arrays[name]
-                bind(name, "cpu", 0, self._types[name], array.shape, array.ctypes.data)
+        binding, handles = self._session.io_binding(), handles or Handles()
+        for name in self._inputs:
+            binding.bind_ortvalue_input(name, handles.of(arrays[name]))
+        for name in self._outputs:
+            binding.bind_ortvalue_output(name, handles.of(arrays[name]))
         return partial(self._session.run_with_iobinding, binding)
 
-    def run(self, arrays: Arrays) -> None:
-        self.bind(arrays)()
+    def run(self, arrays: Arrays, handles: Handles | None = None) -> None:
+        self.bind(arrays, handles)()
