@@ -18,7 +18,7 @@ import pyarrow as pa
 
 from memfit.errors import InputError
 from memfit.files.arrow.buffers import FileBuffer
-from memfit.files.arrow.folder import _saved_dataset
+from memfit.files.arrow.folder import saved_dataset
 from memfit.files.arrow.ipc_messages import BATCH, messages, read_schema
 from memfit.files.arrow.layout import Damaged
 from memfit.files.manifest import read_manifest
@@ -107,7 +107,7 @@ class Store:
         """For each chunk: its rows, its body's start and length, its nodes and its buffers."""
         end = 0
         for kind, header, body in messages(file):
-            end = max(end, body._start + body.length)
+            end = max(end, body.start + body.length)
             if kind != BATCH or not (rows := header.number(0, "<q")):
                 continue
             if header.table(3):
@@ -118,7 +118,7 @@ class Store:
                     del buffers[at : at + count]
             if (len(nodes), len(buffers)) != (self._schema.nodes, self._schema.buffers):
                 raise Damaged("a record batch does not match its schema")
-            yield [rows, body._start, body.length, *itertools.chain(*nodes, *buffers)]
+            yield [rows, body.start, body.length, *itertools.chain(*nodes, *buffers)]
         # Nothing else in a `datasets` folder shows that a file was cut between two record batches.
         if end == file.length and not self.manifest:
             raise Damaged("it has no end marker")
@@ -182,7 +182,7 @@ def _describe_folder(folder: Path) -> tuple[dict[str, Any] | None, list[Path], s
             if not manifest["files"]:
                 raise InputError(f"{folder} has no data files: run `memfit prepare` again, with --overwrite")
             return manifest, [folder / entry["name"] for entry in manifest["files"]], manifest["fingerprint"]
-        if (paths := _saved_dataset(folder)) is None:
+        if (paths := saved_dataset(folder)) is None:
             raise InputError(f"{folder} has no memfit.json, nor state.json with dataset_info.json: {_TAKES}")
         return None, paths, str(json.loads((folder / "state.json").read_bytes()).get("_fingerprint"))
 

@@ -26,6 +26,17 @@ def is_settled() -> bool:
     return _settled
 
 
+def keep_freed() -> None:
+    """Have a settled process reuse the large blocks that it frees, until it is settled again."""
+    _mallopt(_M_MMAP_THRESHOLD, 32 * MIB)  # glibc's largest
+    _mallopt(_M_TRIM_THRESHOLD, 2047 * MIB)
+
+
+def _mallopt(setting: int, value: int) -> bool:
+    mallopt = getattr(_libc, "mallopt", None)
+    return bool(mallopt and mallopt(setting, value))
+
+
 def settle_process(*, many_arrays: bool = False) -> None:
     """Make this process's memory and time repeatable. For commands only: a library leaves its host alone.
 
@@ -37,14 +48,14 @@ def settle_process(*, many_arrays: bool = False) -> None:
     sys.setswitchinterval(0.0005)
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # unused here, and each thread would map a buffer
     os.environ["ARROW_DEFAULT_MEMORY_POOL"] = "system"  # the others keep what is freed
-    if mallopt := getattr(_libc, "mallopt", None):
-        # glibc raises this threshold as it goes, and then keeps large freed blocks in its heaps.
-        if many_arrays:
-            mallopt(_M_MMAP_THRESHOLD, 2 * MIB)
-            mallopt(_M_TRIM_THRESHOLD, 8 * MIB)
-        else:
-            _settled = bool(mallopt(_M_MMAP_THRESHOLD, 128 * KIB))
-            mallopt(_M_ARENA_MAX, 1)
+    # glibc raises this threshold as it goes, and then keeps large freed blocks in its heaps.
+    if many_arrays:
+        _mallopt(_M_MMAP_THRESHOLD, 2 * MIB)
+        _mallopt(_M_TRIM_THRESHOLD, 8 * MIB)
+    else:
+        _settled = _mallopt(_M_MMAP_THRESHOLD, 128 * KIB)
+        _mallopt(_M_TRIM_THRESHOLD, 128 * KIB)  # the default, which `keep_freed` may have raised
+        _mallopt(_M_ARENA_MAX, 1)
     if prctl := getattr(_libc, "prctl", None):
         # Where huge pages are always on, one touched byte of a stack or heap can cost 2 MiB.
         prctl(_PR_SET_THP_DISABLE, *map(ctypes.c_ulong, (1, 0, 0, 0)))

@@ -19,22 +19,22 @@ _STREAM_BYTES: Final = 1 << 20  # what is kept behind, a step, and pyarrow's own
 
 
 class FileBuffer:
-    __slots__ = ("_descriptor", "_start", "length")
+    __slots__ = ("_descriptor", "length", "start")
     held_bytes = 0
 
     def __init__(self, descriptor: int, start: int, length: int) -> None:
         self._descriptor = descriptor
-        self._start = start
+        self.start = start
         self.length = length
 
     def __getitem__(self, span: slice) -> bytes:
         size = min(span.stop, self.length) - span.start
-        return os.pread(self._descriptor, size, self._start + span.start) if size > 0 else b""
+        return os.pread(self._descriptor, size, self.start + span.start) if size > 0 else b""
 
     def part(self, start: int, length: int) -> "FileBuffer":
         if start < 0 or length < 0 or start + length > self.length:
             raise Damaged("it ends before its data does")
-        return FileBuffer(self._descriptor, self._start + start, length)
+        return FileBuffer(self._descriptor, self.start + start, length)
 
 
 class InflatedBuffer:

@@ -36,7 +36,7 @@ class FolderTable:
         self._folder = folder
         self._selection = Selection({}, ())
         self._parts: list[ArrowTable] = []
-        saved = _saved_dataset(folder)
+        saved = saved_dataset(folder)
         self.paths = _parts(folder) if saved is None else saved
         for path in self.paths:
             part = cast(ArrowTable, open_arrow(path, _FORMATS.get(path.suffix.lower(), "arrow"), options))
@@ -92,7 +92,7 @@ class FolderTable:
         return {key: value for key, value in found.items() if key not in part.columns}
 
 
-def _saved_dataset(folder: Path) -> list[Path] | None:
+def saved_dataset(folder: Path) -> list[Path] | None:
     """Its data files in order. Others beside them are caches of `map` and `filter`."""
     try:
         if (folder / "dataset_dict.json").is_file():
