@@ -11,16 +11,19 @@ SELDOM_IMPORTED := tests|testing|mypy|mypyc|onnx|openai|polars|scipy|sklearn|sym
 export ORT_DISABLE_TELEMETRY := 1
 export DO_NOT_TRACK := 1
 
-.PHONY: demo test test-all lint bench
+.PHONY: demo test test-all lint pytest bench
 
 demo: .venv/has-memfit
 	$(BIN)/memfit predict dslim/bert-base-NER examples/news.csv -o build/demo/entities.jsonl \
 		--budget 256MiB --receipt build/demo/receipt.json --overwrite
 	@$(BIN)/python examples/show_entities.py build/demo/entities.jsonl
 
+test: .venv/has-test
+	$(MAKE) --no-print-directory -j2 lint pytest
+
 # The tests start hundreds of processes, which must not each compile the source. Two files run at a
 # time, in their own order: pytest-xdist would leave those with a few long tests for last.
-test: lint
+pytest: .venv/has-test
 	$(BIN)/python -m compileall -q src
 	PYTHONDONTWRITEBYTECODE= OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q --numprocesses 2 --dist loadfile \
 		--no-loadscope-reorder $(TESTS)
@@ -38,9 +41,12 @@ bench: .venv/has-bench
 		$(BIN)/python benchmarks/$$name.py --data $(DATA) $(if $(JUDGE),--judge $(JUDGE)) || exit 1; \
 	done
 
-.venv/has-memfit: pyproject.toml
+.venv/has-pip:
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet "pip>=25.1"
+	touch $@
+
+.venv/has-memfit: pyproject.toml .venv/has-pip
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
@@ -53,7 +59,7 @@ bench: .venv/has-bench
 	touch $@
 
 # Building PySpark's wheel takes a minute on one core; `make -j2` installs the rest meanwhile.
-.venv/has-wheels: .venv/has-memfit
+.venv/has-wheels: .venv/has-pip
 	$(BIN)/python -m pip wheel --quiet --wheel-dir .venv/wheels pyspark
 	touch $@
 

@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.update(
@@ -11,6 +12,19 @@ os.environ.pop("MEMFIT_BUDGET", None)
 import pytest
 
 from support.models import Zoo
+
+# torch and transformers leave a million objects, and walking them again and again takes a tenth of the time.
+gc.disable()
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.enable()
+
+
+def pytest_runtest_logfinish():
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

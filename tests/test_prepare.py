@@ -62,9 +62,9 @@ def as_rows(texts):
         XLMR,
         GPT2,
         "dslim/bert-base-NER",
-        "distilbert/distilbert-base-uncased",
+        pytest.param("distilbert/distilbert-base-uncased", marks=pytest.mark.slow),
         "google-t5/t5-small",
-        "albert/albert-base-v2",
+        pytest.param("albert/albert-base-v2", marks=pytest.mark.slow),
         "sentence-transformers/all-MiniLM-L6-v2",
         "sentence-transformers/all-mpnet-base-v2",
     ],
@@ -277,6 +277,7 @@ def test_pretrain(prepare, tmp_path, shape):
     assert np.allclose(np.bincount(fates) / len(fates), [0.1, 0.8, 0.1], atol=0.025)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not (DATA / "xquad").is_dir(), reason="MEMFIT_DATA does not hold the corpora")
 @pytest.mark.parametrize("name", [BERT, MULTILINGUAL, ROBERTA, XLMR])
 def test_real_corpora(prepare, name):

@@ -75,7 +75,7 @@ def real_peak_bytes(config, job):
     ids=lambda value: getattr(value, "model_type", None) or str(value),
 )
 def test_a_trace_has_the_tensors_of_a_real_run(config, task, options):
-    job = Job(task, 8, 128, **options)
+    job = Job(task, 4, 96, **options)
     traced = sum(trace_job(config, job).peak_parts().values())
     assert traced == pytest.approx(real_peak_bytes(config, job), rel=0.05)
 

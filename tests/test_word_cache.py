@@ -68,8 +68,9 @@ def compare(plain, offsets, count=1500, cached_words=700):
     groups = [texts(seed, 25) for seed in range(count // 25)]
     batches = [bulk.start(group * 2, repeats=at % 2 == 0) for at, group in enumerate(groups)]
     for group, batch in zip(groups, batches, strict=True):
+        wanted = {text: whole(plain, text, offsets) for text in group}
         for text, ours in zip(group * 2, as_lists(bulk.finish(batch)), strict=True):
-            assert ours == whole(plain, text, offsets), ascii(text)
+            assert ours == wanted[text], ascii(text)
     bulk.close()
     return bulk
 

@@ -1,5 +1,6 @@
 """Models with random weights and a real tokenizer, for every family and head."""
 
+import functools
 import json
 import random
 import shutil
@@ -42,6 +43,7 @@ def read_model(folder):
     return Model(folder, None, lambda model: describe_model(model, "cpu"))
 
 
+@functools.cache
 def tokenizer_folder(name):
     from huggingface_hub import snapshot_download
 
