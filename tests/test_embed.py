@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 import memfit
@@ -93,6 +93,15 @@ def test_settings_that_would_change_the_tokens_are_refused(zoo, tmp_path):
     save(zoo, tmp_path / "chat", modules.Pooling(32), encoder={"processor_kwargs": template})
     with pytest.raises(memfit.InputError, match="chat template"):
         memfit.load(tmp_path / "chat")
+
+
+def test_a_rerankers_default_prompt_is_not_dropped_silently(zoo, tmp_path):
+    prompts = {"prompts": {"ask": "query: "}}
+    CrossEncoder(str(zoo(task="rerank")), **prompts).save(str(tmp_path / "optional"))
+    memfit.load(tmp_path / "optional").close()
+    CrossEncoder(str(zoo(task="rerank")), **prompts, default_prompt_name="ask").save(str(tmp_path / "always"))
+    with pytest.raises(memfit.InputError, match="start each query with 'query: '"):
+        memfit.load(tmp_path / "always")
 
 
 def test_a_prompt_that_leaves_no_room_is_refused(zoo):

@@ -22,6 +22,12 @@ class Rerank(SequenceTask):
     def __init__(self, model: Model, options: TaskOptions) -> None:
         super().__init__(model, options)
         transformer_settings(model.folder, model.modules)
+        own = model.folder.settings("config_sentence_transformers.json")
+        if prompt := own.section("prompts").values.get(own.optional("default_prompt_name", str)):
+            raise InputError(
+                f"{own.path} gives queries a default prompt, which rerank does not add: "
+                f"start each query with {prompt!r}, and remove default_prompt_name"
+            )
         if len(self._labels) != 1:
             raise InputError(
                 f"{model.name} has {len(self._labels)} labels, and a reranker gives one score: "
