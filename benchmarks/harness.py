@@ -16,6 +16,7 @@ os.environ.update(ORT_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1", HF_HUB_DISABLE_PR
 
 MIB = 1 << 20
 MEMFIT = [sys.executable, "-m", "memfit", "predict"]
+PEER = [sys.executable, Path(__file__).with_name("peers.py")]
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 BERT_NER = "dslim/bert-base-NER"
 HEADLINE_JOBS = [
@@ -76,6 +77,9 @@ class Bench:
         found = json.loads(figures.read_text())
         return Measured(done.returncode, done.stdout, done.stderr, found["peak_bytes"], found["seconds"])
 
+    def sgemm_rate(self) -> float:
+        return float(self.run(*PEER, "sgemm").stdout)
+
     def predict(
         self,
         model: object,
@@ -94,6 +98,21 @@ class Bench:
 def working_seconds(receipt: dict[str, Any]) -> float:
     """A job's time without its start-up."""
     return float(receipt["seconds"] - receipt["stages"]["plan"] - receipt["stages"]["load"])
+
+
+def flops(model: str, texts: list[str], max_length: int) -> int:
+    """Of the matrix products of a model of BERT's family, with no padding."""
+    from tokenizers import Tokenizer
+
+    from support.models import tokenizer_folder
+
+    config = json.loads((tokenizer_folder(model) / "config.json").read_bytes())
+    layers, width, inner = (config[key] for key in ("num_hidden_layers", "hidden_size", "intermediate_size"))
+    tokenizer = Tokenizer.from_pretrained(model)
+    tokenizer.no_padding()
+    tokenizer.enable_truncation(max_length)
+    lengths = map(len, tokenizer.encode_batch(texts))
+    return sum(4 * layers * length * width * (2 * width + inner + length) for length in lengths)
 
 
 def table(*columns: str) -> None:

@@ -1,11 +1,12 @@
-"""What streaming costs BERT-base: 256 MiB against an ample budget, with and without the page cache."""
+"""BERT-base against the sgemm rate: at an ample budget, and in 256 MiB with and without the page cache."""
 
+import argparse
 import os
 import re
 import sys
 from statistics import median
 
-from harness import BERT_NER, MEMFIT, Bench, mib, row, table, working_seconds
+from harness import BERT_NER, MEMFIT, Bench, flops, mib, row, table, working_seconds
 
 
 def run_evicting() -> None:
@@ -29,26 +30,35 @@ def run_evicting() -> None:
         print(counters.read())
 
 
-def main(bench: Bench) -> None:
-    source = bench.write("rows.jsonl", [{"text": text} for text in bench.paragraphs()[:150]])
-    runs = {
-        "2GiB": ("2GiB", MEMFIT),
-        "256MiB": ("256MiB", MEMFIT),
-        "256MiB, each layer evicted": ("256MiB", [sys.executable, __file__, "predict"]),
-    }
-    found = {name: [] for name in runs}
-    for _ in range(2):
+def compare(bench: Bench, title: str, texts: list[str], runs: dict[str, tuple[str, list[str]]]) -> None:
+    source, work = bench.write("rows.jsonl", [{"text": text} for text in texts]), flops(BERT_NER, texts, 512)
+    found, rates = {name: [] for name in runs}, []
+    for _ in range(bench.options.rounds):
+        rates.append(bench.sgemm_rate())
         for name, (budget, command) in runs.items():
             found[name].append(bench.predict(BERT_NER, source, "--budget", budget, command=command))
-    table(f"{BERT_NER}, 150 paragraphs", "Weights", "Tokens/s", "Of ample", "Peak MiB", "MiB read from disk")
+    columns = "Weights", "Tokens/s", "Of ample", "Share of sgemm", "Peak MiB", "MiB read from disk"
+    table(f"{BERT_NER}, {len(texts)} {title}", *columns)
     ample = [working_seconds(receipt) for _, receipt in found["2GiB"]]
     for name, rounds in found.items():
         seconds, (run, receipt) = [working_seconds(receipt) for _, receipt in rounds], rounds[-1]
         share = median(best / spent for best, spent in zip(ample, seconds, strict=True))
+        of_rates = ", ".join(f"{work / spent / rate:.0%}" for spent, rate in zip(seconds, rates, strict=True))
         read = re.search(r"^read_bytes: (\d+)", run.stdout, re.MULTILINE)
         speed, disk = f"{receipt['tokens'] / median(seconds):.0f}", mib(int(read[1])) if read else ""
-        row(name, receipt["plan"]["weights"], speed, f"{share:.0%}", mib(run.peak_bytes), disk)
+        row(name, receipt["plan"]["weights"], speed, f"{share:.0%}", of_rates, mib(run.peak_bytes), disk)
+    print("\nsgemm, GFLOP/s:", *(f"{rate / 1e9:.0f}" for rate in rates))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--rounds", type=int, default=3)
+    bench = Bench(__doc__, parser)
+    runs = {budget: (budget, MEMFIT) for budget in ("2GiB", "256MiB")}
+    evicting = {"256MiB, each layer evicted": ("256MiB", [sys.executable, __file__, "predict"])}
+    compare(bench, "paragraphs", bench.paragraphs()[:70], runs | evicting)
+    compare(bench, "queries", bench.queries()[:500], runs)
 
 
 if __name__ == "__main__":
-    run_evicting() if sys.argv[1:2] == ["predict"] else main(Bench(__doc__))
+    run_evicting() if sys.argv[1:2] == ["predict"] else main()
