@@ -42,14 +42,16 @@ class Report:
 
     def receipt(self, receipt: Receipt, output: str) -> None:
         assert receipt.seconds and receipt.stages and receipt.counts and receipt.rows is not None
-        fresh_rows = receipt.rows - receipt.plan.get("resumed_rows", 0)
+        resumed = receipt.plan.get("resumed_rows", 0)
+        pace = f"{(receipt.rows - resumed) / receipt.seconds:,.1f} rows/s"
+        pace += f"; {resumed:,} were done before" * bool(resumed)
         stages = sorted(receipt.stages.items(), key=lambda stage: -stage[1])
         shares = [
             f"{name} {share:.0%}" for name, spent in stages if (share := spent / receipt.seconds) >= 0.01
         ]
         self.say(
             f"{output}: {receipt.rows:,} row{'s' * (receipt.rows != 1)}, {receipt.tokens:,} tokens "
-            f"in {format_seconds(receipt.seconds)} ({fresh_rows / receipt.seconds:,.1f} rows/s)\n"
+            f"in {format_seconds(receipt.seconds)} ({pace})\n"
             f"  memory  {format_size(receipt.measured_peak_bytes or 0)} at the peak; "
             f"{describe_memory(receipt)}\n"
             f"  plan    {describe_plan(receipt)}\n"

@@ -154,7 +154,7 @@ class Loop:
         progress.stale_epochs = (
             0 if f1 > progress.best_f1 or not progress.best_f1 else progress.stale_epochs + 1
         )
-        self.stopwatch.switch("save")
+        self.stopwatch.switch("checkpoint")
         if f1 >= progress.best_f1:
             progress.best_epoch, progress.best_f1 = progress.epochs, f1
         if self.team.leads:
@@ -168,7 +168,7 @@ class Loop:
     def _checkpoint(self) -> None:
         if not self.team.leads:
             return
-        self.stopwatch.switch("save")
+        self.stopwatch.switch("checkpoint")
         progress, started = self.progress, time.monotonic()
         progress.saved_step = 0  # once training is over, only the best model is needed
         if self.output.resumes and progress.epochs < self.recipe.epochs and not self.stopped_early:

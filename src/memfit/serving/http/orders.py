@@ -58,7 +58,10 @@ class Catalog:
             if found := self.doing(task):
                 return found[0]
         has = ", ".join(f"{pool.name} ({pool.profile.task})" for pool in self.pools.values())
-        raise Failed(f"this route needs a model whose task is {' or '.join(tasks)}, and the server has {has}")
+        raise Failed(
+            f"this route needs a model whose task is {' or '.join(tasks)}, and the server has {has}: "
+            "POST /models/NAME/predict takes any of them"
+        )
 
 
 def first_of(*tasks: str) -> Callable[[Catalog, Mapping[str, str]], Pool]:
