@@ -102,16 +102,14 @@ def working_seconds(receipt: dict[str, Any]) -> float:
 
 def flops(model: str, texts: list[str], max_length: int) -> int:
     """Of the matrix products of a model of BERT's family, with no padding."""
-    from tokenizers import Tokenizer
+    from transformers import AutoTokenizer
 
     from support.models import tokenizer_folder
 
     config = json.loads((tokenizer_folder(model) / "config.json").read_bytes())
     layers, width, inner = (config[key] for key in ("num_hidden_layers", "hidden_size", "intermediate_size"))
-    tokenizer = Tokenizer.from_pretrained(model)
-    tokenizer.no_padding()
-    tokenizer.enable_truncation(max_length)
-    lengths = map(len, tokenizer.encode_batch(texts))
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_folder(model))
+    lengths = map(len, tokenizer(texts, truncation=True, max_length=max_length).input_ids)
     return sum(4 * layers * length * width * (2 * width + inner + length) for length in lengths)
 
 
