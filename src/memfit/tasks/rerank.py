@@ -23,7 +23,7 @@ class Rerank(SequenceTask):
         super().__init__(model, options)
         transformer_settings(model.folder, model.modules)
         own = model.folder.settings("config_sentence_transformers.json")
-        if prompt := own.section("prompts").values.get(own.optional("default_prompt_name", str)):
+        if prompt := own.section("prompts").values.get(own.get("default_prompt_name", "")):
             raise InputError(
                 f"{own.path} gives queries a default prompt, which rerank does not add: "
                 f"start each query with {prompt!r}, and remove default_prompt_name"
