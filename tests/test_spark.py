@@ -258,7 +258,7 @@ def test_a_worker_does_not_take_the_revision_that_it_holds_for_the_latest(zoo, t
     latest = worker.Request(shipping.Address("acme/model"), flags, executors, MIB, MIB)
     old = replace(latest, flags={**flags, "revision": "old"})
     try:
-        pipeline = worker._load(replace(old, commit=worker.describe(old)["commit"]))
+        pipeline = worker._load(replace(old, commit=worker.describe(old)["commit"]), 0)
         assert worker._reuse(old) is pipeline
         assert worker.describe(latest)["commit"] == "a" * 40
     finally:
