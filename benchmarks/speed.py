@@ -63,6 +63,9 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--chart", type=Path, help="an SVG file in which to draw memory against speed")
     bench = Bench(__doc__, parser)
+    # A judge that polls takes CPU, and slows most the engines whose threads wait for each other. Each engine
+    # is one process, so the kernel's own peak will do.
+    bench.options.judge = None
     corpora = {"WikiText paragraphs": bench.paragraphs()[:600], "BANKING77 queries": bench.queries()}
     titled = {f"{len(texts):,} {name}": texts for name, texts in corpora.items()}
     panels = {title: compare(bench, title, texts) for title, texts in titled.items()}
