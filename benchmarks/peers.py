@@ -1,6 +1,7 @@
 """peers.py ENGINE TEXTS.jsonl OUT.npy BATCH_SIZE: embeds with one peer, and prints the seconds it worked.
 
-Run in a process of its own, so that its peak memory is its own. `sgemm` prints the machine's rate instead.
+Run in a process of its own, so that its peak memory is its own. With `-` for OUT, it embeds the texts from
+START to STOP for each such line on stdin. `sgemm` prints the machine's rate instead.
 """
 
 import json
@@ -41,6 +42,15 @@ def fastembed(batch_size: int) -> Callable[[list[str]], Any]:
     return lambda texts: np.stack(list(model.embed(texts, batch_size=batch_size)))
 
 
+def memfit(_: int) -> Callable[[list[str]], Any]:
+    from memfit import load
+    from memfit.memory.allocator import settle_process
+
+    settle_process()  # as the command does
+    model = load(MINILM, budget="200MiB")
+    return lambda texts: list(model.predict(texts))
+
+
 def sgemm_flops_a_second() -> float:
     """The best of torch's and numpy's float32 matrix products, on all cores."""
     import torch
@@ -62,13 +72,16 @@ def main() -> None:
     engine, source, output, batch_size = sys.argv[1:]
     with open(source) as file:
         texts = [json.loads(line)["text"] for line in file]
-    embed = {"sentence-transformers": sentence_transformers, "fastembed": fastembed}[engine](int(batch_size))
+    engines = {"sentence-transformers": sentence_transformers, "fastembed": fastembed, "memfit": memfit}
+    embed = engines[engine](int(batch_size))
     if len(texts) > 1:
         embed(["warm up"])
-    started = time.perf_counter()
-    vectors = embed(texts)
-    print(time.perf_counter() - started)
-    np.save(output, vectors)
+    for line in sys.stdin if output == "-" else [f"0 {len(texts)}"]:
+        started = time.perf_counter()
+        vectors = embed(texts[slice(*map(int, line.split()))])
+        print(time.perf_counter() - started, flush=True)
+    if output != "-":
+        np.save(output, vectors)
 
 
 if __name__ == "__main__":
