@@ -28,6 +28,7 @@ def add_flags(parser: ArgumentParser) -> None:
 
     add = parser.add_argument_group("table").add_argument
     add("--time-column", metavar="NAME", help="default: the column with dates, or with a name such as time")
+    add("--time-format", metavar="FORMAT", help="how times are spelled, as for strptime: %%y%%m%%d")
     add("--id-column", metavar="NAME", help="of a long table: the name of each row's series")
     add(
         "--value-column", metavar="NAME", help="of a long table; of a wide one, A,B (default: all the others)"

@@ -33,6 +33,14 @@ def add_flags(parser: ArgumentParser) -> None:
     add("--prompt", metavar="TEXT", help="embed: text to put before each text")
     add("--prompt-name", metavar="NAME", help="embed: one of the model's own prompts")
     add("--dimensions", metavar="N", type=int, help="embed: keep the first N dimensions")
+    add("--pooling", metavar="NAME", help="embed: mean, cls, last or max (default: the model's own)")
+    add("--raw-scores", action="store_true", help="classify, rerank: give logits")
+    add(
+        "--allow-no-answer",
+        action="store_true",
+        default=None,
+        help="qa: give null if no span beats the empty one (the default if the model's files say so)",
+    )
 
     flags.add_reading(parser)
     formats = ".jsonl, .parquet or .csv; .npy for embeddings; FOLDER/ for Parquet parts; - for stdout"

@@ -1,18 +1,59 @@
 """Replacing a file so that a reader, or a crash, finds the old one or the new one and no mixture."""
 
 import contextlib
+import errno
 import os
+import re
 import stat
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from memfit.errors import InputError
+
 _STREAMS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/")
+
+
+def is_url(name: str | os.PathLike[str]) -> bool:
+    """Also after `Path` has made one slash of its two."""
+    return re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", os.fspath(name)) is not None
+
+
+def refuse_url(name: str | os.PathLike[str], flag: str) -> None:
+    if is_url(name):
+        raise InputError(
+            f"{flag} {os.fspath(name)} is a URL, and memfit writes only to this machine's files: name a "
+            "local path, and copy the result afterwards"
+        )
+
+
+def check_writable(path: Path, flag: str) -> None:
+    """Refuse, before any work, a file that `write_atomically` would fail on. Makes the folders above it."""
+    refuse_url(path, flag)
+    try:
+        if path.is_dir():
+            raise InputError(f"{flag} {path} is a folder: name a file")
+        if _is_stream(path):
+            if not os.access(path, os.W_OK):
+                raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+            return
+        # Only trying tells: root passes every check of permissions, in /proc and on a full disk too.
+        real = Path(os.path.realpath(path))
+        real.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=real.parent, prefix=".", buffering=0) as probe:
+            probe.write(b"\n")
+    except OSError as error:
+        raise InputError(f"{flag} {path} cannot be written: {error.strerror}") from None
+
+
+def _is_stream(path: Path) -> bool:
+    return str(path).startswith(_STREAMS) or (path.exists() and not path.is_file())
 
 
 def write_atomically(path: Path, data: bytes) -> None:
     """Make `data` the content of `path`, and any missing folders above it. Raises OSError."""
-    if str(path).startswith(_STREAMS) or (path.exists() and not path.is_file()):
+    if _is_stream(path):
         # Renaming would destroy a device or a pipe, or the log that a stream is redirected to.
         with path.open("ab") as stream:
             stream.write(data)

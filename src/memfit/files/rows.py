@@ -53,6 +53,9 @@ class ReadOptions:
     keep_columns: tuple[str, ...] | None = None  # None keeps them all
     input_format: str | None = None
     encoding: str | None = None
+    delimiter: str | None = None
+    escape_char: str | None = None
+    column_names: tuple[str, ...] | None = None  # of a table that has no header
     limit: int | None = None
     shard: tuple[int, int] = (0, 1)  # rows whose number is shard[0] modulo shard[1]
     max_row_bytes: int = DEFAULT_MAX_ROW_BYTES

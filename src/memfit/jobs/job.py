@@ -1,6 +1,7 @@
 """What every job over files does around its work: its budget, its notes, and its receipt."""
 
 import json
+import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from memfit.errors import InputError
-from memfit.files.atomic import write_atomically
+from memfit.files.atomic import check_writable, write_atomically
 from memfit.jobs.flags import Flags
 from memfit.jobs.report import Report, describe_dry_run
 from memfit.memory.budget import resolve_budget
@@ -85,7 +86,7 @@ class Job:
                 self.report.note(f"a real run would be refused: {error}")
 
     def end_dry_run(self, receipt: Receipt) -> Receipt:
-        self.save(receipt)
+        receipt = self.save(receipt)
         (print if self.whole_process else self.report.say)(describe_dry_run(receipt))
         return receipt
 
@@ -104,6 +105,8 @@ class Job:
         )
 
     def save(self, receipt: Receipt) -> Receipt:
+        """The receipt with every note so far, so call this after the last."""
+        receipt = replace(receipt, notes=list(self.report.notes))
         if self.flags["receipt"] is not None:
             save_receipt(receipt, Path(self.flags["receipt"]))
         return receipt
@@ -124,9 +127,7 @@ class Job:
         path = Path(self.flags["receipt"])
         if str(path) == "-":
             raise InputError("--receipt takes a file: for a stream, name /dev/stdout or /dev/stderr")
-        if path.is_dir() or path.resolve() in [other.resolve() for other in files]:
+        real = os.path.realpath(path)
+        if os.path.isdir(path) or any(real == os.path.realpath(other) for other in files):
             raise InputError(f"--receipt {path} is a folder, an input or the output: name another file")
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(f"--receipt {path} cannot be written: {error.strerror}") from None
+        check_writable(path, "--receipt")

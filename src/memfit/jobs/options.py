@@ -19,7 +19,8 @@ _TEXTS = ("task", "revision", "prompt", "prompt_name", "input_format", "encoding
 
 def check_flags(flags: Flags) -> Flags:
     """What can be refused before the model is looked for."""
-    flags = check_kinds(flags, _WHOLE_NUMBERS, (*_TEXTS, "template"))
+    flags = check_kinds(flags, _WHOLE_NUMBERS, (*_TEXTS, "template", "pooling"))
+    flags["raw_scores"] = flags.get("raw_scores") or None
     flags |= {"labels": name_list(flags.get("labels"), "--labels"), "template": flags.get("template")}
     for label in flags["labels"] or ():
         check_kinds({"labels": label}, (), ("labels",))
@@ -33,7 +34,7 @@ def check_flags(flags: Flags) -> Flags:
 
 
 def find_task(flags: Flags, must_tag: bool = False) -> tuple[Task, Backend]:
-    options = TaskOptions(**{option.name: flags[option.name] for option in fields(TaskOptions)})
+    options = TaskOptions(**{option.name: flags.get(option.name) for option in fields(TaskOptions)})
     model = Model(flags["model"], flags["revision"], partial(describe_model, device=flags["device"]))
     if must_tag and not (model.tagger or model.has_head("ForTokenClassification")):
         raise InputError(

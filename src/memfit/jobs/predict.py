@@ -77,8 +77,8 @@ class _Prediction(Job):
             self.report.note("memory came near the budget, so the job went on with smaller buffers")
         self.stopwatch.switch("write")
         output.finish(dict(self.tally))
-        receipt = self.save(self.measured(receipt, task.model.folder))
         self.report.note(*source.notes)
+        receipt = self.save(self.measured(receipt, task.model.folder))
         self.report.receipt(receipt, "stdout" if output.is_stream else self._target)
         return receipt
 
@@ -139,4 +139,10 @@ class _Prediction(Job):
             "output_column": self._column.name,
             "raw_csv": self.flags["raw_csv"],
         }
-        return {"input": inputs, "model": self._task.model.folder.identity(), "options": options}
+        model = self._task.model
+        return {
+            "input": inputs,
+            "model": model.folder.identity(),
+            "rules": sorted(model.rules),
+            "options": options,
+        }

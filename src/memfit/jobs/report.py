@@ -27,7 +27,7 @@ class Report:
     def __init__(self, quiet: bool) -> None:
         self.quiet = quiet
         self.on_terminal = not quiet and sys.stderr is not None and sys.stderr.isatty()
-        self._said: set[str] = set()
+        self.notes: list[str] = []  # also those that `quiet` hides
 
     def say(self, message: str) -> None:
         if not self.quiet and sys.stderr is not None:
@@ -36,8 +36,8 @@ class Report:
     def note(self, *notes: str) -> None:
         """Say each note that has not been said yet."""
         for note in notes:
-            if note not in self._said:
-                self._said.add(note)
+            if note not in self.notes:
+                self.notes.append(note)
                 self.say(f"note: {note}")
 
     def receipt(self, receipt: Receipt, output: str) -> None:

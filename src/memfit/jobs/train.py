@@ -235,7 +235,8 @@ class _Training(Rank):
 
     def _options(self, data: Data) -> dict[str, Any]:
         options = asdict(self._recipe) | {name: self.flags[name] for name in _OPTIONS}
-        return options | {name: getattr(data.reading, name) for name in ("limit", "shard", "max_row_bytes")}
+        reading = ("limit", "shard", "max_row_bytes", "delimiter", "escape_char", "column_names")
+        return options | {name: getattr(data.reading, name) for name in reading}
 
     def _check_agreement(self, data: Data) -> None:
         """The sentences are compared as they are read."""

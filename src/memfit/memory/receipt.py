@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 
@@ -21,6 +21,7 @@ class Receipt:
     seconds: float | None = None
     stages: dict[str, float] | None = None
     counts: dict[str, int] | None = None
+    notes: list[str] = field(default_factory=list)
 
 
 def receipt_fields(receipt: Receipt) -> dict[str, Any]:

@@ -19,6 +19,9 @@ class Model:
     ) -> None:
         self.folder = ModelFolder(model, revision)
         self.name = self.folder.name
+        # The rules that give this model other results than an earlier release did. They are part of a
+        # job's identity, so that rows from before a rule are never mixed with rows from after it.
+        self.rules: set[str] = set()
         self.modules = read_modules(self.folder)
         self.tagger = None if self.modules else read_tagger(self.folder)
         # Early sentence-transformers models keep the encoder and its tokenizer in a subfolder.

@@ -32,7 +32,8 @@ from memfit.spark.slots import count_tasks
 from memfit.training.gold import wanted_columns
 from memfit.training.output import ModelOutput
 
-OPTIONS = defaults_of(api.train, without=("input_format", "encoding", "limit", "shard"))
+_OF_FILES = ("input_format", "encoding", "delimiter", "escape_char", "column_names", "limit", "shard")
+OPTIONS = defaults_of(api.train, without=_OF_FILES)
 _DRIVERS = ("workers", "validation", "test", "word_column", "tag_column", "receipt")
 _FEW_SENTENCES = 8  # of a batch, for each task
 

@@ -34,6 +34,9 @@ class TaskOptions:
     prompt: str | None = None
     prompt_name: str | None = None
     dimensions: int | None = None
+    pooling: str | None = None
+    raw_scores: bool | None = None
+    allow_no_answer: bool | None = None
     labels: Sequence[str] | None = None
     template: str | None = None
     text_column: str | None = None

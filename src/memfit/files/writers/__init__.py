@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Final
 
 from memfit.errors import InputError
+from memfit.files.atomic import refuse_url
 from memfit.files.rows import ResultColumn
 from memfit.files.writers.contract import Format, Output, Style
 from memfit.files.writers.durable import RowOutput
@@ -29,6 +30,7 @@ def open_output(target: str, result: ResultColumn, *, raw_csv: bool = False) -> 
     style = Style(result, raw_csv)
     if target == "-":
         return StandardOutput(style)
+    refuse_url(target, "-o")
     suffix = Path(target).suffix.lower()
     if target.endswith(("/", os.sep)) or (suffix not in _FORMATS and os.path.isdir(target)):
         suffix = "/"

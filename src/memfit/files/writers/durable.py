@@ -12,8 +12,9 @@ from typing import Any
 from memfit.errors import InputError
 from memfit.files.atomic import move_into_place, replacing
 from memfit.files.rows import BadRow, Row, Survey
+from memfit.files.writers.changes import from_version_1, what_changed
 from memfit.files.writers.contract import Format, Json, Packaging, explain
-from memfit.files.writers.place import Place, what_changed
+from memfit.files.writers.place import Place
 from memfit.files.writers.spelling import as_json
 from memfit.files.writers.spool import Spool, is_intact
 from memfit.files.writers.state import Finished, Progress, State, remove
@@ -144,9 +145,9 @@ class DurableOutput:
         """This job's checkpoint and this job's untouched output. Another job's are refused."""
         name, standing = self._place.name, self._place.stamp()
         progress, finished = self._state.progress(), self._state.finished()
-        if progress and progress.identity != identity:
+        if progress and (identity is None or _changes(progress, identity)):
             if progress.rows and not overwrite:
-                why = f"{what_changed(progress.identity, identity)} changed since" if identity else None
+                why = f"{_changes(progress, identity)} changed since" if identity else None
                 raise InputError(
                     f"{name} has an unfinished job with {progress.rows:,} rows saved, but "
                     f"{why or 'this input cannot resume it'}: run that job again to finish it, or add "
@@ -154,7 +155,7 @@ class DurableOutput:
                 )
             progress = None
         untouched = finished is not None and finished.stamp == standing
-        if finished and untouched and finished.identity == identity:
+        if finished and untouched and identity and not _changes(finished, identity):
             return progress, finished
         if standing is None or overwrite or (progress and progress.replaces == standing):
             return progress, None
@@ -162,7 +163,7 @@ class DurableOutput:
         if finished and not untouched:
             why = ", and was changed after memfit wrote it"
         elif finished and identity:
-            why = f", and {what_changed(finished.identity, identity)} changed since it was written"
+            why = f", and {_changes(finished, identity)} changed since it was written"
         raise InputError(f"{name} already exists{why}: add --overwrite to replace it, or name another output")
 
     def _commit(self, tally: Json) -> None:
@@ -213,6 +214,11 @@ class RowOutput(DurableOutput):
             raise explain(error, self._place.name, self._identity is not None) from error
         self._rows += 1
         self._torn = torn
+
+
+def _changes(saved: Progress | Finished, identity: Json) -> str:
+    old = from_version_1(saved.identity, identity) if saved.version == 1 else saved.identity
+    return what_changed(old, identity)
 
 
 def _as_saved(identity: Json | None) -> Json | None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Final
 
 from memfit.errors import InputError
-from memfit.files.writers.contract import Json
+from memfit.files.atomic import refuse_url
 
 # Parts carry memfit's name so that they are never mistaken for those of Spark or pyarrow.
 PART_NAME: Final = "part-{:06d}-memfit.parquet"
@@ -16,6 +16,7 @@ _PART: Final = re.compile(r"part-\d+-memfit\.parquet")
 
 class Place:
     def __init__(self, target: str, is_folder: bool) -> None:
+        refuse_url(target, "-o")
         self.name = target
         self.is_folder = is_folder
         self.path = Path(os.path.realpath(target))  # a link stays, and what it names is replaced
@@ -86,27 +87,6 @@ class Place:
                     f"{self.name} is inside the input folder {given}, and would be read as part of it "
                     "next time: name an output outside it"
                 )
-
-
-def what_changed(old: Json, new: Json) -> str:
-    changes = []
-    for key in {**old, **new}:
-        before, after = old.get(key), new.get(key)
-        if key == "options" and isinstance(before, dict) and isinstance(after, dict):
-            changes += [
-                f"--{option.lstrip('-').replace('_', '-')} "
-                f"(was {_brief(before.get(option))}, now {_brief(after.get(option))})"
-                for option in {**before, **after}
-                if before.get(option) != after.get(option)
-            ]
-        elif before != after:
-            changes.append(f"the {key}")
-    return " and ".join(changes) or "the job"
-
-
-def _brief(value: Any) -> str:
-    text = "not given" if value is None else repr(value)
-    return text if len(text) <= 60 else text[:57] + "..."
 
 
 def _same_file(a: Path, b: Path) -> bool:

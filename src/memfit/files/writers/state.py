@@ -25,7 +25,7 @@ from memfit.files.writers.spool import Mark, reaches
 if sys.platform != "win32":
     import fcntl
 
-_VERSION: Final = 1
+_VERSION: Final = 2  # `changes.py` reads the identities of version 1
 _MAX_NAME_BYTES: Final = 200
 
 
@@ -38,6 +38,7 @@ class Progress:
     rejected_mark: Mark
     layout: int  # a checksum of the format and columns that the spool was written with
     replaces: Any  # the stamp of the old output that this job was allowed to replace
+    version: int = _VERSION
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Finished:
     identity: Json
     tally: Json
     stamp: Any
+    version: int = _VERSION
 
 
 class State:
@@ -75,7 +77,7 @@ class State:
         return None if saved is None else Finished(**saved)
 
     def save(self, record: Progress | Finished) -> None:
-        body = json.dumps({"version": _VERSION, **asdict(record)}).encode()
+        body = json.dumps(asdict(record)).encode()
         with replacing(self.folder / type(record).__name__.lower(), self.scratch) as file:
             file.write(b"%s\n%08x\n" % (body, zlib.crc32(body)))
 
@@ -120,7 +122,7 @@ class State:
         try:
             body, checksum = (self.folder / name).read_bytes().splitlines()
             saved: Json = json.loads(body)
-            sound = int(checksum, 16) == zlib.crc32(body) and saved.pop("version") == _VERSION
+            sound = int(checksum, 16) == zlib.crc32(body) and saved["version"] <= _VERSION
         except (OSError, ValueError):
             return None
         return saved if sound else None

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from memfit.errors import InputError
-from memfit.files.writers.place import what_changed
+from memfit.files.writers.changes import what_changed
 from memfit.jobs.flags import Flags
 from memfit.jobs.job import Job
 from memfit.memory.budget import Budget
@@ -77,7 +77,7 @@ class Rank(Job):
 
     def require_same(self, facts: dict[str, Any]) -> None:
         leaders, own = self.team.tell(facts), json.loads(json.dumps(facts))
-        for rank, change in enumerate(self.team.gather(own != leaders and what_changed(leaders, own))):
+        for rank, change in enumerate(self.team.gather(what_changed(leaders, own))):
             if change:
                 raise InputError(
                     f"from rank 0 to rank {rank}, {change} changed: give every rank the same flags, and "
