@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO, Final
 
 from memfit.errors import InputError
+from memfit.memory.tmpfs import scratch_folder
 
 # Small, because splitting a chunk of two-byte lines costs thirty times its size.
 CHUNK_BYTES: Final = 16 << 10
@@ -80,7 +81,7 @@ class StreamOrigin:
         """From now on keep what is read in a file that has no name."""
         if self.rereadable or self._used:
             return
-        file = tempfile.TemporaryFile(dir=folder or scratch_disk())  # noqa: SIM115 - it lives until close()
+        file = tempfile.TemporaryFile(dir=scratch_folder(folder))  # noqa: SIM115 - it lives until close()
         self._kept.seek(0)
         shutil.copyfileobj(self._kept, file)
         self._kept = file
