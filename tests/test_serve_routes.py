@@ -18,7 +18,8 @@ from openapi_spec_validator import validate
 from prometheus_client.parser import text_string_to_metric_families
 
 import memfit
-from support.server import Server
+from memfit.serving.settings import read_settings
+from support.server import Server, config
 
 KEY = "open-sesame"
 TASKS = ("embed", "classify", "ner", "qa", "rerank")
@@ -107,6 +108,9 @@ def test_requests_that_share_a_batch_keep_their_own_parameters(server, folders):
         ("classify", {}),
         ("ner", {"max_length": 64, "stride": 4}),
         ("qa", {"max_length": 100}),
+        ("qa", {"allow_no_answer": True}),
+        ("classify", {"raw_scores": True}),
+        ("rerank", {"raw_scores": True}),
     ]
     expected = [close(predicted(folders[task], ROWS[task], **options)) for task, options in cases]
     with ThreadPoolExecutor(21) as clients:
@@ -163,6 +167,61 @@ def test_rerank_orders_the_texts(documented, folders):
     )
     raw = documented("/rerank", {"query": "Who left?", "texts": TEXTS[:1], "raw_scores": True})
     assert raw == close([{"index": 0, "score": logits(folders["rerank"], "Who left?", TEXTS[0])[0]}])
+
+
+def test_rerank_keeps_top_n_and_scores_an_empty_text(documented, folders):
+    texts = ["Marta left", "", "Nobody knows"]
+    # In a batch: alone, transformers takes an empty second text for none.
+    scores = [logits(folders["rerank"], ["Who left?"], [text])[0] for text in texts]
+    expected = [{"index": at, "score": scores[at]} for at in np.argsort(scores)[::-1].tolist()]
+    body = {"query": "Who left?", "texts": texts, "raw_scores": True}
+    for top_n in (None, 2, 9):
+        assert documented("/rerank", body | {"top_n": top_n}) == close(expected[:top_n])
+    pair = documented("/predict", {"inputs": ["Who left?", ""], "raw_scores": True, "model": "rerank"})
+    assert pair == close([{"label": "relevance", "score": scores[1]}])
+
+
+def test_simple_aggregation_is_the_pipelines(server, folders):
+    import transformers
+
+    text = "Oyelaran photographed unremarkable saplings in Funchal."
+    tag = transformers.pipeline("token-classification", model=str(folders["ner"]))
+    found = {}
+    for strategy in ("simple", "first"):
+        ours = server.ok("/models/ner", {"inputs": text, "parameters": {"aggregation_strategy": strategy}})
+        found[strategy] = [[one[key] for key in ("entity_group", "start", "end", "score")] for one in ours]
+        assert found[strategy] == [
+            [one["entity_group"], one["start"], one["end"], pytest.approx(one["score"], abs=1e-4)]
+            for one in tag(text, aggregation_strategy=strategy)
+        ]
+    assert found["simple"] != found["first"]
+
+
+def test_no_answer_is_null_or_the_hubs_empty_one(server):
+    assert server.predict("qa", [["Who left?", ""]], allow_no_answer=True) == [None]
+    body = {"inputs": {"question": "Who?", "context": ""}, "parameters": {"handle_impossible_answer": True}}
+    assert server.ok("/models/qa", body) == {"answer": "", "start": 0, "end": 0, "score": 1.0}
+
+
+def test_fields_that_ask_for_nothing_are_taken(server):
+    plain = {"inputs": "a", "options": {"wait_for_model": True}, "parameters": {}, "unheard_of": None}
+    expected = close(server.ok("/embed", {"inputs": "a"}))
+    assert server.ok("/embed", plain | {"model": "any", "encoding_format": "float"}) == expected
+    assert server.ok("/models/embed", plain) == expected
+    assert server.ok("/v1/embeddings", {"input": "a", "user": "me"})["data"][0]["embedding"] == expected[0]
+    assert len(server.ok("/embed", {"inputs": "a", "parameters": {"dimensions": 3}})[0]) == 3
+
+
+def test_text_embeddings_inferences_key_is_required(monkeypatch, tmp_path):
+    def key(**flags):
+        return read_settings({"models": ["m"], "config": None} | flags).api_key
+
+    monkeypatch.delenv("MEMFIT_API_KEY", raising=False)
+    monkeypatch.setenv("API_KEY", "theirs")
+    assert key(host="0.0.0.0") == key() == "theirs"
+    assert key(config=config(tmp_path, api_key="filed")[1]) == "filed"
+    monkeypatch.setenv("MEMFIT_API_KEY", "ours")
+    assert (key(), key(api_key="flag")) == ("ours", "flag")
 
 
 def test_the_openai_client(server, documented, folders):
@@ -246,6 +305,24 @@ def test_the_hubs_parameters_and_pairs_are_honoured(server):
         ("/models/embed", {"inputs": "a", "parameters": {"pooling": "cls"}}, 422, "not a parameter"),
         ("/predict", {"inputs": ["a", "b", "c"]}, 422, "one pair"),
         ("/rerank", {"query": "", "texts": ["a"]}, 400, "query is an empty"),
+        ("/rerank", {"query": "a", "texts": ["a"], "top_n": 0}, 422, "top_n 0"),
+        ("/rerank", {"query": "a", "texts": ["a"], "return_documents": True}, 422, "'return_documents'"),
+        ("/embed", {"inputs": "a", "encoding_format": "base64"}, 422, "must be float"),
+        ("/embed", {"inputs": "a", "parameters": {"pooling": "cls"}}, 422, "'pooling'"),
+        ("/embed", {"inputs": "a", "options": {"use_gpu": True}}, 422, "'use_gpu'"),
+        ("/predict", {"inputs": "a", "top_k": 1}, 422, "'top_k'"),
+        ("/predict", {"inputs": ["", ""]}, 400, "empty string"),
+        ("/predict", {"inputs": "a", "model": "rerank"}, 422, "scores pairs"),
+        ("/predict", {"inputs": "a", "model": "other"}, 404, "choose from classify, rerank"),
+        ("/v1/embeddings", {"input": "a", "input_type": "query"}, 422, "'input_type'"),
+        ("/models/classify", {"inputs": "a", "top_k": 1}, 422, "'top_k'"),
+        ("/models/classify/predict", {"inputs": [{"query": "a", "text": "b"}]}, 422, "query_column"),
+        (
+            "/models/ner",
+            {"inputs": "a", "parameters": {"aggregation_strategy": "max"}},
+            422,
+            "first or simple",
+        ),
         ("/v1/embeddings", {"input": "a", "encoding_format": "hex"}, 422, "float or base64"),
         ("/models/embed/predict", {"inputs": "a"}, 422, "list of rows"),
         ("/models/embed/predict", {"inputs": ["a"], "top_k": 1}, 422, "object of parameters"),

@@ -28,10 +28,14 @@ def server(folders, tmp_path_factory):
         "bolt": "context = 64\nmax_horizon = 40",
         "sundial": "horizon = 30\nquantiles = [0.25]\nsamples = 6\nseed = 4",
         "nli": 'task = "zero-shot"',
+        "first": 'pooling = "cls"',
+        "pairs": 'query_column = "query"\nraw_scores = true',
         "topics": 'labels = ["sport", "travel"]\ntemplate = "About {}."\ntop_k = 2',
     }
     path = tmp_path_factory.mktemp("served") / "models.toml"
-    models = (folders | {"topics": folders["nli"]}).items()
+    models = (
+        folders | dict.fromkeys(("topics", "pairs"), folders["nli"]) | {"first": folders["fill"]}
+    ).items()
     path.write_text(
         "".join(f'[models.{name}]\nmodel = "{at}"\n{keys.get(name, "")}\n' for name, at in models)
     )
@@ -105,6 +109,14 @@ def test_zero_shot(server, predict, folders):
     same_records(predict("nli", TEXTS, **own), folders["nli"], TEXTS, **own)
     ranked = InferenceClient(f"{server.url}/models/nli").zero_shot_classification(TEXTS[0], own["labels"])
     assert [one.label for one in ranked] == [one["label"] for one in predict("nli", TEXTS, **own)[0]]
+
+
+def test_a_table_may_ask_for_pooling_pairs_and_logits(predict, folders):
+    with memfit.load(folders["fill"], threads=1, pooling="cls") as model:
+        np.testing.assert_allclose(predict("first", TEXTS[:1]), list(model.predict(TEXTS[:1])), atol=2e-5)
+    rows = [["Who left?", TEXTS[0]]]
+    same_records(predict("pairs", rows), folders["nli"], rows, query_column="query", raw_scores=True)
+    same_records(predict("pairs", rows, raw_scores=False), folders["nli"], rows, query_column="query")
 
 
 def test_each_label_counts_as_a_sequence():

@@ -32,7 +32,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("server").add_argument
     add("--host", metavar="ADDRESS", help="default: 127.0.0.1, which only this machine can reach")
     add("--port", metavar="N", type=int, help="default: 8080; 0 takes a free one")
-    add("--api-key", metavar="KEY", help="guards every route but /health (default: MEMFIT_API_KEY)")
+    add("--api-key", metavar="KEY", help="guards every route but /health (default: MEMFIT_API_KEY, API_KEY)")
     add("--max-workers", metavar="N", type=int, help="for each model (default: what memory and cores allow)")
     add(
         "--batch-wait-ms", metavar="MS", type=float, help="how long a free worker waits for more (default: 0)"

@@ -72,6 +72,7 @@ class Profile:
     flops_a_token: int
     ways: tuple[Way, ...]
     commit: str | None = None
+    checksums: dict[str, int | None] | None = None  # of the planned files, which every loader must find again
     download_bytes: int | None = None  # None once the weights are here
     device_free_bytes: int | None = None
     most_fills: int = 0
@@ -113,8 +114,8 @@ class Profile:
             return _FLOAT_BYTES * self.width
         if self.task in ("classify", "zero-shot", "fill-mask"):
             return sizing.top_k * (_LABEL_BYTES + sizing.label_bytes)
-        if self.task == "rerank":
-            return 2 * _FLOAT_BYTES
+        if self.task == "rerank":  # a score; or, from `POST /predict`, every label's
+            return sizing.top_k * (_LABEL_BYTES + sizing.label_bytes)
         spans = 1
         if self.task == "ner":
             most = min(row_bytes, max_row_bytes // BYTES_PER_VALUE)

@@ -39,6 +39,8 @@ _MODEL_KEYS: Final[dict[str, Any]] = {
     **dict.fromkeys(
         ("model", "task", "revision", "device", "dtype", "prompt", "prompt_name", "template", *_COLUMNS), str
     ),
+    "pooling": str,
+    **dict.fromkeys(("raw_scores", "allow_no_answer"), bool),
     **dict.fromkeys(("max_length", "top_k", "dimensions", "horizon", "context", "samples"), (1, 1 << 30)),
     **dict.fromkeys(("stride", "seed"), (0, 1 << 30)),
     "labels": [str],
@@ -88,11 +90,13 @@ def read_settings(flags: Mapping[str, Any]) -> Settings:
     given = {key: _checked(key, value, _SERVER_KEYS, _flag(key)) for key, value in given.items()}
     filed, tables = _read_file(Path(flags["config"])) if flags["config"] is not None else ({}, {})
     chosen = filed | {key: value for key, value in given.items() if value is not False}
-    chosen["api_key"] = given.get("api_key", os.environ.get("MEMFIT_API_KEY", filed.get("api_key")))
+    # API_KEY is text-embeddings-inference's: a deployment that moves here must not be left open.
+    filed_key = filed.get("api_key", os.environ.get("API_KEY"))
+    chosen["api_key"] = given.get("api_key", os.environ.get("MEMFIT_API_KEY", filed_key))
     if chosen["api_key"] is not None and not re.fullmatch(r"[!-~]+", chosen["api_key"]):
         raise InputError(
             "the API key is empty, or has spaces or characters that are not ASCII: "
-            "mend --api-key, MEMFIT_API_KEY or api_key, or leave all three out"
+            "mend --api-key, MEMFIT_API_KEY, api_key or API_KEY, or leave them all out"
         )
     for key in chosen.keys() & {"max_body_bytes", "max_row_bytes"}:
         chosen[key] = parse_size(chosen[key], key)

@@ -80,8 +80,17 @@ def required(document: Document, key: str) -> Any:
     return document[key]
 
 
-def texts(value: Any, key: str) -> list[str]:
-    """One string or a list of them, none empty, as the protocols that we follow demand."""
+def refuse_others(document: Mapping[str, Any], known: Collection[str], where: str = "the body") -> None:
+    """A field that is not followed must not seem to be. A null asks for nothing."""
+    for key, value in document.items():
+        if key not in known and value is not None:
+            raise Refusal(
+                f"{where} has {key[:100]!r}, which memfit does not follow: it takes {', '.join(known)}"
+            )
+
+
+def texts(value: Any, key: str, *, in_pair: bool = False) -> list[str]:
+    """One string or a list of them. The protocols that we follow take an empty one only as half of a pair."""
     found = [value] if isinstance(value, str) else value
     if not isinstance(found, list):
         raise Refusal(f"{key} must be a string or a list of strings")
@@ -91,7 +100,7 @@ def texts(value: Any, key: str) -> list[str]:
         place = key if text is value else f"{key}[{at}]"
         if not isinstance(text, str):
             raise Refusal(f"{place} must be a string")
-        if not text:
+        if not text and not in_pair:
             raise Empty(f"{place} is an empty string: leave it out")
     return found
 

@@ -11,7 +11,7 @@ import orjson
 from memfit.files.rows import Wanted
 from memfit.serving.batcher import Request
 from memfit.serving.http import native, tei
-from memfit.serving.http.bodies import Document, choice, encode_rows, optional, required, texts
+from memfit.serving.http.bodies import Document, choice, encode_rows, optional, refuse_others, required, texts
 from memfit.serving.http.orders import Catalog, Order, Protocol, as_list, in_path, listed
 from memfit.serving.pool import Pool
 from memfit.serving.refusals import Refusal
@@ -21,13 +21,10 @@ _RENAMED: Final = {
     "max_seq_len": "max_length",
     "candidate_labels": "labels",
     "hypothesis_template": "template",
-}
-_TEI_PARAMETERS: Final = {
-    "embed": ("normalize", "dimensions", "prompt_name", "truncate", "truncation_direction"),
-    "rerank": ("raw_scores", "return_text", "truncate", "truncation_direction"),
+    "handle_impossible_answer": "allow_no_answer",
 }
 _EVERY_LABEL: Final = 1 << 30
-_PAIR: Final = ((*tei.TEXT[0], Wanted("pair", "text_pair", "")),)
+_PAIR: Final = ((Wanted("query", "text", ""), Wanted("text", "text_pair", "")),)
 _THEIR_KEYS: Final = {
     "ner": {b'{"label":': b'{"entity_group":', b',"text":': b',"word":'},
     "qa": {b'{"text":': b'{"answer":'},
@@ -43,37 +40,25 @@ def _read(catalog: Catalog, pool: Pool, document: Document) -> Order:
     task, inputs = pool.profile.task, document.get("inputs")
     if task == "forecast":  # that client has no such task
         return native.PREDICT.read(catalog, pool, document)
-    if task in _TEI_PARAMETERS:  # older clients put them in `parameters`, and newer ones beside it
-        parameters = optional(document, "parameters", dict, {})
-        native.check_names(parameters, _TEI_PARAMETERS[task], task)
-        document |= parameters
+    tei.drop_hub_options(document)
+    if task in tei.PARAMETERS:
+        native.check_names(optional(document, "parameters", dict, {}), tei.PARAMETERS[task], task)
+        tei.lift_parameters(document)
     if task == "rerank":
         return tei.read_rerank(catalog, pool, document)
     if task == "embed":
         return (_read_similarity if isinstance(inputs, dict) else tei.read_embed)(catalog, pool, document)
+    inputs = required(document, "inputs")
+    refuse_others(document, ("inputs", "parameters"))
     given = {
-        _RENAMED.get(key, key): value for key, value in optional(document, "parameters", dict, {}).items()
+        _RENAMED.get(key, key): value
+        for key, value in optional(document, "parameters", dict, {}).items()
+        if value is not None
     }
-    options: dict[str, Any] = {}
-    if task == "classify":
-        options["top_k"] = len(pool.profile.labels)
-        if choice(
-            {"function_to_apply": given.pop("function_to_apply", None)}, "function_to_apply", ("none",)
-        ):
-            options["raw"] = True
-    elif task == "ner":  # words are always joined into entities
-        choice(
-            {"aggregation_strategy": given.pop("aggregation_strategy", None)}, "aggregation_strategy", _JOINS
-        )
-    elif task == "zero-shot":
-        options["top_k"] = _EVERY_LABEL
-        if given.pop("multi_label", None):
-            raise Refusal("multi_label is not available: send each label in a request of its own")
-    elif task == "qa" and given.get("top_k") == 1:
-        del given["top_k"]
+    options = _own_options(given, pool)
     options |= native.read_parameters(given, pool)
     is_batch = isinstance(inputs, list)
-    items = required(document, "inputs") if is_batch else [required(document, "inputs")]
+    items = inputs if is_batch else [inputs]
     wanted = pool.profile.wanted
     if task == "classify" and any(isinstance(item, dict) and "text_pair" in item for item in items):
         items, wanted = (
@@ -84,6 +69,28 @@ def _read(catalog: Catalog, pool: Pool, document: Document) -> Order:
     if task == "classify":
         return Order(pool, rows, as_list, options)
     return Order(pool, rows, partial(_renamed, _THEIR_KEYS.get(task, {}), is_batch), options)
+
+
+def _own_options(given: dict[str, Any], pool: Pool) -> dict[str, Any]:
+    """Takes the parameters that only this protocol has out of `given`."""
+
+    def take(key: str, *choices: str) -> str | None:
+        return choice({key: given.pop(key, None)}, key, choices)
+
+    match pool.profile.task:
+        case "classify":
+            return {"top_k": len(pool.profile.labels), "raw": take("function_to_apply", "none") is not None}
+        case "ner":
+            return {"raw": take("aggregation_strategy", "first", "simple") == "simple"}
+        case "zero-shot":
+            if given.pop("multi_label", None):
+                raise Refusal("multi_label is not available: send each label in a request of its own")
+            return {"top_k": _EVERY_LABEL}
+        case "qa":
+            if given.get("top_k") == 1:
+                del given["top_k"]
+            return {"raw": True}  # the client cannot read a null: no answer is an empty one
+    return {}
 
 
 def _renamed(names: Mapping[bytes, bytes], is_batch: bool, request: Request) -> Iterable[bytes]:
@@ -99,6 +106,7 @@ def _renamed(names: Mapping[bytes, bytes], is_batch: bool, request: Request) -> 
 
 def _read_similarity(catalog: Catalog, pool: Pool, document: Document) -> Order:
     source, others = (required(document["inputs"], key) for key in ("source_sentence", "sentences"))
+    refuse_others(document["inputs"], ("source_sentence", "sentences"), "inputs")
     if not isinstance(source, str):
         raise Refusal("source_sentence must be a string")
     inputs = texts(source, "source_sentence") + texts(others, "sentences")
@@ -113,6 +121,5 @@ def _cosines(request: Request) -> Iterable[bytes]:
     return listed(orjson.dumps(source and vector and sum(map(mul, source, vector))) for vector in vectors)
 
 
-_JOINS: Final = ("first", "simple")
 AT_ROOT: Final = Protocol(_default, _read)
 BY_NAME: Final = Protocol(in_path, _read)

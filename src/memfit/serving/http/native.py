@@ -13,10 +13,10 @@ from memfit.serving.refusals import Refusal
 
 PARAMETERS: Final[dict[str, dict[str, type]]] = {
     "embed": {"max_length": int, "prompt": str, "prompt_name": str, "dimensions": int},
-    "classify": {"max_length": int, "top_k": int},
-    "rerank": {"max_length": int},
+    "classify": {"max_length": int, "top_k": int, "raw_scores": bool},
+    "rerank": {"max_length": int, "raw_scores": bool},
     "ner": {"max_length": int, "stride": int},
-    "qa": {"max_length": int, "stride": int},
+    "qa": {"max_length": int, "stride": int, "allow_no_answer": bool},
     "fill-mask": {"max_length": int, "top_k": int},
     "zero-shot": {"max_length": int, "top_k": int, "labels": list, "template": str},
     "forecast": {"horizon": int, "quantiles": list, "seed": int},

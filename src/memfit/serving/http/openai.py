@@ -8,11 +8,11 @@ from typing import Any, Final
 import orjson
 
 from memfit.serving.batcher import Request
-from memfit.serving.http.bodies import Document, choice, encode_rows, optional, required, texts
+from memfit.serving.http.bodies import Document, choice, encode_rows, optional, refuse_others, required, texts
 from memfit.serving.http.orders import Catalog, Order, Protocol, first_of, listed
 from memfit.serving.http.tei import TEXT
 from memfit.serving.pool import Pool
-from memfit.serving.refusals import Refusal, Unknown
+from memfit.serving.refusals import Refusal
 
 _TOKEN_IDS: Final = re.compile(rb'(?<!\\)"input"\s*+:\s*+\[\s*+\[?\s*+[0-9]')
 
@@ -27,19 +27,15 @@ def _refuse_token_ids(body: bytearray) -> None:
 
 
 def _read(catalog: Catalog, pool: Pool, document: Document) -> Order:
-    name, embedders = optional(document, "model", str), catalog.doing("embed")
-    if (named := catalog.lookup(name or "")) in embedders:
-        pool = named or pool
-    elif name is not None and len(embedders) > 1:
-        raise Unknown(
-            f"no embedder is named {name[:100]!r}: choose from {', '.join(p.name for p in embedders)}"
-        )
+    inputs, pool = required(document, "input"), catalog.chosen(document, pool, ["embed"])
+    # `user` only tells OpenAI whom to blame for abuse.
+    refuse_others(document, ("input", "model", "dimensions", "encoding_format", "user"))
     options: dict[str, Any] = {"unit": True}
     if (dimensions := optional(document, "dimensions", int)) is not None:
         options["dimensions"] = dimensions
     if choice(document, "encoding_format", ("float", "base64")) == "base64":
         options["base64"] = True
-    rows = encode_rows(texts(required(document, "input"), "input"), TEXT, catalog.settings)
+    rows = encode_rows(texts(inputs, "input"), TEXT, catalog.settings)
     return Order(pool, rows, partial(_render, pool.name), options)
 
 

@@ -58,7 +58,8 @@ def _post(summary: str, body: Schema, answer: Schema, named: bool = False) -> Sc
 def _predictions(settings: Settings) -> dict[str, Schema]:
     most = {"maxItems": settings.max_inputs}
     texts = _either(_STRING, _list(_STRING, minItems=1, **most))
-    cutting: Schema = {
+    shared: Schema = {
+        "model": _STRING,
         "truncate": _SWITCH,
         "truncation_direction": {"enum": ["left", "right", "Left", "Right"]},
     }
@@ -72,7 +73,9 @@ def _predictions(settings: Settings) -> dict[str, Schema]:
     result = _either(vector, labels, entities, fills, _object(span), forecast, _NUMBER, _NULL)
     row = _either(_STRING, {"type": "object"}, _list(_STRING), _list(_either(_NUMBER, _NULL)), _NULL)
     parameters = {
-        key: _STRING if kind is str else _WHOLE for one in PARAMETERS.values() for key, kind in one.items()
+        key: {str: _STRING, bool: _SWITCH}.get(kind, _WHOLE)
+        for one in PARAMETERS.values()
+        for key, kind in one.items()
     } | {"labels": _list(_STRING, minItems=1), "quantiles": _list(_NUMBER, maxItems=MOST_LEVELS)}
     pair = _list(_STRING, minItems=1, maxItems=2)
     embedding = _object({"object": _STRING, "index": _WHOLE, "embedding": _either(vector, _STRING)})
@@ -87,12 +90,12 @@ def _predictions(settings: Settings) -> dict[str, Schema]:
         ),
         "/embed": _post(
             "Embeddings from the first embedder",
-            _object({"inputs": texts}, normalize=_SWITCH, dimensions=_WHOLE, prompt_name=_STRING, **cutting),
+            _object({"inputs": texts}, normalize=_SWITCH, dimensions=_WHOLE, prompt_name=_STRING, **shared),
             _list(vector),
         ),
         "/predict": _post(
             "Every label's score from the first classifier, for a text, a pair or a batch of those",
-            _object({"inputs": _either(_STRING, pair, _list(pair, **most))}, raw_scores=_SWITCH, **cutting),
+            _object({"inputs": _either(_STRING, pair, _list(pair, **most))}, raw_scores=_SWITCH, **shared),
             _either(labels, _list(labels)),
         ),
         "/rerank": _post(
@@ -101,7 +104,8 @@ def _predictions(settings: Settings) -> dict[str, Schema]:
                 {"query": _STRING, "texts": _list(_STRING, minItems=1, **most)},
                 raw_scores=_SWITCH,
                 return_text=_SWITCH,
-                **cutting,
+                top_n=_WHOLE,
+                **shared,
             ),
             _list(_object({"index": _WHOLE, "score": _NUMBER}, text=_STRING)),
         ),

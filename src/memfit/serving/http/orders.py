@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from memfit.serving.batcher import Request
-from memfit.serving.http.bodies import Document
+from memfit.serving.http.bodies import Document, optional
 from memfit.serving.pool import Pool
 from memfit.serving.refusals import Failed, Unknown
 from memfit.serving.settings import Settings
@@ -52,6 +52,16 @@ class Catalog:
 
     def doing(self, task: str) -> list[Pool]:
         return [pool for pool in self.pools.values() if pool.profile.task == task]
+
+    def chosen(self, document: Document, usual: Pool, tasks: Collection[str]) -> Pool:
+        """The body's `model`, among those that do `tasks`. Where there is only one, it goes by any name."""
+        name, peers = optional(document, "model", str), [pool for task in tasks for pool in self.doing(task)]
+        if (named := self.lookup(name or "")) and named in peers:
+            return named
+        if name is not None and len(peers) > 1:
+            names = ", ".join(pool.name for pool in peers)
+            raise Unknown(f"no model for this route is named {name[:100]!r}: choose from {names}")
+        return usual
 
     def first(self, tasks: Collection[str]) -> Pool:
         for task in tasks:
