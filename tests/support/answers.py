@@ -6,8 +6,11 @@ import numpy as np
 import torch
 import transformers
 from seqeval.metrics.sequence_labeling import get_entities
+from tokenizers.pre_tokenizers import BertPreTokenizer
 
 from support.models import TASKS
+
+_BERT_WORDS = BertPreTokenizer()
 
 
 class Reference:
@@ -64,13 +67,19 @@ class Reference:
             first += len(places) - self.stride
         words, numbers = {}, [view[1] for view in seen.values()]
         if tokens is None:
-            numbers = word_numbers(self.tokenizer, text, numbers, [view[2] for view in seen.values()])
+            offsets = [view[2] for view in seen.values()]
+            numbers = word_numbers(self.tokenizer, text, numbers, offsets)
+            joins_marks = len(set(self.tokenizer("(a", add_special_tokens=False).word_ids())) == 1
+            if joins_marks:
+                numbers = split_at_marks(text, numbers, offsets)
         for word, (_, _, (start, end), shares) in zip(numbers, seen.values(), strict=True):
             tag = self.model.config.id2label[int(shares.argmax())]
             words.setdefault(word, [tag, float(shares.max()), start, end])[3] = end
         if tokens is None:
             words = [[tag, score, *_strip(text, start, end)] for tag, score, start, end in words.values()]
             words = [word for word in words if word[2] < word[3]]
+            if joins_marks:
+                words = [[tag, score, *_unmarked(text, start, end)] for tag, score, start, end in words]
         else:
             words = [[tag, score, at, at + 1] for at, (tag, score, _, _) in words.items()]
         entities = []
@@ -81,21 +90,24 @@ class Reference:
             entities.append({"label": label, "text": covered, "start": start, "end": end, "score": score})
         return entities
 
-    def _qa(self, question, context):
+    def _qa(self, question, context, allow_no_answer=False):
         outputs, encoded = self._run(
             question, context, truncation="only_second", stride=self.stride, return_overflowing_tokens=True
         )
-        best = (0.0, 0, 0)
+        best, empty = (0.0, 0, 0), []
         for output, window in zip(outputs, encoded.encodings, strict=True):
             places, offsets = [at for at, part in enumerate(window.sequence_ids) if part == 1], window.offsets
-            starts, ends = (
-                logits[0, [0, *places]].double().softmax(0)[1:].tolist()
+            (no_start, *starts), (no_end, *ends) = (
+                logits[0, [0, *places]].double().softmax(0).tolist()
                 for logits in (output.start_logits, output.end_logits)
             )
+            empty.append(no_start * no_end)
             for i in range(len(places)):
                 for j in range(i, min(i + 30, len(places))):
                     if starts[i] * ends[j] > best[0]:
                         best = (starts[i] * ends[j], offsets[places[i]][0], offsets[places[j]][1])
+        if allow_no_answer and best[0] <= min(empty):
+            return None
         start, end = _strip(context, *best[1:])
         return {"text": context[start:end], "start": start, "end": end, "score": best[0]}
 
@@ -111,6 +123,29 @@ def word_numbers(tokenizer, text, word_ids, offsets):
         new = at and (word_ids[at] != word_ids[at - 1] or (unspaced and start >= offsets[at - 1][1]))
         numbers.append(numbers[-1] + new if numbers else 0)
     return numbers
+
+
+def _is_mark(character):
+    return len(_BERT_WORDS.pre_tokenize_str(f"a{character}a")) == 3
+
+
+def split_at_marks(text, word_ids, offsets):
+    """A word also ends between two tokens where there is a mark, or white space that is not its own."""
+    numbers = [0] * bool(word_ids)
+    for at in range(1, len(offsets)):
+        (start, end), new = offsets[at], word_ids[at] != word_ids[at - 1]
+        if 0 < offsets[at - 1][1] <= start < end:
+            left, right = text[start - 1 : start + 1]
+            new |= right.isspace() or (not left.isspace() and (_is_mark(left) or _is_mark(right)))
+        numbers.append(numbers[-1] + new)
+    return numbers
+
+
+def _unmarked(text, start, end):
+    if _is_mark(text[start]) and _is_mark(text[end - 1]):
+        return start, end
+    kept = [at for at in range(start, end) if not _is_mark(text[at])]
+    return kept[0], kept[-1] + 1
 
 
 def _strip(text, start, end):

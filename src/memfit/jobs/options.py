@@ -9,6 +9,7 @@ from memfit.errors import InputError
 from memfit.jobs.flags import Flags, check_device_flags, check_kinds, name_list
 from memfit.models.model import Model
 from memfit.tasks import make_task
+from memfit.tasks.heads import has_head
 from memfit.tasks.task import Task, TaskOptions
 from memfit.tracing.job import DTYPES
 
@@ -20,7 +21,11 @@ _TEXTS = ("task", "revision", "prompt", "prompt_name", "input_format", "encoding
 def check_flags(flags: Flags) -> Flags:
     """What can be refused before the model is looked for."""
     flags = check_kinds(flags, _WHOLE_NUMBERS, (*_TEXTS, "template", "pooling"))
-    flags["raw_scores"] = flags.get("raw_scores") or None
+    for switch in ("raw_scores", "allow_no_answer"):
+        if flags.get(switch) not in (None, True, False):
+            raise InputError(f"--{switch.replace('_', '-')} takes True or False, not {flags[switch]!r}")
+        flags[switch] = None if flags.get(switch) is None else bool(flags[switch])
+    flags["raw_scores"] = flags["raw_scores"] or None
     flags |= {"labels": name_list(flags.get("labels"), "--labels"), "template": flags.get("template")}
     for label in flags["labels"] or ():
         check_kinds({"labels": label}, (), ("labels",))
@@ -36,7 +41,7 @@ def check_flags(flags: Flags) -> Flags:
 def find_task(flags: Flags, must_tag: bool = False) -> tuple[Task, Backend]:
     options = TaskOptions(**{option.name: flags.get(option.name) for option in fields(TaskOptions)})
     model = Model(flags["model"], flags["revision"], partial(describe_model, device=flags["device"]))
-    if must_tag and not (model.tagger or model.has_head("ForTokenClassification")):
+    if must_tag and not (model.tagger or has_head(model, "ner")):
         raise InputError(
             f"{model.name} is not a tagger: name a ...ForTokenClassification model, or a folder that "
             "`memfit train` wrote"

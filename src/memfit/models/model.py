@@ -7,6 +7,7 @@ from memfit.errors import InputError
 from memfit.models.architectures.spec import ModelShape
 from memfit.models.folder import ModelFolder
 from memfit.models.forecasting import refuse_forecaster
+from memfit.models.safetensors import TensorShape
 from memfit.models.sentence_modules import read_modules
 from memfit.models.settings import Settings
 from memfit.models.tagger import ENCODER, read_tagger
@@ -42,6 +43,16 @@ class Model:
     def has_head(self, suffix: str) -> bool:
         """Whether the model was saved from a class such as Bert`ForTokenClassification`."""
         return any(str(name).endswith(suffix) for name in self.config.optional("architectures", list) or ())
+
+    def tensor_shapes(self) -> dict[str, TensorShape] | None:
+        return self.folder.tensor_shapes(self._subfolder)
+
+    def tensor_names(self) -> list[str]:
+        """As they are stored. Only where the hub cannot give a file's header is the file downloaded."""
+        if (shapes := self.tensor_shapes()) is None:
+            self.folder.fetch_weights(self.weight_files)
+            shapes = self.tensor_shapes()
+        return list(shapes or ())
 
     def labels(self) -> list[str]:
         named = self.config.optional("id2label", dict)

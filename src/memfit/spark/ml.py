@@ -27,11 +27,10 @@ from memfit.spark.keywords import defaults_of
 from memfit.spark.predicting import predict
 from memfit.spark.shipping import address_of, copy_folder, is_url, local_path, qualified, scratch_folder
 from memfit.spark.training import OPTIONS, train
-from memfit.tasks.ner import Ner
 from memfit.tasks.task import TaskOptions
 
-_OTHER_TASKS = {field.name for field in fields(TaskOptions)} - {"max_length", *Ner.flags}
-_PREDICTING = defaults_of(api.load, without=("task", "text_column", *_OTHER_TASKS)) | defaults_of(
+_OTHER_TASKS = {field.name for field in fields(TaskOptions)} - {"max_length", "stride"}
+_PREDICTING = defaults_of(api.load, without=("task", *_OTHER_TASKS)) | defaults_of(
     predict, without=("output_column", "keep_columns")
 )
 _NOT_PARAMS = ("validation", "test", "word_column", "tag_column", "dry_run")

@@ -1,7 +1,8 @@
-"""The best labels for each text."""
+"""The best labels for each text, or for each pair of texts."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -9,6 +10,8 @@ from memfit.backends.tiles import Tile
 from memfit.errors import InputError
 from memfit.files.rows import ResultColumn
 from memfit.models.model import Model
+from memfit.models.sentence_modules import scorer_settings
+from memfit.models.settings import Settings
 from memfit.models.weights import Floats
 from memfit.tasks.task import Reading, Task, TaskOptions, WholeText, sigmoid, softmax
 from memfit.text.windows import truncate_pair, truncate_text
@@ -32,14 +35,30 @@ class SequenceTask(Task):
 
 class Classify(SequenceTask):
     name = "classify"
-    flags = ("text_column", "top_k")
+    flags: ClassVar[tuple[str, ...]] = ("query_column", "text_column", "top_k", "raw_scores")
+    needs_pairs = False
 
     def __init__(self, model: Model, options: TaskOptions) -> None:
+        reads_pairs = self.needs_pairs or options.query_column is not None
+        self._settings = scorer_settings(model.folder, model.modules) if reads_pairs else Settings(None)
         super().__init__(model, options)
+        self.lowercase = self._settings.get("do_lower_case", False)
+        if self.lowercase or self._default_length() != self.tokenizer_files.max_length:
+            model.rules.add("cross-encoder settings")
         self._problem = model.config.optional("problem_type", str)
-        self.wanted = ((self._wanted("text"),),)
+        text = self._wanted("text")
+        if reads_pairs:
+            self.wanted = ((self._wanted("query"), text),)
+        else:
+            # Most cross-encoders' files are just like those of a classifier of single texts.
+            is_settled = options.text_column is not None
+            self.wanted = ((text if is_settled else replace(text, rival="query"),),)
         self.column = ResultColumn("classification", "records", fields=(("label", str), ("score", float)))
         self._take_options()
+
+    def _default_length(self) -> int:
+        stated = self._settings.optional("max_seq_length", int)
+        return min(stated, self.model.spec.max_tokens) if stated else super()._default_length()
 
     def _take_options(self) -> None:
         top_k = self.options.top_k
@@ -53,8 +72,8 @@ class Classify(SequenceTask):
         self._take_options()
 
     def begin(self, fields: Mapping[str, Any], max_items: int) -> Reading:
-        if "pair" in fields:  # only a server's clients send these
-            return WholeText(*truncate_pair(self.tokenizer, fields["text"], fields["pair"], self.max_length))
+        if "query" in fields:
+            return WholeText(*truncate_pair(self.tokenizer, fields["query"], fields["text"], self.max_length))
         return WholeText(*truncate_text(self.tokenizer, fields["text"], self.max_length))
 
     def reduce(self, tile: Tile, states: Floats) -> Sequence[Any]:

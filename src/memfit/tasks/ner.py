@@ -4,23 +4,34 @@ from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, overload
 
+import numpy as np
+
 from memfit.backends.encoder.dense import inner_row_bytes
 from memfit.backends.tiles import Tile
+from memfit.errors import InputError
 from memfit.files.rows import ResultColumn, Wanted
 from memfit.models.model import Model
 from memfit.models.weights import Floats
 from memfit.tasks.task import Reading, ResultTooLarge, Task, TaskOptions, softmax, trim_span
-from memfit.text.tags import Tag, continues, parse_tags
-from memfit.text.tokenizer import ID, START, TokenSequence
+from memfit.tasks.word_breaks import is_punctuation, without_punctuation, word_runs
+from memfit.text.tags import Tag, continues, has_newer_spelling, parse_tags
+from memfit.text.tokenizer import END, FIRST, ID, START, Tokens, TokenSequence
 from memfit.text.windows import Window, windows
 
 _OUTSIDE = Tag(None)
 _FIELDS = (("label", str), ("text", str), ("start", int), ("end", int), ("score", float))
 ENTITIES = ResultColumn("entities", "records", fields=_FIELDS)
+# Tokenizers that are known to, by their names. A job's identity is made before any is loaded.
+_SPLIT_AT_MARKS = ("bert", "distilbert", "electra", "gpt2", "mpnet", "roberta")
 
 
-def text_or_words(column: str | None) -> tuple[tuple[Wanted, ...], ...]:
-    """What a tagger reads, given --text-column."""
+def text_or_words(options: TaskOptions) -> tuple[tuple[Wanted, ...], ...]:
+    """What a tagger reads."""
+    column = options.text_column
+    if options.word_column is not None:
+        if column is not None:
+            raise InputError("--text-column and --word-column both name what is tagged: give one of them")
+        return ((Wanted("tokens", options.word_column, "--word-column", words=True),),)
     text = Wanted("text", "text" if column is None else column, "--text-column")
     words = Wanted("tokens", "tokens", text.flag, words=True)
     return ((text,), (words,)) if column is None else ((words if column == words.column else text,),)
@@ -28,7 +39,7 @@ def text_or_words(column: str | None) -> tuple[tuple[Wanted, ...], ...]:
 
 class Ner(Task):
     name = "ner"
-    flags = ("text_column", "stride")
+    flags = ("text_column", "word_column", "stride")
     column = ENTITIES
     sequence_bytes = 1536
     token_bytes = 56  # a row of the token table, a tag and its score, and perhaps an entity
@@ -38,7 +49,49 @@ class Ner(Task):
         super().__init__(model, options)
         self.tags, self.overlap = parse_tags(model.labels()), self._overlap()
         self.dense_specs = model.spec.head_layers(self.name, len(self.tags))
-        self.wanted = text_or_words(options.text_column)
+        self.wanted = text_or_words(options)
+        if has_newer_spelling(model.labels()):
+            model.rules.add("more tag spellings")
+        family = model.config.get("model_type", "")
+        named = self.tokenizer_files.config.get(
+            "tokenizer_class", model.config.get("tokenizer_class", family)
+        )
+        if family != "modernbert" and not named.lower().startswith(_SPLIT_AT_MARKS):
+            model.rules.add("punctuation is a word")
+
+    def load_tokenizer(self) -> None:
+        super().load_tokenizer()
+        spaced, marked = (
+            sum(int(tokens[:, FIRST].sum()) for tokens in self.tokenizer.pieces(probe))
+            for probe in ("a b", "(a),b")
+        )
+        # XLM-R's words end only at spaces, Qwen's begin with the mark before them, and Llama has none.
+        self._splits_at_spaces, self.splits_at_marks = spaced >= 2, marked >= 4
+        # `train` sets this key: the model saw only words that were tokenized one by one.
+        self.reads_words = self.model.config.get("split_into_words", False) and not self.splits_at_marks
+
+    def tokens(self, source: str | list[str]) -> Iterator[Tokens]:
+        if not isinstance(source, str):
+            return self.tokenizer.word_pieces(source)
+        return (
+            self._word_by_word(source) if self.reads_words and not self.raw else self.tokenizer.pieces(source)
+        )
+
+    def _word_by_word(self, text: str) -> Iterator[Tokens]:
+        """In running text, a word after a bracket gets other tokens than those that training tagged."""
+        for words, spans in word_runs(text):
+            table = np.array(spans, np.int32)
+            for tokens in self.tokenizer.word_pieces(words):
+                tokens[:, START : END + 1] = table[tokens[:, START]]
+                yield tokens
+
+    def breaks_at(self, text: str, at: int) -> bool:
+        """Whether a word begins between two tokens that the tokenizer has in one."""
+        before, after = text[at - 1], text[at]
+        if before.isspace() and not after.isspace():
+            # A lone space is the first token of the word after it, and has that word's tag.
+            return before != " " and not self._splits_at_spaces
+        return after.isspace() or is_punctuation(before) or is_punctuation(after)
 
     def reducing_bytes(self, tile_tokens: int) -> int:
         return tile_tokens * (4 * (len(self.tags) + 8) + inner_row_bytes(self.dense_specs))
@@ -121,24 +174,31 @@ class _Tagging:
     def __init__(self, task: Ner, source: str | list[str], max_items: int) -> None:
         self._task, self._source, self._joiner = task, source, Joiner(source, max_items)
         self._word: list[Any] = []  # the tag, score, start and end of the word that is not complete yet
+        self._resplits = isinstance(source, str) and (
+            task.raw or not (task.splits_at_marks or task.reads_words)
+        )
 
     def sequences(self) -> Iterator[tuple[TokenSequence, Any]]:
-        task, source = self._task, self._source
-        tokenizer = task.tokenizer
-        pieces = tokenizer.pieces(source) if isinstance(source, str) else tokenizer.word_pieces(source)
-        for window in windows(pieces, task.max_length - tokenizer.template.single_specials, task.overlap):
-            yield tokenizer.template.single(window.tokens[:, ID]), window
+        task, template = self._task, self._task.tokenizer.template
+        room = task.max_length - template.single_specials
+        for window in windows(task.tokens(self._source), room, task.overlap):
+            yield template.single(window.tokens[:, ID]), window
 
     def absorb(self, note: Window, output: Any) -> None:
         skipped = self._task.tokenizer.template.before_single
         tags, scores = (values[skipped:][note.central].tolist() for values in output)
         spans = note.tokens[note.central, START:].tolist()
         for (start, end, first), tag, score in zip(spans, tags, scores, strict=True):
-            if first or not self._word:
+            if first or not self._word or (self._resplits and self._begins_word(start, end)):
                 self._end_word()
                 self._word = [self._task.tags[tag], score, start, end]
             else:
                 self._word[3] = end
+
+    def _begins_word(self, start: int, end: int) -> bool:
+        assert isinstance(self._source, str)
+        is_after = 0 < self._word[3] <= start < end  # the tokens of one character's bytes overlap
+        return self._task.raw or (is_after and self._task.breaks_at(self._source, start))
 
     def _end_word(self) -> None:
         if not self._word:
@@ -148,6 +208,8 @@ class _Tagging:
             start, end = trim_span(self._source, start, end)
             if start == end:  # a byte-level tokenizer makes a word of spare white space
                 return
+            if self._resplits and not self._task.raw:
+                start, end = without_punctuation(self._source, start, end)
         self._joiner.add(tag, score, start, end)
 
     def result(self) -> Entities:

@@ -1,45 +1,58 @@
 """How well each text answers its query, by a cross-encoder."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from memfit.backends.tiles import Tile
 from memfit.errors import InputError
 from memfit.files.rows import ResultColumn
 from memfit.models.model import Model
-from memfit.models.sentence_modules import own_settings, saved_prompt, transformer_settings
+from memfit.models.sentence_modules import own_settings
 from memfit.models.weights import Floats
-from memfit.tasks.classify import SequenceTask
-from memfit.tasks.task import Reading, TaskOptions, WholeText, sigmoid
-from memfit.text.windows import truncate_pair
+from memfit.tasks.classify import Classify
+from memfit.tasks.task import TaskOptions, sigmoid
 
 
-class Rerank(SequenceTask):
+class Rerank(Classify):
+    """The score that `classify` gives a pair's last label: the only one, or "relevant" of two."""
+
     name = "rerank"
-    flags = ("query_column", "text_column")
-    sequence_bytes = 32
+    flags = ("query_column", "text_column", "raw_scores")
+    needs_pairs = True
 
     def __init__(self, model: Model, options: TaskOptions) -> None:
         super().__init__(model, options)
-        transformer_settings(model.folder, model.modules)
-        own = own_settings(model.folder)
-        if prompt := saved_prompt(own):
-            raise InputError(
-                f"{own.path} gives queries a default prompt, which rerank does not add: "
-                f"start each query with {prompt!r}, and remove default_prompt_name"
-            )
-        if len(self._labels) != 1:
+        self._is_regression = self._problem == "regression"
+        if len(self._labels) > (1 if self._is_regression else 2):
             raise InputError(
                 f"{model.name} has {len(self._labels)} labels, and a reranker gives one score: "
-                "use --task classify, or a cross-encoder"
+                "use --task classify, with --query-column for pairs"
             )
-        self.wanted = ((self._wanted("query"), self._wanted("text")),)
+        if self._is_regression:
+            model.rules.add("regression is raw")
         self.column = ResultColumn("score", "number")
 
-    def begin(self, fields: Mapping[str, Any], max_items: int) -> Reading:
-        return WholeText(*truncate_pair(self.tokenizer, fields["query"], fields["text"], self.max_length))
+    def _take_options(self) -> None:
+        super()._take_options()
+        if self.options.top_k is None:
+            self.sequence_bytes = 32
 
     def reduce(self, tile: Tile, states: Floats) -> Sequence[Any]:
-        logits = self._logits(states)[:, 0]
-        scores: list[float] = (logits if self.raw else sigmoid(logits)).tolist()
+        if self.options.top_k is not None:  # a server's client asks for every label's score
+            return super().reduce(tile, states)
+        every = self._logits(states)
+        logits = every[:, -1]
+        if len(self._labels) == 2 and self._problem != "multi_label_classification":
+            logits = logits - every[:, 0]  # the sigmoid of this is label 1's share of the softmax
+        scores: list[float] = (logits if self.raw or self._is_regression else sigmoid(logits)).tolist()
         return scores
+
+
+def is_cross_encoder(model: Model) -> bool:
+    """Whether sentence-transformers' CrossEncoder saved it. Each of its versions leaves one of these."""
+    config = model.config
+    return (
+        "sbert_ce_default_activation_function" in config.values
+        or "activation_fn" in config.section("sentence_transformers").values
+        or bool(model.modules and own_settings(model.folder).values.get("model_type") == "CrossEncoder")
+    )

@@ -1,13 +1,10 @@
 """The entities in each text, from a folder that `train --method frozen` wrote."""
 
-import re
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
-from functools import cache, partial
-from itertools import islice
+from functools import partial
 from typing import Any
-from unicodedata import category
 
 import numpy as np
 
@@ -29,29 +26,15 @@ from memfit.models.model import Model
 from memfit.models.weights import Floats, Weights
 from memfit.tasks.ner import ENTITIES, Entities, Joiner, Ner, text_or_words
 from memfit.tasks.task import Reading, TaskOptions
-from memfit.tasks.words import LONGEST_WORD, Pooling, WordTask
+from memfit.tasks.word_breaks import RUN_WORDS, word_runs
+from memfit.tasks.words import Pooling, WordTask
 from memfit.text.tags import iob2_names, parse_tags
 from memfit.text.tokenizer import TokenSequence
 
-_RUN_WORDS = 256
 _WORD_BYTES = 256  # a word's spelling and its span, while it waits for its vector
 # The matrix library's buffer, numpy's code as it is paged in, and a pass's small arrays.
 NUMPY_BYTES = 8 * MIB
 LABEL_BYTES = 640  # its name and its two tags
-
-_HAN_AND_KANA = "\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff"
-
-
-@cache
-def _word_pattern() -> re.Pattern[str]:
-    """Splits raw text as NER corpora do: U.S., 1,200.50 and Rolls-Royce are words, and so is 's."""
-    marks = "".join(chr(code) for code in range(0x300, 0x3000) if category(chr(code))[0] == "M")
-    letter = rf"(?:[^\W{_HAN_AND_KANA}]|[{marks}\u200c\u200d])"
-    clitic = r"(?i:n['’]t|['’](?:s|re|ve|ll|d|m))\b"
-    # In early Python 3.11, a possessive repeat keeps what a failed try consumed, unless the try is atomic.
-    part = rf"(?>(?!{clitic}){letter})++"
-    link = rf"(?:[-&]|(?<=\d)[.,:/](?=\d)|(?!{clitic})['’])"
-    return re.compile(rf"https?://\S++|(?>[^\W\d]\.){{2,}}+|(?<=\w){clitic}|{part}(?>{link}{part})*+|\S")
 
 
 class Tagger(WordTask):
@@ -66,7 +49,7 @@ class Tagger(WordTask):
         self._shape, self.tags = model.tagger.shape, parse_tags(iob2_names(model.tagger.labels))
         if self._shape.vector != model.spec.hidden:
             raise InputError(f"{model.name} was trained on another encoder than the one that it now holds")
-        self.wanted = text_or_words(options.text_column)
+        self.wanted = text_or_words(options)
         self.weight_files.append(tagger.WEIGHTS)
         model.folder.find(tagger.WEIGHTS)  # which makes it part of the model's identity
         self.vector_bytes = self.token_bytes = self.vector_bytes + _WORD_BYTES
@@ -98,6 +81,12 @@ class Tagger(WordTask):
         return _Tagged(self, fields["text"] if "text" in fields else fields["tokens"], max_items)
 
 
+def _given_runs(words: list[str]) -> Iterator[tuple[list[str], list[tuple[int, int]]]]:
+    for start in range(0, len(words), RUN_WORDS):
+        run = words[start : start + RUN_WORDS]
+        yield run, [(at, at + 1) for at in range(start, start + len(run))]
+
+
 class _Tagged:
     """Words wait here for their vectors, and then for a stretch to fill."""
 
@@ -115,16 +104,8 @@ class _Tagged:
 
     def _runs(self) -> Iterator[Sequence[str]]:
         source = self._source
-        if isinstance(source, str):
-            spans = (match.span() for match in _word_pattern().finditer(source))
-        else:
-            spans = ((at, at + 1) for at in range(len(source)))
-        while run := list(islice(spans, _RUN_WORDS)):
-            if isinstance(source, str):
-                words = [source[start : min(end, start + LONGEST_WORD)] for start, end in run]
-            else:
-                words = source[run[0][0] : run[-1][1]]
-            self._spans += run
+        for words, spans in word_runs(source) if isinstance(source, str) else _given_runs(source):
+            self._spans += spans
             self._words += map(shorten, words)
             yield words
 

@@ -43,6 +43,7 @@ class TaskOptions:
     question_column: str | None = None
     context_column: str | None = None
     query_column: str | None = None
+    word_column: str | None = None
 
 
 class Reading(Protocol):
@@ -95,7 +96,9 @@ class Task(ABC):
     first_token_only = mean_of_layers = False
     lowercase = False
     example_text = "a"  # one that the loaded task takes, for a trial run
-    raw = False  # results stop short of their last step: logits for scores, vectors of any length
+    # Results stop short of their last step: logits for scores, vectors of any length, tokens that are not
+    # joined into words, and the empty answer for a null.
+    raw: bool
     overlap: int  # of windows, in a task that takes a stride
 
     # Bytes until a wave's results are written, for each sequence and for each token; and for each item
@@ -106,7 +109,7 @@ class Task(ABC):
     vector_bytes = 0  # the part of `token_bytes` that every wave must have room for, if it is large
 
     def __init__(self, model: Model, options: TaskOptions) -> None:
-        self.model, self.options = model, options
+        self.model, self.options, self.raw = model, options, bool(options.raw_scores)
         self.weight_files = list(model.weight_files)
         self.max_length = self._planned_length = self._length(self._default_length(), model.spec.max_tokens)
 
@@ -121,7 +124,7 @@ class Task(ABC):
 
     def vary(self, options: TaskOptions, raw: bool) -> None:
         """Give a loaded task other options, while none of its rows is running."""
-        self.options, self.raw = options, raw
+        self.options, self.raw = options, raw or bool(options.raw_scores)
         self.max_length = self._length(self._planned_length, self._planned_length)
         if "stride" in self.flags:
             self.overlap = self._overlap()
