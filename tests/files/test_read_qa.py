@@ -318,8 +318,10 @@ def test_naming_the_files_own_keys_does_not_lose_its_answers_silently(tmp_path):
     wanted = wanted_with_answers(
         Wanted("question", "question_text", ""), Wanted("context", "document_plaintext", "")
     )
-    source = open_source([write(tmp_path, "in.jsonl", json.dumps(tydi(1, 6)))], ReadOptions(wanted))
-    assert "looks like tydi, but its annotations are not read" in source.notes[0]
+    with pytest.raises(
+        InputError, match="looks like tydi, and as plain JSON its annotations would not be read"
+    ):
+        open_source([write(tmp_path, "in.jsonl", json.dumps(tydi(1, 6)))], ReadOptions(wanted))
 
 
 def test_other_jobs_see_ordinary_json(tmp_path):

@@ -2,9 +2,13 @@
 
 import ast
 import json
+import re
 import warnings
+from collections.abc import Collection
 from typing import Any, Final
 
+from memfit.errors import InputError
+from memfit.files.columns import find_column, listed
 from memfit.files.cost import Unusable
 from memfit.files.kinds import SpelledNumber
 from memfit.files.rows import Answer, Row, Wanted
@@ -12,6 +16,10 @@ from memfit.files.rows import Answer, Row, Wanted
 ANSWER: Final = Wanted("answer", "answers", "the name 'answers'")
 NO_ANSWER: Final = Answer("none")
 
+_LIKE_ANSWERS: Final = re.compile(
+    r"(?i).{0,40}answer.{0,40}|\s*(?:ans|gold|label|output|response|span|target|ground.?truth)s?\s*"
+)
+_LIKE_OFFSETS: Final = re.compile("(?i)start|offset|span|index")  # they would go unread
 _PRINTED_CHARS: Final = 2 << 10  # Python's parser takes some hundreds of bytes for each
 _SHAPE: Final = (
     'its answers must be {"text": ["..."], "answer_start": [0]} or [{"text": "...", "answer_start": 0}], '
@@ -22,6 +30,23 @@ _SHAPE: Final = (
 def wanted_with_answers(question: Wanted, context: Wanted) -> tuple[tuple[Wanted, ...], ...]:
     """For `ReadOptions.wanted`. Where an input has no answers, the field `answer` is absent or None."""
     return (question, context, ANSWER), (question, context)
+
+
+def answers_column(names: Collection[str], where: str) -> str | None:
+    """None if the questions are unlabelled. Answers under another name would be lost, so they are refused."""
+    if found := find_column(ANSWER.column, names, where, ANSWER.flag):
+        return found
+    alike = list(filter(_LIKE_ANSWERS.fullmatch, names))
+    if not any(map(_LIKE_OFFSETS.search, alike)) and (
+        found := find_column("answer", alike, where, ANSWER.flag)
+    ):
+        return found
+    if alike:
+        raise InputError(
+            f"{where} has {listed(alike)} but no column 'answers', so every question would be unanswerable: "
+            'put the answers there, as {"text": ["..."], "answer_start": [0]}, or drop those columns'
+        )
+    return None
 
 
 def first_answer(value: Any, context: str) -> Answer | None:

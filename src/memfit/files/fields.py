@@ -1,6 +1,5 @@
 """Makes a row's fields what a task expects: a clean string, a list of clean words, an answer, or None."""
 
-import json
 import math
 import numbers
 import re
@@ -16,6 +15,7 @@ from memfit.files.answers import ANSWER, first_answer
 from memfit.files.columns import find_fields, missing_column, takes_words
 from memfit.files.cost import ROW_BYTES, VALUE_BYTES, Limits, Unusable, weigh
 from memfit.files.kinds import SpelledNumber
+from memfit.files.printed_lists import parse_list
 from memfit.files.rows import HELD_FACTOR, Answer, BadRow, ReadOptions, Row, Wanted
 
 _SURROGATE: Final = re.compile("[\ud800-\udfff]")
@@ -35,6 +35,8 @@ def repair_bytes(row: Row, word_roles: Collection[str]) -> int:
         if type(value) is str:
             if role in word_roles or role == _ANSWER_ROLE:
                 values = 1 + sum(map(value.count, ",:[{{"))
+                if role in word_roles:  # numpy prints no commas
+                    values = max(values, 1 + value.count(" "))
                 width = 1 if value.isascii() and "\\u" not in value else HELD_FACTOR
                 extra += width * len(value) + VALUE_BYTES * values
             elif "\0" in value:
@@ -195,10 +197,7 @@ def _words(value: Any, role: str, row: Row) -> list[str] | None:
     if _is_null(value):
         return None
     if isinstance(value, str):
-        try:
-            value = json.loads(value, parse_int=str, parse_float=str, parse_constant=str, strict=False)
-        except (ValueError, RecursionError):
-            raise Unusable(f"its {role} {_NOT_WORDS}") from None
+        value = parse_list(value, role)
     if not isinstance(value, list):
         raise Unusable(f"its {role} {_NOT_WORDS}")
     words: list[str] = []

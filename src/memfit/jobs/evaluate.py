@@ -2,7 +2,6 @@
 
 from contextlib import closing
 from dataclasses import fields
-from pathlib import Path
 from typing import Any
 
 from memfit.errors import InputError
@@ -20,6 +19,7 @@ from memfit.memory.sizes import KIB
 from memfit.tasks.ner import Ner
 from memfit.tasks.tagger import Tagger
 from memfit.tasks.task import TaskOptions
+from memfit.text.tags import UNNAMED
 from memfit.training.gold import Gold, wanted_columns
 from memfit.training.scores import Scores, unknown_labels_note
 
@@ -30,7 +30,7 @@ def run_evaluate(flags: Flags, *, whole_process: bool) -> tuple[dict[str, Any], 
     """The scores, which a dry run leaves empty."""
     unused = dict.fromkeys(option.name for option in fields(TaskOptions))
     job = _Evaluation(check_flags({**unused, **column_flags(flags), "task": None}), whole_process)
-    with closing(open_source(input_list(flags["inputs"]), job.reading)) as source:
+    with closing(open_source(input_list(flags["inputs"]), job.reading, one_split=True)) as source:
         return job.run(source)
 
 
@@ -39,16 +39,18 @@ class _Evaluation(Job):
         super().__init__(flags, whole_process)
         task, self._backend = find_task(flags, must_tag=True)
         assert isinstance(task, Ner | Tagger)
-        self._task, self._gold, self._scores = task, Gold(), Scores()
+        self._labels = {tag.label for tag in task.tags if tag.label}
+        self._task, self._gold, self._scores = task, Gold(self._labels), Scores()
         self.reading = read_options(
             flags, wanted_columns(flags["word_column"], flags["tag_column"], named=True)
         )
 
     def run(self, source: Source) -> tuple[dict[str, Any], Receipt]:
         task, model = self._task, self._task.model
-        self.begin(*map(Path, source.paths))
+        self.begin(inputs=source.paths)
         held = {"Python and libraries": self.meter.baseline_bytes, "file buffers": source.buffer_bytes}
         held["labels"] = len(task.tags) * _LABEL_BYTES
+        held |= self.files_in_memory(None, lambda: None, model.folder, task.weight_files)
         ways = Ways(task, self._backend, thread_count(self.flags), self.reading.max_row_bytes, held)
         plan = ways.plan(self.budget)
         details = {"task": task.name, **self._backend.describe(plan.way.layout)}
@@ -69,9 +71,16 @@ class _Evaluation(Job):
             for wave in waves:
                 self._count(wave)
                 gauge.show(self.tally["rows"])
+        self.rejections.refuse_if_most(self.tally["rejected"], self.tally["rows"])
         if not self.tally["tokens"]:
             raise InputError("the input has no sentences to score: name a file that has some")
-        unknown = self._gold.labels.difference(tag.label for tag in task.tags)
+        unknown = self._gold.labels.keys() - self._labels
+        if unknown and all(map(UNNAMED.fullmatch, self._labels)):
+            raise InputError(
+                f"{model.name} calls its tags LABEL_0, LABEL_1 and so on, so none can match the input's: "
+                "name them under id2label in its config.json"
+            )
+        self._scores.respell(self._gold.labels)
         self.report.note(*source.notes, *unknown_labels_note(unknown, "the input", "which the model lacks"))
         if not self._scores.marked:
             self.report.note("every tag in the input is O: name the column of entities with --tag-column")
@@ -86,6 +95,7 @@ class _Evaluation(Job):
                 if not self.reading.skip_bad_rows:
                     raise row.error()
                 self.report.say(f"left out {row.place}: {row.reason}")
+                self.rejections.add(row)
                 self.tally["rejected"] += 1
                 continue
             found = finished.result

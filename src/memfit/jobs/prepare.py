@@ -2,6 +2,7 @@
 
 import os
 import time
+import zlib
 from contextlib import ExitStack, closing
 from dataclasses import fields, replace
 from itertools import islice
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from memfit.errors import InputError
-from memfit.files.rows import DEFAULT_MAX_ROW_BYTES, BadRow, Source, Survey
+from memfit.files.rows import DEFAULT_MAX_ROW_BYTES, BadRow, Row, Source, Survey
 from memfit.files.source import open_source
 from memfit.files.writers.prepared import PreparedOutput
 from memfit.jobs.flags import Flags, check_kinds, name_list, read_options, thread_count
@@ -17,7 +18,7 @@ from memfit.jobs.job import Job, input_list
 from memfit.memory.allocator import trim
 from memfit.memory.plan import Plan, make_plan
 from memfit.memory.receipt import Receipt
-from memfit.memory.sizes import MIB, format_size
+from memfit.memory.sizes import KIB, MIB, format_size
 from memfit.preparing import make_recipe
 from memfit.preparing.description import manifest, stored_options
 from memfit.preparing.recipe import RecipeOptions
@@ -33,6 +34,7 @@ _TEXTS = ("task", "revision", "input_format", "encoding")
 _CHECKPOINT_SECONDS = 2.0
 _SAMPLE_CHUNKS = 24
 _NEAR_BYTES = 8 * MIB  # this close to its plan, the job hands back what the heap has freed
+_REJECTED_BYTES = 32 * KIB
 _REAL_WORK = ("tokenize", "assemble")
 
 
@@ -70,7 +72,7 @@ class _Preparation(Job):
     def run(self) -> Receipt:
         flags, output, recipe = self.flags, self._output, self._recipe
         source = self._open()
-        self.begin(*source.paths, Path(self._target))
+        self.begin(Path(self._target), inputs=source.paths)
         plan = self._plan(source)
         way, workers = plan.way, f"{plan.way.workers} thread{'s' * (plan.way.workers > 1)}"
         summary = (
@@ -102,6 +104,7 @@ class _Preparation(Job):
         stream = self._load(way, source)
         done, earlier = output.start(identity, survey, flags["overwrite"])
         recipe.carried = earlier.pop("carried", [])
+        self._keep_numbering(earlier.pop("numbering", None))
         self.tally.update(earlier)
         if done:
             details["resumed_rows"] = self.tally["rows"]
@@ -120,9 +123,21 @@ class _Preparation(Job):
         self.report.receipt(self.save(receipt), self._target)
         return receipt
 
+    def _keep_numbering(self, earlier: int | None) -> None:
+        """The labels may come from a folder beside the output, which the job's identity does not cover."""
+        self.tally["numbering"] = zlib.crc32(ascii(self._recipe.labels).encode())
+        if earlier not in (None, self.tally["numbering"]):
+            raise InputError(
+                f"the rows written so far for {self._target} number their tags differently, since the "
+                "folders beside it have changed: add --overwrite to start again"
+            )
+
     def _open(self, **changes: Any) -> Source:
         source = open_source(
-            input_list(self.flags["inputs"]), replace(self._reading, **changes), self._output.folder
+            input_list(self.flags["inputs"]),
+            replace(self._reading, **changes),
+            self._output.folder,
+            one_split=True,
         )
         return self.resources.enter_context(closing(source))
 
@@ -139,6 +154,7 @@ class _Preparation(Job):
             "Python and libraries": self.meter.baseline_bytes,
             "file buffers": source.buffer_bytes + self._output.buffer_bytes,
         }
+        held |= self.files_in_memory(self._output, lambda: self._most_bytes(source), self._folder.folder)
         while True:
             ways = Ways(
                 self._recipe, thread_count(self.flags), limits, held, bool(self._reading.keep_columns)
@@ -155,6 +171,18 @@ class _Preparation(Job):
                 f"{row.place} is over {format_size(limit)}, so the plan needs the whole row limit"
             )
             limits = limits[:1]
+
+    def _most_bytes(self, source: Source) -> int | None:
+        """Of an output in memory. Past the budget, the rest of the input is taken to be like its start."""
+        if not source.is_rereadable:
+            return None
+        limit, total_bytes = min(self._reading.max_row_bytes, DEFAULT_MAX_ROW_BYTES), MIB
+        for number, row in enumerate(self._open(max_row_bytes=limit, skip_bad_rows=True).read(limit), 1):
+            total_bytes += self._recipe.most_bytes(row) if isinstance(row, Row) else _REJECTED_BYTES
+            del row
+            if total_bytes > self.budget.usable_bytes:
+                return total_bytes * max(number, source.estimate_rows() or 0) // number
+        return total_bytes
 
     def _survey(self, way: Way, source: Source) -> Survey:
         """Only the types of kept columns need a pass over the input, which would take as long as the job."""
@@ -173,7 +201,11 @@ class _Preparation(Job):
         recipe.plain_text_files = source.plain_text_files
         if recipe.needs_survey:
             whole = self._open(shard=(0, 1), keep_columns=()) if source.is_rereadable else None
-            recipe.survey(whole.read(way.max_row_bytes) if whole else None)
+            recipe.survey(
+                whole.read(way.max_row_bytes) if whole else None,
+                Path(self._target),
+                self._reading.skip_bad_rows,
+            )
         self.stopwatch.switch("load")
         trim()
         plain = TextTokenizer(recipe.files, vocabulary=1 << 31, compact=way.compact)
@@ -194,6 +226,7 @@ class _Preparation(Job):
                     if not self._reading.skip_bad_rows:
                         raise bad.error()
                     output.reject(bad)
+                    self.rejections.add(bad)
                 for data in stream.batches(chunk, tokens):
                     output.append(data)
                 output.advance(chunk.rows)
@@ -205,6 +238,8 @@ class _Preparation(Job):
                     trim()
                 gauge.show(done)
         self.stopwatch.switch("write")
+        self.rejections.refuse_if_most(self.tally["rejected"], self.tally["input_rows"])
+        self._recipe.finish(Path(self._target))
         output.publish(dict(self.tally), manifest(self._recipe, self._reading))
 
     def _estimate(self, way: Way, source: Source) -> dict[str, Any]:
@@ -225,7 +260,11 @@ class _Preparation(Job):
         if (inputs := source.identity()) is None:
             return None
         options = stored_options(self._recipe, self._reading) | {"task": self._recipe.name}
-        return {"input": inputs, "tokenizer": self._folder.folder.identity(), "options": options}
+        return {
+            "input": inputs,
+            "tokenizer": self._folder.folder.identity(with_files=True),
+            "options": options,
+        }
 
     def _account(self, receipt: Receipt) -> None:
         assert receipt.stages and receipt.seconds

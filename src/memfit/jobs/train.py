@@ -3,17 +3,18 @@
 import gc
 import json
 import os
-import tempfile
 from collections import Counter
 from contextlib import ExitStack, closing
 from dataclasses import asdict, fields
 from functools import partial
 from importlib.util import find_spec
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from memfit.errors import InputError
 from memfit.extras import require_extra
+from memfit.files.listing import Paths
 from memfit.files.rows import PEAK_FACTOR, Survey
 from memfit.jobs.flags import Flags
 from memfit.jobs.report import Report
@@ -28,6 +29,7 @@ from memfit.memory.allocator import trim
 from memfit.memory.footprint import Footprint
 from memfit.memory.receipt import Receipt
 from memfit.memory.sizes import KIB, MIB
+from memfit.memory.tmpfs import scratch_folder
 from memfit.training.curve import DRAWING_BYTES, draw
 from memfit.training.loop import Loop, Progress
 from memfit.training.order import Order
@@ -83,8 +85,7 @@ class _Training(Rank):
     @property
     def spool_folder(self) -> Path:
         """Another rank's host need not have the output's place."""
-        usable = self.team.leads or os.access(self.output.folder, os.W_OK | os.X_OK)
-        return self.output.folder if usable else Path(tempfile.gettempdir())
+        return scratch_folder(self.output.folder)
 
     def _choose_method(self) -> Method:
         is_file = Path(self.flags["model"]).expanduser().is_file()
@@ -101,8 +102,8 @@ class _Training(Rank):
 
     def run(self, data: Data, stack: ExitStack) -> Receipt:
         flags, method, output, team = self.flags, self._method, self.output, self.team
-        inputs = [*data.paths, *filter(Path.is_file, [Path(flags["model"]).expanduser()])]
-        self.begin(*inputs, Path(self._target))
+        inputs = Paths(lambda: chain(data.paths, filter(Path.is_file, [Path(flags["model"]).expanduser()])))
+        self.begin(Path(self._target), inputs=inputs)
         self._check_places()
         self._check_agreement(data)
         identity = self._identity(data)
@@ -116,11 +117,11 @@ class _Training(Rank):
 
         self.stopwatch.switch("read")
         with self.report.progress(None, 0, self.meter, self.budget.limit_bytes) as gauge, output.writing():
-            data.read(gauge.show)
+            data.read(gauge.show, method.known_labels)
         trim()
         self.stopwatch.switch("plan")
         order = self._order(data)
-        plan, details = method.plan(data, self._around(data))
+        plan, details = method.plan(data, self._around(data), output.folder)
         details |= {"method": self._recipe.method, "tags": 1 + 2 * len(data.labels)}
         if team.size > 1:
             details["shares"] = team.gather(
@@ -170,7 +171,7 @@ class _Training(Rank):
         )
         if team.leads:
             output.publish({**asdict(progress), **self.tally}, partial(self._fill, best, summary))
-        receipt = self.save(self.measured(receipt, method.folder))
+        receipt = self.save(self.measured(receipt, method.folder, held_bytes=method.held_file_bytes))
         self.report.receipt(receipt, self._target)
         return receipt
 
@@ -231,7 +232,8 @@ class _Training(Rank):
         """All that the weights depend on. The budget, threads, ranks and cache are not part of it."""
         if (inputs := data.identity()) is None:
             return None
-        return {**inputs, "model": self._method.identity(), "options": self._options(data)}
+        model = {"model": self._method.identity(), "rules": sorted(self._method.rules)}
+        return {**inputs, **model, "options": self._options(data)}
 
     def _options(self, data: Data) -> dict[str, Any]:
         options = asdict(self._recipe) | {name: self.flags[name] for name in _OPTIONS}

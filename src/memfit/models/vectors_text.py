@@ -1,6 +1,5 @@
 """Reads a GloVe, word2vec or fastText text file of any size into the form that `vectors.py` looks up."""
 
-import codecs
 import json
 import os
 import re
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 
 from memfit.errors import InputError
 from memfit.files.atomic import replacing, write_atomically
+from memfit.files.encoding import UNDECODED
 from memfit.files.origin import FileOrigin
 from memfit.files.readers.lines import TooLong, whole_lines
 from memfit.files.readers.text_input import TextInput
@@ -34,7 +34,8 @@ class VectorsText:
     def __init__(self, path: Path) -> None:
         self.path, self.name = path, str(path)
         self._origin = FileOrigin(self.name, path)
-        self._text = TextInput(self._origin, None)
+        # word2vec cuts long words in the middle of a character. Such words match nothing.
+        self._text = TextInput(self._origin, None, lenient=True)
         sample = self._text.sample(patient=True)
         self._line_ends, self._stated_rows = sample.line_ends, None
         self.buffer_bytes = self._text.buffer_bytes + _WORKING_BYTES
@@ -55,11 +56,6 @@ class VectorsText:
                 )
         if not self.width:
             raise InputError(f"{self.name}, line 1: the vectors are said to have no numbers")
-        start, _ = self._origin.start(64 * KIB, patient=True)
-        if _is_mostly_utf8(sample.data, start):
-            # word2vec cuts long words in the middle of a character. They stay as bytes, and match nothing.
-            self._text = TextInput(self._origin, "utf-8")
-            self._text.sample(patient=True)
 
     def estimate_rows(self) -> int:
         if self._stated_rows is not None:
@@ -77,13 +73,19 @@ class VectorsText:
             TemporaryFile(dir=folder) as keys,
         ):
             file.write(bytes(_HEADER_BYTES + 2 * self.width))
-            rows = 1
+            rows, undecoded, not_ascii = 1, 0, 0
             for word, vector in self._entries():
                 file.write(vector.astype("<f2").data)
                 keys.write(key_of(word).to_bytes(8, "little"))
                 rows += 1
+                undecoded += UNDECODED in word
+                not_ascii += not word.isascii()
                 if rows % 4096 == 0:
                     show(rows)
+            if undecoded > 1 and 2 * undecoded > not_ascii:
+                raise InputError(
+                    f"{self.name} is not UTF-8: convert it, as with iconv -f windows-1252 -t utf-8"
+                )
             if self._stated_rows not in (None, rows - 1):
                 raise InputError(
                     f"{self.name} has {rows - 1:,} vectors, and its first line says {self._stated_rows:,}: "
@@ -137,9 +139,3 @@ def _numbers(cells: list[bytes]) -> NDArray[np.float64] | None:
         return np.fromiter(map(float, cells), np.float64, len(cells))
     except ValueError:
         return None
-
-
-def _is_mostly_utf8(decoded: bytes, raw: bytes) -> bool:
-    """Whether the start of the file needed no transcoding."""
-    raw = raw.removeprefix(codecs.BOM_UTF8)
-    return not decoded.isascii() and decoded.startswith(raw)

@@ -1,8 +1,9 @@
 """`--task ner`: a row for each window of a sentence, with each word's label on its first token."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Set
 from itertools import chain
+from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
@@ -13,18 +14,20 @@ from memfit.files.rows import BadRow, LargeRowAhead, Row, Wanted
 from memfit.files.writers.prepared import Lists
 from memfit.preparing.chunks import Chunk, Part, size_of
 from memfit.preparing.frames import Windows, row_edges
+from memfit.preparing.numbering import MOST_LISTED, by_name, neighbours, require_agreement
 from memfit.preparing.recipe import Made, Recipe, RecipeOptions, Rows
 from memfit.preparing.tokenizing import BulkTokenizer
 from memfit.text.runs import Runs, bounds_of
+from memfit.text.tags import OUTSIDE
 from memfit.text.tokenizer_folder import TokenizerFolder
 from memfit.training.gold import wanted_columns
+from memfit.training.tag_check import TagCheck
 
 _IGNORED = -100
 _WORD_CHARACTERS = 1024  # a longer word is cut, and counted
 _PART_WORDS, _LONG_PART_WORDS = 512, 8
 _PART_BYTES = 32 << 10
 _MOST_TAG_CHARACTERS = 1 << 20  # of all the distinct tags, each with 48 for its objects
-_MOST_LISTED = 100  # in a note
 _NUMBER = re.compile(r"(-?[0-9]{1,9})(\.0+)?")
 
 
@@ -39,6 +42,7 @@ class Ner(Recipe):
         super().__init__(folder, options)
         self._name_labels(options.labels)
         self.needs_survey = options.labels is None
+        self._only_tokenizer: str | None = None
 
     @property
     def wanted(self) -> tuple[tuple[Wanted, ...], ...]:
@@ -46,22 +50,18 @@ class Ner(Recipe):
         options = self.options
         return wanted_columns(options.word_column, options.tag_column, named=options.labels is not None)
 
-    def survey(self, rows: Rows | None) -> None:
-        """Numbers the tags as the model does, if it knows them all; else O first, and then by name."""
+    def survey(self, rows: Rows | None, output: Path, skip_bad_rows: bool) -> None:
+        """Numbers the tags as a folder beside the output or the model does, if one has all; else by name."""
         named = self.folder.config.optional("id2label", dict) or {}
         known = [str(named.get(str(number))) for number in range(len(named))]
         if rows is None and "O" not in known:
             raise InputError(
                 "a stream is read once, so its tags cannot be found first: list them with --labels"
             )
-        places = _first_places(rows or ())
+        places = _first_places(rows or (), known, skip_bad_rows)
         numbers = {tag: int(tag) for tag in places if _NUMBER.fullmatch(tag)}
-        if not numbers and "O" in known and places.keys() <= set(known):
-            self._name_labels(known)
-        elif not numbers:
-            self._name_labels(names := sorted(places, key=_by_name))
-            if 1 < len(names) <= _MOST_LISTED:
-                self.notes.append(f"to number another file's tags alike, give --labels {','.join(names)}")
+        if not numbers:
+            self._number_names(places.keys(), known, output)
         elif len(numbers) == len(places):
             self._numbers = numbers
         else:
@@ -71,6 +71,30 @@ class Ner(Recipe):
                 f"{name[:60]!r} ({places[name]}): use one kind, or list the names with --labels"
             )
 
+    def _number_names(self, tags: Set[str], known: list[str], output: Path) -> None:
+        is_known = "O" in known and tags <= set(known)
+        # Another model's folders rightly have that model's numbers.
+        self._only_tokenizer = self.folder.name if is_known else None
+        beside = sorted(
+            neighbours(output, self._only_tokenizer), key=lambda one: (-len(one.labels), one.folder)
+        )
+        if whole := next((one for one in beside if tags and tags <= set(one.labels)), None):
+            names = whole.labels
+            self.notes.append(f"the tags are numbered as in {whole.folder}")
+        elif is_known:
+            names = known
+        else:
+            names = by_name(tags)
+            if 1 < len(names) <= MOST_LISTED:
+                self.notes.append(f"to number another file's tags alike, give --labels {','.join(names)}")
+        require_agreement(names, beside)
+        self._name_labels(names)
+
+    def finish(self, output: Path) -> None:
+        """A job that ran at the same time may have put a folder beside this one since the survey."""
+        if self.options.labels is None and self.labels:
+            require_agreement(self.labels, list(neighbours(output, self._only_tokenizer)))
+
     def _name_labels(self, names: Iterable[str] | None) -> None:
         self.labels = None if names is None else list(names)
         self._numbers = {str(number): number for number in (_IGNORED, *range(len(self.labels or ())))}
@@ -79,6 +103,9 @@ class Ner(Recipe):
     def load(self, tokenizer: BulkTokenizer) -> None:
         super().load(tokenizer)
         self._windows = Windows(self._overlap(0, spare=1))
+
+    def _most_rows(self, tokens: int) -> tuple[int, int]:
+        return self._most_windows(tokens, self.max_length - (self.options.stride or 0))
 
     def checked(self, rows: Rows) -> Iterator[Row | BadRow | LargeRowAhead]:
         for row in rows:
@@ -97,7 +124,7 @@ class Ner(Recipe):
         tags = row.fields["tags"] = list(tags)  # a kept column may share the list
         for at, tag in enumerate(tags):
             if tag not in numbers:
-                if (tidied := _tidied(tag)) not in numbers:
+                if (tidied := _tidied(tag, numbers)) not in numbers:
                     return f"its tag {tag[:60]!r} is not among the labels: list them all with --labels"
                 tags[at] = tidied
         return None
@@ -152,25 +179,25 @@ class Ner(Recipe):
             )
 
 
-def _first_places(rows: Rows) -> dict[str, str]:
+def _first_places(rows: Rows, known: list[str], skip_bad_rows: bool) -> dict[str, str]:
     """Each tag, and the row that first has it. A row that will be refused has no say."""
     places: dict[str, str] = {}
-    seen: set[str] = set()
-    size = 0
+    listed, check, size = set(known), TagCheck(known), 0
+    tidied: dict[str, str] = {}
     for row in rows:
-        if (
-            isinstance(row, Row)
-            and (new := set(row.fields["tags"] or ()) - seen)
-            and not _miscount(row)
-            and all(map(str.strip, new))
-        ):
-            seen |= new
+        tags = isinstance(row, Row) and not _miscount(row) and row.fields["tags"]
+        if isinstance(row, Row) and tags and all(map(str.strip, new := set(tags).difference(tidied))):
+            tidied |= {tag: _tidied(tag, listed) for tag in new}
             if (size := size + sum(len(tag) + 48 for tag in new)) > _MOST_TAG_CHARACTERS:
-                raise InputError(f"{row.place}: {len(seen):,} tags so far are too many: check --tag-column")
-            place = row.place
-            for tag in sorted(new):
-                places.setdefault(_tidied(tag), place)
-        del row
+                raise InputError(f"{row.place}: {len(tidied):,} tags so far are too many: check --tag-column")
+            names = set(map(tidied.__getitem__, tags))
+            is_listed = names <= listed or any(map(_NUMBER.fullmatch, names))
+            if is_listed or not (fault := check.fault(row, tags)):
+                places |= dict.fromkeys(sorted(names.difference(places)), row.place)
+            elif not skip_bad_rows:
+                raise bad_row(row, f"{fault}, or list them with --labels").error()
+        del row, tags
+    check.finish(", or list them with --labels")
     return places
 
 
@@ -179,11 +206,9 @@ def _miscount(row: Row) -> str | None:
     return None if words == tags else f"it has {words:,} words and {tags:,} tags: give each word one tag"
 
 
-def _tidied(tag: str) -> str:
-    """Without the spaces around it, or the `.0` that pandas gives whole numbers."""
+def _tidied(tag: str, listed: Container[str]) -> str:
+    """Without spaces around it, or the `.0` that pandas gives whole numbers; and with one spelling of O."""
     tag = tag.strip()
+    if tag in OUTSIDE and tag not in listed:
+        return "O"
     return match[1] if (match := _NUMBER.fullmatch(tag)) else tag
-
-
-def _by_name(tag: str) -> tuple[bool, str, str]:
-    return tag != "O", tag[2:] if tag[1:2] in ("-", "_") else tag, tag

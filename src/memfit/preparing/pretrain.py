@@ -45,6 +45,9 @@ class Pretrain(Recipe):
             [number for number, token in library.get_added_tokens_decoder().items() if token.special],
         )
 
+    def _most_rows(self, tokens: int) -> tuple[int, int]:
+        return super()._most_rows(2 * tokens)  # a sentence may be used again, as another pair's B
+
     def parts(self, row: Row) -> Iterable[Part]:
         """The note is how many sentences the part has, and its place if it is a line of plain text."""
         is_line = row.file in self.plain_text_files

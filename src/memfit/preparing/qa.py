@@ -1,10 +1,12 @@
 """`--task qa`: a row for each window of a context, with the tokens where the answer starts and ends."""
 
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
 
+from memfit.errors import InputError
 from memfit.files.answers import wanted_with_answers
 from memfit.files.rows import Answer, Row, Wanted
 from memfit.files.writers.prepared import Choices, Lists
@@ -46,6 +48,10 @@ class Qa(Recipe):
         self._ends_with_cls = ids[0] != ids[-1] == self.special_id("cls_token")  # as XLNet's rows do
         self._open_tokens = 0  # how many the context that goes on in the next chunk has had so far
 
+    def _most_rows(self, tokens: int) -> tuple[int, int]:
+        stride = self.max_length // 4 if self.options.stride is None else self.options.stride
+        return self._most_windows(tokens, (self.max_length - stride) // 2)  # each repeats the question
+
     def parts(self, row: Row) -> Iterable[Part]:
         """Each has the question, and a stretch of the context. The note has its place, and the answer."""
         question, answer = row.fields["question"] or "", row.fields.get("answer") or _UNLABELLED
@@ -67,6 +73,8 @@ class Qa(Recipe):
         for answer in answers[: len(answers) - chunk.is_open]:
             self.tally["mismatched"] += answer.mismatched
             self.tally["unlabelled"] += answer is _UNLABELLED
+            if answer.kind in ("span", "passage"):
+                self.tally["placed" if answer.start >= 0 else "unplaced"] += 1
         kinds = np.array([_KINDS.index(answer.kind) for answer in answers])
         gold = np.array([(a.start, a.end) if a.kind in ("span", "passage") else (-1, -1) for a in answers])
         firsts, lasts = _answer_tokens(contexts, gold)
@@ -97,6 +105,14 @@ class Qa(Recipe):
                 "end_positions": last,
             }
             yield framed.columns() | more | {"answer_type": Choices(_KINDS, kinds[owners])}, numbers[owners]
+
+    def finish(self, output: Path) -> None:
+        unplaced, answers = self.tally["unplaced"], self.tally["placed"] + self.tally["unplaced"]
+        if 2 * unplaced > answers:
+            raise InputError(
+                f"{unplaced:,} of {answers:,} answers are nowhere in their contexts, and would be trained as "
+                "unanswerable: copy each answer from its context exactly, or check --context-column"
+            )
 
     def _question_lengths(self, questions: Ints, contexts: Ints, is_open: bool) -> Ints:
         """A question that would keep the windows from moving on is cut to half of what the overlap leaves."""

@@ -4,13 +4,15 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 
 from memfit.errors import InputError
+from memfit.files.cost import weigh
 from memfit.files.rows import DEFAULT_MAX_ROW_BYTES, HELD_FACTOR, BadRow, LargeRowAhead, Row, Wanted
-from memfit.preparing.chunks import Chunk, Part
+from memfit.preparing.chunks import Chunk, Part, size_of
 from memfit.preparing.frames import Framed, Stretches, frame
 from memfit.preparing.tokenizing import BulkTokenizer
 from memfit.text.runs import Ints, Runs
@@ -20,6 +22,9 @@ from memfit.text.tokenizer_folder import UNLIMITED_TOKENS, TokenizerFolder
 # Some prepared rows: their columns, and the input row that each is from, unless the recipe mixes rows.
 Made = tuple[dict[str, Any], Ints]
 Rows = Iterable[Row | BadRow | LargeRowAhead]
+
+_STORED_BYTES = {"list<int8>": 1, "list<int32>": 4, "list<pair>": 8}  # for each token
+_ROW_BYTES, _SPECIALS = 128, 4  # a row's offsets, numbers and special tokens
 
 
 @dataclass(frozen=True)
@@ -83,8 +88,32 @@ class Recipe(ABC):
         types = {"token_type_ids": "list<int8>"} if self.files.gives_token_types else {}
         return {"input_ids": "list<int32>", **types, "attention_mask": "list<int8>", **self.more_columns}
 
-    def survey(self, rows: Rows | None) -> None:  # noqa: B027
+    def survey(self, rows: Rows | None, output: Path, skip_bad_rows: bool) -> None:  # noqa: B027
         """Learn what must be known of the whole input, if `needs_survey`. None stands for a stream."""
+
+    def finish(self, output: Path) -> None:  # noqa: B027
+        """Refuse what only all the rows together show to be wrong, before the folder appears."""
+
+    def most_bytes(self, row: Row) -> int:
+        """What a row's prepared rows may take, judged with no tokenizer: a token has at least a byte."""
+        texts = [value if isinstance(value, list) else [value] for value in row.fields.values()]
+        tokens = sum(
+            size_of(text) + 1 for some in texts[: self.texts] for text in some if isinstance(text, str)
+        )
+        lists = [kind for kind in self.columns.values() if kind.startswith("list")]
+        stored_bytes = sum(_STORED_BYTES[kind] for kind in lists)
+        rows, tokens = self._most_rows(tokens)
+        return stored_bytes * tokens + rows * (_ROW_BYTES + sum(map(weigh, row.cells.values())))
+
+    def _most_rows(self, tokens: int) -> tuple[int, int]:
+        """How many prepared rows so many tokens may give, and how many tokens those have."""
+        return 1 + tokens // self.max_length, tokens
+
+    def _most_windows(self, tokens: int, step: int) -> tuple[int, int]:
+        if tokens + _SPECIALS <= self.max_length:
+            return 1, tokens
+        rows = 1 + tokens // max(1, step - _SPECIALS)
+        return rows, rows * self.max_length
 
     def checked(self, rows: Rows) -> Rows:
         """With those that the recipe cannot use turned into bad rows."""

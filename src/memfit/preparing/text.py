@@ -23,6 +23,9 @@ class Text(Recipe):
         self._enough = CHARACTERS_A_TOKEN * (self._room + 1) + 32
         self.short_characters = min(self._enough, SEGMENT_CHARACTERS)
 
+    def _most_rows(self, tokens: int) -> tuple[int, int]:
+        return 1, min(tokens, self.max_length)
+
     def parts(self, row: Row) -> Iterable[Part]:
         """The note is the whole text, where only its head is tokenized."""
         text = row.fields["text"] or ""

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from memfit.errors import InputError, MemfitError
-from memfit.files.atomic import replacing
+from memfit.files.atomic import refuse_url, replacing
 from memfit.models.weights import Floats
 from memfit.training.corpus import Corpus
 
@@ -27,6 +27,7 @@ _LARGEST = np.finfo(np.float16).max
 
 
 def cache_root(named: str | os.PathLike[str] | None) -> Path:
+    refuse_url(named or "", "--cache-dir")
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "memfit")
     root = Path(usual if named is None else named).expanduser().absolute()
     above = existing_above(root)

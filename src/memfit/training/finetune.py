@@ -16,7 +16,9 @@ from memfit.models.architectures.spec import EncoderSpec
 from memfit.models.model import Model
 from memfit.models.saving import save_floats
 from memfit.models.weights import Weights
+from memfit.tasks.heads import has_head
 from memfit.tasks.words import Embedding
+from memfit.text.tags import iob2_sources
 from memfit.tracing.configs import first_line
 from memfit.tracing.job import Job
 from memfit.tracing.program import load
@@ -144,6 +146,7 @@ class FinetuneLearner:
 
     def save(self, path: Path, whole_state: bool) -> None:
         save_floats(path, self._tensors(whole_state), lambda tensor: tensor.detach().float().cpu().numpy())
+        self._task.model.folder.check_unchanged()  # a tensor that no step has written to still maps its file
 
     def restore(self, path: Path, whole_state: bool) -> None:
         with closing(Weights([path])) as saved:
@@ -225,6 +228,7 @@ def _load(source: Model, config: Any, job: Job) -> Any:
             raise InputError(f"{folder} has no tensor {lacking[0]} of the size that its config.json gives")
         if isinstance(head := getattr(model, "classifier", None), torch.nn.Linear):
             _start_head(head, list(config.id2label.values()), source, weights)
+    source.folder.check_unchanged()
     return model
 
 
@@ -233,10 +237,17 @@ def _start_head(head: Any, tags: list[str], source: Model, weights: Weights) -> 
     weight, bias = head.weight.detach(), head.bias.detach()
     weight.normal_(0, 0.02)
     bias.zero_()
-    if source.has_head("ForTokenClassification") and weights.stored("classifier.bias"):
-        known = {name: row for row, name in enumerate(source.labels())}
-        for new, name in ((weight, "classifier.weight"), (bias, "classifier.bias")):
+    if not (rows := head_rows(source)):
+        return
+    for new, name in ((weight, "classifier.weight"), (bias, "classifier.bias")):
+        if weights.stored(name):
             old = torch.from_numpy(weights.read(name, (len(source.labels()), *new.shape[1:])))
             for row, tag in enumerate(tags):
-                if tag in known:
-                    new[row] = old[known[tag]]
+                if tag in rows:
+                    new[row] = old[rows[tag]].mean(dim=0)
+
+
+def head_rows(model: Model) -> dict[str, list[int]]:
+    """If the model is a tagger of entities: by IOB2 tag, the rows of its head that stand for that tag."""
+    rows = iob2_sources(model.labels())
+    return rows if rows and has_head(model, "ner") else {}

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from memfit.backends.transformers.backend import margin
 from memfit.tracing.configs import build_empty
 from memfit.tracing.job import Job
+from memfit.tracing.loading import Headers, worst_checkpoint
 from memfit.tracing.trace import Trace
 from memfit.tracing.tracer import trace_job
 from memfit.training.gradients import sparse_table
@@ -42,6 +43,8 @@ class FinetuneCosts:
     checkpointed_bytes: int | None  # for one of the longest inputs; None if the model cannot do that
     token_flops: int
     job: Job
+    mapped_bytes: int = 0  # of the checkpoint's files, which may stay beside the weights
+    loading_bytes: int = 0
 
     def ways(self) -> list[Way]:
         """The fastest first. Reusing freed memory gains more than a larger micro-batch does."""
@@ -77,10 +80,13 @@ class FinetuneCosts:
         return room_bytes // (self.sequence_bytes + length * self.token_bytes)
 
 
-def trace_costs(config: Any, max_length: int, device: str, pads_inside: bool) -> FinetuneCosts:
+def trace_costs(
+    config: Any, headers: Headers | None, max_length: int, device: str, pads_inside: bool
+) -> FinetuneCosts:
     """`pads_inside`: the model may pad every input to a block, so a short one has a cost of its own."""
     job = Job("ner", 1, max_length, mode="training", optimizer="sgd", device=device)
-    empty, trace = build_empty(config, "ner", "float32"), trace_job(config, job)
+    stored = worst_checkpoint(config, job, headers)
+    empty, trace = build_empty(config, "ner", "float32", stored.untied), trace_job(config, job, stored.untied)
 
     def activations(traced: Trace) -> int:
         changes = (
@@ -98,5 +104,13 @@ def trace_costs(config: Any, max_length: int, device: str, pads_inside: bool) ->
     dense = [values.numel() for values in empty.parameters() if table is None or values is not table.weight]
     token_bytes = -(-activations(trace) // max_length)
     return FinetuneCosts(
-        trace.weights_bytes, 8 * max(dense), token_bytes, short, checkpointed, trace.flops // max_length, job
+        trace.weights_bytes,
+        8 * max(dense),
+        token_bytes,
+        short,
+        checkpointed,
+        trace.flops // max_length,
+        job,
+        mapped_bytes=stored.whole_bytes(trace) - trace.weights_bytes,
+        loading_bytes=stored.loading_bytes(trace, at_most=True),
     )

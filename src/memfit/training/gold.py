@@ -1,12 +1,14 @@
 """From an input's rows to sentences and the entities that people marked in them."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 
 from memfit.errors import InputError
 from memfit.files.fields import bad_row
 from memfit.files.rows import BadRow, LargeRowAhead, Row, Source, Wanted
-from memfit.text.tags import Tag, parse_tags, spans
+from memfit.text.tags import Form, Tag, parse_tag, spans
+from memfit.training.tag_check import TagCheck
 
 Span = tuple[str, int, int]  # a label, the first word and the end
 
@@ -23,12 +25,18 @@ def wanted_columns(
 
 
 class Gold:
-    """Checks one input's tags as its rows go by, and notices their scheme."""
+    """Checks one input's tags as its rows go by, and notices their scheme.
 
-    def __init__(self) -> None:
-        self.labels: set[str] = set()
+    A label that is one of the model's, `known`, in another letter case is that label.
+    """
+
+    def __init__(self, known: Collection[str] = ()) -> None:
+        self.labels: dict[str, str] = {}  # each with the input's first spelling of it
+        self._known = {label.casefold(): label for label in known} | {label: label for label in known}
+        self._check = TagCheck(known)
         self._tags: dict[str, Tag] = {}
-        self._openings: Counter[str] = Counter()  # the first letters of entities' first tags
+        self._places: dict[str, str] = {}  # by tag: its B, I and so on, if it has one
+        self._openings: Counter[str] = Counter()  # the places of entities' first tags
 
     def rows(
         self, source: Source, large_row_bytes: int, skip_bad: bool
@@ -41,17 +49,17 @@ class Gold:
                     raise row.error()
             yield row
             del row
+        self._check.finish()
 
     def spans(self, row: Row) -> Iterator[Span]:
         names = row.fields["tags"]
         for span in spans(map(self._tags.__getitem__, names)):
-            opening = names[span[1]]
-            self._openings["" if opening == span[0] else opening[0].upper()] += 1
+            self._openings[self._places[names[span[1]]]] += 1
             yield span
 
     @property
     def scheme(self) -> str:
-        places = {name[0].upper() for name, tag in self._tags.items() if tag.label not in (None, name)}
+        places = set(self._places.values()) - {""}
         if places & {"L", "U"}:
             return "BILOU"
         if places & {"E", "S"}:
@@ -66,7 +74,8 @@ class Gold:
             return f"its {'tags' if words else 'tokens'} are null: give every sentence its words and tags"
         if len(words) != len(tags):
             return f"it has {len(words):,} words and {len(tags):,} tags: give one tag for each word"
-        for name in sorted(set(tags).difference(self._tags)):
+        new = set(tags).difference(self._tags)
+        for name in sorted(new):
             if name.strip().lstrip("-").replace(".", "", 1).isdecimal():
                 return (
                     f"its tag {name[:20]!r} is a number ({_word_of(name, row)}), which does not say where an "
@@ -78,12 +87,22 @@ class Gold:
                     f"it has a tag that is blank or over {_LONGEST_TAG} characters long "
                     f"({_word_of(name, row)}): repair it"
                 )
-            (self._tags[name],) = parse_tags([name.strip()])
-            if label := self._tags[name].label:
-                self.labels.add(label)
+        if fault := self._check.fault(row, tags):
+            return fault
+        for name in sorted(new):
+            self._learn(name, self._check.form)
             if len(self.labels) > MOST_LABELS or len(self._tags) > 4 * MOST_LABELS + 1:
                 raise too_many_labels(row.place)
         return None
+
+    def _learn(self, name: str, form: Form | None) -> None:
+        tag, place = parse_tag(name.strip(), form), ""
+        if spelled := tag.label:
+            label = self._known.get(spelled) or self._known.get(spelled.casefold(), spelled)
+            self.labels.setdefault(label, spelled)
+            tag = replace(tag, label=label)
+            place = "" if form == "bare" else name.strip()[-1 if form == "suffix" else 0].upper()
+        self._tags[name], self._places[name] = tag, place
 
 
 def _word_of(tag: str, row: Row) -> str:

@@ -94,6 +94,9 @@ class ModelOutput(DurableOutput):
             for name in set(os.listdir(self.work)).difference(files):
                 remove(self.work / name)
 
+    def _holds_rows(self) -> bool:
+        return False  # no model is made from an empty input, so none needs guarding from one
+
     def _commit(self, tally: Json) -> None:
         super()._commit(tally | {"files": self._files})
 

@@ -1,7 +1,7 @@
 """Precision, recall and F1 of whole entities, counted as a stream."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,12 @@ class Scores:
         for counter, counts in zip(counters, table.tolist(), strict=True):
             counter.clear()
             counter.update({label: count for label, count in zip(labels, counts, strict=True) if count})
+
+    def respell(self, labels: Mapping[str, str]) -> None:
+        for counter in self._right, self._found, self.marked:
+            for label in labels.keys() & counter.keys():
+                count = counter.pop(label)
+                counter[labels[label]] += count
 
     def as_json(self) -> dict[str, Any]:
         counts = self._right, self._found, self.marked

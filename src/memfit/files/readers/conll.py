@@ -1,5 +1,6 @@
-"""CoNLL: a word a line, and a blank line after each sentence. A sentence is a row."""
+"""CoNLL: a word a line, and a blank line or a new id after each sentence. A sentence is a row."""
 
+import codecs
 import re
 from collections.abc import Iterator
 from sys import getsizeof
@@ -8,7 +9,8 @@ from typing import Any, Final
 from memfit.files.cost import ROW_BYTES, VALUE_BYTES, Limits, excerpt, release, tidy, weigh
 from memfit.files.encoding import NOT_UTF8
 from memfit.files.kinds import kind_of
-from memfit.files.readers.conll_layout import DOCUMENT_START, TAG, choose_columns, chosen_columns, find_layout
+from memfit.files.readers.conll_columns import NOT_A_WORD, TAG, chosen_columns
+from memfit.files.readers.conll_layout import DOCUMENT_START, find_layout
 from memfit.files.readers.lines import TooLong, whole_lines
 from memfit.files.readers.text_input import Sample, TextInput, TextTable
 from memfit.files.rows import LARGE_ROW_AHEAD, BadRow, LargeRowAhead, ReadOptions, Row
@@ -17,7 +19,7 @@ from memfit.files.table import Item
 _WORDS: Final = kind_of([""])
 _EXCERPT_BYTES: Final = 16 << 10
 _COMMENT: Final = re.compile(rb"#+(?:\Z|[^\t]*[ =])")
-_NOT_A_WORD: Final = re.compile(rb"\d+[-.]\d+\Z")  # CoNLL-U's ranges and empty nodes
+_SPACED_COMMENT: Final = re.compile(rb"#+ +[^\s,;|]")
 
 
 class _Sentence:
@@ -38,13 +40,24 @@ class ConllTable(TextTable):
     def __init__(self, text: TextInput, sample: Sample, options: ReadOptions) -> None:
         super().__init__(text, sample, options)
         chosen = chosen_columns(options.wanted) if sample.data.strip() else {}
-        self._layout = choose_columns(find_layout(sample), chosen, self.name)
+        self._layout, columns = find_layout(sample, options)
+        columns.chosen = chosen
+        needs_tags = bool(options.wanted) and all(
+            any(ask.role == "tags" for ask in alternative) for alternative in options.wanted
+        )
+        self._word, self._tags = columns.choose(self.name, needs_tags)
+        self._ids, self._only_ids_end = columns.ids(self._word, self._tags)
+        self._known_tags = set(columns.values[self._tags.place][:256] if self._tags else ())
+        self._numbered = columns.is_numbered and self._word > 0
+        # With nothing else to end a sentence, the count of its words starts again.
+        is_unbroken = self._numbered and len(columns.starts) == 1 and not self._ids
+        self._first_number = columns.values[0][0] if is_unbroken and columns.values[0][0] in b"01" else None
         self._names = [chosen[role].column if role in chosen else role for role in ("tokens", "tags")]
-        self.columns = dict.fromkeys(self._names[: 1 if self._layout.tag is None else 2], _WORDS)
+        self.columns = dict.fromkeys(self._names[: 2 if self._tags else 1], _WORDS)
         if sample.complete and not sample.data.strip():
             self.columns = {}
-        if self._layout.heading_line:
-            text.note(f"{self.name}: line {self._layout.heading_line} names the columns and was skipped")
+        if line := self._layout.heading_line:
+            text.note(f"{self.name}: line {line} names the columns, and the words start below it")
 
     def rows(self, large_row_bytes: int, start: int = 0) -> Iterator[Item]:
         limits = Limits(self.options.max_row_bytes, large_row_bytes)
@@ -52,35 +65,39 @@ class ConllTable(TextTable):
         lines = whole_lines(
             self.text.chunks(), self.line_ends, limits.ordinary_bytes(1), limits.max_row_bytes
         )
-        sentence = _Sentence()
-        number = 0
+        layout, sentence, number = self._layout, _Sentence(), 0
+        ids = dict.fromkeys(self._ids, 0)
         for line in lines:
             if isinstance(line, LargeRowAhead):
                 yield line
                 continue
             number += 1
+            if number <= layout.heading_line:
+                continue
             if isinstance(line, TooLong):
                 sentence.raw += line.start.encode()[: max(0, _EXCERPT_BYTES - len(sentence.raw))]
                 too_much = limits.too_long
-            elif not line or line.isspace() or line.startswith(DOCUMENT_START):
-                if not sentence.reported and (sentence.words or sentence.fault):
-                    yield self._finish(sentence)
-                sentence = _Sentence()
-                continue
-            elif sentence.reported or number == self._layout.heading_line:
-                continue
-            elif sentence.size_bytes + len(line) > limits.max_row_bytes:
-                too_much = limits.too_long
             else:
-                size_bytes = len(line)
-                self._add(sentence, number, line)
-                tidy(size_bytes)
-                if sentence.cost_bytes > ordinary_cost and not sentence.announced:
-                    sentence.announced = True
-                    yield LARGE_ROW_AHEAD
-                if sentence.cost_bytes <= max_cost:
+                cells, ends = self._read(line, ids)
+                if ends:
+                    if not sentence.reported and (sentence.words or sentence.fault):
+                        yield self._finish(sentence)
+                        if type(line) is not bytes:  # the announcement of this line went to that sentence
+                            yield LARGE_ROW_AHEAD
+                    sentence = _Sentence()
+                if cells is None or sentence.reported:
                     continue
-                too_much = "the sentence has more words than the row limit allows: raise --max-row-bytes"
+                size_bytes, too_much = len(line), limits.too_long
+                if sentence.size_bytes + size_bytes <= limits.max_row_bytes:
+                    self._add(sentence, number, line, cells)
+                    del cells
+                    tidy(size_bytes)
+                    if sentence.cost_bytes > ordinary_cost and not sentence.announced:
+                        sentence.announced = True
+                        yield LARGE_ROW_AHEAD
+                    if sentence.cost_bytes <= max_cost:
+                        continue
+                    too_much = "the sentence has more words than the row limit allows: raise --max-row-bytes"
             if not sentence.reported:
                 reason = f"{too_much}, or put a blank line after each sentence"
                 bad = BadRow(self.name, sentence.line or number, "line", reason, excerpt(sentence.raw))
@@ -90,13 +107,32 @@ class ConllTable(TextTable):
         if not sentence.reported and (sentence.words or sentence.fault):
             yield self._finish(sentence)
 
-    def _add(self, sentence: _Sentence, number: int, line: bytes | bytearray) -> None:
+    def _read(self, line: bytes | bytearray, ids: dict[int, int]) -> tuple[list[Any] | None, bool]:
+        """The line's cells, if it is a word's; and whether the sentence before it has ended."""
         layout = self._layout
-        cells = line.split(layout.separator, layout.width)
-        if len(cells) > layout.width and not cells[-1].strip():
-            cells.pop()
+        if not layout.has_text(line):
+            return None, not self._only_ids_end
+        if (
+            line[0] == 0xEF and line.startswith(codecs.BOM_UTF8) and line[3:4].strip()
+        ):  # files joined with cat
+            line = line[3:]
+        if line == layout.heading or line.startswith(DOCUMENT_START):
+            return None, True
+        cells = layout.cells(line)
         if line[0] == 35 and self._is_comment(line, cells):
-            return
+            return None, False
+        ends = cells[0] == self._first_number
+        if ids and len(cells) == layout.width:
+            for place, before in ids.items():
+                if id_ := cells[place].strip():  # it may stand on only the first word
+                    ids[place] = hash(bytes(id_))
+                    ends |= ids[place] != before
+            if cells[self._word] == DOCUMENT_START:
+                return None, True
+        return cells, ends
+
+    def _add(self, sentence: _Sentence, number: int, line: bytes | bytearray, cells: list[Any]) -> None:
+        layout, tags = self._layout, self._tags
         sentence.line = sentence.line or number
         sentence.size_bytes += len(line) + 1
         if len(sentence.raw) < _EXCERPT_BYTES:
@@ -104,19 +140,23 @@ class ConllTable(TextTable):
             sentence.raw.append(10)
         if sentence.fault:
             return
-        if len(cells) != layout.width or (layout.tag is not None and not cells[layout.tag].strip()):
+        if len(cells) != layout.width or (tags and not cells[tags.place].strip()):
             count = "more" if len(cells) > layout.width else "fewer"
             reason = f"it has {count} columns than the {layout.width} of the lines around it: repair it"
             sentence.fault = number, reason
             return
-        if layout.numbered and not cells[0].isdigit() and _NOT_A_WORD.match(cells[0]):
+        if self._numbered and not cells[0].isdigit() and NOT_A_WORD.match(cells[0]):
+            return
+        if layout.quoted and b'\\"' in line and layout.is_misquoted(line):
+            sentence.fault = number, "a backslash comes before a quote in it: give --escape-char '\\'"
             return
         release(line)
         try:
-            word = cells[layout.word].decode()
+            word = cells[self._word].decode()
             word = word.strip(" ") or word
-            if layout.tag is not None:
-                tag = cells[layout.tag].strip().decode()
+            if tags:
+                cell = cells[tags.place].strip()
+                tag = (tags.tag(cell) if tags.key else cell).decode()
                 if tag not in sentence.distinct_tags:
                     sentence.cost_bytes += VALUE_BYTES + tag.__sizeof__()
                 sentence.tags.append(sentence.distinct_tags.setdefault(tag, tag))
@@ -127,16 +167,17 @@ class ConllTable(TextTable):
         sentence.cost_bytes += word.__sizeof__() + 36  # two list slots, and the allocator's rounding
 
     def _is_comment(self, line: bytes | bytearray, cells: list[Any]) -> bool:
-        """`# O` and `#tbt B-event` are words; `# text = ...` is a comment."""
+        """`# O`, `##ing O` and `#tbt B-event` are words; `# text = ...` and `## doc-1` are comments."""
         layout = self._layout
-        if layout.numbered:
+        if self._numbered:
             return True
         if layout.width == 1:
             return len(cells) > 1
         if len(cells) == layout.width:
+            tag = cells[self._tags.place].strip() if self._tags else b"O"
             if layout.separator:
-                return line.startswith(b"# ") and len(cells[0].rstrip()) > 1
-            if layout.tag is None or TAG.match(cells[layout.tag]) or cells[layout.tag].isupper():
+                return bool(_SPACED_COMMENT.match(line)) or (b" " in tag and not tag.isupper())
+            if TAG.match(tag) or tag.isupper() or tag in (b"-", b"_") or bytes(tag) in self._known_tags:
                 return False
         return bool(_COMMENT.match(line))
 

@@ -48,8 +48,8 @@ def find_qa_format(text: TextInput, sample: Sample, wanted: Alternatives) -> str
     if name is None or (asks_questions and has_columns(wanted, QA_FORMATS[name].columns)):
         return name
     if asks_answers and "annotations" in keys:
-        text.note(
-            f"{text.name} looks like {name}, but its annotations are not read: "
+        raise InputError(
+            f"{text.name} looks like {name}, and as plain JSON its annotations would not be read: "
             "leave out --question-column and --context-column"
         )
     return None

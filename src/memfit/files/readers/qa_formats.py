@@ -4,7 +4,15 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Final, TypeAlias, TypeVar, cast
 
-from memfit.files.answers import NO_ANSWER, first_answer, listed_answers, located, whole_number
+from memfit.errors import InputError
+from memfit.files.answers import (
+    NO_ANSWER,
+    answers_column,
+    first_answer,
+    listed_answers,
+    located,
+    whole_number,
+)
 from memfit.files.cost import Unusable
 from memfit.files.kinds import STRING, Kind, SpelledNumber, kind_of
 from memfit.files.rows import Answer
@@ -14,6 +22,7 @@ _T = TypeVar("_T")
 
 _ANSWERS: Final = kind_of({"text": [""], "answer_start": [0]})
 _TYPE_NAMES: Final = {str: "a string", int: "a whole number", list: "an array", dict: "an object"}
+_READ_APART: Final = frozenset({"detected_answers", "plausible_answers"})
 _NOT_WORD: Final = re.compile(r"\W+")
 
 
@@ -75,7 +84,7 @@ class Format:
 class Squad(Format):
     columns = columns_of("id", "title", "context", "question", "answers")
     marks = frozenset({"data", "paragraphs"})
-    keys = frozenset({"id", "title", "context", "qas", "question", "answers", "is_impossible"})
+    keys = frozenset({"id", "title", "context", "qas", "question", "answers", "answer", "is_impossible"})
     names: ClassVar[Mapping[str, str]] = {name: name for name in columns}
     nested = True
 
@@ -90,12 +99,20 @@ class Squad(Format):
         )
 
     def answer(self, record: Members, entry: Members, context: str) -> Answer | None:
-        return (
-            NO_ANSWER if entry.get("is_impossible") is True else first_answer(entry.get("answers"), context)
-        )
+        if entry.get("is_impossible") is True:
+            return NO_ANSWER
+        try:
+            key = "answers" if "answers" in entry else answers_column(entry.keys() - _READ_APART, "it")
+        except InputError as error:  # the reader knows the question's place
+            raise Unusable(str(error)) from None
+        return first_answer(entry.get(key or "answers"), context)
 
     def spans(self, record: Members, entry: Members, context: str) -> list[tuple[str, int | None]] | None:
-        return [] if entry.get("is_impossible") is True else listed_answers(entry.get("answers"))
+        return (
+            []
+            if entry.get("is_impossible") is True
+            else listed_answers(entry.get("answers", entry.get("answer")))
+        )
 
 
 class Mrqa(Squad):

@@ -3,7 +3,7 @@
 import json
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from functools import cached_property
@@ -13,6 +13,8 @@ from tempfile import TemporaryFile
 from typing import IO, Any
 
 from memfit.errors import InputError
+from memfit.files.listing import Paths
+from memfit.files.rejections import Rejections
 from memfit.files.rows import BadRow, Row, Source
 from memfit.files.source import open_source
 from memfit.jobs.flags import Flags, read_options
@@ -56,7 +58,9 @@ class Data:
         whole = replace(self.reading, limit=None, shard=(0, 1))
         self.sources: dict[str, Source] = {
             role: stack.enter_context(
-                closing(open_source(inputs, self.reading if role == TRAINING else whole, folder))
+                closing(
+                    open_source(inputs, self.reading if role == TRAINING else whole, folder, one_split=True)
+                )
             )
             for role, inputs in given.items()
         }
@@ -66,8 +70,8 @@ class Data:
         self.counts: Counter[str] = Counter()
 
     @property
-    def paths(self) -> list[Path]:
-        return [path for source in self.sources.values() for path in source.paths]
+    def paths(self) -> Paths:
+        return Paths(lambda: (path for source in self.sources.values() for path in source.paths))
 
     @property
     def training(self) -> Corpus:
@@ -89,17 +93,19 @@ class Data:
                 found[name] = None if None in parts else parts
         return None if None in found.values() else found
 
-    def read(self, show: Callable[[int], None]) -> None:
-        labels: dict[str, int] = {}
+    def read(self, show: Callable[[int], None], known: Sequence[str]) -> None:
+        """`known` are the labels of the tagger that training goes on from. They come first."""
+        labels = {label: number for number, label in enumerate(known)}
         team, turns = self._team, 1 if self._own_inputs else self._team.size
         for role, source in self.sources.items():
             corpus = self._stack.enter_context(closing(Corpus(f"the {role} data", self._folder, labels)))
-            self.corpora[role], gold, seen, checksum = corpus, Gold(), 0, 0
-            earlier_labels = len(labels)
+            self.corpora[role], gold, seen, checksum = corpus, Gold(known), 0, 0
+            earlier_labels, rejections, rejected = len(labels), Rejections(), 0
             for row in gold.rows(source, self.reading.max_row_bytes, self.reading.skip_bad_rows):
                 if isinstance(row, BadRow):
                     self._rejected.write(json.dumps(asdict(row)) + "\n")
-                    self.counts["rejected"] += 1
+                    rejections.add(row)
+                    rejected += 1
                 elif isinstance(row, Row) and row.fields["tokens"]:
                     words, entities = row.fields["tokens"], list(gold.spans(row))
                     if turns > 1:
@@ -119,6 +125,8 @@ class Data:
                         team.check()
                 del row
             corpus.seal()
+            self.counts["rejected"] += rejected
+            rejections.refuse_if_most(*team.totals(rejected, seen) if self._own_inputs else (rejected, seen))
             labels = self._join(corpus, seen, checksum)
             self._check(corpus, gold, role, earlier_labels)
         for corpus in self.corpora.values():
@@ -191,5 +199,5 @@ class Data:
             f"{whole.entities:,} entities, tagged in {next(filter(None, schemes))}"
         )
         # Other ranks may have met new labels that this one has not.
-        unknown = gold.labels.union(list(corpus.labels)[earlier_labels:]).difference(self.labels)
+        unknown = {*gold.labels, *list(corpus.labels)[earlier_labels:]}.difference(self.labels)
         self.notes += unknown_labels_note(unknown, corpus.name, "which the training data lacks")

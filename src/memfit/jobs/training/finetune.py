@@ -37,7 +37,7 @@ from memfit.models.vectors import VectorsSpec
 from memfit.text.tags import iob2_names
 from memfit.text.tokenizer import TOKENIZING_BYTES
 from memfit.tracing import configs, cuda_cache
-from memfit.training.finetune import FinetuneLearner
+from memfit.training.finetune import FinetuneLearner, head_rows
 from memfit.training.finetune_costs import Way, trace_costs
 from memfit.training.gradients import PIECE_BYTES
 from memfit.training.learner import Learner, Recipe
@@ -62,7 +62,10 @@ class Finetuning(Method):
                 f"{model.name} holds word vectors, which have no encoder to fine-tune: leave --method out"
             )
         self.name, self.folder = model.name, model.folder
-        self._identity = model.folder.identity()
+        self._identity, self.rules = model.folder.identity(with_files=True), model.rules
+        self.known_labels = list(dict.fromkeys(tag[2:] for tag in head_rows(model) if tag != "O"))
+        if self.known_labels:
+            model.rules.add("a tagger keeps its labels")
         with quiet_transformers():
             self._config = config = configs.read_config(model.config_path)
             config.get_text_config().use_cache = False
@@ -78,19 +81,24 @@ class Finetuning(Method):
     def identity(self) -> object:
         return self._identity
 
-    def plan(self, data: Data, around: Footprint) -> tuple[Plan[Any], dict[str, Any]]:
+    def plan(self, data: Data, around: Footprint, output_folder: Path) -> tuple[Plan[Any], dict[str, Any]]:
         job, task, config, device = self.job, self._task, self._config, self.job.flags["device"]
         self._data, names = data, iob2_names(data.labels)
         config.id2label, config.label2id = dict(enumerate(names)), {name: at for at, name in enumerate(names)}
         before = job.meter.used_bytes()
         with quiet_transformers():
             self._costs = costs = trace_costs(
-                config, task.max_length, device, not isinstance(task.model.spec, EncoderSpec)
+                config,
+                task.model.tensor_shapes(),
+                task.max_length,
+                device,
+                not isinstance(task.model.spec, EncoderSpec),
             )
         trim()
         tokenizer, ways = task.tokenizer_cost(), costs.ways()
         held = {
             **around.held,
+            **self._files_in_memory(output_folder, task.weight_files),
             "tokenizer": tokenizer.held_bytes + TOKENIZING_BYTES,
             # Tracing has imported more of torch.
             "runtime": max(0, job.meter.used_bytes() - before) + _RUNTIME_BYTES,
@@ -99,6 +107,7 @@ class Finetuning(Method):
             held["talking to other ranks"] += 2 * PIECE_BYTES
         phases = {**around.phases, "loading the tokenizer": {"tokenizer": tokenizer.loading_bytes}}
         phases["downloading"] = {"download": DOWNLOAD_BYTES}
+        phases["loading the model"] = {"weights": costs.loading_bytes}
         details: dict[str, Any] = {}
         if self._free_bytes is not None:
             limit = parse_size(
@@ -115,8 +124,9 @@ class Finetuning(Method):
             ways, held["CUDA's libraries"] = [on_device.way], cuda_cache.HOST_LIBRARY_BYTES
 
         def footprint(way: Way) -> Footprint:
-            # For a GPU the weights pass through the host, perhaps beside the file that they come from.
-            tensors = {"weights": 2 * costs.weights_bytes} if costs.job.on_cuda else self._tensors(way)
+            # For a GPU the weights only pass through the host.
+            tensors = {} if costs.job.on_cuda else dict(self._tensors(way))
+            tensors["weights"] = costs.weights_bytes + costs.mapped_bytes
             return Footprint(
                 held | {"runtime": held["runtime"] + way.threads * _THREAD_BYTES},
                 phases | {TRAINING_PHASE: {**phases[TRAINING_PHASE], **tensors}},
@@ -208,7 +218,8 @@ class Finetuning(Method):
     def export(self, weights: Path, folder: Path) -> None:
         link_file(weights, folder / "model.safetensors")
         copy_files(map(self._task.model.find, TOKENIZER_FILES), folder)
-        self._config.dtype = "float32"
+        self._task.model.folder.check_unchanged()
+        self._config.dtype, self._config.split_into_words = "float32", True
         self._config.save_pretrained(folder)  # over the encoder's config.json, which came with the tokenizer
         settings = self._task.tokenizer_files.config.values | {"model_max_length": self._task.max_length}
         if self._task.tokenizer.takes_prefix_space:  # a text's first word must get its space too

@@ -118,6 +118,8 @@ class _Frozen(Method):
         spec = TaggerSpec(self._shape, self._data.labels, self._max_length)
         (folder / tagger.SETTINGS).write_text(json.dumps(spec.as_json(), indent=1) + "\n")
         copy_files(self._encoder_files(), folder / tagger.ENCODER)
+        if self.folder:  # the copy must be of the encoder that gave the vectors
+            self.folder.check_unchanged()
 
     @contextmanager
     def _filling(self, folder: Path) -> Iterator[None]:
@@ -149,19 +151,24 @@ class OverEncoder(_Frozen):
         )
         self.name, self.folder = task.model.name, task.model.folder
         self._width, self._max_length = task.model.spec.hidden, task.max_length
-        self._identity = task.model.folder.identity()
+        self._identity, self.rules = task.model.folder.identity(with_files=True), task.model.rules
+        if task.model.has_head("ForTokenClassification"):
+            job.report.note(
+                f"only the encoder of {self.name} is used; --method finetune goes on from its tagger"
+            )
 
     def identity(self) -> object:
         return self._identity
 
-    def plan(self, data: Data, around: Footprint) -> tuple[Plan[Any], dict[str, Any]]:
+    def plan(self, data: Data, around: Footprint, output_folder: Path) -> tuple[Plan[Any], dict[str, Any]]:
         phases, threads = self._phases(data, around), thread_count(self.job.flags)
-        self._ways = Ways(self._task, self._backend, threads, data.row_bytes, around.held, phases, exact=True)
-        self._plan = self._with_more_threads(self._ways.plan(self.job.budget))
-        encoder = [self._identity, self._max_length]
+        encoder = [self._identity, self._max_length, *sorted(self.rules)]
         self._caches = [
             VectorCache(self.cache, encoder, corpus, self._width) for corpus in data.corpora.values()
         ]
+        held = {**around.held, **self._files_in_memory(output_folder, self._task.weight_files)}
+        self._ways = Ways(self._task, self._backend, threads, data.row_bytes, held, phases, exact=True)
+        self._plan = self._with_more_threads(self._ways.plan(self.job.budget))
         details = self._backend.describe(self._plan.way.layout)
         details["summary"] = (
             f"frozen encoder: weights {details['weights']}, {details['batch_tokens']:,} tokens a batch, "
@@ -256,11 +263,12 @@ class OverVectors(_Frozen):
     def identity(self) -> object:
         return self._identity
 
-    def plan(self, data: Data, around: Footprint) -> tuple[Plan[Any], dict[str, Any]]:
+    def plan(self, data: Data, around: Footprint, output_folder: Path) -> tuple[Plan[Any], dict[str, Any]]:
         phases = self._phases(data, around) | {"converting": {"file buffers": self._text.buffer_bytes}}
-        footprint = Footprint({**around.held, "words looked up": LEXICON_BYTES}, phases)
-        plan = self._with_more_threads(make_plan([footprint], lambda way: way, self.job.budget))
         self._rows = self._text.estimate_rows()
+        held = {**around.held, "words looked up": LEXICON_BYTES, **self._files_in_memory(output_folder)}
+        footprint = Footprint(held, phases)
+        plan = self._with_more_threads(make_plan([footprint], lambda way: way, self.job.budget))
         return plan, {
             "threads": self._threads,
             "summary": f"word vectors of {self._width} numbers, looked up on disk",

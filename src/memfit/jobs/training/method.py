@@ -2,7 +2,7 @@
 
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -10,14 +10,18 @@ from pathlib import Path
 from typing import Any
 
 from memfit.backends.choice import describe_model
+from memfit.errors import InputError
 from memfit.jobs.job import Job
 from memfit.jobs.training.data import Data
-from memfit.memory.footprint import Footprint
+from memfit.memory.footprint import Footprint, Parts
+from memfit.memory.limits import is_in_memory
 from memfit.memory.plan import Plan
 from memfit.models.folder import ModelFolder
 from memfit.models.model import Model
+from memfit.models.tagger import ENCODER
 from memfit.tasks.task import TaskOptions
 from memfit.tasks.words import Embedding
+from memfit.training.cache import existing_above
 from memfit.training.corpus import Corpus
 from memfit.training.learner import Learner, Recipe
 from memfit.training.order import Order
@@ -41,6 +45,9 @@ class Method(ABC):
     name: str  # the model's
     folder: ModelFolder | None = None
     cache: Path | None = None
+    held_file_bytes = 0  # that its plan has for files in memory
+    known_labels: Sequence[str] = ()  # of a tagger that training goes on from
+    rules: Collection[str] = ()  # as in `Model.rules`
 
     def __init__(self, job: Job, recipe: Recipe, team: Team) -> None:
         self.job, self.recipe, self.team = job, recipe, team
@@ -54,11 +61,24 @@ class Method(ABC):
         return {name: facts[:2] if isinstance(facts, list) else facts for name, facts in identity.items()}
 
     @abstractmethod
-    def plan(self, data: Data, around: Footprint) -> tuple[Plan[Any], dict[str, Any]]:
+    def plan(self, data: Data, around: Footprint, output_folder: Path) -> tuple[Plan[Any], dict[str, Any]]:
         """`around` is what the job takes besides. Also gives the details for the receipt."""
 
     @abstractmethod
     def disk(self) -> Disk: ...
+
+    def _files_in_memory(self, output_folder: Path, weight_files: Sequence[str] = ()) -> Parts:
+        """What the job will write to memory-backed file systems, for its plan to hold."""
+        disk, parts = self.disk(), {}
+        if self.team.leads and is_in_memory(output_folder):
+            name = f"the model and its checkpoints ({output_folder} is held in memory, as tmpfs)"
+            parts[name] = disk.model_bytes + disk.checkpoint_bytes
+        if self.cache and disk.cache_bytes and is_in_memory(existing_above(self.cache)):
+            parts[f"the vectors (--cache-dir {self.cache} is held in memory, as tmpfs)"] = disk.cache_bytes
+        self.held_file_bytes = sum(parts.values())
+        if self.folder:
+            parts |= self.job.files_in_memory(None, lambda: None, self.folder, weight_files)
+        return parts
 
     def download_bytes(self) -> int | None:
         return None
@@ -77,6 +97,12 @@ class Method(ABC):
 
 def embedding_task(job: Job, device: str) -> Embedding:
     model = Model(job.flags["model"], job.flags["revision"], partial(describe_model, device=device))
+    if model.tagger:
+        raise InputError(
+            f"{model.name} is a frozen tagger, and training cannot go on from one: all that it has learnt "
+            f"would be lost. Train on the old and the new sentences together, with "
+            f"{model.name}/{ENCODER} as MODEL"
+        )
     return Embedding(model, TaskOptions(max_length=job.flags["max_length"]))
 
 

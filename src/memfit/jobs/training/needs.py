@@ -9,7 +9,6 @@ from memfit.errors import MemfitError
 from memfit.jobs.training.data import TRAINING, Data
 from memfit.jobs.training.method import Method
 from memfit.jobs.training.rank import Rank
-from memfit.memory.limits import is_in_memory
 from memfit.memory.sizes import format_size
 from memfit.training.cache import existing_above
 from memfit.training.order import Order
@@ -36,8 +35,6 @@ def check_disk(job: Rank, method: Method, data: Data, output_folder: Path) -> di
     for folder, size_bytes, fix in needs:
         by_disk[folder.stat().st_dev] += size_bytes
         needed, free = by_disk[folder.stat().st_dev], shutil.disk_usage(folder).free
-        if size_bytes and is_in_memory(folder):
-            job.report.note(f"{folder} is in memory (tmpfs), outside the budget: {fix}")
         if size_bytes and needed > free:
             shortage = (
                 f"the job needs {format_size(needed)} on the disk of {folder}, which has "

@@ -4,6 +4,7 @@ import json
 import os
 import socket
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from pathlib import Path
@@ -37,9 +38,12 @@ class Tree:
     @property
     def part(self) -> Budget:
         limit, available = self.budget.limit_bytes, self.budget.available_bytes
-        return Budget(
-            max(0, limit - self.parent_bytes) // self.workers,
-            None if available is None else max(0, available - self.parent_bytes) // self.workers,
+        return replace(
+            self.budget,
+            limit_bytes=max(0, limit - self.parent_bytes) // self.workers,
+            available_bytes=None
+            if available is None
+            else max(0, available - self.parent_bytes) // self.workers,
         )
 
 
@@ -62,12 +66,14 @@ class Rank(Job):
             limit, available = self.budget.limit_bytes, self.budget.available_bytes
             if flags["budget"] is None and not os.environ.get("MEMFIT_BUDGET"):
                 limit //= ranks.local_size
-            self.budget = Budget(limit, available and available // ranks.local_size)
+            self.budget = replace(
+                self.budget, limit_bytes=limit, available_bytes=available and available // ranks.local_size
+            )
         self.whole_budget_bytes = (tree.budget if tree else self.budget).limit_bytes
         self.place = {"rank": team.rank, "ranks": team.size} if team.size > 1 else {}
 
-    def begin(self, *files: Path) -> None:
-        super().begin(*files)
+    def begin(self, *files: Path, inputs: Iterable[Path] = ()) -> None:
+        super().begin(*files, inputs=inputs)
         if self._tree:
             self.meter = Meter(whole_process=True, inherited_bytes=self._tree.inherited_bytes)
 
@@ -95,9 +101,9 @@ class Rank(Job):
         if size == 1:
             return super().accept(plan, details, name)
         plans = [
-            Plan(None, Footprint(parts), budget_bytes, smallest_bytes)
-            for parts, budget_bytes, smallest_bytes in self.team.gather(
-                [plan.footprint.peak_parts, plan.budget_bytes, plan.smallest_budget_bytes]
+            Plan(None, Footprint(parts), budget_bytes, smallest_bytes, shortage=shortage)
+            for parts, budget_bytes, smallest_bytes, shortage in self.team.gather(
+                [plan.footprint.peak_parts, plan.budget_bytes, plan.smallest_budget_bytes, plan.shortage]
             )
         ]
         for share, theirs in zip(details["shares"], plans, strict=True):
@@ -106,7 +112,8 @@ class Rank(Job):
         smallest_bytes = max(theirs.smallest_budget_bytes for theirs in plans)
         if tree is None:
             tightest = max(plans, key=lambda theirs: theirs.footprint.peak_bytes - theirs.budget_bytes)
-            whole = replace(tightest, smallest_budget_bytes=smallest_bytes)
+            shortage = next((theirs.shortage for theirs in plans if theirs.shortage), "")
+            whole = replace(tightest, smallest_budget_bytes=smallest_bytes, shortage=shortage)
             return self._accept(whole, details, f"each rank of {name}")
         parts = Counter({"Python and libraries": tree.parent_bytes})
         for theirs in islice(cycle(plans), tree.workers):
@@ -117,18 +124,26 @@ class Rank(Job):
 
     def _accept(self, whole: Plan[Any], details: dict[str, Any], name: str) -> Receipt:
         budget = self.budget
-        self.budget = self._tree.budget if self._tree else budget
+        # Each host has weighed its own plan against its own memory, and the answers have been gathered.
+        self.budget = self._tree.budget if self._tree else replace(budget, available_bytes=None)
         try:
             return super().accept(whole, details, name)
         finally:
             self.budget = budget
 
     def measured(
-        self, receipt: Receipt, model: ModelFolder | None = None, tree_peak_bytes: int = 0
+        self,
+        receipt: Receipt,
+        model: ModelFolder | None = None,
+        tree_peak_bytes: int = 0,
+        held_bytes: int = 0,
     ) -> Receipt:
-        """The peak is the largest rank's; for a tree, the sum, as if all had peaked at once."""
+        """The peak is the largest rank's; for a tree, the sum, as if all had peaked at once.
+
+        `held_bytes` is in files on a memory-backed file system.
+        """
         receipt = super().measured(receipt, model, tree_peak_bytes)
-        peak_bytes = receipt.measured_peak_bytes or 0
+        peak_bytes = (receipt.measured_peak_bytes or 0) + held_bytes
         if self._tree:
             # What a rank shares is counted once, so its peak is put in terms of its share now.
             peak_bytes += self._tree.inherited_bytes - process_bytes() + shared_out_bytes(os.getpid())
