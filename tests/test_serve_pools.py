@@ -248,7 +248,7 @@ def test_weights_that_are_damaged_meanwhile_are_not_the_clients_fault(zoo, tmp_p
         os.truncate(folder / "model.safetensors", 5000)
         answer = server.ask("/embed", {"inputs": "zebra quartz"})
         assert answer.status == 424 and "safetensors" not in answer.text
-    assert "got shorter" in server.log
+    assert "has changed since the model was opened" in server.log
 
 
 def test_a_model_that_cannot_start_fails_alone(zoo, tmp_path):

@@ -7,13 +7,14 @@ import signal
 import subprocess
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from memfit.errors import DoesNotFit, InputError, MemfitError
 
 Json = dict[str, Any]
 
-_WATCH_SECONDS = 0.01
+_WATCH_SECONDS, _CLEANING_SECONDS = 0.01, 2.0
 _PR_SET_PDEATHSIG = 1
 
 
@@ -48,7 +49,12 @@ def ask_child(
                     if watch:
                         watch()
         finally:
-            child.kill()
+            child.terminate()  # a download removes its partial file
+            try:
+                with suppress(subprocess.TimeoutExpired):
+                    child.wait(_CLEANING_SECONDS)
+            finally:
+                child.kill()
     if child.returncode:
         raise MemfitError(f"the child process {module} ended with status {child.returncode}")
     answer: Json = json.loads(printed)
@@ -57,10 +63,10 @@ def ask_child(
     return answer
 
 
-def die_with(parent: int) -> None:
+def die_with(parent: int, by: signal.Signals = signal.SIGKILL) -> None:
     """So that this process does not outlive its parent, however that ends."""
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, *map(ctypes.c_ulong, (signal.SIGKILL, 0, 0, 0)))
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, *map(ctypes.c_ulong, (by, 0, 0, 0)))
     if os.getppid() != parent:
         os._exit(1)
 
@@ -86,7 +92,8 @@ def raise_first_cause(answers: Iterable[Json]) -> None:
 
 def answer_parent(work: Callable[..., Json]) -> None:
     """Call `work` with the request's keys, send back what it returns or raises, and end the process."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # the parent reports Ctrl-C
+    for number in (signal.SIGINT, signal.SIGTERM):  # the parent reports them, and may itself ignore them
+        signal.signal(number, signal.SIG_DFL)
     with os.fdopen(os.dup(sys.stdout.fileno()), "w") as parent:
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # whatever a library prints is not the answer
         try:

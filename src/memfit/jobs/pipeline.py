@@ -51,9 +51,16 @@ class Pipeline:
         self.ways, self.plan, self.meter = ways, plan, meter
         self.way = plan.way
         self.sheds = 0
+        self.folder = ways.task.model.folder
+        self.folder.check_unchanged()
         ways.task.load_tokenizer()
         trim()
         self.runner = ways.backend.open(ways.task, self.way.layout)
+        try:
+            self.folder.check_unchanged()  # what was loaded is what was planned
+        except BaseException:
+            self.close()
+            raise
         trim()
 
     def run(
@@ -180,6 +187,7 @@ class _Stream:
             return
         self._stopwatch.switch("model")
         outputs = load.wave.result()
+        self._pipeline.folder.check_unchanged(only_weights=True)
         self._stopwatch.switch("decode")
         for (reading, note), output in zip(load.owners, outputs, strict=True):
             reading.absorb(note, output)

@@ -65,6 +65,7 @@ def _allow_more_files() -> None:
 
 class _Serving(Job):
     counts = ("truncated", "rejected")
+    is_one_process = False
 
     def __init__(self, settings: Settings, whole_process: bool, uncounted_bytes: int) -> None:
         super().__init__(asdict(settings), whole_process)
@@ -86,13 +87,15 @@ class _Serving(Job):
         settings, log = self._settings, Log(self._settings.quiet)
         profiles, plan, receipt = await self._plan()
         log.say(describe_plan(receipt))
-        self.save(receipt)
-        for model, profile in zip(settings.models, profiles, strict=True):
-            if profile.download_bytes is not None:
-                log.say(f"{model.name}: downloading the weights")
-                await self._ask(model, "fetch", show_progress=self.report.on_terminal)
         if settings.api_key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             self.report.note("anyone who can reach this address can use the server: set MEMFIT_API_KEY")
+        self.save(receipt)
+        for place, (model, profile) in enumerate(zip(settings.models, profiles, strict=True)):
+            if profile.download_bytes is not None:
+                log.say(f"{model.name}: downloading the weights")
+                planned = replace(model, options={**model.options, "revision": profile.commit})
+                answer = await self._ask(planned, "fetch", show_progress=self.report.on_terminal)
+                profiles[place] = replace(profile, checksums=answer["checksums"])
 
         def is_swollen() -> bool:
             """From Python the process is also the caller's, and nothing tells its memory from ours."""
@@ -120,9 +123,11 @@ class _Serving(Job):
 
     async def _plan(self) -> tuple[list[Profile], ServerPlan, Receipt]:
         settings = self._settings
-        answers = [await self._ask(model, "describe") for model in settings.models]
+        answers = [await self._ask(model, "describe", dry_run=settings.dry_run) for model in settings.models]
         profiles = [Profile.from_json(answer["profile"]) for answer in answers]
         baseline = {"the server": self.meter.baseline_bytes, "libraries": answers[0]["nursery_bytes"]}
+        if held_bytes := sum(answer["download_in_memory_bytes"] for answer in answers):
+            baseline["downloads (HF_HOME is held in memory, as tmpfs)"] = held_bytes
         # A download is started by a process that has sized the model, and holds no more than its loader.
         fetching = [
             min(way.shared_bytes for way in one.ways) for one in profiles if one.download_bytes is not None

@@ -1,15 +1,19 @@
 """A model's files, in a local folder or in the Hugging Face cache."""
 
-import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from memfit.errors import InputError
 from memfit.models.hub import HubRepository, is_hub_name
+from memfit.models.offline import SENTENCE_FILES, can_do_without
+from memfit.models.safetensors import TensorShape, parse_header, read_header
 from memfit.models.settings import Settings
+from memfit.models.watch import Watch, changed, checksum, fingerprint
 
 _WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
+_ADAPTER, _CARD = "adapter_config.json", "README.md"
 
 # config.json names the tokenizer's class when its own settings do not.
 TOKENIZER_FILES = (
@@ -22,19 +26,17 @@ TOKENIZER_FILES = (
     "vocab.json",
     "merges.txt",
 )
-# All that planning may read. The weights come later, once the job is known to fit.
-_SMALL_FILES = (
-    *TOKENIZER_FILES,
-    "modules.json",
-    "sentence_bert_config.json",
-    "config_sentence_transformers.json",
-    WEIGHTS_INDEX,
-)
-_SAMPLE_BYTES = 1 << 16
+# What planning usually reads. The weights come later, once the job is known to fit.
+_SMALL_FILES = (*TOKENIZER_FILES, *SENTENCE_FILES, WEIGHTS_INDEX)
+
+Checksums = dict[str, int | None]  # by file; None for one that was looked for and is absent
 
 
 class ModelFolder:
-    """Hands out a model's files by name, and fetches those of a hub model that are not cached."""
+    """Hands out a model's files by name, and fetches those of a hub model that are not cached.
+
+    It remembers what it has handed out, and raises rather than go on with a file that has since changed.
+    """
 
     def __init__(
         self,
@@ -44,10 +46,9 @@ class ModelFolder:
         *,
         has_weights: bool = True,
     ) -> None:
-        self.name = str(model)
-        self._looked_for = _WEIGHTS if has_weights else "config.json"
+        self.name, self._has_weights = str(model), has_weights
         self.hub: HubRepository | None = None
-        self._used: set[str] = set()
+        self._watches: dict[str, Watch | None] = {}  # None for a file that is not here
         path = Path(model).expanduser()
         if self.name and path.is_dir():
             if revision is not None:
@@ -61,24 +62,39 @@ class ModelFolder:
             self._root = self.hub.snapshot
         else:
             raise InputError(f"{model} is neither a folder nor a Hugging Face name such as owner/model")
+        self.path = self._root.absolute()  # which a later change of the working directory does not move
 
     def fetch_settings(self, *subfolders: str, names: Iterable[str] = _SMALL_FILES) -> None:
+        """Fetch in one go what `find` would fetch one by one."""
         if self.hub:
-            self.hub.fetch(
-                [self._inside(folder, name) for folder in subfolders for name in names],
-                look_for=[self._inside(folder, self._looked_for) for folder in subfolders],
-            )
+            wanted = [self._inside(folder, name) for folder in subfolders for name in names]
+            self.hub.fetch(wanted, look_for=[_ADAPTER] if self._has_weights else [])
 
     def find(self, name: str, subfolder: str = "") -> Path | None:
+        """None if the model has no such file. Raises if that is unknown, and could change results."""
         name = self._inside(subfolder, name)
-        if not (self._root / name).is_file():
-            return None
-        self._used.add(name)
-        return self._root / name
+        if self.hub and self.hub.missing([name]) and not name.endswith(".safetensors"):
+            self.hub.fetch([name])
+            if self.hub.missing([name]) and not can_do_without(self.hub, PurePosixPath(name)):
+                raise self.hub.unavailable(name)
+        path = self._root / name
+        if name not in self._watches or (self.hub and not self._watches[name]):
+            self._watches[name] = Watch(path) if path.is_file() else None
+        if path.is_file() != bool(watch := self._watches[name]):
+            raise changed(path)
+        if watch:
+            watch.check()
+        return path if watch else None
+
+    def require_known(self, name: str) -> None:
+        """For modules.json, which `find` lets pass because only some tasks depend on it."""
+        if self.hub and self.hub.missing([name]):
+            raise self.hub.unavailable(name)
 
     def settings(self, name: str, subfolder: str = "", *, required: bool = False) -> Settings:
         path = self.find(name, subfolder)
         if required and path is None:
+            self.refuse_adapter(subfolder)
             raise InputError(
                 f"{self.name} has no {self._inside(subfolder, name)}: "
                 "name a model as `save_pretrained` or sentence-transformers writes it"
@@ -87,21 +103,52 @@ class ModelFolder:
 
     def weight_files(self, subfolder: str = "") -> list[str]:
         """The names of the safetensors files. They may not be downloaded yet."""
+        self.refuse_adapter(subfolder)
         single = self._inside(subfolder, _WEIGHTS)
         if self.find(single):
             return [single]
         index = self.settings(WEIGHTS_INDEX, subfolder)
         if shards := index.optional("weight_map", dict):
             names = sorted({self._inside(subfolder, str(shard)) for shard in shards.values()})
-            self._used.update(names)
+            for name in names:
+                self.find(name)
             return names
-        if self.hub and not self.hub.lacks(single):
+        if self.hub and self.hub.has(single) is not False:
             return [single]
         raise InputError(
             f"{self.name} has no {single}. Pickled weights (pytorch_model.bin) can run code, so memfit never "
             "opens them. If you trust the model, convert it once: load it in transformers or "
             "sentence-transformers, call `save_pretrained(FOLDER)` on it and its tokenizer, and name FOLDER"
         )
+
+    def refuse_adapter(self, subfolder: str) -> None:
+        for name in sorted({_ADAPTER, self._inside(subfolder, _ADAPTER)}):
+            if self.hub.has(name) if self.hub else self.find(name):
+                raise InputError(
+                    f"{self.name} has {name}: it is a PEFT adapter, such as LoRA, and memfit does not apply "
+                    "adapters. Merge it once: load it with peft, call `merge_and_unload()`, save that and "
+                    "the tokenizer to a new folder with `save_pretrained`, and name that folder"
+                )
+
+    def tensor_shapes(self, subfolder: str = "") -> dict[str, TensorShape] | None:
+        """Each tensor by its stored name, with no weights read or downloaded. None if it cannot be known."""
+        try:
+            names = self.weight_files(subfolder)
+        except InputError:
+            return None
+        absent = [name for name in names if not self.find(name)]
+        texts = self.hub.headers(absent) if self.hub and absent else {}
+        if texts is None or len(texts) < len(absent):
+            return None
+        shapes = {}
+        for name in names:
+            if name in texts:
+                entries = parse_header(texts[name].encode(), f"{self.name}: {name}")
+            else:
+                with (self._root / name).open("rb") as file:
+                    entries = read_header(file.fileno(), file.name)
+            shapes |= {key: TensorShape(one.dtype, one.shape, name) for key, one in entries.items()}
+        return shapes
 
     def download_bytes(self, names: Iterable[str]) -> int | None:
         """How much of `names` is still to be downloaded; None if they are all here."""
@@ -117,32 +164,60 @@ class ModelFolder:
         if self.hub:
             self.hub.fetch(names, show_progress=show_progress)
         for name in names:
+            self.require_known(name)
             if not self.find(name):
                 raise InputError(f"{self.name} lacks {name}: copy or download the whole model again")
+        self.check_unchanged()
         return [self._root / name for name in names]
 
-    def identity(self) -> object:
-        """JSON that changes when a file handed out so far does."""
+    def check_unchanged(self, *, only_weights: bool = False) -> None:
+        """Call once a model is loaded; and then with `only_weights` before any result is let out."""
+        for name, watch in list(self._watches.items()):
+            if only_weights and not name.endswith(".safetensors"):
+                continue
+            if watch:
+                watch.check()
+            elif not self.hub and (self.path / name).is_file():
+                raise changed(self.path / name)
+
+    def identity(self, *, with_files: bool = False) -> dict[str, Any]:
+        """JSON that changes when a file handed out so far does.
+
+        `with_files` adds what older jobs did not store: which of a hub model's settings were used, or a
+        sample of each of a folder's tensors, for weights that were replaced with their date kept.
+        """
+        used = {name: watch for name, watch in sorted(self._watches.items()) if watch and name != _CARD}
         if self.hub:
-            return {"name": self.name, "commit": self._root.name}
-        return {name: _fingerprint(self._root / name) for name in sorted(self._used)}
+            identity: dict[str, Any] = {"name": self.name, "commit": self._root.name}
+        else:
+            identity = {name: fingerprint(self._root / name) for name in used}
+        if with_files:  # a hub model's weights are downloaded after this is first asked for
+            names = [name for name in used if name.endswith(".safetensors") != bool(self.hub)]
+            identity["files"] = {name: used[name].sample for name in names}
+        self.check_unchanged()
+        return identity
+
+    def checksums(self) -> Checksums:
+        """Of all that was handed out, read whole, so that another process can `require` the same model."""
+        try:
+            sums = {
+                name: checksum(self.path / name) if watch else None for name, watch in self._watches.items()
+            }
+        except OSError as error:
+            raise changed(error.filename) from None
+        self.check_unchanged()
+        return {name: value for name, value in sums.items() if value is not None or not self.hub}
+
+    def require(self, checksums: Mapping[str, int | None]) -> None:
+        if self.hub:
+            self.hub.fetch(list(checksums))
+        for name, expected in checksums.items():
+            path = self.find(name)
+            if (checksum(path) if path else None) != expected:
+                raise changed(self._root / name)
 
     def _inside(self, subfolder: str, name: str) -> str:
         path = PurePosixPath(subfolder, name)
         if path.is_absolute() or ".." in path.parts or "\0" in str(path):
             raise InputError(f"{self.name} names the file {str(path)!r}, which is outside its own folder")
         return str(path)
-
-
-def _fingerprint(path: Path) -> list[int]:
-    """Size and checksum. Weights are too large to read for this: they get samples and their date."""
-    if not path.is_file():
-        return []
-    status, checksum = path.stat(), 0
-    sampled = path.suffix == ".safetensors"
-    step = max(_SAMPLE_BYTES, status.st_size // 64 if sampled else 0)
-    with path.open("rb") as file:
-        for offset in range(0, status.st_size, step):
-            file.seek(offset)
-            checksum = zlib.crc32(file.read(_SAMPLE_BYTES), checksum)
-    return [status.st_size, checksum, status.st_mtime_ns if sampled else 0]

@@ -4,7 +4,6 @@ The files are read, never mapped. How much a mapping makes resident depends on h
 the page cache, and a read costs under a hundredth of the arithmetic that follows it.
 """
 
-import json
 import math
 import os
 from collections.abc import Iterable, Sequence
@@ -19,14 +18,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from memfit.errors import InputError
-from memfit.memory.sizes import KIB, MIB, format_size
+from memfit.memory.sizes import KIB
+from memfit.models.safetensors import FETCH_AGAIN, read_header
+from memfit.models.watch import Watch, changed
 
 Floats = NDArray[np.float32]
 
 _STORED_AS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
-_MAX_HEADER_BYTES = 2 * MIB  # some 15,000 tensors; it is parsed whole, and no plan counts it
 _PIECE_BYTES = 256 * KIB
-_FETCH_AGAIN = "copy or download it again"
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,10 +35,11 @@ class Stored:
     shape: tuple[int, ...]
     offset: int
     size_bytes: int
+    watch: Watch
 
 
 class Weights:
-    """The tensors of one checkpoint. Reading is safe from many threads."""
+    """The tensors of one checkpoint. Reading is safe from many threads, and raises if a file has changed."""
 
     def __init__(self, paths: Sequence[Path], *prefixes: str) -> None:
         """A model with a head stores its encoder's tensors under a prefix; names here are without it."""
@@ -47,11 +47,12 @@ class Weights:
         self._tensors: dict[str, Stored] = {}
         try:
             for path in paths:
-                self._files.append(FileIO(path))
-                for name, tensor in _read_header(self._files[-1]).items():
+                self._files.append(file := FileIO(path))
+                watch = Watch(path, file.fileno())
+                for name, entry in read_header(file.fileno(), str(path)).items():
                     # Checkpoints that came from TensorFlow call a layer norm's tensors gamma and beta.
                     name = name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
-                    self._tensors[reduce(str.removeprefix, prefixes, name)] = tensor
+                    self._tensors[reduce(str.removeprefix, prefixes, name)] = Stored(file, *entry, watch)
         except BaseException:
             self.close()
             raise
@@ -65,7 +66,7 @@ class Weights:
 
     def largest(self) -> Stored:
         if not any(tensor.size_bytes for tensor in self._tensors.values()):
-            raise InputError(f"{self._files[0].name} holds no tensors: {_FETCH_AGAIN}")
+            raise InputError(f"{self._files[0].name} holds no tensors: {FETCH_AGAIN}")
         return max(self._tensors.values(), key=lambda tensor: tensor.size_bytes)
 
     def require(self, name: str, shape: tuple[int, ...]) -> None:
@@ -101,6 +102,7 @@ class Weights:
             out = out.reshape(-1)
             if tensor.dtype == "F32":
                 _read_exactly(tensor.file, out.data.cast("B"), offset)
+                tensor.watch.check()
                 return
         row_bytes = math.prod(out.shape[1:]) * stored.itemsize
         step = max(1, _PIECE_BYTES // row_bytes)
@@ -109,6 +111,7 @@ class Weights:
             piece = room[: len(out) - start]
             _read_exactly(tensor.file, piece.data.cast("B"), offset + start * row_bytes)
             _convert(piece, out[start : start + step])
+        tensor.watch.check()
 
     def read_rows(self, name: str, rows: Sequence[int], out: Floats) -> None:
         """Put these rows of a matrix in the leading rows of `out`."""
@@ -120,6 +123,7 @@ class Weights:
         view = stored.data.cast("B")
         for place, row in enumerate(rows):
             _read_exactly(tensor.file, view[place * size : (place + 1) * size], tensor.offset + row * size)
+        tensor.watch.check()
         if tensor.dtype != "F32":
             _convert(stored, out[: len(rows)])
 
@@ -148,42 +152,5 @@ def _read_exactly(file: FileIO, rest: memoryview, offset: int) -> None:
     while rest:
         done = os.preadv(file.fileno(), [rest], offset)
         if not done:
-            raise InputError(f"{file.name} got shorter while the job ran: {_FETCH_AGAIN}")
+            raise changed(file.name)
         rest, offset = rest[done:], offset + done
-
-
-def _read_header(file: FileIO) -> dict[str, Stored]:
-    file_bytes = os.fstat(file.fileno()).st_size
-    lead = file.read(8)
-    if lead == b"version ":
-        raise InputError(f"{file.name} is a Git LFS pointer, not the weights: run `git lfs pull` there")
-    header_bytes = int.from_bytes(lead, "little")
-    tensors = {}
-    try:
-        if header_bytes > _MAX_HEADER_BYTES:
-            if 8 + header_bytes > file_bytes or file.read(1) != b"{":
-                raise ValueError
-            raise InputError(
-                f"{file.name} has a header of {format_size(header_bytes)}, and memfit reads at most "
-                f"{format_size(_MAX_HEADER_BYTES)}: save it again with less metadata, or in more shards"
-            )
-        header = json.loads(file.read(header_bytes))
-        header.pop("__metadata__", None)
-        for name, entry in header.items():
-            (start, end), shape, dtype = entry["data_offsets"], tuple(entry["shape"]), str(entry["dtype"])
-            if not all(type(number) is int and number >= 0 for number in (start, end, *shape)):
-                raise ValueError
-            if dtype in _STORED_AS and end - start != math.prod(shape) * np.dtype(_STORED_AS[dtype]).itemsize:
-                raise ValueError
-            if 8 + header_bytes + end > file_bytes:
-                raise InputError(f"{file.name} is cut short, at {file_bytes:,} bytes: {_FETCH_AGAIN}")
-            tensors[name] = Stored(file, dtype, shape, 8 + header_bytes + start, end - start)
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        raise InputError(f"{file.name} is not a whole safetensors file: {_FETCH_AGAIN}") from None
-    # A byte that was added or lost on the way would shift every value after it.
-    end = 8 + header_bytes
-    for start, size_bytes in sorted((tensor.offset, tensor.size_bytes) for tensor in tensors.values()):
-        end = start + size_bytes if start == end else -1
-    if end != file_bytes:
-        raise InputError(f"{file.name} has bytes that its header does not account for: {_FETCH_AGAIN}")
-    return tensors

@@ -127,8 +127,9 @@ class Pool:
     def load(self) -> None:
         options = {**self.model.options, "revision": self.profile.commit}
         options["device_budget"] = self.plan.way.device_bytes or None
-        request = {"options": options, "max_row_bytes": self._settings.max_row_bytes}
-        self.loader = self._nursery.fork(request | {"role": "load", "way": self.plan.way.weights})
+        request: Header = {"options": options, "max_row_bytes": self._settings.max_row_bytes}
+        request |= {"role": "load", "way": self.plan.way.weights, "checksums": self.profile.checksums}
+        self.loader = self._nursery.fork(request)
         self.wanted = max(1, self.wanted)
         self._spawn(self._tend_loader(self.loader))
 

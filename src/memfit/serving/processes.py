@@ -127,7 +127,8 @@ class Nursery(Parent):
             self._socket, theirs = socket.socketpair()
             with theirs:
                 command, variables = child_command(self._module, str(theirs.fileno()))
-                variables.pop("MEMFIT_API_KEY", None)
+                for name in ("MEMFIT_API_KEY", "API_KEY"):
+                    variables.pop(name, None)
                 self._process = subprocess.Popen(
                     command, stdin=subprocess.DEVNULL, env=variables, pass_fds=[theirs.fileno()]
                 )

@@ -46,8 +46,8 @@ def predict(
         address_of(spark, model), flags, executors_of(spark), bound_batches(spark), reading.max_row_bytes
     )
     found = ask_executor(spark, partial(describe, request))
-    # Every executor takes the same commit, whatever its cache calls the latest.
-    request = replace(request, commit=found["commit"])
+    # Every executor takes the same model, whatever its cache calls the latest or its folder holds by then.
+    request = replace(request, commit=found["commit"], checksums=found["checksums"])
 
     frame = Frame(df)
     kept = _kept(frame, reading.keep_columns)

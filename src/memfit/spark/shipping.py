@@ -18,6 +18,7 @@ from pyspark.sql import SparkSession
 
 from memfit.errors import InputError, MemfitError
 from memfit.models.hub import is_hub_name
+from memfit.models.watch import changed
 from memfit.spark.session import executors_of
 
 _ON_EVERY_HOST = "local:"  # as in spark-submit
@@ -70,8 +71,8 @@ def address_of(spark: SparkSession, model: object, private: bool = False) -> Add
 
 def stamp(path: Path) -> str:
     """Changes when a file of the model does."""
-    facts = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in _files(path)]
-    return _digest(facts)
+    found = ((str(file), file.stat()) for file in _files(path))
+    return _digest([(name, one.st_size, one.st_mtime_ns, one.st_ctime_ns) for name, one in found])
 
 
 def copy_folder(spark: SparkSession, source: str, target: str) -> None:
@@ -117,6 +118,7 @@ def _send(spark: SparkSession, path: Path, digest: str) -> Address:
     with _sending:
         if not os.path.exists(address.resolve()):
             archive = scratch_folder() / f"{Path(address.name).parent}.zip"
+            before = stamp(path)
             try:
                 with zipfile.ZipFile(archive, "w", strict_timestamps=False) as members:
                     for file in _files(path):
@@ -125,6 +127,8 @@ def _send(spark: SparkSession, path: Path, digest: str) -> Address:
                         raise InputError(f"{path} holds no model: name a folder with safetensors in it")
             except OSError as error:
                 raise MemfitError(f"cannot pack {path} for the executors: {error}") from None
+            if stamp(path) != before:
+                raise changed(path)
             spark.sparkContext.addArchive(f"{archive.as_uri()}#{archive.stem}")
     return address
 

@@ -4,9 +4,8 @@ import gc
 import sys
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -29,11 +28,11 @@ from memfit.memory.allocator import trim
 from memfit.memory.meter import Meter, process_bytes
 from memfit.memory.plan import Plan
 from memfit.memory.sizes import MIB, format_size, round_up
+from memfit.models.folder import Checksums
 from memfit.spark.room import Room
 from memfit.spark.session import BATCH_SETTING, Batches
 from memfit.spark.shares import Executors
-from memfit.spark.shipping import Address, stamp
-from memfit.tasks.task import Task
+from memfit.spark.shipping import Address
 
 # The oldest and the newest batch with rows in flight, and the one that is arriving. Those between them are
 # charged to their rows.
@@ -54,6 +53,7 @@ class Request:
     batch_bytes: int
     max_row_bytes: int
     commit: str | None = None  # of a model on the hub, once one executor has said what the revision means
+    checksums: Checksums | None = None  # of a folder's files, as that executor found them
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,7 @@ class Reading:
 @dataclass(frozen=True)
 class _Loaded:
     key: object
+    request: Request
     pipeline: Pipeline
 
 
@@ -76,12 +77,14 @@ def describe(request: Request) -> Json:
     """What the driver needs to know of the task. Raises if it does not fit."""
     pipeline = _reuse(request)
     task = pipeline.ways.task if pipeline else _plan(request)[0].task
-    hub = task.model.folder.hub
+    folder = task.model.folder
+    checksums = _loaded.request.checksums if _loaded else None if folder.hub else folder.checksums()
     return {
         "task": task.name,
         "wanted": [[asdict(ask) for ask in alternative] for alternative in task.wanted],
         "field": StructField(task.column.name, from_arrow_type(_result_type(task.column))).jsonValue(),
-        "commit": hub and hub.snapshot.name,
+        "commit": folder.hub and folder.hub.snapshot.name,
+        "checksums": checksums,
     }
 
 
@@ -109,18 +112,19 @@ def task_threads(flags: Flags) -> int:
     return threads
 
 
-def _key(request: Request, task: Task) -> object:
-    hub, flags = task.model.folder.hub, request.flags
-    files = request.commit in (None, hub.snapshot.name) if hub else stamp(Path(request.model.resolve()))
-    pinned = {**flags, "threads": task_threads(flags)}
-    return files, request.model, pinned, request.executors, request.batch_bytes, request.max_row_bytes
+def _key(request: Request) -> object:
+    pinned = {**request.flags, "threads": task_threads(request.flags)}
+    return request.model, pinned, request.executors, request.batch_bytes, request.max_row_bytes
 
 
 def _reuse(request: Request) -> Pipeline | None:
     """Another model is unloaded; so is this one, if other tasks' leavings have used up its room."""
-    is_same = _loaded and _loaded.key == _key(request, _loaded.pipeline.ways.task)
-    if _loaded and is_same and not _loaded.pipeline.excess_bytes():
-        return _loaded.pipeline
+    if _loaded and _loaded.key == _key(request) and not _loaded.pipeline.excess_bytes():
+        files = request.commit, request.checksums
+        if files in ((None, None), (_loaded.request.commit, _loaded.request.checksums)):
+            with suppress(InputError):
+                _loaded.pipeline.folder.check_unchanged()
+                return _loaded.pipeline
     unload()
     return None
 
@@ -130,6 +134,7 @@ def _plan(request: Request, arrived_bytes: int = 0) -> tuple[Ways, Plan[Way]]:
     threads = task_threads(request.flags)
     revision = request.commit or request.flags["revision"]
     task, backend = find_task({**request.flags, "model": request.model.resolve(), "revision": revision})
+    task.model.folder.require(request.checksums or {})
     trim()
     room = Room(request.flags["budget"], request.executors, threads)
     batch_bytes = request.batch_bytes + request.max_row_bytes  # the row that fills a batch is in it
@@ -152,7 +157,7 @@ def _load(request: Request, arrived_bytes: int) -> Pipeline:
     global _loaded
     ways, plan = _plan(request, arrived_bytes)
     ways.task.model.folder.fetch_weights(ways.task.weight_files)
-    _loaded = _Loaded(_key(request, ways.task), Pipeline(ways, plan, Meter(whole_process=True)))
+    _loaded = _Loaded(_key(request), request, Pipeline(ways, plan, Meter(whole_process=True)))
     planned, budget = format_size(plan.footprint.peak_bytes), format_size(plan.budget_bytes)
     print(f"memfit: loaded {ways.task.model.name}; planned {planned}, budget {budget}", file=sys.stderr)
     return _loaded.pipeline

@@ -17,6 +17,7 @@ from memfit.backends.forecasters.parameters import Parameters
 from memfit.backends.forecasters.workspace import Workspace
 from memfit.backends.tagger.blas import one_blas_thread
 from memfit.errors import MemfitError
+from memfit.models.folder import ModelFolder
 from memfit.models.weights import Weights
 from memfit.series.asks import Ask
 
@@ -34,7 +35,10 @@ class _Tile(Generic[Label]):
 
 
 class Runner:
-    def __init__(self, costs: Costs, layout: Layout, weights: Weights) -> None:
+    def __init__(
+        self, costs: Costs, layout: Layout, weights: Weights, folder: ModelFolder | None = None
+    ) -> None:
+        self._folder = folder
         self.costs, self._model, self._layout = costs, costs.model, layout
         self._parameters = Parameters(costs.model.tensors, weights, layout.resident)
         self._crew = Crew(layout.threads)
@@ -89,6 +93,8 @@ class Runner:
         tile, pending = flying[0]
         pending.wait()
         flying.popleft()
+        if self._folder:
+            self._folder.check_unchanged(only_weights=True)
         for at in range(len(tile.labels)):  # a label may grow as it is written, so none is kept
             yield tile.labels.popleft(), tile.results.pop(at)
 

@@ -4,6 +4,7 @@ from dataclasses import asdict, replace
 from functools import partial
 
 from memfit.backends.forecasters.choice import is_forecaster
+from memfit.jobs.job import download_in_memory
 from memfit.jobs.serving.forecasts import ServedForecaster
 from memfit.jobs.serving.forking import Role, fork_on_request
 from memfit.jobs.serving.served import Holding, Served
@@ -19,16 +20,22 @@ from memfit.serving.wire import Channel, Header
 _FORK_BYTES, _FORK_SHARE = 6 * MIB, 0.2
 
 
-def _open(request: Header) -> Served:
+def _planned_folder(request: Header) -> ModelFolder:
+    """Checked before anything is imported or loaded for it: another model would not fit the plan."""
+    folder = ModelFolder(request["options"]["model"], request["options"]["revision"])
+    folder.require(request.get("checksums") or {})
+    return folder
+
+
+def _open(request: Header, folder: ModelFolder) -> Served:
     options = request["options"]
-    folder = ModelFolder(options["model"], options["revision"])
     if options["task"] == "forecast" or is_forecaster(folder):
         return ServedForecaster(folder, options)
     return ServedTask(options, request["max_row_bytes"])
 
 
 def describe(channel: Channel, request: Header) -> None:
-    served = _open(request)
+    served = _open(request, _planned_folder(request))
     folder, found = served.folder, served.profile()
     device_free_bytes = _device_free_bytes(request["options"]["device"])
     added = {field: max(0, process_bytes(field) - size) for field, size in request["inherited"].items()}
@@ -38,8 +45,13 @@ def describe(channel: Channel, request: Header) -> None:
         commit=folder.hub.snapshot.name if folder.hub else None,
         download_bytes=folder.download_bytes(served.weight_files),
         device_free_bytes=device_free_bytes,
+        checksums=None if request["dry_run"] else folder.checksums(),
     )
-    channel.send({"profile": asdict(found), "nursery_bytes": request["inherited"]["VmRSS"]})
+    sizes = {
+        "nursery_bytes": request["inherited"]["VmRSS"],
+        "download_in_memory_bytes": sum(download_in_memory(folder, served.weight_files).values()),
+    }
+    channel.send({"profile": asdict(found), **sizes})
 
 
 def _device_free_bytes(device: str) -> int | None:
@@ -66,22 +78,26 @@ def _way(holding: Holding, found: Profile, max_row_bytes: int, added: dict[str, 
 
 
 def fetch(channel: Channel, request: Header) -> None:
-    served = _open(request)
+    served = _open(request, _planned_folder(request))
     served.folder.fetch_weights(served.weight_files, show_progress=request["show_progress"])
-    channel.send({})
+    channel.send({"checksums": served.folder.checksums()})
 
 
 def load(channel: Channel, request: Header) -> None:
-    if request["options"]["device"] == "cpu":
-        role: Role = _open(request).load(request["way"]).work
-    else:
-        role = partial(_load_alone, request)
+    role = _loaded(request) if request["options"]["device"] == "cpu" else partial(_load_alone, request)
     channel.send({})
     fork_on_request(channel, role)
 
 
 def _load_alone(request: Header, channel: Channel, header: Header) -> None:
-    _open(request).load(request["way"]).work(channel, header)
+    _loaded(request)(channel, header)
+
+
+def _loaded(request: Header) -> Role:
+    folder = _planned_folder(request)
+    worker = _open(request, folder).load(request["way"])
+    folder.check_unchanged()
+    return partial(worker.work, folder)
 
 
 ROLES: dict[str, Role] = {"describe": describe, "fetch": fetch, "load": load}

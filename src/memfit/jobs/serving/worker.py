@@ -14,6 +14,7 @@ from memfit.children import error_as_json
 from memfit.errors import InputError, MemfitError
 from memfit.memory.allocator import trim
 from memfit.memory.meter import private_bytes
+from memfit.models.folder import ModelFolder
 from memfit.serving.wire import Channel, Header
 
 _REPORT_SECONDS = 1.0  # between signs of life, and between looks at its own memory
@@ -51,9 +52,11 @@ class Worker(ABC):
     def run(self, group: list[Piece]) -> None:
         """Give each piece its results or its error. What is raised is the model's fault."""
 
-    def work(self, channel: Channel, _: Header) -> None:
+    def work(self, folder: ModelFolder, channel: Channel, _: Header) -> None:
+        """Raises once the model's weights have changed, so that the server loads it again, or refuses."""
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # its batch will be run by another
-        self._channel = channel
+        self._channel, self._folder = channel, folder
+        folder.check_unchanged(only_weights=True)
         self.warm_up()
         channel.send({})
         while True:
@@ -76,6 +79,7 @@ class Worker(ABC):
             alike.setdefault(orjson.dumps(piece.options, option=orjson.OPT_SORT_KEYS), []).append(piece)
         for group in alike.values():
             self._attempt(group)
+        self._folder.check_unchanged(only_weights=True)
         if time.monotonic() - self._measured_at >= _REPORT_SECONDS:
             trim()
             self._private_bytes, self._measured_at = private_bytes(), time.monotonic()

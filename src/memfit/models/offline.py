@@ -1,0 +1,40 @@
+"""Which files a cached model can do without, when the hub cannot be asked for them.
+
+Each client caches only the files that it reads. Any other file that is unknown stops the job.
+"""
+
+from pathlib import PurePosixPath
+
+from memfit.models.hub import HubRepository
+
+SENTENCE_FILES = (
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "1_Pooling/config.json",
+)
+
+
+def can_do_without(hub: HubRepository, file: PurePosixPath) -> bool:
+    def here(*others: str) -> bool:
+        return all((hub.snapshot / file.with_name(other)).is_file() for other in others)
+
+    is_listed = hub.has(str(file))
+    match file.name:
+        case "modules.json":  # the tasks that depend on it call `require_known`
+            return True
+        case "vocab.txt":
+            return here("tokenizer.json")
+        case "vocab.json" | "merges.txt":
+            return here("tokenizer.json") or here("vocab.txt")
+        case "special_tokens_map.json" | "added_tokens.json":  # older forms of what these two hold
+            return here("tokenizer.json", "tokenizer_config.json")
+        case "tokenizer.json":
+            has_vocabulary = here("vocab.txt") or here("vocab.json", "merges.txt")
+            return has_vocabulary and here("added_tokens.json") and not is_listed
+        case "model.safetensors.index.json":  # the weights are then the file that is found wanting
+            return here("model.safetensors") or not is_listed
+    # sentence-transformers reads its other files only by way of modules.json.
+    if str(file) not in SENTENCE_FILES or (hub.snapshot / "modules.json").is_file():
+        return False
+    return hub.has("modules.json") is not False or not is_listed

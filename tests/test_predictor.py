@@ -1,0 +1,63 @@
+"""What a `Predictor` does besides predicting: it counts, travels as a pickle, and frees its memory."""
+
+import gc
+import pickle
+import shutil
+import weakref
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+
+import numpy as np
+import pytest
+
+import memfit
+
+
+def test_cut_texts_are_counted_with_one_warning(zoo):
+    with memfit.load(zoo(), max_length=16) as model, pytest.warns(UserWarning, match="16 tokens") as caught:
+        list(model.predict(["short", "word " * 14, None]))
+        assert model.counts == {"truncated": 0, "replaced": 0, "rejected": 0}
+        list(model.predict(["word " * 15, "short", "word " * 99]))
+        list(model.predict(["word " * 20]))
+    assert model.counts["truncated"] == 3
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_a_pickle_loads_the_same_model_or_raises(zoo, tmp_path, monkeypatch):
+    folder = shutil.copytree(zoo(), tmp_path / "model")
+    monkeypatch.chdir(tmp_path)
+    with memfit.load("model", prompt="query: ", dimensions=8) as model:
+        expected, pickled = next(model.predict(["a text"])), pickle.dumps(model)
+    assert len(pickled) < 4096
+    monkeypatch.chdir(folder)
+    shutil.copyfile(zoo() / "model.safetensors", folder / "model.safetensors")  # a copy has another date
+    with pickle.loads(pickled) as copy:
+        np.testing.assert_array_equal(next(copy.predict(["a text"])), expected)
+    with (folder / "model.safetensors").open("r+b") as file:
+        file.seek(100_000)
+        file.write(b"\1\2\3\4")
+    with pytest.raises(memfit.InputError, match=r"model\.safetensors has changed"):
+        pickle.loads(pickled).predict(["a text"])
+    with pytest.raises(memfit.MemfitError, match="closed"):
+        pickle.dumps(model)
+
+
+@pytest.mark.slow
+def test_a_pickle_in_another_process(zoo):
+    program = "list(model.predict(['a text']))"
+    with memfit.load(zoo()) as model, ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        there = pool.submit(eval, program, {"model": model}).result()
+        np.testing.assert_array_equal(there, list(model.predict(["a text"])))
+
+
+@pytest.mark.parametrize("task", ["embed", "ner"])
+def test_closing_frees_the_model_while_the_predictor_is_still_held(zoo, task):
+    model = memfit.load(zoo("bert", task))
+    list(model.predict(["a text"]))
+    parts = [weakref.ref(part) for part in (model._pipeline.runner, model._pipeline.ways.task.tokenizer)]
+    gc.disable()
+    try:
+        model.close()
+        assert [part() for part in parts] == [None, None]
+    finally:
+        gc.enable()
