@@ -11,6 +11,7 @@ import pytest
 import memfit
 from memfit.jobs import forecast as job
 from memfit.jobs.forecasting.rows import RowWriter
+from memfit.series import histories
 from support.command import read_jsonl, run, smallest_budget
 from support.forecasters import shared, wave
 
@@ -96,19 +97,37 @@ def test_the_times_of_a_pandas_frame(model, tmp_path, periods, in_index):
 @pytest.mark.parametrize(
     ("table", "note"),
     [
-        (
-            "t,v\n2024-01-01,1\n2024-01-02,2\n2024-01-03,1\n2042-01-04,2\n",
-            "only 1 of the 600 steps up to 2042",
-        ),
-        ("t,v\n24-01-01,1\n24-01-02,2\n24-01-03,1\n", "were read as the year"),
-        ("t;v\n1;950\n2;1,020\n", "was read as the decimal mark"),
-        ("t,v\n1,950\n2,1.020\n", "was read as the decimal mark"),
+        ("t,v\n1,1\n2,2\n3,1\n40,2\n", "only 4 of the 40 steps up to 40"),
+        ("t,v\n1,1\n2,2\n3,\n", "'v' ends in empty rows"),
     ],
 )
 def test_a_doubtful_reading_is_noted(model, tmp_path, capsys, table, note):
     (tmp_path / "in.csv").write_text(table)
-    memfit.forecast(model, tmp_path / "in.csv", tmp_path / "out.csv", horizon=1)
-    assert note in capsys.readouterr().err
+    receipt = memfit.forecast(model, tmp_path / "in.csv", tmp_path / "out.csv", horizon=1)
+    assert note in capsys.readouterr().err and note in " ".join(receipt.notes)
+
+
+def test_empty_last_rows_give_the_forecast_of_the_rows_before(model, tmp_path, tmp_path_factory):
+    rows = [f"2401{at + 1:02},{value}\n" for at, value in enumerate([*wave(28), "", "NA", ""])]
+    source, output = tmp_path / "in.csv", tmp_path / "out.csv"
+    source.write_text("date,=v\n" + "".join(rows))
+    flags = {"horizon": 5, "time_format": "%y%m%d"}
+    assert memfit.forecast(model, source, output, **flags).counts["escaped"] == 5
+    found = pd.read_csv(output, parse_dates=["time"])
+    assert list(found["time"]) == list(pd.date_range("2024-01-29", periods=5))
+    theirs = shared("bolt", tmp_path_factory)[1](wave(28), 5, (0.1, 0.5, 0.9))
+    np.testing.assert_allclose(found.iloc[:, 3:].T, theirs, atol=1e-3)
+    assert memfit.forecast(model, source, output, **flags).plan["resumed_rows"] == 5
+    assert "refused" not in str(memfit.forecast(model, source, output, dry_run=True, **flags).notes)
+
+
+def test_an_output_from_another_reading_is_not_up_to_date(model, tmp_path, monkeypatch):
+    (tmp_path / "in.csv").write_text("t,v\n1,1\n2,2\n3,\n")
+    with monkeypatch.context() as patch:
+        patch.setattr(histories, "_end_of_values", len)  # as the first release read it
+        memfit.forecast(model, tmp_path / "in.csv", tmp_path / "out.csv", horizon=1)
+    with pytest.raises(memfit.InputError, match="--overwrite"):
+        memfit.forecast(model, tmp_path / "in.csv", tmp_path / "out.csv", horizon=1)
 
 
 def test_the_wrong_command_names_the_right_one(model, zoo, source, tmp_path):
@@ -142,10 +161,15 @@ def test_a_model_without_quantiles_says_so(source, tmp_path, tmp_path_factory, c
         ({"samples": 5}, "draws no samples"),
         ({"device": "cuda"}, "CPU only"),
         ({"plot": "a.gif"}, "--plot a.gif"),
+        ({"plot": "/dev/null/a.png"}, "--plot /dev/null/a.png cannot be written"),
+        ({"plot": "s3://bucket/a.png"}, "--plot s3://bucket/a.png is a URL"),
+        ({"time_format": "YYYY-MM"}, "should be a format of strptime"),
+        ({"time_format": "%d.%m.%Y"}, "line 2: .*'2024-01-01' does not fit --time-format"),
+        ({"decimal": "comma"}, "--decimal takes"),
         ({"time_column": "hour"}, "no column 'hour', which --time-column names"),
         ({"time_column": "shop"}, "cannot be the time"),
         ({"value_column": None}, "name the one column of values"),
-        ({"id_column": None, "skip_bad_rows": True}, "no series can be forecast"),
+        ({"id_column": None, "skip_bad_rows": True}, "1 of 1 series are bad"),
         ({"id_column": None}, "For a long table, give --id-column"),
     ],
 )

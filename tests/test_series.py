@@ -2,6 +2,7 @@
 
 import random
 from contextlib import closing
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -9,37 +10,18 @@ import pytest
 
 from memfit import InputError
 from memfit.files.blocks import Block
-from memfit.files.readers import csv_rows
-from memfit.files.rows import BadRow, ReadOptions
+from memfit.files.readers import csv_pass
+from memfit.files.rows import ReadOptions
 from memfit.files.source import open_source
 from memfit.series import gather, histories
-from memfit.series.columns import Named
-from memfit.series.store import Store
+from support.series import read_series, timed
 
 NAN = np.nan
 
 
 @pytest.fixture
 def read(tmp_path):
-    def read(table, horizon=3, context=512, name="in.csv", **named):
-        if isinstance(table, str):
-            (tmp_path / name).write_text(table)
-            table = tmp_path / name
-        with closing(open_source([table], ReadOptions(()))) as source, closing(Store(tmp_path)) as store:
-            findings = gather.Gatherer(Named(**named), store, False).gather(
-                source.read_blocks(), source.has_semicolons
-            )
-            found = list(histories.Histories(store, findings, context, horizon).each((0, 1)))
-        for bad in found:
-            if isinstance(bad, BadRow):
-                raise InputError(f"{bad.place}: {bad.reason}")
-        return {one.name: one for one in found}
-
-    return read
-
-
-def timed(times):
-    return "time;v\n" + "".join(f"{time};{at}\n" for at, time in enumerate(times))
+    return partial(read_series, tmp_path)
 
 
 def valued(values, delimiter=","):
@@ -54,7 +36,6 @@ def valued(values, delimiter=","):
         ("30/01/2024|31/01/2024", "2024-02-01"),
         ("1/30/24 11:00 PM|1/31/24 12:00 AM", "2024-01-31T01:00:00"),
         ("01.02.2024|02.02.2024", "2024-02-03"),
-        ("11/01/2023|12/01/2023|01/01/2024", "2024-02-01"),
         ("5 Mar 2024|06-MAR-24|March 7th, 2024|Fri, 08 Mar 2024", "2024-03-09"),
         ("Nov 2023|Dec-23", "2024-01-01"),
         ("2023-11|2023M12", "2024-01-01"),
@@ -103,15 +84,27 @@ def test_the_future_follows_the_calendar(read, step):
 def test_a_day_is_not_taken_for_a_year(read, step):
     days = pd.date_range("2024-01-01", "2024-12-20", freq=step)
     for spelling in ("%y-%m-%d", "%y/%m/%d 08:00", "%b %d"):
-        with pytest.raises(InputError, match=r"ambiguous: .*line 2\) ends in its day"):
+        with pytest.raises(InputError, match=r"ambiguous: .*line 2\) .* ends in its day.*--time-format"):
             read(timed(days.strftime(spelling)))
     for spelled in (days.strftime("%d/%m/%y"), sorted(days.strftime("%d/%m/%y")), days.strftime("%m/%d/%y")):
         assert read(timed(spelled))["v"].future.spelled[0] == f"{days.shift()[-1]:%Y-%m-%d}"
 
 
-def test_dots_for_thousands_need_whole_numbers_in_their_own_column(read):
-    assert list(read("t;v\n1;950\n2;1.020\n")["v"].history) == [950, 1020]
-    assert list(read("t;sold;v\n1;950;1.459\n2;990;1.020\n")["v"].history) == [1.459, 1.02]
+@pytest.mark.parametrize(
+    ("values", "delimiter", "by_point", "by_comma"),
+    [
+        ("950|1.020", ",", [950, 1.02], [950, 1020]),
+        ("950|1,020", ",", [950, 1020], [950, 1.02]),
+        ("1.459|1.020", ";", [1.459, 1.02], [1459, 1020]),
+        ("1,250|2,500", ";", [1250, 2500], [1.25, 2.5]),
+    ],
+)
+def test_a_mark_that_reads_both_ways_is_asked_for(read, values, delimiter, by_point, by_comma):
+    table = valued(values.split("|"), delimiter)
+    with pytest.raises(InputError, match=r"ambiguous: .*line \d.*--decimal"):
+        read(table)
+    assert list(read(table, decimal=".")["v"].history) == by_point
+    assert list(read(table, decimal=",")["v"].history) == by_comma
 
 
 def test_a_day_that_short_months_lack(read):
@@ -132,10 +125,10 @@ def test_daylight_saving(read, zone, step, past, ahead):
 @pytest.mark.parametrize(
     ("values", "numbers"),
     [
-        ("1.5|-2e3|+.5|7.||NA|n/a|NaN|null|-", [1.5, -2000, 0.5, 7, *[NAN] * 6]),
+        ("1.5|-2e3|+.5|7.||NA|n/a|NaN|null|-|１２．５", [1.5, -2000, 0.5, 7, *[NAN] * 6, 12.5]),
         ("1,5|1.234,56|1.234|2,345|−3,0|1 234,5|1,5E3", [1.5, 1234.56, 1234, 2.345, -3, 1234.5, 1500]),
         ("1,234.5|2,345|1.234|12,34,567|1'234.5", [1234.5, 2345, 1.234, 1234567, 1234.5]),
-        ("$1,200|950|(30)|12 %|5 €", [1200, 950, -30, 12, 5]),
+        ("$1,200|9.5|(30)|12 %|5 €", [1200, 9.5, -30, 12, 5]),
         ("1.234|2.345", [1.234, 2.345]),
         ("0,125|1,250", [0.125, 1.25]),
         ("1.234.567|2.345", [1234567, 2345]),
@@ -155,7 +148,6 @@ def test_numbers_in_any_convention(read):
             f"{number:,.{places}f}".translate(marks) for number, places in zip(numbers, digits, strict=True)
         ]
         np.testing.assert_allclose(read(valued(spelled, ";"))["v"].history, numbers)
-    assert list(read(valued(["1,250", "2,500"], ";"))["v"].history) == [1.25, 2.5]
 
 
 @pytest.mark.parametrize(
@@ -182,6 +174,14 @@ def test_numbers_in_any_convention(read):
         ("day,v\n,kWh\n1,5\n2,6\n3,7\n", "line 2: column 'day': the time is missing"),
         ("day,v\ndate,kWh\n1,5\n2,6\n3,7\n", "line 2: column 'day': 'date' is not a time"),
         ("day,v\n", "no rows"),
+        (valued(["1,5", "2.5", "1.234"]), "ambiguous: the mark in '1.234'"),
+        (timed(["2024-01-01", "2024-01-02", "2042-01-03"]), "line 4: .*leaps from 2024-01-02 to 2042"),
+        (timed(["30/12/68", "31/12/68", "01/01/69"]), "would be in 2068.*four digits"),
+        ("id,a,b,c\nN1,1,2,3\nN2,4,5,6\n", "a series in each row, such as 'N1'"),
+        ("day;hhmm;v\n2024-01-01;0000;1\n2024-01-01;0100;2\n", "another column has the hour"),
+        ("sent,paid,v\n2024-01-01,2024-02-01,1\n", "'sent', 'paid' could each be the time"),
+        ("Monat,v\n202401,1\n202402,5\n202403,2\n", "'Monat' may hold times or values.*--time-column"),
+        ("v,Jahr\n1,2021\n5,2022\n2,2023\n", "'Jahr' may hold times or values"),
         ("day\n1\n", "no column of values"),
     ],
 )
@@ -226,8 +226,51 @@ def test_a_long_table_in_any_order(read, monkeypatch):
         assert (found[name].is_cut, found[name].future.spelled[0]) == (length > 50, 5 * length)
 
 
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_each_series_goes_on_from_its_own_last_value(read, monkeypatch, shuffled):
+    monkeypatch.setattr(histories, "_SORTED_POINTS", 64)
+    monkeypatch.setattr(gather, "_BATCH_BYTES", 9000)
+    monkeypatch.setattr(gather, "_WAITING_POINTS", 100)
+    days = pd.date_range("2022-01-01", periods=700)
+    wide = pd.DataFrame({"day": days, **dict.fromkeys("abcd", np.arange(700.0))})
+    wide.loc[697:, "a"] = wide.loc[90:, "b"] = wide.loc[100:680, "c"] = NAN
+    mixed = wide.sample(frac=1, random_state=0) if shuffled else wide
+    for found in read(mixed.to_csv(index=False), context=40), read(mixed.melt("day"), 3, 40, id="variable"):
+        for name in "abcd":
+            last = wide[name].last_valid_index()
+            np.testing.assert_array_equal(found[name].history, wide[name][last - 39 : last + 1])
+            assert pd.Timestamp(found[name].future.spelled[0]) == days[last] + pd.Timedelta(days=1)
+    assert list(read("a,b\n1,2\n3,\n")["b"].history) == [2]
+
+
+def test_names_that_look_alike_are_one_series(read, tmp_path):
+    names = ["Le\xa0Café", "Le Cafe\u0301", " Le Café\u200b", "Le  Café", "Le Café", "\ufeffLe\u202fCafé"]
+    rows = [(name, at, at) for at, name in enumerate(names)] + [("le café", 0, 7), ("A\xa0B", 0, 8)]
+    found = read(pd.DataFrame(rows, columns=["shop", "step", "v"]), id="shop")
+    histories = {name: list(one.history) for name, one in found.items()}
+    assert histories == {"Le Café": list(range(6)), "le café": [7], "A\xa0B": [8]}
+    (tmp_path / "1.csv").write_text("day,Sold \n1,5\n")
+    (tmp_path / "2.csv").write_text("DAY,SOLD\n2,6\n")
+    assert list(read([tmp_path / "1.csv", tmp_path / "2.csv"])["Sold"].history) == [5, 6]
+
+
+@pytest.mark.parametrize("skip", [False, True])
+def test_a_column_of_remarks_costs_no_rows(read, skip):
+    table = "day,v,remarks\n1,5,\n2,6,storm\n3,7,\n4,8,\n"
+    with pytest.raises(InputError, match=r"'remarks'.*--value-column"):
+        read(table, skip=skip)
+    assert list(read(table, skip=skip, values=("v",))["v"].history) == [5, 6, 7, 8]
+
+
+def test_skipping_is_for_the_odd_row(read):
+    table = "Price,Close\nTicker,XYZ\nDate,\n2024-01-01,5\n2024-01-02,6\n2024-01-03,7\n"
+    assert read(table, skip=True)["Close"].future.spelled[0] == "2024-01-04"
+    with pytest.raises(InputError, match=r"3 of 5 rows are bad.*line 4"):
+        read(timed(["2024-01", "2024-02", "2024-13", "2024-14", "2024-15"]), skip=True)
+
+
 def test_blocks_hold_the_rows_that_are_read_singly(tmp_path, monkeypatch):
-    monkeypatch.setattr(csv_rows, "_BLOCK_BYTES", 30)
+    monkeypatch.setattr(csv_pass, "_BLOCK_BYTES", 30)
     rng, odd = (
         random.Random(0),
         [b"", b",,", b"1,2", b"1,2,3,4", b'"a\nb",2,3', b'1,"2,3', b"\xff,2,3", b" 1,,"],

@@ -28,11 +28,12 @@ def add_flags(parser: ArgumentParser) -> None:
 
     add = parser.add_argument_group("table").add_argument
     add("--time-column", metavar="NAME", help="default: the column with dates, or with a name such as time")
-    add("--time-format", metavar="FORMAT", help="how times are spelled, as for strptime: %%y%%m%%d")
+    add("--time-format", metavar="FORMAT", help="as for strptime, such as %%y%%m%%d; or excel, or number")
     add("--id-column", metavar="NAME", help="of a long table: the name of each row's series")
     add(
         "--value-column", metavar="NAME", help="of a long table; of a wide one, A,B (default: all the others)"
     )
+    add("--decimal", metavar="MARK", help="the values' decimal mark, . or , (default: as the numbers show)")
     flags.add_reading(parser, roles=(), shared="series")
 
     formats = ".jsonl, .parquet or .csv; FOLDER/ for Parquet parts; - for stdout"

@@ -15,12 +15,14 @@ from memfit.backends.forecasters.costs import Layout
 from memfit.backends.forecasters.forecaster import Doubles
 from memfit.backends.forecasters.runner import Runner
 from memfit.errors import InputError
+from memfit.files.atomic import check_writable
 from memfit.files.rows import BadRow, Source
 from memfit.files.source import open_source
 from memfit.files.writers import open_output
+from memfit.files.writers.csv import escaped_note
 from memfit.jobs.flags import Flags, read_options, thread_count
 from memfit.jobs.forecasting import plot
-from memfit.jobs.forecasting.dry_run import estimate_work
+from memfit.jobs.forecasting.dry_run import estimate_work, output_bytes, sample_shape
 from memfit.jobs.forecasting.footprint import Footprints
 from memfit.jobs.forecasting.options import check_flags, find_costs
 from memfit.jobs.forecasting.rows import RowWriter, last_column
@@ -52,7 +54,7 @@ def run_forecast(flags: Flags, *, whole_process: bool) -> Receipt:
 
 
 class _Forecasting(Job):
-    counts = ("truncated", "replaced", "rejected", "gaps")
+    counts = ("truncated", "replaced", "rejected", "gaps", "escaped")
 
     def __init__(self, flags: Flags, named: Named, whole_process: bool) -> None:
         super().__init__(flags, whole_process)
@@ -63,16 +65,19 @@ class _Forecasting(Job):
         self._target = os.fspath(flags["output"])
         self._plot = None if flags["plot"] is None else Path(flags["plot"])
         self._panels: list[tuple[Series, Doubles]] = []
-        self._unfit: BadRow | None = None  # the first series that cannot be forecast
+        self._unfit = 0  # series that cannot be forecast
         self.output = open_output(self._target, last_column(self._ask), raw_csv=flags["raw_csv"])
 
     def run(self, source: Source) -> Receipt:
         flags, output, costs, folder = self.flags, self.output, self._costs, self._folder
-        self.begin(*source.paths, Path(self._target), *filter(None, [self._plot]))
+        self.begin(Path(self._target), *filter(None, [self._plot]), inputs=source.paths)
+        if self._plot:
+            check_writable(self._plot, "--plot")
         download, row_bytes = folder.download_bytes(self._weight_files), self.reading.max_row_bytes
         downloads = bool(folder.hub and (folder.hub.peak_with_child_bytes or download is not None))
+        files = self.files_in_memory(output, lambda: self._output_bytes(source), folder, self._weight_files)
         cost = Footprints(
-            costs, source, output, row_bytes, self.meter.baseline_bytes, downloads, bool(self._plot)
+            costs, source, output, row_bytes, self.meter.baseline_bytes, downloads, bool(self._plot), files
         )
         plan = make_plan(costs.layouts(thread_count(flags)), cost, self.budget)
         details = {"task": "forecast", **plan.way.describe(), "context": costs.context}
@@ -82,18 +87,26 @@ class _Forecasting(Job):
             self.report.note(f"{costs.model.traits.family} gives one value a step and no quantiles")
 
         if flags["dry_run"]:
-            self.foresee(output, lambda: self._identity(source), source.paths)
-            shards = self.reading.shard[1]
-            details |= estimate_work(costs, plan.way, self._named, source, output, row_bytes, shards)
+            self.foresee(output, lambda: self._dry_identity(source), source.paths)
+            if shape := sample_shape(self._named, source, row_bytes):
+                details |= estimate_work(costs, plan.way, shape, output, self.reading.shard[1])
             details |= {} if download is None else {"download_bytes": download}
             return self.end_dry_run(receipt)
 
         self.stopwatch.switch("check")
+        output.check(None, True, source.paths)  # what can be refused before the table is read
         identity = None if output.is_stream else self._identity(source)
-        is_done = self.is_done(output, identity, source.paths)
-        if not is_done or (self._plot and not self._is_drawn(self._plot)):
-            with closing(Store(output.folder)) as store:
-                self._work(source, store, plan.way, identity, details, is_done)
+        with closing(Store(output.folder)) as store:
+            findings, histories, total = self._read(source, store)
+            identity = identity and identity | {"rules": sorted(findings.rules)}
+            is_done = self.is_done(output, identity, source.paths)
+            writer = RowWriter(output, findings, self._ask)
+            if not is_done:
+                self._start(store, histories, writer, identity, details)
+            if not is_done or (self._plot and not self._is_drawn(self._plot)):
+                self._work(plan.way, histories, None if is_done else writer, total, identity is not None)
+        if self.tally["escaped"]:
+            self.report.note(escaped_note(self.tally["escaped"], self._target))
         if is_done:
             details["resumed_rows"] = self.tally["rows"]
         details["series"] = self.tally["series"]
@@ -102,45 +115,49 @@ class _Forecasting(Job):
             self.report.receipt(receipt, "stdout" if output.is_stream else self._target)
         return receipt
 
-    def _work(
+    def _output_bytes(self, source: Source) -> int | None:
+        """Twice the estimate, which is from the first rows."""
+        shape = sample_shape(self._named, source, self.reading.max_row_bytes)
+        return shape and 2 * output_bytes(shape, self._ask, self.output, self.reading.shard[1])
+
+    def _start(
         self,
-        source: Source,
         store: Store,
-        layout: Layout,
+        histories: Histories,
+        writer: RowWriter,
         identity: dict[str, Any] | None,
         details: dict[str, Any],
-        is_done: bool,
     ) -> None:
-        """If the output `is_done`, only the plot is made."""
-        findings, histories, total = self._read(source, store)
-        writer = RowWriter(self.output, findings, self._ask)
-        if not is_done:
-            done, earlier = self.output.start(identity, writer.survey, self.flags["overwrite"])
-            if done:
-                self.tally.update(earlier)
-                details["resumed_rows"] = self.tally["rows"]
-                self.report.note(f"resuming after {self.tally['series']:,} series")
-            else:
-                self._reject(store, histories)
+        done, earlier = self.output.start(identity, writer.survey, self.flags["overwrite"])
+        if done:
+            self.tally.update(earlier)
+            details["resumed_rows"] = self.tally["rows"]
+            self.report.note(f"resuming after {self.tally['series']:,} series")
+        else:
+            self._reject(store, histories)
 
+    def _work(
+        self, layout: Layout, histories: Histories, writer: RowWriter | None, total: int, has_identity: bool
+    ) -> None:
+        """With no `writer` the output is done, and only the plot is made."""
         self.stopwatch.switch("load")
         files = self._folder.fetch_weights(self._weight_files, show_progress=self.report.on_terminal)
-        with closing(Runner(self._costs, layout, Weights(files))) as runner:
+        with closing(Runner(self._costs, layout, Weights(files), self._folder)) as runner:
             self.stopwatch.switch("model")
             shown = list(islice(self._usable(histories), plot.PANELS)) if self._plot else []
             if shown and self.tally["series"]:
                 self._panels += runner.run(((one, one.history) for one in shown), self._ask, len(shown))
-            if not is_done:
+            if writer:
                 self._stream(runner, histories, writer, total, shown)
         del runner
         trim()
         self.stopwatch.switch("write")
-        if not is_done:
+        if writer:
             self.output.finish(dict(self.tally))
         if self._plot and self._panels:
             self.stopwatch.switch("plot")
             plot.draw(self._plot, self._folder.name, self._panels, total, self._ask)
-            if identity is not None:
+            if has_identity:
                 written = os.stat(self._target)
                 os.utime(self._plot, ns=(written.st_atime_ns, written.st_mtime_ns))
 
@@ -162,13 +179,14 @@ class _Forecasting(Job):
             if isinstance(one, Series):
                 total += 1
             elif self.reading.skip_bad_rows:
-                self._unfit = self._unfit or one
+                self.rejections.add(one)
+                self._unfit += 1
             else:
                 raise InputError(
                     f"{one.place}: {one.reason}. --skip-bad-rows sets such series aside and goes on"
                 )
-        if self._unfit and not total and self.reading.shard[1] == 1:
-            raise InputError(f"no series can be forecast: {self._unfit.place}: {self._unfit.reason}")
+        if self.reading.shard[1] == 1:  # a shard may rightly get only the odd bad one
+            self.rejections.refuse_if_most(self._unfit, total, "series")
         self.report.note(*source.notes, *findings.notes)
         trim()
         return findings, histories, total
@@ -195,7 +213,7 @@ class _Forecasting(Job):
                 gaps = int(np.isnan(one.history).sum())
                 yield (one.name, one.future, len(one.history), one.is_cut, gaps), one.history
 
-        saved, limit = time.monotonic(), self.budget.limit_bytes
+        saved, limit, escaped = time.monotonic(), self.budget.limit_bytes, tally["escaped"]
         with (
             self.report.progress(total * ask.horizon, tally["rows"], self.meter, limit) as gauge,
             closing(runner.run(labelled(), ask, total - tally["series"])) as results,
@@ -207,18 +225,26 @@ class _Forecasting(Job):
                     writer.write(name, future, result)
                     tokens = -(-points // traits.patch)
                     tally.update(series=1, rows=ask.horizon, tokens=tokens, truncated=int(is_cut), gaps=gaps)
+                    tally["escaped"] = escaped + self.output.escaped
                     if self.output.is_stream or time.monotonic() - saved >= _CHECKPOINT_SECONDS:
                         self.output.checkpoint(dict(tally))
                         saved = time.monotonic()
                         gauge.show(tally["rows"])
 
+    def _dry_identity(self, source: Source) -> dict[str, Any] | None:
+        if identity := self._identity(source):
+            with closing(Store(self.output.folder)) as store:
+                identity["rules"] = sorted(self._read(source, store)[0].rules)
+        return identity
+
     def _identity(self, source: Source) -> dict[str, Any] | None:
-        """All that the output depends on. The budget and the threads are not part of it."""
+        """All that the output depends on but the table's `rules`: not the budget, nor the threads."""
         if (inputs := source.identity()) is None:
             return None
         options, ask, named = asdict(self.reading), self._ask, self._named
         del options["wanted"], options["keep_columns"], options["skip_bad_rows"]
         options |= {"horizon": ask.horizon, "quantiles": ask.levels, "samples": ask.samples, "seed": ask.seed}
         options |= {"time_column": named.time, "id_column": named.id, "value_column": named.values}
+        options |= {"time_format": named.time_format, "decimal": named.decimal}
         options |= {"context": self._costs.context, "raw_csv": self.flags["raw_csv"], "task": "forecast"}
-        return {"input": inputs, "model": self._folder.identity(), "options": options}
+        return {"input": inputs, "model": self._folder.identity(with_files=True), "options": options}

@@ -1,5 +1,6 @@
 """One pass over a table's rows, which leaves its points in a `Store`."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -11,21 +12,28 @@ from numpy.typing import NDArray
 
 from memfit.errors import InputError
 from memfit.files.blocks import Block, block_of
+from memfit.files.columns import listed, loosely
 from memfit.files.cost import Unusable
 from memfit.files.fields import bad_row
+from memfit.files.rejections import Rejections
 from memfit.files.rows import BadRow, LargeRowAhead, Row
 from memfit.memory.sizes import MIB
-from memfit.series.axis import TIME_FIELDS, Axis, TimeReader
+from memfit.series.axis import TIME_FIELDS, Axis
 from memfit.series.columns import Columns, Named, find_columns
+from memfit.series.evidence import TimeReader
+from memfit.series.formats import TimeFormat
+from memfit.series.labels import as_seen
 from memfit.series.store import POINT, Points, Store, as_stored
 from memfit.series.values import NumberReader
 
 _BATCH_BYTES: Final = MIB  # of rows, before they become arrays
 _BLOCK_CELLS: Final = 65_536
 _WAITING_POINTS: Final = 128 << 10  # before they go to disk
+_WAITING_BLOCKS: Final = 1024  # of one row each, if the files are tiny
 _WAITING_NAME_BYTES: Final = 4 * MIB
 _LONGEST_NAME: Final = 1000
 _RAW: Final = np.dtype((np.void, POINT.itemsize))  # numpy copies fields one at a time
+_ALIKE: Final = "names that look alike are one series"
 _MOST_COLUMNS: Final = 16_384
 # A batch and its cells, the spellings of times, the names, and the waiting points three times over.
 GATHERING_BYTES: Final = (
@@ -39,50 +47,57 @@ class Findings:
 
     axis: Axis
     factors: NDArray[np.float64]  # for each doubt about a number
-    inputs: list[str]  # such as "a.csv, line"
     is_long: bool
     has_whole_names: bool
     notes: list[str]
+    rules: set[str]  # by which this table is read otherwise than in the first release, for a job's identity
 
 
 class Gatherer:
     def __init__(self, named: Named, store: Store, skip_bad_rows: bool) -> None:
         self._named, self._store, self._skip = named, store, skip_bad_rows
-        self._times, self._numbers = TimeReader(), NumberReader()
-        self._inputs: list[str] = []
+        self._times = TimeReader(TimeFormat(named.time_format) if named.time_format else None)
+        self._numbers = NumberReader(named.decimal)
+        self._headings: dict[str, str] = {}  # the first input's, by `loosely`
+        self._words: Counter[str] = Counter()  # by how many a wide table's words outnumber its numbers
+        self._rules: set[str] = set()
         self._names: dict[str, int] = {}
         self._waiting: list[tuple[NDArray[np.int64], Points]] = []
-        self._waiting_points = self._name_bytes = self._rows = 0
+        self._waiting_points = self._name_bytes = self._rows = self._input = 0
         self._has_whole_names = named.id is not None
-        self._has_points = False
-        self._first_bad: BadRow | None = None
+        self._rejections, self._rejected, self._usable = Rejections(), 0, 0
 
     def gather(self, items: Iterable[Row | BadRow | LargeRowAhead | Block], has_semicolons: bool) -> Findings:
         columns: Columns | None = None
         file = None
         for block in self._blocks(items):
             if (first := block.row(0)).file != file:
-                earlier, columns, file = columns, find_columns(self._named, first), first.file
+                earlier, columns, file = columns, find_columns(self._named, block), first.file
                 if earlier and (earlier.time is None) != (columns.time is None):
                     raise InputError(f"of {file} and the input before it, only one has a time column")
-                self._inputs.append(f"{file}, {first.unit}")
+                self._input = self._store.add_input(file, first.unit)
+                self._headings = self._headings or {loosely(name): name for name in block.names}
             assert columns
             self._take(columns, block)
-            if self._waiting_points >= _WAITING_POINTS or self._name_bytes >= _WAITING_NAME_BYTES:
+            if (
+                self._waiting_points >= _WAITING_POINTS
+                or self._name_bytes >= _WAITING_NAME_BYTES
+                or len(self._waiting) >= _WAITING_BLOCKS
+            ):
                 self._flush()
         self._flush()
-        if not (columns and self._has_points):
-            bad = self._first_bad
-            raise InputError(
-                f"no row can be used: {bad.place}: {bad.reason}" if bad else "the input has no rows"
-            )
+        self._refuse_words()
+        self._rejections.refuse_if_most(self._rejected, self._usable)
+        if not (columns and self._usable):
+            raise InputError("the input has no rows")
         notes = (
             []
             if columns.time
             else ["no time column was found, so rows are taken in order; --time-column names one"]
         )
-        axis, factors = self._times.axis(notes), self._numbers.factors(has_semicolons, notes)
-        return Findings(axis, factors, self._inputs, self._named.id is not None, self._has_whole_names, notes)
+        axis = self._times.axis(columns.time or "", notes, self._rules)
+        factors, is_long = self._numbers.factors(has_semicolons, notes), self._named.id is not None
+        return Findings(axis, factors, is_long, self._has_whole_names, notes, self._rules)
 
     def _blocks(self, items: Iterable[Row | BadRow | LargeRowAhead | Block]) -> Iterator[Block]:
         rows: list[Row] = []
@@ -109,7 +124,7 @@ class Gatherer:
             )
         faults: dict[int, str] = {}
         points = np.zeros((len(series), len(block.lines)), POINT)
-        points["input"], points["line"] = len(self._inputs) - 1, block.lines
+        points["input"], points["line"] = self._input, block.lines
         self._read_times(columns, block, points, faults)
         self._read_values(series, block, points, faults)
         ids = [] if columns.id is None else self._read_ids(columns.id, block, faults)
@@ -121,14 +136,37 @@ class Gatherer:
             ids = [name for at, name in enumerate(ids) if at not in faults]
         if not points.size:
             return
-        for name in dict.fromkeys(ids or series):
+        names = ids or self._as_first_named(series)
+        for name in dict.fromkeys(names):
             if name not in self._names:
                 self._names[name] = len(self._names)
-                self._name_bytes += name.__sizeof__() + 160
-        owners = np.array(list(map(self._names.__getitem__, ids or series)))
+                self._name_bytes += 2 * name.__sizeof__() + 160  # with its look-alike
+                if as_seen(name) != name:
+                    self._rules.add(_ALIKE)
+        owners = np.array(list(map(self._names.__getitem__, names)))
         self._waiting.append((owners if ids else owners.repeat(points.shape[1]), points.ravel().view(_RAW)))
         self._waiting_points += points.size
-        self._has_points = True
+        self._usable += points.shape[1]
+
+    def _as_first_named(self, series: list[str]) -> list[str]:
+        """A later input may spell a heading in another case."""
+        names = series
+        if self._input > 1:
+            own = set(series)
+            firsts = (self._headings.get(loosely(name), name) for name in series)
+            names = [name if first in own else first for name, first in zip(series, firsts, strict=True)]
+        names = [name.strip() or name for name in names]
+        if names != series:
+            self._rules.add(_ALIKE)
+        return names
+
+    def _refuse_words(self) -> None:
+        """A column of remarks is no series, and no reason to set aside the rows that have one."""
+        if wordy := [name for name, lead in self._words.items() if lead > 0]:
+            raise InputError(
+                f"the table has text where a series would have numbers, in {listed(wordy)}: choose the "
+                "series with --value-column; for a long table give --id-column"
+            )
 
     def _read_times(self, columns: Columns, block: Block, points: Points, faults: dict[int, str]) -> None:
         if columns.time is None:
@@ -143,6 +181,7 @@ class Gatherer:
     def _read_values(self, series: list[str], block: Block, points: Points, faults: dict[int, str]) -> None:
         cells = list(chain.from_iterable(map(block.column, series)))
         values = self._numbers.read_all(cells)
+        words, untimed = Counter[int](), set(faults)
         if values is None:
             values, doubts = np.zeros(len(cells)), np.zeros(len(cells), np.uint8)
             for at, cell in enumerate(cells):
@@ -150,10 +189,16 @@ class Gatherer:
                 try:
                     values[at], doubts[at] = self._numbers.read(cell, partial(block.row, number))
                 except Unusable as error:
+                    values[at] = np.nan
+                    words[column] += number not in untimed
                     faults.setdefault(number, f"column {series[column][:60]!r}: {error}{self._advice}")
             points["doubt"] = doubts.reshape(points.shape)
             self._numbers.weigh(values.reshape(points.shape), points["doubt"])
-        points["value"] = values.reshape(points.shape)
+        points["value"] = values = values.reshape(points.shape)
+        if (words or self._words) and not (self._named.id or self._named.values):
+            for column, name in enumerate(series):
+                if name in self._words or (words[column] and len(self._words) < _MOST_COLUMNS):
+                    self._words[name] += words[column] - int((~np.isnan(values[column])).sum())
 
     @property
     def _advice(self) -> str:
@@ -176,7 +221,8 @@ class Gatherer:
     def _reject(self, bad: BadRow) -> None:
         if not self._skip:
             raise bad.error()
-        self._first_bad = self._first_bad or bad
+        self._rejections.add(bad)
+        self._rejected += 1
         self._store.reject(bad)
 
     def _flush(self) -> None:

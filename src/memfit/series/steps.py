@@ -1,17 +1,19 @@
 """A series' own step: where its times lie on an even grid, and the times that come next."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Final
+from dataclasses import dataclass, replace
+from typing import Final, Literal
 
 import numpy as np
 
 from memfit.series.axis import Ticks
+from memfit.series.closures import find_closures
 from memfit.series.times import DAY, MICROS
 
 _JITTER: Final = 0.25  # of a step
 _LEAST_SHARE: Final = 0.25  # of the distances, for the smallest to be the step
-_FEWEST_WEEKDAYS: Final = 8  # fewer may miss the weekends by chance
+_MOSTLY_FULL: Final = 0.85  # a Saturday that is no longer worked leaves 5/6
+_ON_RULE: Final = 0.75  # of a monthly series' days; holidays move the others
 _ROUND_STEPS: Final = (DAY, 3600 * MICROS, 60 * MICROS, MICROS, 1000)
 
 
@@ -20,6 +22,7 @@ class Grid:
     places: Ticks  # of the times, from 0; a place that is passed over is a gap
     after: Callable[[Ticks], Ticks]  # the times so many steps past the last
     on_wall: bool = False  # these are the wall clock's; else they are instants
+    rule: str = ""  # names a grid that the first release lacked, for a job's identity
 
 
 class Uneven(Exception):
@@ -27,9 +30,15 @@ class Uneven(Exception):
         self.at = at  # the first time that is off the grid
 
 
-def find_grid(wall: Ticks, instants: Ticks, is_calendar: bool) -> Grid:
-    """For two or more rising times. Of the grids that they lie on, the one with the fewest gaps."""
-    grids = list(_calendar_grids(wall, instants) if is_calendar else filter(None, [_fixed(instants)]))
+def find_grid(wall: Ticks, instants: Ticks, is_calendar: bool, all_wall: Ticks | None = None) -> Grid:
+    """For two or more rising times. Of the grids that they lie on, the one with the fewest gaps.
+
+    `all_wall` has older times too, which may show a night or a weekend that these do not reach.
+    """
+    all_wall = wall if all_wall is None else all_wall
+    grids = list(
+        filter(None, _calendar_grids(wall, instants, all_wall) if is_calendar else [_fixed(instants)])
+    )
     if grids:
         return min(grids, key=lambda grid: grid.places[-1])
     if is_calendar and np.median(np.diff(wall)) >= 27 * DAY and (loose := _months(wall, strictly=False)):
@@ -37,15 +46,41 @@ def find_grid(wall: Ticks, instants: Ticks, is_calendar: bool) -> Grid:
     return _jittered(instants, _ROUND_STEPS if is_calendar else (1,))
 
 
-def _calendar_grids(wall: Ticks, instants: Ticks) -> Iterator[Grid]:
+def find_epoch_grid(numbers: Ticks, per_second: int, all_numbers: Ticks) -> Grid:
+    """Numbers that may count from 1970 keep the months and closures that they have in UTC."""
+    larger, smaller = max(1, MICROS // per_second), max(1, per_second // MICROS)
+    if len(set(np.diff(all_numbers))) > 1 and not (all_numbers % smaller).any():
+        wall = all_numbers // smaller * larger
+        grid = find_grid(wall[-len(numbers) :], wall[-len(numbers) :], True, wall)
+
+        def after(ahead: Ticks) -> Ticks:
+            if int((later := grid.after(ahead))[-1]) * smaller >= 1 << 63:
+                raise OverflowError
+            return later // larger * smaller
+
+        if grid.on_wall:
+            return replace(grid, after=after, rule="calendars since 1970")
+    return find_grid(numbers, numbers, False)
+
+
+def _calendar_grids(wall: Ticks, instants: Ticks, all_wall: Ticks) -> list[Grid | None]:
     """Among equals the first wins: a day is a calendar's, and an hour is sixty minutes."""
     distances = np.diff(wall)
-    in_days = bool(distances.min() > 0 and not (distances % DAY).any())
     on_wall = _fixed(wall, on_wall=True) if distances.min() > 0 else None
-    grids = [_fixed(instants), on_wall]
-    if in_days:
-        grids = [_months(wall, strictly=True), on_wall, _weekdays(wall), _half_months(wall)]
-    return filter(None, grids)
+    is_unbroken = not np.ptp(distances) and (len(wall) == len(all_wall) or wall[-1] - wall[0] > 7 * DAY)
+    closed = [] if is_unbroken else list(_with_closures(all_wall, len(wall)))
+    if distances.min() > 0 and not (distances % DAY).any():
+        return [_months(wall, strictly=True), on_wall, *closed, _half_months(wall)]
+    return [*closed, _fixed(instants), on_wall]
+
+
+def _with_closures(wall: Ticks, newest: int) -> Iterator[Grid]:
+    """By all the times. Opening hours change, so if that leaves many gaps, also by the newest alone."""
+    for count in dict.fromkeys([len(wall), newest] if wall[-1] - wall[-newest] > 8 * DAY else [len(wall)]):
+        if (found := find_closures(wall[-count:])) and _step(places := found.places[-newest:]) == 1:
+            yield Grid(places - places[0], found.after, True, "" if found.only_weekends else "closures")
+            if newest > _MOSTLY_FULL * (places[-1] - places[0]):
+                return
 
 
 def _step(ticks: Ticks) -> int | None:
@@ -81,18 +116,45 @@ def _months(wall: Ticks, strictly: bool) -> Grid | None:
         return None
     in_month, lengths = days - _first_days(months), _first_days(months + 1) - _first_days(months)
     day = 30 if (in_month == lengths - 1).all() else int(in_month.max())
+    by_weekday = None
     if (in_month != np.minimum(day, lengths - 1)).any():
         if strictly or np.ptp(in_month) > 7:
             return None
-        day = int(in_month.min()) if day < 7 else day
+        day, by_weekday = int(in_month.min()) if day < 7 else day, _weekday_rule(days, months)
     last = int(months[-1])
 
     def after(ahead: Ticks) -> Ticks:
         later = np.minimum(last + step * ahead, 12 * 10_000)  # any later, and microseconds would overflow
-        dates: Ticks = np.minimum(_first_days(later) + day, _first_days(later + 1) - 1)
-        return dates * DAY + clock
+        return (by_weekday(later) if by_weekday else _day_of(later, day)) * DAY + clock
 
-    return Grid((months - months[0]) // step, after, on_wall=True)
+    return Grid((months - months[0]) // step, after, True, "working days" if by_weekday else "")
+
+
+def _day_of(months: Ticks, day: int) -> Ticks:
+    return np.minimum(_first_days(months) + day, _first_days(months + 1) - 1)
+
+
+def _weekday_rule(days: Ticks, months: Ticks) -> Callable[[Ticks], Ticks] | None:
+    """Such as a month's last working day, or its first Friday: a day, moved on or back to the next such."""
+    weekdays, in_month = set(((days + 3) % 7).tolist()), days - _first_days(months)
+    if len(weekdays) > 1 and max(weekdays) > 4:
+        return None
+    mask = [at in weekdays if len(weekdays) == 1 else at < 5 for at in range(7)]
+
+    def rule(day: int, roll: Literal["forward", "backward"]) -> Callable[[Ticks], Ticks]:
+        return lambda some: np.busday_offset(_day_of(some, day).astype("M8[D]"), 0, roll, mask).astype(
+            np.int64
+        )
+
+    first, last = int(in_month.min()), int(in_month.max())
+    rules = [
+        rule(first // 7 * 7, "forward"),
+        rule(30, "backward"),
+        rule(first, "forward"),
+        rule(last, "backward"),
+    ]
+    best = max(rules, key=lambda one: int((one(months) == days).sum()))
+    return best if (best(months) == days).mean() >= _ON_RULE else None
 
 
 def _half_months(wall: Ticks) -> Grid | None:
@@ -112,17 +174,6 @@ def _half_months(wall: Ticks) -> Grid | None:
         return None
     last = int(halves[-1])
     return Grid(halves - halves[0], lambda ahead: dates(last + ahead, pair) * DAY + clock, on_wall=True)
-
-
-def _weekdays(wall: Ticks) -> Grid | None:
-    """Monday to Friday. A holiday is a gap."""
-    days, clock = (wall // DAY).astype("M8[D]"), int(wall[-1] % DAY)
-    if len(days) < _FEWEST_WEEKDAYS or not np.is_busday(days).all():
-        return None
-    places, last = np.busday_count(days[0], days).astype(np.int64), days[-1]
-    if _step(places) != 1:
-        return None
-    return Grid(places, lambda ahead: np.busday_offset(last, ahead).astype(np.int64) * DAY + clock, True)
 
 
 def _jittered(ticks: Ticks, units: tuple[int, ...]) -> Grid:

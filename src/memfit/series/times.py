@@ -14,7 +14,8 @@ MICROS: Final = 1_000_000
 DAY: Final = 86_400 * MICROS
 
 # Forms. EITHER is a date whose first two numbers have yet to be told apart; it is stored day first.
-NUMBER, DATE, EITHER = 0, 1, 2
+# ONE_DIGIT is 2023.1: its `date` is January's, and its `clock` is October's date, or 0 if there is none.
+NUMBER, DATE, EITHER, ONE_DIGIT = 0, 1, 2, 3
 NO_OFFSET: Final = -(1 << 31)
 
 
@@ -84,7 +85,10 @@ def read_time(cell: Any) -> Stamp:
                 return _stamp(found.groupdict())
             except (ValueError, KeyError):
                 break
-    raise Unusable(f"{str(cell)[:_LONGEST]!r} is not a time: write it as 2024-01-31 or 2024-01-31 13:45:00")
+    fix = "write it as 2024-01-31 or 2024-01-31 13:45:00, or give --time-format"
+    if not re.search(r"\d", text):
+        fix = "if its row is a further heading, or holds units or totals, delete it"
+    raise Unusable(f"{str(cell)[:_LONGEST]!r} is not a time: {fix}")
 
 
 def is_date(cell: Any) -> bool:
@@ -129,7 +133,11 @@ def _stamp(parts: dict[str, Any]) -> Stamp:
         raise ValueError
     form, date = EITHER if mark else DATE, year * 10_000 + month * 100 + day
     other, other_year = 0, 2000 + int(parts.get("day") or 0)
-    if short_year is not None and exists(other_year, month, short_year):
+    if (
+        short_year is not None
+        and len(parts.get("day") or "00") == 2
+        and exists(other_year, month, short_year)
+    ):
         other = other_year * 10_000 + month * 100 + short_year
     if parts.get("hour") is None:
         return Stamp(form, date, 0, is_dotted=mark == ".", other=other)

@@ -55,13 +55,16 @@ _BY_MARK: Final = {
     for mark, other in (".,", ",.")
 }
 _PLAIN_FORMS: Final = str.maketrans({"−": "-", "\xa0": " ", "\u202f": " ", "\u2009": " ", "’": "'"})
+_PLAIN_FORMS.update(
+    {wide: chr(wide - 0xFEE0) for wide in range(0xFF01, 0xFF5F)}
+)  # full-width digits and signs
 _LONGEST: Final = 400
 
 
 class NumberReader:
-    def __init__(self) -> None:
-        self._marks: set[str] = set()  # that were surely decimal
-        self._has_whole = False
+    def __init__(self, decimal: str | None) -> None:
+        self._decimal = decimal
+        self._marks = set(decimal or "")  # that were surely decimal
         self._has_dots_among_whole = False
         self._doubtful: dict[int, str] = {}  # the first of each doubt, and its place
 
@@ -72,7 +75,6 @@ class NumberReader:
             text = "".join(cells)
             if _NOT_PLAIN.search(text) or ("." in text and "." not in self._marks):
                 return None
-            self._has_whole |= bool(text) and "." not in text
             cells = [cell or "nan" for cell in cells] if "" in cells else cells
         elif not kinds <= {int, float, np.float32, type(None)}:
             return None
@@ -107,16 +109,16 @@ class NumberReader:
             text = "-" + text[1:-1]
         if (dressed := _DRESSED.fullmatch(text)) and not (dressed[1] and dressed[2]):
             sign, digits, exponent = dressed[1] + dressed[2], dressed[3], dressed[4] or ""
-            if not exponent and (doubtful := _DOUBTFUL.fullmatch(digits)):
+            if not exponent and not self._decimal and (doubtful := _DOUBTFUL.fullmatch(digits)):
                 return float(sign + digits.replace(",", ".")), DOTTED if doubtful[1] == "." else WITH_COMMA
-            for mark in ",." if digits.count(",") == 1 and digits.rfind(",") > digits.rfind(".") else ".,":
+            marks = ",." if digits.count(",") == 1 and digits.rfind(",") > digits.rfind(".") else ".,"
+            for mark in self._decimal or marks:
                 if parts := _BY_MARK[mark].fullmatch(digits):
                     if "." in digits or "," in digits:
                         self._marks.add(mark)
-                    else:
-                        self._has_whole = True
                     return float(f"{sign}0{re.sub('[^0-9]', '', parts[1])}.{parts[2] or 0}{exponent}"), SURE
-        raise Unusable(f"{cell[:40]!r} is not a number")
+        given = f" with --decimal {self._decimal}" if self._decimal and dressed else ""
+        raise Unusable(f"{cell[:40]!r} is not a number{given}")
 
     def weigh(self, values: NDArray[np.float64], doubts: NDArray[np.uint8]) -> None:
         """With a row for each of the table's columns. Prices of 1.459 may stand beside a column of counts."""
@@ -126,21 +128,15 @@ class NumberReader:
     def factors(self, has_semicolons: bool, notes: list[str]) -> NDArray[np.float64]:
         """What to multiply a value by, for each doubt."""
         marks, doubtful = self._marks, self._doubtful
-        if not marks and has_semicolons and WITH_COMMA in doubtful:
-            marks = {","}
-            notes.append(f"the comma in numbers such as {doubtful[WITH_COMMA]} was read as the decimal mark")
-        elif not marks and WITH_COMMA in doubtful and self._has_whole:
-            marks = {"."}
-        elif not marks and self._has_dots_among_whole:
-            if has_semicolons:
-                marks = {","}
-            else:
-                notes.append(f"the dot in numbers such as {doubtful[DOTTED]} was read as the decimal mark")
-        if WITH_COMMA in doubtful and len(marks) != 1:
-            raise InputError(
-                f"the comma in {doubtful[WITH_COMMA]} could mark decimals or thousands, and no other number "
-                "settles it: write the numbers with a decimal point, and with no mark for thousands"
-            )
+        # Programs write 1.234 with a decimal point. Only a sign of the other convention puts that in doubt.
+        is_dot_open = bool(marks) or has_semicolons or self._has_dots_among_whole
+        for doubt in (WITH_COMMA, DOTTED) if is_dot_open else (WITH_COMMA,):
+            if doubt in doubtful and len(marks) != 1:
+                raise InputError(
+                    f"the numbers are ambiguous: the mark in {doubtful[doubt]} could mark decimals or "
+                    "thousands, and no other number settles it. Name the decimal mark: "
+                    "--decimal . or --decimal ,"
+                )
         factors = np.ones(3)
         if len(marks) == 1 and (grouped := WITH_COMMA if "." in marks else DOTTED) in doubtful:
             factors[grouped] = 1000

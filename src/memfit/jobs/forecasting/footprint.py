@@ -29,6 +29,7 @@ class Footprints:
     baseline_bytes: int
     downloads: bool
     plots: bool
+    files_in_memory: Parts
 
     def __call__(self, layout: Layout) -> Footprint:
         costs, ask = self.costs, self.costs.ask
@@ -36,6 +37,7 @@ class Footprints:
             "Python and libraries": self.baseline_bytes + _SLACK_BYTES,
             "file buffers": STORE_BYTES + self.output.buffer_bytes,
             "plot": plot.held_bytes(costs) if self.plots else 0,
+            **self.files_in_memory,
         }
         reading = {
             "file buffers": self.source.buffer_bytes,

@@ -6,14 +6,16 @@ from memfit.backends.forecasters.choice import read_forecaster
 from memfit.backends.forecasters.costs import Costs
 from memfit.errors import InputError
 from memfit.extras import require_extra
+from memfit.files.atomic import refuse_url
 from memfit.jobs.estimating.plot import FORMATS
 from memfit.jobs.flags import Flags, check_device_flags, check_kinds, name_list
 from memfit.models.folder import ModelFolder
 from memfit.series.asks import DEFAULT_SAMPLES, MOST_SAMPLES, MOST_STEPS, Ask
 from memfit.series.columns import Named
+from memfit.series.formats import TimeFormat
 
 _WHOLE_NUMBERS = ("threads", "limit", "horizon", "context", "samples", "seed")
-_TEXTS = ("revision", "input_format", "encoding", "device")
+_TEXTS = ("revision", "input_format", "encoding", "device", "time_format", "decimal")
 
 
 def check_flags(flags: Flags) -> tuple[Flags, Named]:
@@ -23,12 +25,20 @@ def check_flags(flags: Flags) -> tuple[Flags, Named]:
     check_device_flags(flags)
     if flags["plot"] is not None:
         require_extra("plot", "--plot")
+        refuse_url(flags["plot"], "--plot")
         path = Path(flags["plot"])
         if path.suffix.lower() not in FORMATS or path.is_dir():
             raise InputError(f"--plot {path}: name a file that ends in {', '.join(FORMATS)}")
     if isinstance(values, str) and flags["id_column"] is not None:
         values = [values]  # there is only one, so a comma is part of its name
-    return flags, Named(flags["time_column"], flags["id_column"], name_list(values, "--value-column") or None)
+    if flags["time_format"] is not None:
+        TimeFormat(flags["time_format"])
+    if flags["decimal"] not in (None, ".", ","):
+        raise InputError(f"--decimal takes . or , and not {flags['decimal']!r}")
+    values = name_list(values, "--value-column") or None
+    return flags, Named(
+        flags["time_column"], flags["id_column"], values, flags["time_format"], flags["decimal"]
+    )
 
 
 def find_costs(folder: ModelFolder, flags: Flags) -> Costs:

@@ -78,7 +78,9 @@ class ServedForecaster(Served):
 
     def load(self, weights: str) -> Worker:
         files = Weights(self.folder.fetch_weights(self.weight_files))
-        return _ForecastWorker(self.folder.name, Runner(self._costs, self._layouts[weights], files))
+        return _ForecastWorker(
+            self.folder.name, Runner(self._costs, self._layouts[weights], files, self.folder)
+        )
 
 
 class _ForecastWorker(Worker):
