@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -196,6 +197,28 @@ def test_a_server_gives_the_planned_model_or_424(zoo, folder):
         wait_for(is_served)
         retrain(folder, "in place, same date")
         assert not is_served()
+
+
+def test_spark_workers_take_only_the_model_that_was_described(folder):
+    pytest.importorskip("pyspark")
+    from memfit.jobs.options import check_flags
+    from memfit.spark import keywords, shares, shipping, worker
+
+    flags = check_flags(keywords.defaults_of(memfit.load) | {"budget": "64GiB"})
+    executors = shares.describe_executors({"spark.master": "local[1]"}.get)
+    unpinned = worker.Request(shipping.Address(str(folder)), flags, executors, 1 << 20, 1 << 16)
+    request = replace(unpinned, checksums=worker.describe(unpinned)["checksums"])
+    try:
+        assert worker._load(request, 0) is worker._reuse(request)
+        assert worker.describe(unpinned)["checksums"] == request.checksums
+        retrain(folder, "in place, same date")
+        assert worker._reuse(request) is None
+        with pytest.raises(memfit.InputError, match=CHANGED):
+            worker._load(request, 0)
+        worker._load(replace(unpinned, checksums=worker.describe(unpinned)["checksums"]), 0)
+        assert worker._reuse(request) is None
+    finally:
+        worker.unload()
 
 
 @pytest.mark.parametrize("alone", [False, True])

@@ -159,8 +159,9 @@ def test_nor_is_any_other_that_changes_results(hub, embedder, monkeypatch, lost)
         result()
 
 
-def test_a_classifier_that_transformers_cached_runs_offline(hub, zoo, monkeypatch):
-    cache_files(hub, revision="next")
+@pytest.mark.parametrize("tokenizer", ["tokenizer.json", "vocab.txt"])
+def test_a_classifier_that_transformers_cached_runs_offline(hub, zoo, monkeypatch, tokenizer):
+    cache_files(hub, ["config.json", "model.safetensors", "tokenizer_config.json", tokenizer], "next")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     assert result(revision="next") == result(zoo("bert", "classify")) and hub.asked == []
 

@@ -112,8 +112,8 @@ class HubRepository:
         if self.has(name):
             return self._error(f"{lead}, so {fix}. It was not fetched: {self._unreachable}")
         return self._error(
-            f"{lead}, and if the model has that file it changes the results, so {fix}; or, if this copy is "
-            f"whole, name its folder, {self.snapshot}. The hub was not heard from: {self._unreachable}"
+            f"{lead}, and if the model has that file it changes the results, so {fix}. If you know that "
+            f"it has none, name the folder {self.snapshot}. The hub has not said: {self._unreachable}"
         )
 
     def _learn(self, commit: str, sizes: dict[str, int]) -> None:

@@ -6,6 +6,7 @@ Each client caches only the files that it reads. Any other file that is unknown 
 from pathlib import PurePosixPath
 
 from memfit.models.hub import HubRepository
+from memfit.models.settings import Settings
 
 SENTENCE_FILES = (
     "modules.json",
@@ -19,6 +20,14 @@ def can_do_without(hub: HubRepository, file: PurePosixPath) -> bool:
     def here(*others: str) -> bool:
         return all((hub.snapshot / file.with_name(other)).is_file() for other in others)
 
+    def is_complete_vocabulary() -> bool:
+        """If vocab.txt has a token for every embedding, no other file can add one."""
+        if is_listed or not here("vocab.txt", "tokenizer_config.json", "config.json"):
+            return False
+        folder = hub.snapshot / file.parent
+        with (folder / "vocab.txt").open("rb") as tokens:
+            return sum(1 for _ in tokens) == Settings(folder / "config.json").optional("vocab_size", int)
+
     is_listed = hub.has(str(file))
     match file.name:
         case "modules.json":  # the tasks that depend on it call `require_known`
@@ -28,10 +37,12 @@ def can_do_without(hub: HubRepository, file: PurePosixPath) -> bool:
         case "vocab.json" | "merges.txt":
             return here("tokenizer.json") or here("vocab.txt")
         case "special_tokens_map.json" | "added_tokens.json":  # older forms of what these two hold
-            return here("tokenizer.json", "tokenizer_config.json")
+            return here("tokenizer.json", "tokenizer_config.json") or is_complete_vocabulary()
         case "tokenizer.json":
             has_vocabulary = here("vocab.txt") or here("vocab.json", "merges.txt")
-            return has_vocabulary and here("added_tokens.json") and not is_listed
+            return is_complete_vocabulary() or (
+                has_vocabulary and here("added_tokens.json") and not is_listed
+            )
         case "model.safetensors.index.json":  # the weights are then the file that is found wanting
             return here("model.safetensors") or not is_listed
     # sentence-transformers reads its other files only by way of modules.json.
