@@ -10,6 +10,8 @@ MPNET = "sentence-transformers/all-mpnet-base-v2"
 T5 = "google-t5/t5-small"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ALBERT = "albert/albert-base-v2"
+FLAN = "google/flan-t5-small"
+E5 = "intfloat/e5-small-v2"
 
 TRAIN = "--mode training"
 
@@ -51,6 +53,22 @@ HELD_OUT = [
     (ALBERT, "fill-mask", 2, 256, TRAIN),
     (ALBERT, "classify", 4, 128, TRAIN),
     (ALBERT, "qa", 1, 512, TRAIN),
+]
+# Checkpoints that are not what their configs say, also held out. `estimate_checkpoints.py` has the made ones.
+CHECKPOINTS = [
+    (FLAN, "seq2seq", 1, 64, ""),
+    (FLAN, "seq2seq", 1, 32, TRAIN),
+    ("made/smollm-untied-sharded", "causal-lm", 1, 32, ""),
+    ("made/smollm-untied-sharded", "causal-lm", 1, 16, "--dtype bfloat16"),
+    ("made/t5-duplicated", "seq2seq", 1, 32, ""),
+    ("made/t5-duplicated", "seq2seq", 1, 16, "--dtype bfloat16"),
+    ("made/t5-duplicated", "seq2seq", 1, 32, TRAIN),
+    ("made/e5-float16-sharded", "embed", 2, 64, ""),
+    ("made/e5-mixed", "classify", 2, 64, TRAIN),
+    ("made/e5-mixed", "embed", 1, 32, "--dtype bfloat16"),
+    ("made/e5-unused-tensors", "embed", 2, 64, ""),
+    ("made/experts-bfloat16-sharded", "causal-lm", 1, 32, ""),
+    ("made/experts-bfloat16-sharded", "causal-lm", 1, 16, "--dtype bfloat16"),
 ]
 # Beyond the plain program.
 VARIANTS = [

@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from estimate_cases import FITTED, HELD_OUT, MINILM, VARIANTS
+from estimate_cases import CHECKPOINTS, FITTED, HELD_OUT, MINILM, VARIANTS
 from harness import Bench, mib, row, table
 from huggingface_hub import snapshot_download
 
@@ -26,12 +26,21 @@ class Trials:
         self._bench, self._log = bench, bench.options.peaks or bench.folder / "peaks.jsonl"
         self._log.touch()
 
+    def _folder(self, model: str) -> str:
+        if not model.startswith("made/"):
+            return snapshot_download(model, allow_patterns=["config.json", "model.safetensors"])
+        folder = self._bench.folder / model.removeprefix("made/")
+        if not folder.exists():
+            self._bench.run(
+                sys.executable, Path(__file__).with_name("estimate_checkpoints.py"), folder.name, folder
+            )
+        return str(folder)
+
     def run(self, case: Case, malloc: str, *more: str) -> tuple[dict[str, Any], list[int]]:
         """The estimate, and every peak that has been measured for the job."""
         model, task, batch_size, length, flags = case
-        folder = snapshot_download(model, allow_patterns=["config.json", "model.safetensors"])
+        folder = self._folder(model)
         words = [
-            model,
             "--task",
             task,
             "--batch-size",
@@ -40,15 +49,15 @@ class Trials:
             str(length),
             *flags.split(),
         ]
-        found = self._bench.run(*_ESTIMATE, *words, "--malloc", malloc, *more, statuses=(0, 3))
-        estimate, key = json.loads(found.stdout), {"job": " ".join(words), "malloc": malloc}
+        found = self._bench.run(*_ESTIMATE, folder, *words, "--malloc", malloc, *more, statuses=(0, 3))
+        estimate, key = json.loads(found.stdout), {"job": " ".join([model, *words]), "malloc": malloc}
         earlier = map(json.loads, self._log.read_text().splitlines())
         peaks = [entry["peak_bytes"] for entry in earlier if key.items() <= entry.items()]
         if not peaks and not more:
             request = json.dumps({"folder": folder, "options": estimate["job"]})
             program = ["-m", "memfit.jobs.estimating.real_run", request]
             if self._bench.options.program and case not in VARIANTS:
-                program = [self._bench.options.program, *words]
+                program = [self._bench.options.program, folder, *words]
             peaks = [self._bench.run(*_MALLOC[malloc], sys.executable, *program).peak_bytes]
             with self._log.open("a") as log:
                 print(json.dumps(key | {"peak_bytes": peaks[0]}), file=log)
@@ -112,7 +121,7 @@ def own_cost(bench: Bench) -> None:
 
 
 if __name__ == "__main__":
-    parts = ["fixed", "default", "variants", "batches", "cost"]
+    parts = ["fixed", "default", "checkpoints", "variants", "batches", "cost"]
     parser = argparse.ArgumentParser()
     parser.add_argument("--program", help="a transformers program to measure, with estimate's flags")
     parser.add_argument("--peaks", type=Path, help="keeps measured peaks, so that jobs are not run again")
@@ -122,6 +131,11 @@ if __name__ == "__main__":
     for part in bench.options.parts:
         if part in _MALLOC:
             accuracy(trials, bench, part)
+        elif part == "checkpoints":
+            if any(
+                e["safe_limit_bytes"] < max(peaks) for e, peaks in each_case(trials, CHECKPOINTS, "default")
+            ):
+                raise SystemExit("a peak was over its safe limit")
         elif part == "variants":
             each_case(trials, VARIANTS, "default")
         elif part == "batches":

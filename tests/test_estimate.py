@@ -125,6 +125,8 @@ def test_python_takes_every_flag():
         ({"checkpointing": True}, "--mode training"),
         ({"device_budget": "1GiB"}, "GPU"),
         ({"plot": "peak.gif"}, ".png"),
+        ({"plot": "/proc/peak.png", "length": 513}, "--plot /proc/peak.png cannot be written"),
+        ({"plot": "s3://bucket/peak.png", "length": 513}, "URL"),
         pytest.param({"length": 513}, "maximum of 512", marks=pytest.mark.slow),
     ],
     ids=str,
@@ -163,7 +165,7 @@ def estimate_here(monkeypatch, folder, config, flags, **request):
     (folder / "config.json").write_text(json.dumps(small | config))
     options = {name: value for name, value in (defaults() | flags).items() if name in Job.__annotations__}
     request = {"embeds": False, "budgets": [None, None], "curves": False, "verifies": False} | request
-    return estimator._estimate(str(folder / "config.json"), [], options, **request)
+    return estimator._estimate(str(folder / "config.json"), None, options, **request)
 
 
 def test_a_classifier_that_takes_one_text_at_a_time_has_a_largest_batch_of_one(monkeypatch, tmp_path):

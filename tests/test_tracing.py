@@ -11,13 +11,11 @@ from torch.profiler import ProfilerActivity, profile
 
 from memfit.errors import InputError
 from memfit.jobs.estimating.fitting import Fitting, largest
-from memfit.memory.sizes import GIB, KIB, MIB
+from memfit.memory.sizes import KIB, MIB
 from memfit.tracing import configs, program
-from memfit.tracing.checkpoint import Checkpoint
 from memfit.tracing.cuda_cache import reserved_bytes
 from memfit.tracing.glibc import heap_peaks
 from memfit.tracing.job import Job
-from memfit.tracing.peak import host_peak
 from memfit.tracing.trace import Block, Trace, Weight
 from memfit.tracing.tracer import trace_job
 
@@ -110,24 +108,6 @@ def test_the_longest_input(config, longest):
     assert configs.longest_input(configs.build_empty(config, "embed", "float32")) == longest
 
 
-def test_the_dtype_that_runs_is_counted_with_the_copy_made_while_converting():
-    job, elements = Job("embed", 1, 8), sum(p.numel() for p in transformers.BertModel(BERT).parameters())
-    trace = trace_job(BERT, job)
-    peak = host_peak(job, trace, Checkpoint("float16"), 0, 0)
-    assert peak.parts["weights"] == pytest.approx(elements * (4 + 2), rel=0.01)
-
-
-def test_experts_are_resident_twice_since_loading_joins_them():
-    trace, expert_bytes = trace_job(MIXTRAL, Job("causal-lm", 1, 8)), 2 * 4 * 3 * 128 * 256 * 4
-    assert Checkpoint("float32").resident_bytes(trace, at_most=True) == trace.weights_bytes + expert_bytes
-
-
-def test_only_the_touched_part_of_a_table_is_resident_but_all_of_it_may_be():
-    trace = Trace([Weight(GIB, GIB // 4, "float32", stored=True, rows=GIB // KIB, lookups=500)])
-    assert Checkpoint("float32").resident_bytes(trace) == pytest.approx(1500 * 64 * KIB, rel=0.05)
-    assert Checkpoint("float32").resident_bytes(trace, at_most=True) == GIB
-
-
 def random_trace(rng, sizes):
     trace, live = Trace([]), []
     for _ in range(200):
@@ -160,7 +140,7 @@ def test_glibc_wastes_nothing_on_blocks_that_it_maps():
     ("sizes", "reserved"), [([1], 2), ([MIB] * 3, 4), ([MIB + 1], 20), ([9 * MIB] * 3, 40), ([11 * MIB], 12)]
 )
 def test_cuda_segments(sizes, reserved):
-    assert reserved_bytes(Trace([Weight(size, size, "float32", True) for size in sizes])) == reserved * MIB
+    assert reserved_bytes(Trace([Weight(size, size, "float32") for size in sizes])) == reserved * MIB
 
 
 def test_on_cuda_attention_keeps_no_scores_for_dropout():

@@ -1,9 +1,10 @@
-"""`estimate`: the peak memory of an ordinary `transformers` job, from its model's config."""
+"""`estimate`: the peak memory of an ordinary `transformers` job, from its model's config and headers."""
 
 import json
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from memfit.children import Json, ask_child
 from memfit.errors import DoesNotFit, InputError, MemfitError
 from memfit.extras import require_extra
+from memfit.files.atomic import check_writable
 from memfit.jobs.estimating import plot
 from memfit.jobs.estimating.result import Estimate
 from memfit.jobs.flags import Flags, check_device_flags, check_kinds
@@ -59,14 +61,17 @@ def run_estimate(flags: Flags) -> Estimate:
         model.folder.weight_files(model.subfolder)  # which says what is missing
     request = {
         "config_path": str(model.config_path),
-        "weights": list(map(str, model.folder.local_weights(model.weight_names))),
         "options": {option.name: flags[option.name] for option in fields(Job) if option.name in flags},
         "embeds": model.embeds,
         "budgets": budgets,
         "curves": flags["plot"] is not None,
         "verifies": bool(flags["verify"]),
     }
-    answer = ask_child("memfit.jobs.estimating.estimator", request, _environment(flags))
+    with tempfile.NamedTemporaryFile("w") as stored:  # the headers may be too long for a command line
+        request["stored_path"] = stored.name if model.has_weights else None
+        paths = model.folder.local_weights(model.weight_names)
+        print(json.dumps([model.headers(), list(map(str, paths))]), file=stored, flush=True)
+        answer = ask_child("memfit.jobs.estimating.estimator", request, _environment(flags))
     curves = answer.pop("curves", None)
     estimate = Estimate(**answer)
     if estimate.device:
@@ -98,6 +103,7 @@ def _check(flags: Flags) -> Flags:
         require_extra("plot", "--plot")
         if Path(flags["plot"]).suffix.lower() not in plot.FORMATS:
             raise InputError(f"--plot {flags['plot']}: end the name in {', '.join(plot.FORMATS)}")
+        check_writable(Path(flags["plot"]), "--plot")
     return flags
 
 
@@ -125,10 +131,21 @@ class _ModelFiles:
         config = self.folder.settings(name, self.subfolder, required=True)
         refuse_forecaster(self.folder.name, config)
         self.config_path = Path(str(config.path)).absolute()
+        if name == "config.json":
+            self.folder.refuse_adapter(self.subfolder)
         try:
             self.weight_names = self.folder.weight_files(self.subfolder) if name == "config.json" else []
         except InputError:
             self.weight_names = []
+        if config.values.get("transformers_weights"):  # which makes transformers load some other file
+            self.weight_names = []
+        beside = (self.config_path.parent.glob(pattern) for pattern in ("*.safetensors", "*model*.bin"))
+        self.has_weights = name == "config.json" and bool(
+            self.weight_names or self.folder.hub or any(map(any, beside))
+        )
+
+    def headers(self) -> Mapping[str, object] | None:
+        return self.folder.tensor_shapes(self.subfolder) if self.weight_names else None
 
 
 def _with_predict(flags: Flags, job: Json, budget_bytes: int) -> list[Json]:

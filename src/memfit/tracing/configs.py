@@ -1,14 +1,14 @@
 """What `transformers` makes of a model's config: its class, its task and its longest input."""
 
+import copy
 import json
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import Chunk, WeightConverter
 
 from memfit.errors import InputError
 from memfit.models.settings import Settings
@@ -53,8 +53,8 @@ def own_task(config: Any) -> str:
     return next((task for task, name in reversed(tasks_of(config).items()) if name in saved), "embed")
 
 
-def build_empty(config: Any, task: str, dtype: str) -> Any:
-    """The model with no storage behind its tensors."""
+def build_empty(config: Any, task: str, dtype: str, untied: Iterable[str] = ()) -> Any:
+    """The model with no storage behind its tensors. The `untied` ones are not shared as the config says."""
     if type(config) not in model_class(task)._model_mapping:
         raise InputError(
             f"transformers has no {task} model of the type {config.model_type}: "
@@ -77,20 +77,10 @@ def build_empty(config: Any, task: str, dtype: str) -> Any:
     for name, module in model.named_modules():
         if name.rpartition(".")[2] in exact:
             module.float()
+    for name in untied:
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, copy.deepcopy(model.get_parameter_or_buffer(name)))
     return model
-
-
-def rearranged_tensors(model: Any) -> list[torch.Tensor]:
-    """Those that `from_pretrained` must copy, since a checkpoint holds them in pieces or in another order."""
-    saving = [
-        rule.reverse_transform()
-        for rule in get_model_conversion_mapping(model)
-        if isinstance(rule, WeightConverter)
-        # Rows that are only split off stay where they are.
-        and not all(isinstance(step, Chunk) and step.dim == 0 for step in rule.operations)
-    ]
-    named = model.named_parameters()
-    return [tensor for name, tensor in named if any(rule.rename_source_key(name)[1] for rule in saving)]
 
 
 def longest_input(model: Any) -> int | None:

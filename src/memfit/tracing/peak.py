@@ -32,10 +32,12 @@ class Peak:
 def host_peak(job: Job, trace: Trace, checkpoint: Checkpoint, loaded_bytes: int, running_bytes: int) -> Peak:
     """The last two are the runtime's own size once a model is loaded, and while it runs."""
     loading = {"runtime": loaded_bytes, "weights": checkpoint.loading_bytes(trace)}
+    loading_doubt = checkpoint.loading_bytes(trace, at_most=True) - loading["weights"]
     if job.on_cuda:
         # Every weight passes through the host, and is copied once CUDA has started.
-        moving = {"runtime": running_bytes + cuda_cache.HOST_LIBRARY_BYTES, "weights": trace.weights_bytes}
-        return _highest([(loading, 0), (moving, 0)])
+        passing = checkpoint.whole_bytes(trace)
+        moving = {"runtime": running_bytes + cuda_cache.HOST_LIBRARY_BYTES, "weights": passing}
+        return _highest([(loading, loading_doubt), (moving, 0)])
     tensors = trace.peak_parts()
     live = sum(tensors.values())
     heaps = [live] if job.malloc == "fixed" else heap_peaks(trace, job.trains)
@@ -47,7 +49,7 @@ def host_peak(job: Job, trace: Trace, checkpoint: Checkpoint, loaded_bytes: int,
     running |= {"runtime": running_bytes, "weights": weights}
     doubt = checkpoint.resident_bytes(trace, job.allocations, at_most=True) - weights
     doubt += job.allocations * (int(_WASTE_MARGIN * (heaps[-1] - live)) - request["allocator"])
-    return _highest([(loading, 0), (running, doubt)], sum(request.values()))
+    return _highest([(loading, loading_doubt), (running, doubt)], sum(request.values()))
 
 
 def device_peak(job: Job, trace: Trace) -> Peak:

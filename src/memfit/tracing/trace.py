@@ -23,8 +23,7 @@ class Weight:
     size_bytes: int
     elements: int
     dtype: str
-    stored: bool  # in the checkpoint, rather than made when the model is
-    rearranged: bool = False  # put together from the checkpoint's tensors, as a layer's experts are
+    name: str = ""  # in the model's state; none if no checkpoint would hold it
     used_whole: bool = False
     rows: int = 0  # if it is a table of embeddings
     lookups: int = 0  # of single rows, in a step

@@ -2,7 +2,7 @@
 
 import copy
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from transformers import Cache
 
 from memfit.errors import InputError
 from memfit.tracing import program
-from memfit.tracing.configs import build_empty, first_line, rearranged_tensors
+from memfit.tracing.configs import build_empty, first_line
 from memfit.tracing.job import Job
 from memfit.tracing.recorder import Recorder, storage_key
 from memfit.tracing.trace import Trace, Weight
@@ -27,16 +27,15 @@ _DECODING_STEPS = 3
 _UNCACHED = {"cache_enabled": False}
 
 
-def trace_job(config: Any, job: Job) -> Trace:
+def trace_job(config: Any, job: Job, untied: Iterable[str] = ()) -> Trace:
     fakes = FakeTensorMode(allow_non_fake_inputs=True)
-    model = build_empty(copy.deepcopy(config), job.task, job.dtype)
-    stored = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}
-    rearranged = {id(tensor) for tensor in rearranged_tensors(model)}
+    model = build_empty(copy.deepcopy(config), job.task, job.dtype, untied)
+    names = {id(tensor): name for name, tensor in model.state_dict(keep_vars=True).items()}
     loaded = [*model.parameters(), *model.buffers()]  # kept, so that their ids stay theirs
     recorder = None
     try:
         model = program.prepare(model, job)
-        weights = _give_fake_weights(model, fakes, stored, rearranged)
+        weights = _give_fake_weights(model, fakes, names)
         real_elements = 2 * max(job.batch_size, 2) * (job.length + (job.new_tokens or 0))
         recorder = Recorder(fakes, weights, real_elements, job.on_cuda)
         step = _train if job.trains else _generate if job.new_tokens else _infer
@@ -64,9 +63,7 @@ def _failure(error: Exception, recorder: Recorder | None) -> str:
     return f"cannot run this job: {first_line(error)}"
 
 
-def _give_fake_weights(
-    model: Any, fakes: FakeTensorMode, stored: set[int], rearranged: set[int]
-) -> dict[int, Weight]:
+def _give_fake_weights(model: Any, fakes: FakeTensorMode, names: dict[int, str]) -> dict[int, Weight]:
     """Fakes that claim to be on the CPU: the meta device would choose other kernels."""
     made: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
     weights: dict[int, Weight] = {}
@@ -83,9 +80,7 @@ def _give_fake_weights(
                     made[id(old)] = old, new
                     dtype = str(old.dtype).removeprefix("torch.")
                     size_bytes = old.numel() * old.element_size()
-                    weights[storage_key(new)] = Weight(
-                        size_bytes, old.numel(), dtype, id(old) in stored, id(old) in rearranged
-                    )
+                    weights[storage_key(new)] = Weight(size_bytes, old.numel(), dtype, names.get(id(old), ""))
                 table[name] = made[id(old)][1]
     return weights
 

@@ -1,6 +1,7 @@
 """The child process that estimates. It starts as the estimated job would, so it can measure its baseline."""
 
 import functools
+import json
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -13,8 +14,14 @@ from memfit.jobs.estimating import elasticsearch
 from memfit.jobs.estimating.fitting import MOST_TOKENS, Fitting
 from memfit.tracing import configs
 from memfit.tracing.baseline import measure_baseline
+from memfit.tracing.checkpoint import Checkpoint
 from memfit.tracing.job import Job
 from memfit.tracing.trace import Trace
+
+_NO_HEADERS_NOTE = (
+    "the weights have no safetensors header that can be read from here, so the safe limit allows for any "
+    "dtype and for untied tensors; with the header it is usually lower"
+)
 
 
 def _settle_job(config: Any, options: Json, embeds: bool) -> Job:
@@ -49,6 +56,20 @@ def _task_notes(config: Any, job: Job) -> list[str]:
     return [note] if others else []
 
 
+def _checkpoints(config: Any, job: Job, stored_path: str | None) -> tuple[Checkpoint, Checkpoint, list[str]]:
+    """What the best guess counts, what the safe limit counts, and notes. A config may have no weights."""
+    from memfit.tracing.loading import described_checkpoint, likely_checkpoint, worst_checkpoint
+
+    if stored_path is None:
+        likely, worst = (described_checkpoint(config, job, untied=untied) for untied in (False, True))
+        return likely, worst, []
+    headers, paths = json.loads(Path(stored_path).read_text())
+    worst = worst_checkpoint(config, job, headers)
+    if headers is None:
+        return described_checkpoint(config, job, untied=False), worst, [_NO_HEADERS_NOTE]
+    return likely_checkpoint(config, job, headers, list(map(Path, paths))), worst, []
+
+
 def _curves(job: Job, max_batch_size: int, peak_bytes: Callable[[Job], int]) -> list[Any]:
     """For a few lengths, the peak at each of a few batch sizes that the model can take."""
     widest = max(4, 2 * job.batch_size, max_batch_size * 5 // 4)
@@ -64,7 +85,7 @@ def _curves(job: Job, max_batch_size: int, peak_bytes: Callable[[Job], int]) -> 
 
 def _estimate(
     config_path: str,
-    weights: list[str],
+    stored_path: str | None,
     options: Json,
     embeds: bool,
     budgets: list[int | None],
@@ -79,21 +100,29 @@ def _estimate(
         check_device(job.device, "--verify")
     baseline = measure_baseline(job)
     # Only now, or these would be in the baseline.
-    from memfit.tracing.checkpoint import inspect_checkpoint
     from memfit.tracing.peak import Peak, device_peak, host_peak
     from memfit.tracing.tracer import trace_job
 
-    checkpoint = inspect_checkpoint(list(map(Path, weights)), str(config.dtype).removeprefix("torch."))
+    likely, worst, notes = _checkpoints(config, job, stored_path)
 
     @functools.lru_cache(maxsize=4)
-    def traced(job: Job) -> Trace:
-        return trace_job(config, job)
+    def traced(job: Job, untied: frozenset[str]) -> Trace:
+        return trace_job(config, job, untied)
+
+    def peaks_with(job: Job, checkpoint: Checkpoint) -> tuple[Peak, Peak]:
+        trace = traced(replace(job, malloc="default", allocations=1), checkpoint.untied)
+        host = host_peak(job, trace, checkpoint, baseline.loaded_bytes, baseline.running_bytes)
+        return host, device_peak(job, trace) if job.on_cuda else host
 
     @functools.cache
     def peaks(job: Job) -> tuple[Peak, Peak]:
-        trace = traced(replace(job, malloc="default", allocations=1))
-        host = host_peak(job, trace, checkpoint, baseline.loaded_bytes, baseline.running_bytes)
-        return host, device_peak(job, trace) if job.on_cuda else host
+        guess = peaks_with(job, likely)
+        most = guess if worst.sources == likely.sources else peaks_with(job, worst)
+        host, device = (
+            replace(one, safe_limit_bytes=max(one.safe_limit_bytes, other.safe_limit_bytes))
+            for one, other in zip(guess, most, strict=True)
+        )
+        return host, device
 
     def fields(peak: Peak) -> Json:
         totals = {"peak_bytes": peak.peak_bytes, "safe_limit_bytes": peak.safe_limit_bytes}
@@ -101,7 +130,7 @@ def _estimate(
         return totals | parts | {"per_allocation_memory_bytes": peak.request_bytes}
 
     host, device = peaks(job)
-    stored = traced(replace(job, malloc="default", allocations=1)).weights_bytes
+    stored = traced(replace(job, malloc="default", allocations=1), likely.untied).weights_bytes
     answer: Json = fields(host) | {
         "per_deployment_memory_bytes": stored,
         "elasticsearch_bytes": elasticsearch.reserved_bytes(
@@ -109,7 +138,7 @@ def _estimate(
         ),
         "job": {name: value for name, value in asdict(job).items() if name != "accumulation"},
         "device": fields(device) if job.on_cuda else None,
-        "notes": [] if options["task"] or embeds else _task_notes(config, job),
+        "notes": notes + ([] if options["task"] or embeds else _task_notes(config, job)),
     }
     if any(budgets):
         fitting = Fitting(
