@@ -8,6 +8,7 @@ os.environ.update(
     TOKENIZERS_PARALLELISM="false",
 )
 os.environ.pop("MEMFIT_BUDGET", None)
+os.environ.pop("API_KEY", None)
 
 import pytest
 

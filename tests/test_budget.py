@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 import memfit
@@ -48,6 +49,17 @@ def test_rows_at_the_size_limit(zoo, tmp_path, source, output):
     rows = texts.rows_for("embed", [*FILLING[:60], NEAR_LIMIT, NEAR_LIMIT, *FILLING[:60], NEAR_LIMIT])
     path = write_table(tmp_path / f"in.{source}", rows)
     assert at_smallest_budget(zoo(**WIDE), path, tmp_path / f"out.{output}").receipt["rows"] == len(rows)
+
+
+@pytest.mark.parametrize(
+    ("source", "output"), [("csv", "out.parquet"), ("csv", "out/"), ("jsonl", "out.parquet")]
+)
+@pytest.mark.slow
+def test_thousands_of_columns(zoo, tmp_path, source, output):
+    rows = [{"text": "Marta"} | {f"c{at}": str(n * at) for at in range(2000)} for n in range(1500)]
+    at_smallest_budget(zoo(), write_table(tmp_path / f"in.{source}", rows), f"{tmp_path}/{output}")
+    written = pq.read_table(tmp_path / output, columns=["c1999"])
+    assert written["c1999"].to_pylist() == [row["c1999"] for row in rows]
 
 
 @pytest.mark.slow

@@ -3,13 +3,14 @@
 import os
 import pickle
 import random
+import re
 
 import pytest
 
 from memfit.errors import DoesNotFit, InputError
 from memfit.memory.budget import Budget, resolve_budget
 from memfit.memory.footprint import Footprint
-from memfit.memory.limits import available_bytes, usable_cores
+from memfit.memory.limits import available_bytes, container_bytes, usable_cores
 from memfit.memory.plan import make_plan
 from memfit.memory.sizes import GIB, MIB, parse_size
 
@@ -155,6 +156,21 @@ def test_a_budget_above_what_is_available_is_not_spent():
         [900, 400, 100], lambda size: Footprint({"all": size}), Budget(1000, available_bytes=500)
     )
     assert plan.way == 400
+
+
+@pytest.mark.parametrize("budget", ["256MiB", None])
+def test_a_container_that_is_too_small_is_named_whatever_the_budget(tmp_path, monkeypatch, budget):
+    def plan_in(limit_mib, budget):
+        files = {"pod/memory.max": limit_mib * MIB, "pod/memory.current": 30 * MIB}
+        root = machine(tmp_path, "0::/pod", V2, files)
+        monkeypatch.setattr("memfit.memory.budget.available_bytes", lambda: available_bytes(root))
+        monkeypatch.setattr("memfit.memory.budget.container_bytes", lambda: container_bytes(root))
+        return make_plan([140 * MIB], lambda size: Footprint({"all": size}), resolve_budget(budget, 20 * MIB))
+
+    with pytest.raises(DoesNotFit, match="the container's memory limit of 48 MiB leaves 38 MiB") as refusal:
+        plan_in(48, budget).require_fit("the job")
+    assert "--budget" not in str(refusal.value)
+    assert plan_in(int(re.search(r"raise that limit to (\d+)MiB", str(refusal.value))[1]), budget).fits
 
 
 def test_a_refusal_names_the_fix_and_crosses_processes():

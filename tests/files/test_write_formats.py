@@ -130,6 +130,23 @@ def test_text_columns_get_the_surveyed_types(tmp_path):
     ]
 
 
+@pytest.mark.parametrize("chunks", [1, 20, 100])
+def test_a_file_written_in_segments_is_the_file_written_whole(tmp_path, monkeypatch, chunks):
+    monkeypatch.setattr(parquet, "_CHUNK_BYTES", 300)
+    monkeypatch.setattr(parquet, "_GROUP_BYTES", 100)
+    rows = [
+        ({"id": n, "half": n / 2, "odd": bool(n % 2), "tags": ["é" * (n % 9)] * (n % 3)}, [RECORD] * (n % 4))
+        for n in range(200)
+    ]
+    whole = write(tmp_path / "whole.parquet", ENTITIES, rows)
+    monkeypatch.setattr(parquet, "_SEGMENT_CHUNKS", chunks)
+    joined = write(tmp_path / "joined.parquet", ENTITIES, rows)
+    assert pq.read_metadata(joined).num_row_groups > 20
+    assert pq.read_metadata(joined).row_group(20).equals(pq.read_metadata(whole).row_group(20))
+    assert joined.read_bytes() == whole.read_bytes()
+    assert pl.read_parquet(joined).to_dicts() == [cells | {"entities": found} for cells, found in rows]
+
+
 def test_a_folder_has_parts_in_order(tmp_path, monkeypatch):
     monkeypatch.setattr(parquet, "_CHUNK_BYTES", 100)
     monkeypatch.setattr(parquet, "_GROUP_BYTES", 100)

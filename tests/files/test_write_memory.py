@@ -31,7 +31,8 @@ def measure(target, case, environment=AS_THE_COMMAND):
     found = json.loads(ran.stderr)
     print(f"\n{Path(target).name}, {case}: {found}")
     assert found["imported"] == (["pyarrow"] if Path(target).suffix == ".parquet" else [])
-    assert found["finish_mib"] <= found["planned_finish_mib"] <= 40
+    assert found["finish_mib"] <= found["planned_finish_mib"]
+    assert found["planned_finish_mib"] <= 40 or case in ("wider", "widest")
     return found
 
 
@@ -46,8 +47,10 @@ def test_parquet_with_the_default_allocators(tmp_path):
     assert found["write_mib"] <= found["planned_mib"]
 
 
-def test_parquet_with_many_columns(tmp_path):
-    found = measure(tmp_path / "a.parquet", "wide")
+@pytest.mark.parametrize("case", ["wide", "wider", "widest"])
+@pytest.mark.slow_but("wider")
+def test_parquet_with_many_columns(tmp_path, case):
+    found = measure(tmp_path / "a.parquet", case)
     assert found["write_mib"] <= found["planned_mib"]
 
 
@@ -79,13 +82,14 @@ def restart_peak():
 
 def write_and_report(target, case):
     chance = np.random.default_rng(0)
-    names = ["text", *map(str, range(300 if case == "wide" else 2))]
-    rows = {"vectors": 20_000, "wide": 1500, "large": 3}[case]
+    names = ["text", *map(str, range({"wide": 250, "wider": 2000, "widest": 12_000}.get(case, 2)))]
+    rows = {"vectors": 20_000, "wide": 1500, "wider": 700, "widest": 600, "large": 3}[case]
     vectors = chance.standard_normal((64, 384), np.float32)
     column = ResultColumn("result", "vector", 384)
     if case == "large":
         column = ResultColumn("result", "records", fields=(("text", str), ("start", int), ("score", float)))
     output = open_output(target, column)
+    output.expect(len(names))
     found = {"planned_mib": output.buffer_bytes / MIB, "planned_finish_mib": output.finish_bytes / MIB}
 
     before, started = restart_peak(), time.process_time()

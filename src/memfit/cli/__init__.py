@@ -16,6 +16,7 @@ from typing import NoReturn
 import memfit
 from memfit.cli import estimate, evaluate, forecast, predict, prepare, serve, train
 from memfit.errors import DoesNotFit, InputError, MemfitError
+from memfit.memory.ulimits import require_room_for_imports, tightest_ulimit
 
 _COMMANDS: dict[str, ModuleType] = {
     "predict": predict,
@@ -83,6 +84,7 @@ def _run(arguments: list[str]) -> None:
             parser.error(_unknown_word(unknown[0], vars(given)))
         if stray := _stray_file(arguments, getattr(given, "inputs", [])):
             parser.error(stray)
+        require_room_for_imports()
         command.run(vars(given))
         return
     listing = "".join(f"  {name:<10}{command.SUMMARY}\n" for name, command in _COMMANDS.items())
@@ -118,9 +120,26 @@ def _stoppable() -> Iterator[None]:
             signal.signal(number, signal.SIG_DFL)
 
 
+@contextmanager
+def _blaming_ulimits() -> Iterator[None]:
+    """Each library has its own error for a mapping that failed, and none of them names the limit."""
+    try:
+        yield
+    except (InputError, DoesNotFit, BrokenPipeError):
+        raise
+    except Exception as error:
+        if not ((ulimit := tightest_ulimit()) and (ulimit.is_near or isinstance(error, MemoryError))):
+            raise
+        cause = str(error).strip().rpartition("\n")[2] or type(error).__name__
+        raise MemfitError(
+            f"{cause}\n  The process may have reached {ulimit}: raise or remove it, and limit memory "
+            "with --budget"
+        ) from None
+
+
 def main() -> None:
     try:
-        with _stoppable():
+        with _stoppable(), _blaming_ulimits():
             _run(sys.argv[1:])
     except MemfitError as error:
         _fail(str(error), next((status for kind, status in _STATUSES if isinstance(error, kind)), 1))

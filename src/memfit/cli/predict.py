@@ -1,6 +1,6 @@
 """`memfit predict`."""
 
-from argparse import ArgumentParser
+from argparse import ArgumentParser, BooleanOptionalAction
 from typing import Any
 
 from memfit.cli import flags
@@ -34,11 +34,15 @@ def add_flags(parser: ArgumentParser) -> None:
     add("--prompt-name", metavar="NAME", help="embed: one of the model's own prompts")
     add("--dimensions", metavar="N", type=int, help="embed: keep the first N dimensions")
     add("--pooling", metavar="NAME", help="embed: mean, cls, last or max (default: the model's own)")
+    add(
+        "--word-column",
+        metavar="NAME",
+        help="ner: the column of words; in CoNLL a number from 1, or a heading",
+    )
     add("--raw-scores", action="store_true", help="classify, rerank: give logits")
     add(
         "--allow-no-answer",
-        action="store_true",
-        default=None,
+        action=BooleanOptionalAction,
         help="qa: give null if no span beats the empty one (the default if the model's files say so)",
     )
 

@@ -37,6 +37,9 @@ def check_writable(path: Path, flag: str) -> None:
         if _is_stream(path):
             if not os.access(path, os.W_OK):
                 raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+            if path.is_char_device():  # opening a pipe would wait for its reader, and closing would end it
+                with path.open("ab", buffering=0) as device:
+                    device.write(b"")
             return
         # Only trying tells: root passes every check of permissions, in /proc and on a full disk too.
         real = Path(os.path.realpath(path))

@@ -4,15 +4,20 @@ from itertools import islice
 from typing import Any
 
 from memfit.backends.encoder.speed import flops_a_second
-from memfit.files.rows import Row, Source
+from memfit.files.rows import BadRow, Row, Source
 from memfit.files.writers import Output
+from memfit.files.writers.spelling import member_pieces
 from memfit.jobs.ways import Way, Ways
 from memfit.memory.allocator import trim
 from memfit.memory.limits import usable_cores
+from memfit.memory.sizes import MIB
+from memfit.tasks.task import Task
 
 _SAMPLE_ROWS, _SAMPLE_TOKENS = 1000, 200_000
 # As JSON. A tagger is taken to find an entity in every 20 tokens.
 _FLOAT_BYTES, _RECORD_BYTES, _TOKENS_AN_ITEM = 13, 90, 20
+# On the high side: an entity in every 15 characters, and a cell's own share of a Parquet spool.
+_LONGEST_FLOAT_BYTES, _RESULT_BYTES_A_CHARACTER, _CELL_BYTES = 15, 6, 8
 
 
 def estimate_work(ways: Ways, way: Way, source: Source, output: Output | None) -> dict[str, Any]:
@@ -45,6 +50,34 @@ def estimate_work(ways: Ways, way: Way, source: Source, output: Output | None) -
         "estimated_seconds": round(total * flops / rows / (cores * flops_a_second()), 1),
         "disk_bytes": output.disk_bytes(total, cell_bytes // rows, result_bytes) if output else 0,
     }
+
+
+def size_output(
+    task: Task, source: Source, output: Output, max_row_bytes: int, most_bytes: int
+) -> int | None:
+    """What an output in memory will take, from every row, and on the high side; None for a stream.
+
+    Past `most_bytes`, which cannot fit anyway, the rest of the input is taken to be like its start.
+    """
+    if not source.is_rereadable:
+        return None
+    column, total_bytes = task.column, 0
+    fixed_bytes = column.dimensions * _LONGEST_FLOAT_BYTES or (task.options.top_k or 5) * _RECORD_BYTES
+    for number, row in enumerate(source.read(max_row_bytes), 1):
+        if isinstance(row, Row):
+            cell_bytes = sum(map(len, member_pieces(row.cells)))
+            growing_bytes = (
+                _spelled_bytes([*row.fields.values()]) * _RESULT_BYTES_A_CHARACTER * bool(task.item_bytes)
+            )
+            total_bytes += output.disk_bytes(
+                1, cell_bytes + _CELL_BYTES * len(row.cells), fixed_bytes + growing_bytes
+            )
+        elif isinstance(row, BadRow):
+            total_bytes += output.disk_bytes(1, 2 * (len(row.raw) + len(row.reason) + len(row.file)), 0)
+        del row
+        if total_bytes > most_bytes:
+            return total_bytes * max(number, source.estimate_rows() or 0) // number
+    return total_bytes + MIB
 
 
 def _spelled_bytes(cell: object) -> int:

@@ -4,22 +4,45 @@ import os
 from dataclasses import dataclass
 
 from memfit.errors import InputError
-from memfit.memory.limits import available_bytes
-from memfit.memory.sizes import parse_size
+from memfit.memory.limits import available_bytes, container_bytes
+from memfit.memory.sizes import MIB, format_size, parse_size, round_up
+from memfit.memory.ulimits import tightest_ulimit
 
-_DEFAULT_SHARE = "80%"
+_DEFAULT_PERCENT = 80
 
 
 @dataclass(frozen=True)
 class Budget:
     limit_bytes: int
     available_bytes: int | None = None  # what the container or host can really give the job
+    limiter: str = ""  # what holds `available_bytes` down, if it is a limit that the user can raise
+    limiter_bytes: int = 0
 
     @property
     def usable_bytes(self) -> int:
         """A budget above what the container has left would only get the job killed."""
         available = self.available_bytes
         return self.limit_bytes if available is None else min(self.limit_bytes, available)
+
+    def within_ulimits(self, own_bytes: int, threads: int) -> "Budget":
+        """For a job in this one process, once its imports are done."""
+        if (ulimit := tightest_ulimit()) is None:
+            return self
+        available = max(0, own_bytes + ulimit.room_bytes(threads))
+        if self.available_bytes is not None and self.available_bytes <= available:
+            return self
+        return Budget(self.limit_bytes, available, str(ulimit), ulimit.limit_bytes)
+
+    def shortage(self, needed_bytes: int) -> str:
+        """Why no budget can give so much, and the fix; empty if one can."""
+        if self.available_bytes is None or needed_bytes <= self.available_bytes:
+            return ""
+        available = format_size(self.available_bytes)
+        if not self.limiter:
+            return f"only {available} is available here: free some memory, or run it where there is more"
+        # Enough that the default budget, a share of what is available, fits too.
+        enough = round_up(self.limiter_bytes - self.available_bytes + needed_bytes * 100 // _DEFAULT_PERCENT)
+        return f"{self.limiter} leaves {available}: raise that limit to {enough // MIB}MiB"
 
 
 def resolve_budget(budget: str | int | None, own_bytes: int = 0, name: str = "--budget") -> Budget:
@@ -30,10 +53,15 @@ def resolve_budget(budget: str | int | None, own_bytes: int = 0, name: str = "--
     if budget is None and (budget := os.environ.get("MEMFIT_BUDGET") or None):
         name = "MEMFIT_BUDGET"
     if budget is None:
-        budget = _DEFAULT_SHARE
+        budget = f"{_DEFAULT_PERCENT}%"
     available = available_bytes()
     if available is not None:
         available += own_bytes
     elif isinstance(budget, str) and "%" in budget:
         raise InputError(f"this system does not say how much memory is available: set {name} to a size")
-    return Budget(parse_size(budget, name, percent_of=available), available)
+    limit_bytes = parse_size(budget, name, percent_of=available)
+    if (container := container_bytes()) is None:
+        return Budget(limit_bytes, available)
+    return Budget(
+        limit_bytes, available, f"the container's memory limit of {format_size(container)}", container
+    )

@@ -18,8 +18,19 @@ _MEMORY_FILES = {
 
 def available_bytes(root: Path = _ROOT) -> int | None:
     """Memory that can still be taken, or None if the system does not say. Page cache counts as free."""
+    return max(0, min(rooms)[0]) if (rooms := _rooms(root)) else None
+
+
+def container_bytes(root: Path = _ROOT) -> int | None:
+    """The cgroup's limit that leaves the least, if it leaves less than the host has."""
+    limit = min(_rooms(root), default=(0, _UNLIMITED))[1]
+    return limit if limit < _UNLIMITED else None
+
+
+def _rooms(root: Path) -> list[tuple[int, int]]:
+    """What is left under each limit, and the limit."""
     host = _table(root / "proc/meminfo").get("MemAvailable")
-    rooms = [] if host is None else [host * 1024]
+    rooms = [] if host is None else [(host * 1024, _UNLIMITED)]
     for version, group in _groups(root, "memory"):
         limit_files, usage_file, prefix = _MEMORY_FILES[version]
         stat = _table(group / "memory.stat")
@@ -29,8 +40,9 @@ def available_bytes(root: Path = _ROOT) -> int | None:
         if min(limits) < _UNLIMITED:
             # Not the "file" or "cache" rows: those include tmpfs, which the kernel cannot drop.
             cache = stat.get(f"{prefix}active_file", 0) + stat.get(f"{prefix}inactive_file", 0)
-            rooms.append(min(limits) - max(0, sum(_numbers(group / usage_file)) - cache))
-    return max(0, min(rooms)) if rooms else None
+            used = max(0, sum(_numbers(group / usage_file)) - cache)
+            rooms.append((min(limits) - used, min(limits)))
+    return rooms
 
 
 def usable_cores(root: Path = _ROOT) -> int:
@@ -46,8 +58,9 @@ def usable_cores(root: Path = _ROOT) -> int:
 
 
 def is_in_memory(folder: Path) -> bool:
-    """Whether the folder's files take memory, not disk."""
-    device = folder.stat().st_dev
+    """Whether the folder's files take memory, not disk. It need not exist yet."""
+    folder = Path(os.path.realpath(folder))
+    device = next(filter(os.path.exists, (folder, *folder.parents))).stat().st_dev
     mounts = (line.partition(" - ") for line in _text(_ROOT / "proc/self/mountinfo").splitlines())
     return any(
         mount.split()[2] == f"{os.major(device)}:{os.minor(device)}" and kind.startswith(("tmpfs ", "ramfs "))

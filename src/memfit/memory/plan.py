@@ -23,18 +23,20 @@ class Plan(Generic[Way]):
     budget_bytes: int
     smallest_budget_bytes: int
     advice: str = ""  # what else would make it fit
+    shortage: str = ""  # why it does not fit what is available, whatever the budget
 
     @property
     def fits(self) -> bool:
-        return self.footprint.peak_bytes <= self.budget_bytes
+        return self.footprint.peak_bytes <= self.budget_bytes and not self.shortage
 
     def require_fit(self, job_name: str, flag: str = "--budget") -> None:
         if self.fits:
             return
         parts = ", ".join(f"{name} {format_size(size)}" for name, size in self.footprint.peak_parts.items())
+        fix = f"raise {flag} to {self.smallest_budget_bytes // MIB}MiB"
+        cause = self.shortage or f"the budget is {format_size(self.budget_bytes)}: {fix}"
         raise DoesNotFit(
-            f"{job_name} needs at least {format_size(self.smallest_budget_bytes)} and the budget is "
-            f"{format_size(self.budget_bytes)}: raise {flag} to {self.smallest_budget_bytes // MIB}MiB\n"
+            f"{job_name} needs at least {format_size(self.smallest_budget_bytes)} and {cause}\n"
             + (f"  or {self.advice}\n" if self.advice else "")
             + f"  made of: {parts}",
             self.smallest_budget_bytes,
@@ -47,4 +49,6 @@ def make_plan(ways: Sequence[Way], cost: Callable[[Way], Footprint], budget: Bud
     smallest = min(peaks)
     room = max(budget.usable_bytes, smallest)
     way = next(way for way, peak in zip(ways, peaks, strict=True) if peak <= room)
-    return Plan(way, cost(way), budget.limit_bytes, round_up(smallest + _BASELINE_DRIFT_BYTES))
+    named_bytes = round_up(smallest + _BASELINE_DRIFT_BYTES)
+    shortage = budget.shortage(named_bytes) if smallest > budget.usable_bytes else ""
+    return Plan(way, cost(way), budget.limit_bytes, named_bytes, shortage=shortage)

@@ -1,8 +1,9 @@
 """What differs between two jobs' identities: their inputs, models and options."""
 
 import codecs
-from typing import Any
+from typing import Any, TypeGuard
 
+from memfit.files.identity import condense, first_change
 from memfit.files.writers.contract import Json
 
 
@@ -18,6 +19,8 @@ def what_changed(old: Json, new: Json) -> str:
                 for option in {**before, **after}
                 if before.get(option) != after.get(option)
             ]
+        elif before != after and _is_files(before) and _is_files(after):
+            changes.append(f"the {key} ({first_change(before, after)})")
         elif before != after:
             changes.append("the way that memfit runs this model" if key == "rules" else f"the {key}")
     return " and ".join(changes)
@@ -25,16 +28,20 @@ def what_changed(old: Json, new: Json) -> str:
 
 def from_version_1(old: Json, new: Json) -> Json:
     """An identity that version 1 of the state saved, with what it did not record taken from today's."""
-    old = dict(old)
-    for key in ("model", "tokenizer"):  # of a hub model, it has the commit and not the files used
+    old = {key: condense(value) if _is_files(value) else value for key, value in old.items()}  # it listed all
+    for key in ("model", "tokenizer"):  # it did not list the files used
         before, after = old.get(key), new.get(key)
-        if isinstance(before, dict) and isinstance(after, dict) and "commit" in before and "files" in after:
+        if isinstance(before, dict) and isinstance(after, dict) and "files" in after:
             old[key] = before | {"files": after["files"]}
     # Its jobs read Windows-1252 unasked, and now need the flag to go on.
     encoding, options = new.get("options", {}).get("encoding"), old.get("options", {})
     if encoding and not options.get("encoding") and codecs.lookup(encoding).name == "cp1252":
         old["options"] = options | {"encoding": encoding}
     return old
+
+
+def _is_files(value: Any) -> TypeGuard[list[Json]]:
+    return isinstance(value, list) and all(isinstance(one, dict) and "crc32" in one for one in value)
 
 
 def _brief(value: Any) -> str:

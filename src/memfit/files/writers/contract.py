@@ -3,7 +3,7 @@
 import errno
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Protocol, TypeAlias
@@ -25,6 +25,10 @@ class Output(Protocol):
     @property
     def needs_columns(self) -> bool:
         """Whether `start` needs `Survey.columns`."""
+
+    @property
+    def writes_columns(self) -> bool:
+        """Whether it takes any of the input's."""
 
     @property
     def is_stream(self) -> bool: ...
@@ -49,10 +53,24 @@ class Output(Protocol):
     def finish_bytes(self) -> int:
         """The same, during `finish`."""
 
+    @property
+    def peak_bytes(self) -> int:
+        """The most that the rows so far take on the output's disk, until they are published."""
+
+    @property
+    def escaped(self) -> int:
+        """The cells that this run has changed, so that a spreadsheet does not run them."""
+
+    def limit_to(self, limit_bytes: int) -> None:
+        """Stop the job before `peak_bytes` passes this."""
+
+    def expect(self, columns: int) -> None:
+        """Have `buffer_bytes` and `finish_bytes` allow for so many columns, nested fields included."""
+
     def disk_bytes(self, rows: int, cell_bytes: int, result_bytes: int) -> int:
         """Roughly the most disk in use at once, given a row's mean sizes as JSON."""
 
-    def check(self, identity: Json | None, overwrite: bool, inputs: Sequence[Path]) -> Json | None:
+    def check(self, identity: Json | None, overwrite: bool, inputs: Iterable[Path]) -> Json | None:
         """Refuse an output that may not be written. Gives the tally if this job has nothing left to do."""
 
     def start(self, identity: Json | None, survey: Survey, overwrite: bool) -> tuple[int, Json]:
@@ -67,6 +85,9 @@ class Output(Protocol):
 
     def finish(self, tally: Json) -> None: ...
 
+    def abandon(self) -> None:
+        """Have `close` drop the saved rows, which no later run should go on from."""
+
     def close(self) -> None: ...
 
 
@@ -80,10 +101,12 @@ class Packaging:
     """Turns an append-only spool into the finished output."""
 
     needs_columns: ClassVar[bool] = False
+    writes_columns: ClassVar[bool] = True
     is_folder: ClassVar[bool] = False
     is_parquet: ClassVar[bool] = False
     is_part: ClassVar[bool] = False  # whether reading a folder that holds it would read it
     reserved_bytes: ClassVar[int] = 0  # at the spool's start, for `stage` to fill in
+    copies: ClassVar[int] = 1  # of the rows, on disk at once
 
     # The spool's buffer, a piece of a row, and library pages first touched by writing.
     # tests/files/test_write_memory.py prints what is measured against these (pytest -s).
@@ -115,8 +138,13 @@ class Packaging:
 class Format(Packaging, ABC):
     """Also turns each row and its result into bytes for the spool."""
 
+    escaped = 0
+
     def __init__(self, style: Style) -> None:
         self.result = style.result
+
+    def expect(self, columns: int) -> None:
+        """For a format that holds something for each column."""
 
     @property
     def layout(self) -> object:

@@ -45,7 +45,7 @@ class Csv(Format):
             if _is_small(value):
                 emit(self._cell(value) or (b"" if self._names else b'""'))
                 continue
-            emit(b"\"'" if self._is_formula(value) else b'"')
+            emit(b"\"'" if self._escapes(value) else b'"')
             for piece in text_pieces(value):
                 emit(piece.replace(b'"', b'""'))
             emit(b'"')
@@ -55,7 +55,7 @@ class Csv(Format):
         if value is None:
             return b""
         if isinstance(value, str):
-            text = utf8("'" + value if self._is_formula(value) else value)
+            text = utf8("'" + value if self._escapes(value) else value)
         elif type(value) is int or type(value) is float:
             return repr(value).encode()
         elif isinstance(value, list | dict | np.ndarray):
@@ -63,19 +63,29 @@ class Csv(Format):
         else:
             text = b"".join(text_pieces(value))
             # A negative duration, or base64 that starts with a plus; but -inf is a number.
-            if not isinstance(value, np.floating) and self._is_formula(text.decode()):
+            if not isinstance(value, np.floating) and self._escapes(text.decode()):
                 text = b"'" + text
         return b'"%s"' % text.replace(b'"', b'""') if _NEEDS_QUOTES.search(text) else text
 
-    def _is_formula(self, value: Any) -> bool:
+    def _escapes(self, value: Any) -> bool:
+        """Whether the cell gets an apostrophe. If so, it is counted."""
         if isinstance(value, bytes):
             value = next(text_pieces(value[:96]), b"").decode()
-        return (
+        is_formula = (
             isinstance(value, str)
             and value.startswith(_FORMULA_STARTS)
             and not self._raw
             and not _NUMBER.fullmatch(value)
         )
+        self.escaped += is_formula
+        return is_formula
+
+
+def escaped_note(count: int, target: str) -> str:
+    return (
+        f"cells of {target} that a spreadsheet would run as formulas got a leading apostrophe ({count:,} of "
+        "them); --raw-csv, or any other format, leaves them as they were"
+    )
 
 
 def _is_small(value: Any) -> bool:

@@ -5,11 +5,12 @@ import json
 import os
 import shutil
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from memfit.errors import InputError
+from memfit.errors import InputError, MemfitError
 from memfit.files.atomic import move_into_place, replacing
 from memfit.files.rows import BadRow, Row, Survey
 from memfit.files.writers.changes import from_version_1, what_changed
@@ -18,6 +19,7 @@ from memfit.files.writers.place import Place
 from memfit.files.writers.spelling import as_json
 from memfit.files.writers.spool import Spool, is_intact
 from memfit.files.writers.state import Finished, Progress, State, remove
+from memfit.memory.sizes import format_size
 
 
 class DurableOutput:
@@ -32,11 +34,13 @@ class DurableOutput:
         self._open_spools = contextlib.ExitStack()
         self._identity: Json | None = None
         self._replaces: Any = None
-        self._layout = 0
+        self._layout = self.peak_bytes = 0
+        self._limit_bytes: int | None = None
         self._rows = self._saved_rows = 0
-        self._started = self._published = False
+        self._started = self._published = self._abandoned = False
         self._torn = False  # a write was cut short, so the spool ends in part of a row
         self.needs_columns, self.is_parquet = format.needs_columns, format.is_parquet
+        self.writes_columns = format.writes_columns
         self.rejected_path = self._place.rejected
 
     @property
@@ -51,7 +55,10 @@ class DurableOutput:
     def finish_bytes(self) -> int:
         return self._format.finish_bytes
 
-    def check(self, identity: Json | None, overwrite: bool, inputs: Sequence[Path]) -> Json | None:
+    def limit_to(self, limit_bytes: int) -> None:
+        self._limit_bytes = limit_bytes
+
+    def check(self, identity: Json | None, overwrite: bool, inputs: Iterable[Path]) -> Json | None:
         try:
             self._place.refuse_inputs(inputs, self._format.is_part)
             self._state.refuse_if_locked(self._place.name)
@@ -82,9 +89,14 @@ class DurableOutput:
                 progress = None
             self._started = True
             state.discard("finished", *(("progress", "rows", "rejected") if progress else ()))
-            self._spool = Spool(state.rows, progress.rows_mark if progress else None, format.reserved_bytes)
+            rows_mark, rejected_mark = (
+                (progress.rows_mark, progress.rejected_mark) if progress else (None, None)
+            )
+            self._spool = Spool(
+                state.rows, rows_mark, partial(self._grow, format.copies), format.reserved_bytes
+            )
             self._open_spools.callback(self._spool.close)
-            self._rejected = Spool(state.rejected, progress.rejected_mark if progress else None)
+            self._rejected = Spool(state.rejected, rejected_mark, partial(self._grow, 2))
             self._open_spools.callback(self._rejected.close)
             if progress is None:
                 self._spool.append(format.header())
@@ -108,6 +120,11 @@ class DurableOutput:
         if self._torn:
             raise RuntimeError("an output cannot be finished after a failed write")
         place, state = self._place, self._state
+        if not self._rows and self._replaces and self._holds_rows():
+            raise InputError(
+                f"the input has no rows, so {place.name} is left as it was: check what made the input, or "
+                "delete the output if an empty one is meant"
+            )
         with self._writing():
             self._commit(tally)
             self._open_spools.close()
@@ -130,6 +147,9 @@ class DurableOutput:
             move_into_place(staged, place.path)
             self._published = True
 
+    def abandon(self) -> None:
+        self._abandoned = True
+
     def close(self) -> None:
         self._open_spools.close()
         if self._started and self._state.is_locked:
@@ -137,7 +157,7 @@ class DurableOutput:
             with contextlib.suppress(OSError):
                 if self._state.retired.exists() and not self._place.path.exists():
                     os.rename(self._state.retired, self._place.path)
-                resumable = not self._published and self._state.progress() is not None
+                resumable = not (self._published or self._abandoned) and self._state.progress() is not None
                 self._state.discard("finished", *(("progress", "rows", "rejected") if resumable else ()))
         self._state.unlock()
 
@@ -165,6 +185,23 @@ class DurableOutput:
         elif finished and identity:
             why = f", and {_changes(finished, identity)} changed since it was written"
         raise InputError(f"{name} already exists{why}: add --overwrite to replace it, or name another output")
+
+    def _holds_rows(self) -> bool:
+        """Whether what stands in the output's place may be more than an earlier empty result."""
+        standing, finished = self._place.stamp(), self._state.finished()
+        if finished and finished.stamp == standing:
+            return any(finished.tally.values())
+        return standing is not None and standing[0] != 0
+
+    def _grow(self, copies: int, size_bytes: int) -> None:
+        self.peak_bytes += copies * size_bytes
+        if self._limit_bytes is not None and self.peak_bytes > self._limit_bytes:
+            again = "; the job then resumes where it stopped" * (self._identity is not None)
+            raise MemfitError(
+                f"{self._place.name} is held in memory (tmpfs), and has outgrown the "
+                f"{format_size(self._limit_bytes)} that the budget leaves for it: "
+                f"name an output on a disk, or raise --budget{again}"
+            )
 
     def _commit(self, tally: Json) -> None:
         self._format.flush(self._spool.append)
@@ -201,6 +238,13 @@ class RowOutput(DurableOutput):
     """With a row for each row of the input."""
 
     _format: Format
+
+    @property
+    def escaped(self) -> int:
+        return self._format.escaped
+
+    def expect(self, columns: int) -> None:
+        self._format.expect(columns)
 
     def disk_bytes(self, rows: int, cell_bytes: int, result_bytes: int) -> int:
         return self._format.disk_bytes(rows, cell_bytes, result_bytes)

@@ -15,6 +15,7 @@ from memfit.files.writers.spelling import settle
 
 
 class Npy(Format):
+    writes_columns = False
     reserved_bytes = 128  # the header, which holds the number of rows
 
     def __init__(self, style: Style) -> None:

@@ -7,6 +7,7 @@ small Arrow IPC streams, and `stage` gathers them into row groups.
 import itertools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any, Final
 
 import pyarrow as pa
@@ -18,6 +19,7 @@ from memfit.files.atomic import sync
 from memfit.files.rows import Row
 from memfit.files.writers.builders import Builder, builder_for
 from memfit.files.writers.contract import Emit, Format, Style
+from memfit.files.writers.parquet_footer import Segments
 from memfit.files.writers.parquet_types import result_type, stored_type
 from memfit.files.writers.place import PART_NAME
 from memfit.files.writers.spelling import settle
@@ -26,28 +28,39 @@ _CHUNK_BYTES: Final = 256 << 10
 _GROUP_BYTES: Final = 8 << 20
 _ARRAY_BYTES: Final = 600  # the objects behind one array of one chunk, however short
 _GROUPS_IN_PART: Final = 32
+_SEGMENT_CHUNKS: Final = 2048  # a row group has one for each column, and pyarrow holds a segment's
+
+# A wide table has larger chunks and row groups, or they would be all headers and no rows.
+_COLUMNS_A_CHUNK, _COLUMNS_A_GROUP = 256, 1024
+# What a column takes while rows are written, and at the end. The first few are in the fixed part.
+_COLUMN_BYTES, _FINISHING_COLUMN_BYTES, _FREE_COLUMNS = 6 << 10, 20 << 10, 256
 
 
 class ParquetFile(Format):
     needs_columns = True
     is_parquet = is_part = True
+    copies = 2  # the spool, and the output made from it
 
     def __init__(self, style: Style) -> None:
         super().__init__(style)
-        # Mostly pages of libarrow, touched for the first time. To measure again, run
-        # pytest -s tests/files/test_write_memory.py.
-        self.buffer_bytes = (11 if default_pool_hoards() else 7) << 20
-        # A row group that ends in a row of the largest default size.
-        self.finish_bytes = (40 if default_pool_hoards() else 36) << 20
+        self.expect(0)
         self._names: tuple[str, ...] = ()
         self._builders: list[Builder] = []
         self._schema = pa.schema([])
-        self._pending_bytes = 0
+        self._pending_bytes = self._columns = self._chunk_bytes = 0
+
+    def expect(self, columns: int) -> None:
+        # To measure these again, run pytest -s tests/files/test_write_memory.py.
+        more = max(0, columns - _FREE_COLUMNS)
+        # Mostly pages of libarrow, touched for the first time.
+        self.buffer_bytes = ((11 if default_pool_hoards() else 7) << 20) + more * _COLUMN_BYTES
+        # A row group that ends in a row of the largest default size.
+        self.finish_bytes = ((40 if default_pool_hoards() else 36) << 20) + more * _FINISHING_COLUMN_BYTES
 
     def disk_bytes(self, rows: int, cell_bytes: int, result_bytes: int) -> int:
         if self.result.shape == "vector":
             result_bytes = 4 * self.result.dimensions
-        return 2 * rows * (cell_bytes + result_bytes)  # the spool, and the output made from it
+        return self.copies * rows * (cell_bytes + result_bytes)
 
     def begin(self, columns: Mapping[str, Any]) -> None:
         super().begin(columns)
@@ -55,6 +68,8 @@ class ParquetFile(Format):
         fields = [_storable(name, arrow_type(kind)) for name, kind in columns.items()]
         self._schema = pa.schema([*fields, _storable(self.result.name, result_type(self.result))])
         self._builders = [builder_for(field.type) for field in self._schema]
+        self._columns = sum(count_nodes(field.type) for field in self._schema)
+        self._chunk_bytes = max(_CHUNK_BYTES, _CHUNK_BYTES * self._columns // _COLUMNS_A_CHUNK)
 
     def write(self, row: Row, result: Any, emit: Emit) -> None:
         size = self._builders[-1].append(settle(result, self.result))
@@ -67,7 +82,7 @@ class ParquetFile(Format):
                     "share: leave it out with --keep-columns, or write .jsonl"
                 ) from error
         self._pending_bytes += size
-        if self._pending_bytes >= _CHUNK_BYTES:
+        if self._pending_bytes >= self._chunk_bytes:
             self.flush(emit)
 
     def flush(self, emit: Emit) -> None:
@@ -85,9 +100,10 @@ class ParquetFile(Format):
 
     def _groups(self, spool: Path) -> Iterator[list[Any]]:
         """The batches of each row group, in a list that the consumer empties."""
-        overhead = _ARRAY_BYTES * sum(count_nodes(field.type) for field in self._schema)
+        overhead = _ARRAY_BYTES * self._columns
         options = pa.ipc.IpcReadOptions(use_threads=False)
-        group_bytes = _GROUP_BYTES // 2 if default_pool_hoards() else _GROUP_BYTES
+        group_bytes = max(_GROUP_BYTES, _GROUP_BYTES * self._columns // _COLUMNS_A_GROUP)
+        group_bytes //= 2 if default_pool_hoards() else 1
         group: list[Any] = []
         size = 0
         with pa.OSFile(bytes(spool), memory_pool=POOL) as file:
@@ -100,11 +116,18 @@ class ParquetFile(Format):
                     size = 0
 
     def _write_file(self, path: Path, groups: Iterator[list[Any]]) -> None:
-        with pa.OSFile(bytes(path), "wb") as file, _open_writer(file, self._schema) as writer:
-            for group in groups:
-                writer.write_table(pa.Table.from_batches(group, self._schema))
-                group.clear()
-                pa.default_memory_pool().release_unused()
+        with open(path, "w+b") as file, TemporaryFile(dir=path.parent) as footers:
+            sink = Segments(file, footers)
+            for number, segment in enumerate(_runs(groups, max(1, _SEGMENT_CHUNKS // self._columns))):
+                if number:
+                    sink.end_segment()
+                with _open_writer(pa.PythonFile(sink, mode="w"), self._schema) as writer:
+                    for group in segment:
+                        writer.write_table(pa.Table.from_batches(group, self._schema))
+                        group.clear()
+                        pa.default_memory_pool().release_unused()
+                del writer  # it keeps its footer
+            sink.finish()
         sync(path)
 
 
@@ -113,15 +136,19 @@ class ParquetFolder(ParquetFile):
 
     def stage(self, spool: Path, staged: Path, rows: int) -> Path:
         staged.mkdir()
-        groups = self._groups(spool)
-        for number in itertools.count():
-            first = list(itertools.islice(groups, 1))
-            if number and not first:  # no rows still make one part, which holds the columns
-                break
-            part = itertools.chain(first, itertools.islice(groups, _GROUPS_IN_PART - 1))
+        for number, part in enumerate(_runs(self._groups(spool), _GROUPS_IN_PART)):
             self._write_file(staged / PART_NAME.format(number), part)
         sync(staged)
         return staged
+
+
+def _runs(groups: Iterator[list[Any]], size: int) -> Iterator[Iterator[list[Any]]]:
+    """Of `size` groups each, read as they are used. No rows still make a run, for the columns."""
+    first = list(itertools.islice(groups, 1))
+    while True:
+        yield itertools.chain(first, itertools.islice(groups, size - 1))
+        if not (first := list(itertools.islice(groups, 1))):
+            return
 
 
 class _Sink:

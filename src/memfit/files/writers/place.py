@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Final
 
@@ -75,8 +75,11 @@ class Place:
                         "replaces it: name a new or empty folder"
                     )
 
-    def refuse_inputs(self, inputs: Sequence[Path], is_part: bool) -> None:
+    def refuse_inputs(self, inputs: Iterable[Path], is_part: bool) -> None:
+        is_new = not (os.path.exists(self.path) or os.path.exists(self.rejected))
         for given in inputs:
+            if is_new and not os.path.isdir(given):  # a file cannot be, or lie in, what is not there
+                continue
             real = Path(os.path.realpath(given))
             if any(real == ours or _same_file(real, ours) for ours in (self.path, self.rejected)):
                 raise InputError(f"writing {self.name} would replace the input {given}: name another output")

@@ -2,6 +2,7 @@
 
 import os
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Final, NamedTuple
 
@@ -15,8 +16,12 @@ class Mark(NamedTuple):
 
 
 class Spool:
-    def __init__(self, path: Path, mark: Mark | None = None, reserved_bytes: int = 0) -> None:
-        """Go on from `mark`, or start afresh."""
+    def __init__(
+        self, path: Path, mark: Mark | None, grow: Callable[[int], None], reserved_bytes: int = 0
+    ) -> None:
+        """Go on from `mark`, or start afresh. `grow` hears of every byte first, and may raise."""
+        self._grow = grow
+        grow(mark.length if mark else 0)
         # Unbuffered, so that closing after a full disk does not try to write again.
         self._file = open(path, "ab", buffering=0)  # noqa: SIM115
         self._buffer = bytearray()
@@ -59,6 +64,7 @@ class Spool:
         self._write(data)
 
     def _write(self, data: bytes | bytearray | memoryview) -> None:
+        self._grow(len(data))
         rest = memoryview(data)
         while rest:
             rest = rest[self._file.write(rest) :]

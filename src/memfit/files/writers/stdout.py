@@ -1,7 +1,7 @@
 """JSON lines on standard output. What has gone down a pipe cannot be resumed or taken back."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Final
 
@@ -15,7 +15,8 @@ _BUFFER_BYTES: Final = 64 << 10
 
 class StandardOutput:
     needs_columns = is_parquet = False
-    is_stream = True
+    is_stream = writes_columns = True
+    peak_bytes = escaped = 0
     folder: Path | None = None
     rejected_path: Path | None = None
 
@@ -26,10 +27,16 @@ class StandardOutput:
         self._buffer = bytearray()
         self.buffer_bytes = self.finish_bytes = self._format.buffer_bytes
 
+    def limit_to(self, limit_bytes: int) -> None:
+        """Nothing is kept."""
+
+    def expect(self, columns: int) -> None:
+        """Nothing is held for a column."""
+
     def disk_bytes(self, rows: int, cell_bytes: int, result_bytes: int) -> int:
         return 0
 
-    def check(self, identity: Json | None, overwrite: bool, inputs: Sequence[Path]) -> Json | None:
+    def check(self, identity: Json | None, overwrite: bool, inputs: Iterable[Path]) -> Json | None:
         return None
 
     def start(self, identity: Json | None, survey: Survey, overwrite: bool) -> tuple[int, Json]:
@@ -48,6 +55,9 @@ class StandardOutput:
 
     def finish(self, tally: Json) -> None:
         self._flush()
+
+    def abandon(self) -> None:
+        """Nothing is saved."""
 
     def close(self) -> None:
         """The rows before a failure are still worth having, if they are whole."""
