@@ -146,7 +146,7 @@ def test_a_quote_left_open_past_the_limit_ends_even_a_job_that_skips(tmp_path):
 
 
 def test_tokens_as_a_json_list(tmp_path):
-    path = write(tmp_path, "a.csv", 'id,tokens\n1,"[""New"", ""York"", 1.10]"\n2,"[\'a\' \'b\']"\n')
+    path = write(tmp_path, "a.csv", 'id,tokens\n1,"[""New"", ""York"", 1.10]"\n2,"[a b"\n')
     row, bad = read(path, wanted=NER, skip_bad_rows=True)
     assert row.fields == {"tokens": ["New", "York", "1.10"]}
     assert "list of words" in bad.reason

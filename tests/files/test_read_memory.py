@@ -164,11 +164,23 @@ def test_ordinary_rows_need_only_the_buffer(name, tmp_path):
 
 
 def test_zstd_counts_its_window(tmp_path):
-    import pyarrow as pa
+    from backports import zstd
 
     path = tmp_path / "rows.txt.zst"
-    frame = pa.Codec("zstd", compression_level=3).compress((b"word " * 400 + b"\n") * 20_000, asbytes=True)
-    path.write_bytes(frame)
+    frames = [
+        zstd.compress((b"word " * 400 + b"\n") * 10_000, options={zstd.CompressionParameter.window_log: log})
+        for log in (20, 23, 23)
+    ]
+    path.write_bytes(b"".join(frames))
     found = probe(path)
-    assert found["rows"] == 20_000
+    assert (found["rows"], found["pyarrow"]) == (30_000, False)
     assert found["peak"] <= found["buffer"]
+
+
+def test_thousands_of_columns_are_in_the_buffer(tmp_path):
+    path = tmp_path / "wide.csv"
+    header = ",".join(f"column {at}" for at in range(16_000))
+    path.write_text(f"text,{header}\n" + ("a" + ',"12.5"' * 16_000 + "\n") * 5)
+    found = probe(path)
+    assert found["rows"] == 5
+    assert found["peak"] <= found["buffer"] + found["claimed"]

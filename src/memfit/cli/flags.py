@@ -64,9 +64,9 @@ def add_reading(
     for role in roles:
         add(f"--{role}-column", metavar="NAME", help=f"default: {role}")
     add("--input-format", metavar="FORMAT", help="overrides what the file's name or content says")
-    add("--encoding", metavar="NAME", help="overrides the detected one, as in cp1251")
-    add("--delimiter", metavar="CHAR", help="what separates a table's cells (default: found from its header)")
-    add("--escape-char", metavar="CHAR", help="what comes before a quote in a cell; Spark writes a backslash")
+    add("--encoding", metavar="NAME", help="of text that is not UTF-8, 16 or 32, as in windows-1252")
+    add("--delimiter", metavar="CHAR", help="what separates a table's cells, or tab (default: detected)")
+    add("--escape-char", metavar="CHAR", help="what escapes a quote in a cell (Spark's is \\), or none")
     add("--column-names", metavar="A,B", help="the columns of a table that has no header")
     add("--limit", metavar="N", type=int, help="read the first N rows and no more")
     add("--shard", metavar="I/N", help=f"take one of N disjoint shares of the {shared}; I counts from 0")

@@ -36,6 +36,13 @@ def find_fields(alternatives: Alternatives, names: Collection[str], where: str) 
     for alternative in alternatives:
         found = {w.role: find_column(w.column, names, where, w.flag) for w in alternative}
         if None not in found.values():
+            for w in alternative:
+                if w.rival and (rival := find_column(w.rival, names, where, f"--{w.rival}-column")):
+                    raise InputError(
+                        f"{where} has {rival!r} beside {found[w.role]!r}, and the model may be meant for "
+                        f"pairs: give --{w.rival}-column {rival} to read both, or {w.flag} {found[w.role]} "
+                        "to read that alone"
+                    )
             return {role: name for role, name in found.items() if name is not None}
     return None if alternatives else {}
 

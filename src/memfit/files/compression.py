@@ -1,6 +1,8 @@
 """gzip and Zstandard, known by their first bytes and unpacked a chunk at a time."""
 
+import gzip
 import io
+import sys
 import zlib
 from collections.abc import Iterator
 from typing import Any, Final
@@ -13,71 +15,60 @@ _ZSTD: Final = b"\x28\xb5\x2f\xfd"
 _ZSTD_SKIPPABLE: Final = b"\x2a\x4d\x18"  # after a first byte of 0x50 to 0x5f; pzstd writes these
 
 ZSTD_HEADER_BYTES: Final = 18
-# Only the first frame's header is read, so allow for later frames of any ordinary level.
-_ZSTD_USUAL_WINDOW_BYTES: Final = 8 << 20
-_ZSTD_MAX_WINDOW_BYTES: Final = 128 << 20  # the decoder refuses more
-_ZSTD_BUFFER_BYTES: Final = 4 << 20  # pyarrow's own, as tests/files/test_read_memory.py measures
+_ZSTD_USUAL_WINDOW_LOG: Final = 23  # enough for every level up to 19
+_ZSTD_MAX_WINDOW_LOG: Final = 31
+_ZSTD_BUFFER_BYTES: Final = 1 << 20  # tests/files/test_read_memory.py measures it
 
 
-def compression_of(start: bytes) -> str | None:
-    if start.startswith(_GZIP):
-        return "gzip"
-    return "zstd" if _first_frame(start).startswith(_ZSTD) else None
+class Compression:
+    """How an input that begins with `start` is packed, if it is."""
 
+    def __init__(self, start: bytes, name: str) -> None:
+        self._name = name
+        self._is_gzip = start.startswith(_GZIP)
+        self._window_log = 0
+        if (frame := _first_frame(start)).startswith(_ZSTD):
+            # Only the first frame can be seen in time for the plan, so the decoder holds the others to it.
+            needed = (zstd_window(frame) - 1).bit_length()
+            self._window_log = min(max(needed, _ZSTD_USUAL_WINDOW_LOG), _ZSTD_MAX_WINDOW_LOG)
 
-def decoder_bytes(start: bytes, name: str) -> int:
-    """What unpacking an input that begins with `start` holds."""
-    if compression_of(start) != "zstd":
-        return 0
-    window = zstd_window(_first_frame(start))
-    if window > _ZSTD_MAX_WINDOW_BYTES:
-        raise InputError(
-            f"{name} needs a window of {window >> 20} MiB to unpack: compress it again without --long"
-        )
-    return max(window, _ZSTD_USUAL_WINDOW_BYTES) + _ZSTD_BUFFER_BYTES
+    def __bool__(self) -> bool:
+        return self._is_gzip or self._window_log > 0
 
+    @property
+    def buffer_bytes(self) -> int:
+        return (1 << self._window_log) + _ZSTD_BUFFER_BYTES if self._window_log else 0
 
-def unpacked(chunks: Iterator[bytes], compression: str | None, name: str) -> Iterator[bytes]:
-    if compression is None:
-        return chunks
-    return _gunzip(chunks, name) if compression == "gzip" else _unzstd(chunks, name)
+    def unpacked(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        if self._window_log:
+            return self._unzstd(ChunkFile(chunks))
+        return self._read(gzip.GzipFile(fileobj=ChunkFile(chunks))) if self._is_gzip else chunks
 
-
-def _damaged(name: str, why: object) -> InputError:
-    return InputError(f"{name} is cut short or damaged ({why}): copy or compress it again")
-
-
-def _gunzip(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
-    decoder = zlib.decompressobj(wbits=31)
-    try:
-        for data in chunks:
-            while True:
-                if decoder.eof:  # another member may follow, or a tape's padding
-                    data = data.lstrip(b"\0")
-                    if not data:
-                        break
-                    decoder = zlib.decompressobj(wbits=31)
-                chunk = decoder.decompress(data, CHUNK_BYTES)
-                data = decoder.unused_data if decoder.eof else decoder.unconsumed_tail
-                if chunk:
+    def _read(self, file: io.BufferedIOBase) -> Iterator[bytes]:
+        try:
+            with file:
+                while chunk := file.read1(CHUNK_BYTES):
                     yield chunk
-                elif not data:
-                    break
-    except zlib.error as error:
-        raise _damaged(name, error) from None
-    if not decoder.eof:
-        raise _damaged(name, "the gzip data has no end")
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise InputError(
+                f"{self._name} is cut short or damaged ({error}): copy or compress it again"
+            ) from None
 
+    def _unzstd(self, file: "ChunkFile") -> Iterator[bytes]:
+        if sys.version_info >= (3, 14):
+            from compression import zstd
+        else:
+            from backports import zstd
 
-def _unzstd(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
-    import pyarrow  # large, so only for this
-
-    try:
-        with pyarrow.CompressedInputStream(ChunkFile(chunks), "zstd") as stream:
-            while chunk := stream.read(CHUNK_BYTES):
-                yield chunk
-    except (OSError, pyarrow.ArrowException) as error:
-        raise _damaged(name, error) from None
+        options: dict[int, int] = {zstd.DecompressionParameter.window_log_max: self._window_log}
+        try:
+            yield from self._read(zstd.ZstdFile(file, options=options))
+        except zstd.ZstdError as error:
+            raise InputError(
+                f"{self._name} is damaged, or a part of it needs a window over the "
+                f"{1 << self._window_log >> 20} MiB planned from its start ({error}): copy it again, or "
+                "unpack it with zstd -d --long=31"
+            ) from None
 
 
 class ChunkFile(io.RawIOBase):

@@ -1,6 +1,6 @@
 """What flows from readers, through a job, to writers; and what a row may cost in memory."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Final, Literal, Protocol
@@ -32,6 +32,7 @@ class Wanted:
     flag: str  # the flag that names it, for messages
     words: bool = False  # a list of strings rather than a string
     named: bool = False  # numbered classes come by their names, where the input has those
+    rival: str = ""  # a role that the task could read too: an input with that column has two readings
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +55,7 @@ class ReadOptions:
     input_format: str | None = None
     encoding: str | None = None
     delimiter: str | None = None
-    escape_char: str | None = None
+    escape_char: str | None = None  # "" says that there is none
     column_names: tuple[str, ...] | None = None  # of a table that has no header
     limit: int | None = None
     shard: tuple[int, int] = (0, 1)  # rows whose number is shard[0] modulo shard[1]
@@ -130,14 +131,25 @@ class Source(Protocol):
         """What was detected that the user should hear of: an encoding, lines skipped above a header."""
 
     @property
-    def paths(self) -> list[Path]:
-        """The files that are read, which no output may replace, and the folders searched for them."""
+    def column_count(self) -> int:
+        """Of the kept columns and their nested fields, as far as is known before the survey."""
+
+    @property
+    def blank_lines(self) -> int:
+        """Blank records that were left out before the last row read, so that later rows moved up."""
+
+    @property
+    def paths(self) -> Iterable[Path]:
+        """The files that are read, which no output may replace, and the folders searched for them.
+
+        They are made anew each time that they are walked, since there may be millions.
+        """
 
     @property
     def is_rereadable(self) -> bool: ...
 
     @property
-    def plain_text_files(self) -> set[str]:
+    def plain_text_files(self) -> Container[str]:
         """Those, as `Row.file` names them, whose rows are lines of running text."""
 
     @property

@@ -54,19 +54,22 @@ def read_options(
     max_row_bytes = row_bytes if limit is None else parse_size(limit, "--max-row-bytes")
     if max_row_bytes < KIB // 4:
         raise InputError(f"--max-row-bytes {flags['max_row_bytes']} is too small for a row: give 256 or more")
-    return ReadOptions(
+    options = ReadOptions(
         wanted=wanted,
         keep_columns=name_list(flags["keep_columns"], "--keep-columns"),
         input_format=flags["input_format"],
         encoding=flags["encoding"],
-        delimiter=flags["delimiter"],
-        escape_char=flags["escape_char"],
-        column_names=name_list(flags["column_names"], "--column-names"),
+        delimiter=_character(flags["delimiter"], "--delimiter", {"tab": "\t", "\\t": "\t", "space": " "}),
+        escape_char=_character(flags["escape_char"], "--escape-char", {"none": "", "\\\\": "\\"}),
+        column_names=_column_names(flags["column_names"]),
         limit=flags["limit"],
         shard=_shard(flags["shard"]),
         max_row_bytes=max_row_bytes,
         skip_bad_rows=flags["skip_bad_rows"],
     )
+    if options.escape_char and options.escape_char in (options.delimiter or ",;\t|"):
+        raise InputError(f"--escape-char {options.escape_char!r} could separate cells too: give another")
+    return options
 
 
 def name_list(names: object, flag: str) -> tuple[str, ...] | None:
@@ -75,6 +78,26 @@ def name_list(names: object, flag: str) -> tuple[str, ...] | None:
     if names is not None and not (isinstance(names, Collection) and all(isinstance(n, str) for n in names)):
         raise InputError(f"{flag} takes names, not {names!r}")
     return None if names is None else tuple(dict.fromkeys(names))
+
+
+def _column_names(given: Any) -> tuple[str, ...] | None:
+    names = name_list(given, "--column-names")
+    # A name that was dropped would give its column's cells to the next.
+    if names is not None and not 0 < len(names) == len(given.split(",") if isinstance(given, str) else given):
+        raise InputError(f"--column-names takes a different name for each column, not {given!r}")
+    return names
+
+
+def _character(given: object, flag: str, spelled: Mapping[str, str]) -> str | None:
+    if isinstance(given, str) and given.lower() in spelled:
+        return spelled[given.lower()]
+    if given is None or (
+        isinstance(given, str) and re.fullmatch(r'[^0-9A-Za-z\r\n\0"\x80-\U0010ffff]', given)
+    ):
+        return given
+    raise InputError(
+        f"{flag} takes one ASCII sign other than a quote, or {next(iter(spelled))}; not {given!r}"
+    )
 
 
 def _shard(shard: str | tuple[int, int] | None) -> tuple[int, int]:

@@ -8,7 +8,7 @@ from memfit.errors import InputError
 from memfit.files.columns import has_columns, takes_words
 from memfit.files.origin import Origin, StreamOrigin
 from memfit.files.readers.conll import ConllTable
-from memfit.files.readers.conll_layout import find_layout
+from memfit.files.readers.conll_layout import is_conll
 from memfit.files.readers.csv_header import looks_like_table
 from memfit.files.readers.csv_rows import CsvTable, TsvTable
 from memfit.files.readers.json_rows import JsonTable, looks_like_json
@@ -53,12 +53,18 @@ def _by_content(text: TextInput, sample: Sample, named: str | None, options: Rea
     may_be_conll = (named is None and bool(options.wanted)) or (
         named in ("txt", "csv", "tsv") and takes_words(options.wanted)
     )
-    if may_be_conll and find_layout(sample).unmistakable and not _has_text_header(sample, options):
+    if may_be_conll and is_conll(sample, options):
         return "conll"
-    if named is not None and (named != "txt" or options.wanted):
+    if named is not None and named != "txt":
         return named
-    if delimiter := looks_like_table(sample, options.wanted):
+    # Excel gives the name .txt to a table with tabs.
+    is_lines = named == "txt" and bool(options.wanted)
+    if delimiter := looks_like_table(sample, options, surely=is_lines):
         return "tsv" if delimiter == "\t" else "csv"
+    if options.column_names or options.escape_char:
+        return "csv"
+    if is_lines:
+        return "txt"
     if not options.wanted and sample.data.strip():  # every column is read, and there may be only one
         return "csv"
     if not sample.data.strip():
@@ -69,9 +75,3 @@ def _by_content(text: TextInput, sample: Sample, named: str | None, options: Rea
         f"cannot tell the format of {text.name}: name it with --input-format "
         f"({', '.join(TEXT_FORMATS)}, parquet or arrow)"
     )
-
-
-def _has_text_header(sample: Sample, options: ReadOptions) -> bool:
-    """A table of short texts and their labels can look just like words and their tags."""
-    names = next(sample.lines(), b"").decode(errors="replace").split("\t")
-    return len(names) > 1 and has_columns([ask for ask in options.wanted if not takes_words([ask])], names)

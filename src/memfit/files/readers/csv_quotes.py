@@ -8,7 +8,7 @@ after an unclosed quote it cannot go back.
 import re
 from typing import Final
 
-_START, _PLAIN, _QUOTED, _CLOSING, _CLOSED = range(5)
+_START, _PLAIN, _QUOTED, _CLOSING, _CLOSED, _ESCAPED = range(6)
 _QUOTE, _SPACE = b'" '
 
 # The repeat is bounded because the regex engine keeps a record of each one.
@@ -19,7 +19,12 @@ _NOT_SPACE: Final = re.compile(rb"[^ ]|\Z")
 class Quotes:
     """The state of one row. Feed it pieces until one ends a line while it is not `open`."""
 
-    def __init__(self, delimiter: bytes, padded: bool, width: int) -> None:
+    def __init__(self, delimiter: bytes, padded: bool, width: int, escape: bytes) -> None:
+        self._escape = escape
+        self._inside = _INSIDE
+        if escape:
+            plain = b'[^"%b]*' % re.escape(escape)
+            self._inside = re.compile(b'(?s)%b(?:(?:""|%b.)%b){0,256}' % (plain, re.escape(escape), plain))
         self._delimiter = delimiter
         self._padded = padded
         self._width = width
@@ -42,9 +47,11 @@ class Quotes:
         state, at, size = self._state, 0, len(piece)
         while at < size and not self.broken:
             if state == _QUOTED:
-                at = _INSIDE.match(piece, at).end()  # type: ignore[union-attr]
+                at = self._inside.match(piece, at).end()  # type: ignore[union-attr]
                 if at < size:
-                    state, at = _CLOSING, at + 1
+                    state, at = _CLOSING if piece[at] == _QUOTE else _ESCAPED, at + 1
+            elif state == _ESCAPED:
+                state, at = _QUOTED, at + 1
             elif state == _PLAIN:
                 opener = self._opener.search(piece, at)
                 state, at = (_START, opener.end()) if opener else (_PLAIN, size)
@@ -55,7 +62,7 @@ class Quotes:
                 if len(self._closes) < self._width:
                     self._closes.append(self._offset + at - 1)
                 state = _CLOSED
-            elif piece[at] == _SPACE and (state == _CLOSED or self._padded):
+            elif piece[at] == _SPACE != self._delimiter[0] and (state == _CLOSED or self._padded):
                 at = _NOT_SPACE.search(piece, at).start()  # type: ignore[union-attr]
             else:
                 self.broken = state == _CLOSED and piece[at] not in self._delimiter + b"\r\n"
@@ -77,10 +84,19 @@ class Quotes:
                     at = _NOT_SPACE.search(raw, at).start()  # type: ignore[union-attr]
                 if not literal and raw.startswith(b'"', at):
                     close = next(closes)
-                    cells.append(bytes(view[at + 1 : close]).replace(b'""', b'"').decode())
+                    cells.append(self._unquoted(bytes(view[at + 1 : close])).decode())
                     end = raw.find(self._delimiter, close)
                 else:
                     end = raw.find(self._delimiter, at)
                     cells.append(str(view[at : len(raw) if end < 0 else end], "utf-8"))
+                    if self._escape:  # Spark leaves a backslash as it is in a cell that has no quotes
+                        cells[-1] = cells[-1].replace(self._escape.decode() + '"', '"')
                 at = len(raw) + 1 if end < 0 else end + 1
         return cells, bool(self._filled.search(raw, at))
+
+    def _unquoted(self, inside: bytes) -> bytes:
+        if escape := self._escape:
+            # Bytes that UTF-8 never has stand in for the escaped ones: a regex would list every match.
+            inside = inside.replace(escape * 2, b"\xfe").replace(escape + b'"', b"\xfd").replace(b'""', b'"')
+            return inside.translate(bytes.maketrans(b"\xfe\xfd", escape + b'"'))
+        return inside.replace(b'""', b'"')

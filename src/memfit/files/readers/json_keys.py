@@ -5,7 +5,7 @@ from itertools import islice
 from typing import Any, Final
 
 from memfit.errors import InputError
-from memfit.files.answers import ANSWER
+from memfit.files.answers import ANSWER, answers_column
 from memfit.files.columns import Alternatives, find_column, find_fields, missing_column
 
 _REMEMBERED_KEYS: Final = 32
@@ -19,7 +19,7 @@ class WantedKeys:
         # Any row may have answers, whatever the first rows have, and no row needs them.
         self._answers_key: str | None = None
         if any(ANSWER in alternative for alternative in alternatives):
-            self._answers_key = find_column(ANSWER.column, first_keys, name, ANSWER.flag) or ANSWER.column
+            self._answers_key = answers_column(first_keys, name) or ANSWER.column
             alternatives = [[w for w in alternative if w != ANSWER] for alternative in alternatives]
         self._alternatives = alternatives
         self._name = name
@@ -45,7 +45,7 @@ class WantedKeys:
                 if self._keys[w.role] not in row:
                     fields[w.role] = row.get(find_column(w.column, row, self._name, w.flag))
         if key := self._answers_key:
-            spelled = key if key in row else find_column(ANSWER.column, row, self._name, ANSWER.flag)
+            spelled = key if key in row else answers_column(row, self._name)
             fields[ANSWER.role] = row.get(spelled)
         return fields
 

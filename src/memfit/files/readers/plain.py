@@ -26,7 +26,7 @@ class PlainTable(TextTable):
         )
         name = self.name
         role = roles[0] if len(roles) == 1 else None
-        number = 0
+        number = blanks = counted = 0
         for line in lines:
             if type(line) is not bytes:
                 if isinstance(line, LargeRowAhead):
@@ -34,6 +34,7 @@ class PlainTable(TextTable):
                     continue
                 if isinstance(line, TooLong):
                     number += 1
+                    counted = self.count_blanks(blanks)
                     yield BadRow(name, number, "line", limits.too_long, line.start)
                     continue
             number += 1
@@ -41,9 +42,15 @@ class PlainTable(TextTable):
                 text: str | None = line.decode()
             except UnicodeDecodeError:  # yield outside this block, whose exception holds a copy of the line
                 text = None
+            if text is not None and (not text or text.isspace()):
+                blanks += 1
+                del text
+                continue
+            if blanks > counted:
+                counted = self.count_blanks(blanks)
             if text is None:
                 yield BadRow(name, number, "line", NOT_UTF8, excerpt(line))
-            elif text and not text.isspace():
+            else:
                 if type(line) is not bytes:
                     release(line)
                 yield Row(
@@ -55,3 +62,4 @@ class PlainTable(TextTable):
                     fixed_bytes + text.__sizeof__(),
                 )
             del text
+        self.trailing_blank_lines = blanks - counted

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, Final
 
 from memfit.errors import InputError
-from memfit.files.compression import compression_of, decoder_bytes, unpacked
-from memfit.files.encoding import as_utf8, choose_encoding
-from memfit.files.origin import CHUNK_BYTES, FileOrigin, Origin
+from memfit.files.compression import Compression
+from memfit.files.encoding import UNDECODED, as_utf8, checked, choose_encoding
+from memfit.files.origin import FileOrigin, Origin
 from memfit.files.rows import ReadOptions
 from memfit.files.table import Item, Selection
 
@@ -53,14 +53,17 @@ class Sample:
 
 
 class TextInput:
-    def __init__(self, origin: Origin, encoding: str | None) -> None:
+    """If `lenient`, or if `encoding` names UTF-8, bytes that are not text come through as `UNDECODED`."""
+
+    def __init__(self, origin: Origin, encoding: str | None, lenient: bool = False) -> None:
         self.origin = origin
         self.name = origin.name
         self.notes: list[str] = []
         self.buffer_bytes = _BUFFER_BYTES
         self._named_encoding = encoding
-        self._compression: str | None = None
-        self._codec: str | None = None
+        self._lenient = lenient
+        self._compression = Compression(b"", self.name)
+        self._codec = "utf-8"
 
     def note(self, note: str) -> None:
         if note not in self.notes:
@@ -70,26 +73,42 @@ class TextInput:
         """Settles compression and encoding. A patient sample is larger, and waits for a slow stream."""
         size = _PATIENT_SAMPLE_BYTES if patient else _SAMPLE_BYTES
         data, complete = self.origin.start(size, patient)
-        self._compression = compression_of(data)
-        self.buffer_bytes = _BUFFER_BYTES + decoder_bytes(data, self.name)
+        self._compression = Compression(data, self.name)
+        self.buffer_bytes = _BUFFER_BYTES + self._compression.buffer_bytes
         if self._compression:
             # Zstandard gives nothing before a whole block of up to 128 KiB has come.
             data, complete = self.origin.start(_PATIENT_SAMPLE_BYTES, patient=True)
-            data, complete = _gather(unpacked(_cut(data), self._compression, self.name), size, complete)
+            data, complete = _gather(self._compression.unpacked(iter([data])), size, complete)
         for magic, what in _NOT_TEXT:
             if magic.match(data):
                 raise InputError(f"{self.name} is {what}")
         self._codec = choose_encoding(data, self._named_encoding)
-        if self._codec not in (None, "utf-8") and not self._named_encoding:
-            self.note(f"{self.name} was read as {str(self._codec).upper()}")
-        # The sample may end inside a character, so what it suggests about the encoding is not noted.
-        chunks = as_utf8(_cut(data), self._codec, self.name, lambda note: None)
-        return Sample(*_gather(chunks, 4 * size, complete))
+        if not self._codec.startswith("utf-8") and not self._named_encoding:
+            self.note(f"{self.name} was read as {self._codec.upper()}")
+        data = b"".join(as_utf8(iter([data]), self._codec, self.name))
+        if not complete:
+            data = data.rstrip(UNDECODED)  # the sample may end inside a character
+        data = b"".join(self._checked(iter([data])))
+        # Such a file is valid UTF-8 if its script is Cyrillic or Arabic, say.
+        if not self._named_encoding and 2 * max(data.count(b"\n\0"), data.count(b"\0\n")) > data.count(b"\n"):
+            raise InputError(
+                f"{self.name}, line 1: its lines end in NULs, as in UTF-16 that has no byte-order mark: "
+                "name its encoding with --encoding (utf-16-le, utf-16-be or utf-8)"
+            )
+        return Sample(data, complete)
 
     def chunks(self) -> Iterator[bytes]:
         """The whole input; no chunk is empty."""
         with closing(self.origin.chunks()) as raw:
-            yield from as_utf8(unpacked(raw, self._compression, self.name), self._codec, self.name, self.note)
+            by_line = not self.origin.rereadable
+            yield from self._checked(
+                as_utf8(self._compression.unpacked(raw), self._codec, self.name, by_line)
+            )
+
+    def _checked(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        if self._lenient or (self._named_encoding and self._codec.startswith("utf-8")):
+            return chunks
+        return checked(chunks, self._codec, self.name)
 
 
 class TextTable:
@@ -97,15 +116,24 @@ class TextTable:
 
     row_count: int | None = None
     folder = None
+    # Blank records that were left out though they could be rows: those before the last row that was
+    # read, and those after it. A second pass does not count them again.
+    blank_lines = trailing_blank_lines = 0
 
     def __init__(self, text: TextInput, sample: Sample, options: ReadOptions) -> None:
         self.text = text
         self.name = text.name
-        self.notes = text.notes
         self.options = options
         self.line_ends = sample.line_ends
         self.columns: Mapping[str, Any] | None = None
         self.selection = Selection({}, ())
+
+    @property
+    def notes(self) -> list[str]:
+        if not self.blank_lines:
+            return self.text.notes
+        lines = "1 blank line was" if self.blank_lines == 1 else f"{self.blank_lines:,} blank lines were"
+        return [*self.text.notes, f"{self.name}: {lines} left out, so the rows after them move up"]
 
     @property
     def paths(self) -> Sequence[Path]:
@@ -122,12 +150,13 @@ class TextTable:
     def select(self, selection: Selection) -> None:
         self.selection = selection
 
+    def count_blanks(self, blanks: int) -> int:
+        """Before a row, a reader gives the number of blank records that this pass has left out."""
+        self.blank_lines = max(self.blank_lines, blanks)
+        return blanks
+
     def rows(self, large_row_bytes: int, start: int = 0) -> Iterator[Item]:
         raise NotImplementedError
-
-
-def _cut(data: bytes) -> Iterator[bytes]:
-    return (data[at : at + CHUNK_BYTES] for at in range(0, len(data), CHUNK_BYTES))
 
 
 def _gather(chunks: Iterator[bytes], size: int, complete: bool) -> tuple[bytes, bool]:
