@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
@@ -70,6 +71,73 @@ def test_files_in_the_older_layout(zoo, tmp_path, family):
     }.items():
         (tmp_path / name).write_text(json.dumps(content))
     assert_matches(tmp_path)
+
+
+def take_pooler(encoder, folder, *after):
+    taking = {"text": {"method": "forward", "method_output_name": "pooler_output"}}
+    first = modules.Transformer(str(encoder), modality_config=taking, module_output_name="sentence_embedding")
+    SentenceTransformer(modules=[first, *after], device="cpu").save(str(folder), create_model_card=False)
+    return folder
+
+
+@pytest.mark.parametrize("family", ["bert", "roberta", "mpnet", "albert"])
+@pytest.mark.slow_but("bert")
+def test_the_models_own_pooler(zoo, tmp_path, family):
+    assert_matches(take_pooler(zoo(family), tmp_path / "bare"))
+    assert_matches(take_pooler(zoo(family), tmp_path / "more", modules.Dense(32, 8), modules.Normalize()))
+
+
+@pytest.mark.parametrize("family", ["distilbert", "gpt2"])
+@pytest.mark.slow
+def test_a_pooler_that_the_model_lacks_is_refused(zoo, tmp_path, family):
+    with pytest.raises(memfit.InputError, match="takes pooler_output"):
+        list(memfit.load(take_pooler(zoo(family), tmp_path)).predict(["a"]))
+
+
+def assert_pools(folder, pool, **flags):
+    tokenizer, model = (
+        kind.from_pretrained(folder) for kind in (transformers.AutoTokenizer, transformers.AutoModel)
+    )
+    inputs = (tokenizer(text, truncation=True, max_length=64, return_tensors="pt") for text in TEXTS[:4])
+    wanted = [pool(model(**each).last_hidden_state[0].detach().numpy()) for each in inputs]
+    with memfit.load(folder, max_length=64, **flags) as predictor:
+        assert_same(list(predictor.predict(TEXTS[:4])), wanted)
+
+
+def test_a_pooling_folder_with_no_list_of_modules(zoo, tmp_path):
+    folder = shutil.copytree(zoo("bert"), tmp_path / "model")
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling/config.json").write_text('{"pooling_mode_cls_token": true}')
+    assert_pools(folder, lambda states: states[0])
+    shutil.copytree(folder / "1_Pooling", folder / "2_Dense")
+    with pytest.raises(memfit.InputError, match=r"no modules\.json"):
+        memfit.load(folder)
+
+
+@pytest.mark.parametrize("causal", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_causal_language_model_gives_its_last_token(zoo, tmp_path, causal):
+    folder = shutil.copytree(zoo("qwen3", layers=3), tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    saved_from = {"architectures": ["Qwen3ForCausalLM"], "is_causal": causal}
+    (folder / "config.json").write_text(json.dumps(config | saved_from))
+    assert_pools(folder, lambda states: states[-1] if causal else states.mean(0))
+    wanted = SentenceTransformer(str(folder)).encode(TEXTS[1])
+    assert_same(next(memfit.load(folder, max_length=512).predict(TEXTS[1:2])), wanted)
+
+
+def test_the_pooling_flag_overrides_the_files_and_keeps_the_steps_after_it(zoo, tmp_path):
+    pools = {
+        "mean": lambda s: s.mean(0),
+        "cls": lambda s: s[0],
+        "last": lambda s: s[-1],
+        "max": lambda s: s.max(0),
+    }
+    save(zoo, tmp_path / "a", modules.Pooling(32, "weightedmean"), modules.Normalize())
+    for name, pool in pools.items():
+        assert_pools(tmp_path / "a", lambda s, pool=pool: pool(s) / np.linalg.norm(pool(s)), pooling=name)
+    assert_pools(take_pooler(zoo("bert"), tmp_path / "b"), pools["cls"], pooling="cls")
+    with pytest.raises(memfit.InputError, match="choose from mean, cls, last, max"):
+        memfit.load(zoo("bert"), pooling="first")
 
 
 def test_fewer_dimensions_keep_unit_length(zoo, tmp_path):

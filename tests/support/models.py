@@ -98,6 +98,17 @@ def save_tokenizer(folder, family, size=2000):
     }
 
 
+def shake(model):
+    import torch
+
+    with torch.no_grad():
+        # The usual start has zero biases and near-uniform attention, which would hide most mistakes.
+        for name, values in model.named_parameters():
+            spread = 0.1 if values.ndim == 1 else 1.0 if "embeddings" in name or "relative" in name else None
+            values.add_(torch.randn_like(values) * (spread or values.shape[1] ** -0.5))
+    return model
+
+
 def make_model(folder, family, task, *, hidden=32, layers=2, heads=4, dtype=None, shard=None, **settings):
     import torch
     import transformers
@@ -116,11 +127,7 @@ def make_model(folder, family, task, *, hidden=32, layers=2, heads=4, dtype=None
         config.id2label = dict(enumerate(labels))
     torch.manual_seed(0)
     model = getattr(transformers, auto_class).from_config(config)
-    with torch.no_grad():
-        # The usual start has zero biases and near-uniform attention, which would hide most mistakes.
-        for name, values in model.named_parameters():
-            spread = 0.1 if values.ndim == 1 else 1.0 if "embeddings" in name or "relative" in name else None
-            values.add_(torch.randn_like(values) * (spread or values.shape[1] ** -0.5))
+    shake(model)
     if dtype:
         model.to(getattr(torch, dtype))
     model.save_pretrained(folder, **({"max_shard_size": shard} if shard else {}))

@@ -6,32 +6,32 @@ from memfit.backends.encoder.costs import EncoderCosts
 from memfit.backends.vectors import VectorsBackend
 from memfit.errors import InputError
 from memfit.extras import require_extra
+from memfit.models import keys
 from memfit.models.architectures import describe_encoder
 from memfit.models.architectures.spec import EncoderSpec, ModelShape
 from memfit.models.model import Model
 from memfit.models.vectors import VectorsSpec, describe_vectors
+from memfit.text.tokenizer_classes import is_built_here, named_class
 
 
 def describe_model(model: Model, device: str) -> ModelShape:
-    spec = describe_vectors(model.config) or (describe_encoder(model.config) if device == "cpu" else None)
-    _refuse_own_code(model, spec.stands_for_code if isinstance(spec, EncoderSpec) else None)
-    if spec:
-        return spec
+    if vectors := describe_vectors(model.config):
+        return vectors
     model_type = model.config.optional("model_type", str)
-    require_extra("torch", f"a model of the type {model_type!r}" if device == "cpu" else "--device cuda")
+    tokenizer_class = named_class(model.settings("tokenizer_config.json"), model.config)
+    spec = describe_encoder(model.config) if device == "cpu" else None
+    if spec and is_built_here(tokenizer_class):
+        keys.FAMILIES[str(model_type)].check(model.config)
+        return spec
+    keys.CONFIG.check(model.config)
+    needing = f"a model of the type {model_type!r}" if device == "cpu" else "--device cuda"
+    if spec:
+        needing = f"a model whose tokenizer_class is {tokenizer_class}"
+        model.rules.add("tokenizer's class is followed")
+    require_extra("torch", needing)
     from memfit.backends.transformers.backend import describe_shape
 
     return describe_shape(model)
-
-
-def _refuse_own_code(model: Model, known: str | None) -> None:
-    """A model's own code may compute anything, whatever family it names, unless an adapter stands for it."""
-    for auto_class, target in (model.config.optional("auto_map", dict) or {}).items():
-        module = str(target).rpartition("--")[2].rpartition(".")[0]  # from [repository--]module.Class
-        if auto_class.startswith("AutoModel") and module != known:
-            raise InputError(
-                f"{model.config.path}: the model needs its own code (auto_map), which memfit never runs"
-            )
 
 
 def make_backend(

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from memfit.errors import InputError
+from memfit.models import keys
 from memfit.models.architectures.spec import DenseSpec
 from memfit.models.folder import ModelFolder
 from memfit.models.settings import Settings, read_json
@@ -16,6 +17,7 @@ _POOLING_FLAGS = {
     "weightedmean": "pooling_mode_weightedmean_tokens",
     "lasttoken": "pooling_mode_lasttoken",
 }
+POOLER = "pooler_output"  # in place of a mode: the model's own vector for a text
 _ACTIVATIONS = {
     "Identity": None,
     "Tanh": "tanh",
@@ -24,21 +26,23 @@ _ACTIVATIONS = {
     "SiLU": "silu",
     "Sigmoid": "sigmoid",
 }
-
+# The outputs of the model that a Transformer module may take, and the name that it must give each.
+_OUTPUTS = {"last_hidden_state": "token_embeddings", POOLER: "sentence_embedding", "logits": "scores"}
 
 # Before 0.4, each family's module had a settings file of its own.
 _OLD_SETTINGS = [
     f"sentence_{family}_config.json"
     for family in ("roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 ]
-# What the Transformer module hands on to the config and to the tokenizer, under the old keys and the new.
-_HANDED_ON = ("config_args", "config_kwargs", "tokenizer_args", "processor_kwargs")
+# What the Transformer module hands on, under the old keys and the new.
+_HANDED_ON = "model_args model_kwargs config_args config_kwargs tokenizer_args processor_kwargs"
 
 
 @dataclass(frozen=True)
 class Module:
     kind: str  # the class's name; for a class from another package, its whole path
     subfolder: str
+    is_old: bool = False  # saved by a version whose Normalize had no settings
 
 
 @dataclass(frozen=True)
@@ -53,9 +57,9 @@ class NormalizeModule:
 
 @dataclass(frozen=True)
 class SentenceRecipe:
-    pooling: tuple[str, ...] = ("mean",)
-    pools_prompt: bool = True
-    steps: tuple[DenseModule | NormalizeModule, ...] = ()
+    pooling: tuple[str, ...]
+    pools_prompt: bool
+    steps: tuple[DenseModule | NormalizeModule, ...]
 
 
 def read_modules(folder: ModelFolder) -> list[Module]:
@@ -65,10 +69,10 @@ def read_modules(folder: ModelFolder) -> list[Module]:
         raise InputError(f"{path} should hold a list of modules")
     modules = []
     for entry in entries:
-        kind = str(entry.get("type"))
-        if kind.startswith("sentence_transformers."):
-            kind = kind.rpartition(".")[2]
-        modules.append(Module(kind, str(entry.get("path") or "")))
+        whole = str(entry.get("type"))
+        kind = whole.rpartition(".")[2] if whole.startswith("sentence_transformers.") else whole
+        is_old = whole.startswith("sentence_transformers.models.")
+        modules.append(Module(kind, str(entry.get("path") or ""), is_old))
     if modules and modules[0].kind != "Transformer":
         raise _unknown(folder, modules[0])
     return modules
@@ -78,42 +82,59 @@ def transformer_settings(folder: ModelFolder, modules: list[Module]) -> Settings
     """The first module's. Those that change results, and that memfit does not follow, are refused."""
     subfolder = modules[0].subfolder if modules else ""
     settings = folder.settings("sentence_bert_config.json", subfolder)
-    if modules and settings.path is None:
+    if modules and not settings.values:
         folder.fetch_settings(subfolder, names=_OLD_SETTINGS)
-        settings = Settings(
-            next(filter(None, (folder.find(name, subfolder) for name in _OLD_SETTINGS)), None)
-        )
-    if "message" in settings.section("modality_config").values:
-        raise InputError(
-            f"{settings.path}: the model reads texts through a chat template, which memfit does not apply: "
-            'to run it on plain texts, remove "message" from modality_config'
-        )
+        older = (folder.settings(name, subfolder) for name in _OLD_SETTINGS)
+        settings = next((each for each in older if each.values), settings)
+    keys.TRANSFORMER.check(settings)
+    keys.TEXT_MODALITY.check(keys.MODALITIES.check(settings.section("modality_config")).section("text"))
     calling = settings.section("processing_kwargs")
-    for section in (*map(settings.section, _HANDED_ON), *map(calling.section, ("text", "common"))):
-        for key in section.values:
-            if not key.startswith("pad") and key != "trust_remote_code":
-                raise InputError(
-                    f"{settings.path} sets {key}, which memfit does not follow: remove it to run without it"
-                )
+    for section in (*map(settings.section, _HANDED_ON.split()), *map(calling.section, ("text", "common"))):
+        keys.HANDED_ON.check(section)
     return settings
 
 
-def read_recipe(folder: ModelFolder, modules: list[Module], hidden: int) -> SentenceRecipe:
-    if not modules:
-        return SentenceRecipe()
+def scorer_settings(folder: ModelFolder, modules: list[Module]) -> Settings:
+    """A cross-encoder's `transformer_settings`. Its score must be the logit of its own classifier."""
+    settings, own = transformer_settings(folder, modules), own_settings(folder)
+    if modules[1:] and own.get("model_type", "") == "CrossEncoder":
+        raise _unknown(folder, modules[1])
+    if prompt := saved_prompt(own):
+        raise InputError(
+            f"{own.path} gives queries a default prompt, which rerank does not add: "
+            f"start each query with {prompt!r}, and remove default_prompt_name"
+        )
+    return settings
+
+
+def read_recipe(
+    folder: ModelFolder, modules: list[Module], config: Settings, hidden: int, mode: str | None
+) -> SentenceRecipe:
+    """`mode` takes the place of the pooling that the files name."""
     after = [module for module in modules[1:] if module.kind != "Dropout"]  # which does nothing here
+    own = own_settings(folder)
+    if after and (kind := own.get("model_type", "SentenceTransformer")) != "SentenceTransformer":
+        raise InputError(f"{own.path} sets model_type to {kind!r}: memfit runs only a SentenceTransformer's")
+    takes_pooler = _output(transformer_settings(folder, modules)) == POOLER
     for place, module in enumerate(after):
-        if module.kind not in (("Dense", "Normalize") if place else ("Pooling",)):
+        if module.kind not in (("Dense", "Normalize") if place or takes_pooler else ("Pooling",)):
             raise _unknown(folder, module)
-    if not after:
-        return SentenceRecipe()
-    folder.fetch_settings(*(m.subfolder for m in after if m.kind != "Normalize"), names=["config.json"])
-    pooling = folder.settings("config.json", after[0].subfolder, required=True)
-    modes = _pooling_modes(pooling)
+    with_settings = (m.subfolder for m in after if m.kind != "Normalize" or not m.is_old)
+    folder.fetch_settings(*with_settings, names=["config.json"])
+    if after and not takes_pooler:
+        pooling = folder.settings("config.json", after.pop(0).subfolder, required=True)
+    else:
+        pooling = Settings(None) if modules else _lone_pooling(folder)
+    if mode or takes_pooler:
+        modes: tuple[str, ...] = (mode or POOLER,)
+    else:
+        modes = _pooling_modes(pooling) if pooling.path else (_usual_mode(config),)
     steps: list[DenseModule | NormalizeModule] = []
     width = hidden * len(modes)
-    for module in after[1:]:
+    for module in after:
         if module.kind == "Normalize":
+            if not module.is_old:
+                keys.NORMALIZE.check(folder.settings("config.json", module.subfolder))
             steps.append(NormalizeModule())
         else:
             spec = _dense(folder.settings("config.json", module.subfolder, required=True), width)
@@ -123,7 +144,7 @@ def read_recipe(folder: ModelFolder, modules: list[Module], hidden: int) -> Sent
 
 
 def own_settings(folder: ModelFolder) -> Settings:
-    return folder.settings("config_sentence_transformers.json")
+    return keys.SENTENCE_MODEL.check(folder.settings("config_sentence_transformers.json"))
 
 
 def saved_prompt(settings: Settings, name: str | None = None) -> str:
@@ -131,15 +152,43 @@ def saved_prompt(settings: Settings, name: str | None = None) -> str:
     return settings.section("prompts").get(name or settings.get("default_prompt_name", ""), "")
 
 
+def _output(settings: Settings) -> str:
+    """The output of the model that the Transformer module hands on."""
+    if "modality_config" not in settings.values:
+        return "last_hidden_state"
+    taken = settings.section("modality_config").section("text").values.get("method_output_name")
+    name = settings.values.get("module_output_name")
+    if (taken, name) not in list(_OUTPUTS.items()):
+        raise InputError(
+            f"{settings.path}: modality_config takes {taken!r} as module_output_name {name!r}, and memfit "
+            f"runs only {', '.join(f'{output} as {its}' for output, its in _OUTPUTS.items())}"
+        )
+    return str(taken)
+
+
+def _lone_pooling(folder: ModelFolder) -> Settings:
+    """Some models are published with their Pooling module's folder, and no list of modules."""
+    pooling = folder.settings("config.json", "1_Pooling")
+    if pooling.path and folder.find("config.json", "2_Dense"):
+        raise InputError(f"{folder.name} has a 2_Dense module, and no modules.json to say what runs: copy it")
+    return pooling
+
+
+def _usual_mode(config: Settings) -> str:
+    """As in sentence-transformers: in a causal language model, only the last token has seen the text."""
+    saved_from = str(next(iter(config.optional("architectures", list) or ()), ""))
+    return "lasttoken" if saved_from.endswith("ForCausalLM") and config.get("is_causal", True) else "mean"
+
+
 def _unknown(folder: ModelFolder, module: Module) -> InputError:
     return InputError(
         f"{folder.name}: modules.json has a module {module.kind} that memfit cannot run there; "
-        "it runs a Transformer, then Pooling, then Dense and Normalize modules"
+        "it runs a Transformer, and for an embedder then Pooling, then Dense and Normalize modules"
     )
 
 
 def _pooling_modes(pooling: Settings) -> tuple[str, ...]:
-    named = pooling.values.get("pooling_mode")
+    named = keys.POOLING.check(pooling).values.get("pooling_mode")
     if named is None:
         return tuple(mode for mode, flag in _POOLING_FLAGS.items() if pooling.get(flag, False)) or ("mean",)
     modes = tuple(map(str, named if isinstance(named, list) else [named]))
@@ -149,13 +198,12 @@ def _pooling_modes(pooling: Settings) -> tuple[str, ...]:
 
 
 def _dense(dense: Settings, width: int) -> DenseSpec:
-    activation = dense.get("activation_function", "torch.nn.Tanh")
+    activation = keys.DENSE.check(dense).get("activation_function", "torch.nn.Tanh")
     name = activation.rpartition(".")[2]
     if not activation.startswith("torch.") or name not in _ACTIVATIONS:
-        raise InputError(f"{dense.path}: the activation {activation} is not among {', '.join(_ACTIVATIONS)}")
-    ends = {dense.get(key, "sentence_embedding") for key in ("module_input_name", "module_output_name")}
-    if dense.get("use_residual", False) or ends != {"sentence_embedding"}:
-        raise InputError(f"{dense.path}: only a plain Dense module on the pooled vector is supported")
+        raise InputError(
+            f"{dense.path}: activation_function {activation} is not among {', '.join(_ACTIVATIONS)}"
+        )
     if dense.count("in_features") != width:
         raise InputError(f"{dense.path}: in_features should be {width}, the size of the vector before it")
     return DenseSpec(

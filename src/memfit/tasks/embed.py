@@ -9,8 +9,10 @@ from memfit.backends.encoder.dense import Dense
 from memfit.backends.tiles import Tile
 from memfit.errors import InputError
 from memfit.files.rows import ResultColumn
+from memfit.models.architectures.spec import DenseSpec, EncoderSpec
 from memfit.models.model import Model
 from memfit.models.sentence_modules import (
+    POOLER,
     DenseModule,
     NormalizeModule,
     own_settings,
@@ -22,25 +24,51 @@ from memfit.models.weights import Floats, Weights
 from memfit.tasks.task import Reading, Task, TaskOptions, WholeText
 from memfit.text.windows import truncate_text
 
+_MODES = {"mean": "mean", "cls": "cls", "last": "lasttoken", "max": "max"}  # by their names in --pooling
+
 
 class Embed(Task):
     name = "embed"
-    flags = ("text_column", "prompt", "prompt_name", "dimensions")
+    flags = ("text_column", "prompt", "prompt_name", "dimensions", "pooling")
 
     def __init__(self, model: Model, options: TaskOptions) -> None:
+        model.folder.require_known("modules.json")
         self._settings = transformer_settings(model.folder, model.modules)
         super().__init__(model, options)
         self.lowercase = self._settings.get("do_lower_case", False)
-        self._recipe = recipe = read_recipe(model.folder, model.modules, model.spec.hidden)
+        if options.pooling is not None and options.pooling not in _MODES:
+            raise InputError(
+                f"--pooling {options.pooling!r} is not available: choose from {', '.join(_MODES)}"
+            )
+        mode = _MODES.get(options.pooling or "")
+        self._recipe = recipe = read_recipe(
+            model.folder, model.modules, model.config, model.spec.hidden, mode
+        )
         self.pooling = recipe.pooling
+        self.takes_pooler = self.pooling == (POOLER,)
+        if self.takes_pooler or (not model.modules[1:] and not mode and self.pooling != ("mean",)):
+            model.rules.add("pooling is not the mean")
         self.last_token_only = self.pooling == ("lasttoken",)
         self._own = own_settings(model.folder)
         modules = [step for step in recipe.steps if isinstance(step, DenseModule)]
-        self.dense_specs = [module.spec for module in modules]
+        self._pooler = self._find_pooler()
+        self.dense_specs = [*self._pooler, *(module.spec for module in modules)]
         self.weight_files += [name for module in modules for name in module.weight_files]
         self._widths = [model.spec.hidden * len(recipe.pooling), *(spec.outputs for spec in self.dense_specs)]
         self.wanted = ((self._wanted("text"),),)
         self._take_options()
+
+    def _find_pooler(self) -> list[DenseSpec]:
+        """The layer that makes `pooler_output`, unless the backend runs it."""
+        spec = self.model.spec
+        if not (self.takes_pooler and isinstance(spec, EncoderSpec)):
+            return []
+        if spec.text_pooler is None:
+            raise InputError(
+                f"{self._settings.path}: modality_config takes {POOLER}, which this kind of model does not "
+                "give: choose a vector with --pooling"
+            )
+        return [spec.text_pooler]
 
     def _take_options(self) -> None:
         self._prompt, self.width = self._choose_prompt(), self._widths[-1]
@@ -51,7 +79,7 @@ class Embed(Task):
                 f"--dimensions {self._dimensions} is out of range: {self.model.name} gives {self.width}"
             )
         self._skips_prompt = bool(self._prompt) and not self._recipe.pools_prompt
-        self.first_token_only = self.pooling == ("cls",) and not self._skips_prompt
+        self.first_token_only = self.takes_pooler or (self.pooling == ("cls",) and not self._skips_prompt)
         self.column = ResultColumn("embedding", "vector", dimensions=self._dimensions)
         self.sequence_bytes = 4 * self._dimensions + 160
 
@@ -92,7 +120,7 @@ class Embed(Task):
         self._unpooled = template.before_single + len(prompt) if self._skips_prompt else 0
 
     def load_head(self, weights: Weights) -> None:
-        self._steps: list[Callable[[Floats], Floats]] = []
+        self._steps: list[Callable[[Floats], Floats]] = [Dense(spec, weights) for spec in self._pooler]
         for step in self._recipe.steps:
             if isinstance(step, NormalizeModule):
                 self._steps.append(normalize)
@@ -128,7 +156,7 @@ def _pool(mode: str, states: Floats, skipped: int) -> Any:
     skipped = min(skipped, len(states) - 1)
     states = states[skipped:]
     match mode:
-        case "cls":
+        case "cls" | "pooler_output":
             return states[0]
         case "lasttoken":
             return states[-1]

@@ -23,7 +23,7 @@ _HEXAGRAMS = "".join(map(chr, range(0x4DC0, 0x4E00)))
 # The last bytes of Unicode's other spaces, which a byte-level pattern joins to a space after them.
 _MAY_END_A_SPACE = bytes([*range(1, 32), *range(0x80, 0x8B), 0x9F, 0xA0, 0xA8, 0xA9, 0xAF])
 _AFTER_INK = [byte for byte in range(256) if byte not in _SPACES + _MAY_END_A_SPACE]
-_QWENS_PATTERN = (
+QWENS_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
     r"|\s+(?!\S)|\s+"
 )
@@ -128,7 +128,7 @@ def _is_qwens(splitters: list[dict[str, Any]]) -> bool:
             {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False},
             {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False},
         ]:
-            return bool(pattern == _QWENS_PATTERN)
+            return bool(pattern == QWENS_PATTERN)
     return False
 
 

@@ -70,6 +70,11 @@ class Template:
             for framed in (single, pair)
         ]
         self._second_type_at = pair.type_ids.index(1) if token_types and 1 in pair.type_ids else None
+        types = pair.type_ids
+        # Whether a `TokenSequence` can say what the types are.
+        self.has_usual_types = not token_types or (
+            not any(single.type_ids) and types == sorted(types) and types[first] == 0 and types[-1] <= 1
+        )
         self.single_specials, self.pair_specials = len(ids) - 1, len(pair_ids) - 2
         self.before_single, self.before_second = only, second - 1
 
@@ -100,7 +105,13 @@ class TextTokenizer:
         except Exception as error:  # `tokenizers` raises nothing narrower
             raise InputError(f"{files.paths[0]} does not tokenize plain text ({error})") from None
         self._name, self._vocabulary = files.paths[0], vocabulary
-        self.keeps_end = files.config.get("truncation_side", "right") == "left"
+        if files.feeds_model and not self.template.has_usual_types:
+            raise InputError(
+                f"{self._name}: its post_processor gives token types other than 0 for the first text and 1 "
+                "for the second, which memfit does not follow"
+            )
+        self._check(self.template.layouts[1][0].tolist())
+        self.keeps_end = files.keeps_end
         unknown = files.special("unk_token")
         self.unknown_id: int = (unknown and tokenizer.token_to_id(unknown.content)) or 0
         splitter = tokenizer.pre_tokenizer
@@ -198,13 +209,15 @@ class TextTokenizer:
             encoding = self.library.encode_batch([text], **options)[0]
         else:
             encoding = self.library.encode(text, **options)
-        ids: list[int] = encoding.ids
+        return encoding, self._check(encoding.ids)
+
+    def _check(self, ids: list[int]) -> list[int]:
         if ids and max(ids) >= self._vocabulary:
             raise InputError(
                 f"{self._name} gives the token {self.library.id_to_token(max(ids))!r}, for which the "
                 "model has no vector: use the tokenizer that the model was trained with"
             )
-        return encoding, ids
+        return ids
 
 
 def _phrases(text: str) -> int:

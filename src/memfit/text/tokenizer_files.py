@@ -6,40 +6,25 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, Tokenizer, models, normalizers, processors
 
 from memfit.errors import InputError
+from memfit.models import keys
 from memfit.models.architectures.spec import EncoderSpec
 from memfit.models.model import Model
 from memfit.models.settings import Settings
-from memfit.text.compact import CompactTokenizer, front_of, is_unigram
+from memfit.text.compact import CompactTokenizer, front_of
+from memfit.text.tokenizer_classes import ROLES, find_class, named_class
 from memfit.text.tokenizer_cost import TokenizerCost, compact_cost, tokenizer_cost, unigram_cost
 from memfit.text.tokenizer_folder import TokenizerFolder
 from memfit.text.unigram_file import UnigramFile, survey_unigram
 
-_ROLES = ("unk_token", "sep_token", "pad_token", "cls_token", "mask_token", "bos_token", "eos_token")
-_SQUARE = dict(zip(_ROLES, ("[UNK]", "[SEP]", "[PAD]", "[CLS]", "[MASK]"), strict=False))
-_ANGLE = dict(zip(_ROLES, ("<unk>", "</s>", "<pad>", "<s>", "<mask>", "<s>", "</s>"), strict=True))
-
-# transformers' tokenizer classes: the kind of pipeline that each builds, and its special tokens.
-_CLASSES = {
-    "BertTokenizer": ("wordpiece", _SQUARE),
-    "DistilBertTokenizer": ("wordpiece", _SQUARE),
-    "MPNetTokenizer": ("wordpiece", _ANGLE | {"unk_token": "[UNK]"}),
-    "RobertaTokenizer": ("byte-level", _ANGLE),
-    "XLMRobertaTokenizer": ("sentencepiece", _ANGLE),
-    "GPT2Tokenizer": ("byte-level", dict.fromkeys(("unk_token", "bos_token", "eos_token"), "<|endoftext|>")),
-    "T5Tokenizer": ("sentencepiece", {"unk_token": "<unk>", "pad_token": "<pad>", "eos_token": "</s>"}),
-    "AlbertTokenizer": ("sentencepiece", _SQUARE | {"unk_token": "<unk>", "pad_token": "<pad>"}),
-    "DebertaTokenizer": ("", _SQUARE),
-    "DebertaV2Tokenizer": ("", _SQUARE),
+_VOCABULARY_FILES = {"WordPiece": ("vocab.txt",), "BPE": ("vocab.json", "merges.txt")}
+# What transformers' classes give a vocabulary's model, whatever tokenizer.json says.
+_MODEL_SETTINGS: dict[str, dict[str, Any]] = {
+    "WordPiece": {"continuing_subword_prefix": "##", "max_input_chars_per_word": 100},
+    "BPE": {"dropout": None, "unk_token": None, "byte_fallback": False, "ignore_merges": False},
 }
-_ALIASES = {
-    **dict.fromkeys(("ConvBert", "Electra", "LayoutLM", "MobileBert", "SqueezeBert"), "BertTokenizer"),
-    **dict.fromkeys(("Bart", "Longformer"), "RobertaTokenizer"),
-}
-_WITH_TOKEN_TYPES = ("BertTokenizer", "DebertaTokenizer", "DebertaV2Tokenizer")
-_VOCABULARY_FILES = {"wordpiece": ("vocab.txt",), "byte-level": ("vocab.json", "merges.txt")}
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -48,35 +33,47 @@ class TokenizerFiles:
 
     def __init__(self, model: Model | TokenizerFolder) -> None:
         self._model = model
-        self.config = model.settings("tokenizer_config.json")
-        self._special_map = model.settings("special_tokens_map.json")
-        self._added = model.settings("added_tokens.json")
-        named = self.config.get("tokenizer_class", model.config.get("tokenizer_class", ""))
+        self.config = keys.TOKENIZER.check(model.settings("tokenizer_config.json"))
+        # The two older files count only where the settings do not list the added tokens themselves.
+        older = [model.settings(name).values for name in ("special_tokens_map.json", "added_tokens.json")]
+        self._lists_tokens = "added_tokens_decoder" in self.config.values
+        special_map, self._added_ids = ({}, {}) if self._lists_tokens else older
+        self._named_tokens = self.config.values | special_map
+        self.feeds_model = isinstance(model, Model)
         if isinstance(model, Model):
             usual = model.spec.tokenizer_class if isinstance(model.spec, EncoderSpec) else ""
             self._max_tokens, self.needs_transformers = model.spec.max_tokens, not usual
         else:
             usual, self._max_tokens, self.needs_transformers = model.usual_class, model.max_tokens, False
-        self._class = (named or usual or "tokenizer").removesuffix("Fast")
-        self._class = _ALIASES.get(self._class.removesuffix("Tokenizer"), self._class)
-        # An encoder's own table of token types says whether it takes them.
+        self._class_name = named_class(self.config, model.config) or usual
+        self._class = find_class(self._class_name)
+        self._kind, self._defaults = self._class.model, self._class.tokens  # no kind where the file decides
         inputs = self.config.optional("model_input_names", list)
-        listed = self._class in _WITH_TOKEN_TYPES if inputs is None else "token_type_ids" in inputs
-        self.gives_token_types = listed or isinstance(model, Model)
-        self._kind, self._defaults = _CLASSES.get(self._class, ("", {}))
+        self.gives_token_types = (
+            self._class.gives_token_types if inputs is None else "token_type_ids" in inputs
+        )
+        self.keeps_end = False  # of a text that is too long; `build` finds out
         self.paths = self._find_vocabulary()
+        if isinstance(model, Model) and isinstance(model.spec, EncoderSpec):
+            reads_pairs = model.has_head("ForSequenceClassification") or model.has_head(
+                "ForQuestionAnswering"
+            )
+            if reads_pairs and model.spec.token_types > 1 and not self.gives_token_types:
+                model.rules.add("no token types")
+            if self.config.get("split_special_tokens", False):
+                model.rules.add("special tokens are split")
 
     def _find_vocabulary(self) -> list[Path]:
         if whole := self._model.find("tokenizer.json"):
             return [whole]
         kind = self._kind
         if self.needs_transformers:
-            kind = "wordpiece" if self._model.find("vocab.txt") else "byte-level"
+            kind = "WordPiece" if self._model.find("vocab.txt") else "BPE"
         paths = [self._model.find(name) for name in _VOCABULARY_FILES.get(kind, ())]
         if not paths or None in paths:
             raise InputError(
                 f"{self._model.name} has no tokenizer.json, nor a vocabulary that memfit can build its "
-                f"{self._class} from: write one with "
+                f"{self._class_name or 'tokenizer'} from: write one with "
                 "`AutoTokenizer.from_pretrained(...).save_pretrained(FOLDER)`"
             )
         return [path for path in paths if path]
@@ -88,10 +85,12 @@ class TokenizerFiles:
             return None
         if (file := survey_unigram(self.paths[0])) is None:
             return None
-        by_class = self._kind == "sentencepiece"
-        if not (self.config.get("add_prefix_space", True) if by_class else file.splits_as_usual):
+        by_class = self._kind == "Unigram"
+        # T5's class takes no such setting.
+        marks_words = self.config.values.get("add_prefix_space", True) or self._class_name.startswith("T5")
+        if not (marks_words if by_class else file.splits_as_usual):
             return None
-        added = [*_listed_tokens(self.config, self._added), *self._specials()]
+        added = [*self._listed_tokens({}), *self._specials()]
         return file if all(file.takes_as_added(token.content) for token in added) else None
 
     def cost(self, *, compact: bool = True) -> TokenizerCost:
@@ -110,11 +109,10 @@ class TokenizerFiles:
 
     def special(self, role: str) -> Any:
         """A special token, as an `AddedToken`; None if the tokenizer has none in this role."""
-        entry = self._special_map.values.get(role) or self.config.values.get(role) or self._defaults.get(role)
-        if isinstance(entry, str):
-            swallows_space = role == "mask_token" and self._class == "MPNetTokenizer"
-            entry = {"content": entry, "lstrip": swallows_space}
-        return _added_token(entry | {"special": True}) if isinstance(entry, dict) else None
+        entry = self._named_tokens.get(role, self._defaults.get(role))
+        if isinstance(entry, str) and role == "mask_token" and self._class.mask_takes_space:
+            entry = {"content": entry, "lstrip": True}
+        return _special_token(entry)
 
     def build(self, *, lowercase: bool = False, compact: bool = True) -> Any:
         with self._reading():
@@ -144,6 +142,7 @@ class TokenizerFiles:
         loaded: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
         self._defaults = loaded.special_tokens_map
         self.gives_token_types = "token_type_ids" in loaded.model_input_names
+        self.keeps_end = loaded.truncation_side == "left"
         return loaded.backend_tokenizer
 
     def _from_files(self, compact: bool) -> Any:
@@ -153,85 +152,95 @@ class TokenizerFiles:
         elif self.paths[0].name == "tokenizer.json":
             tokenizer = Tokenizer.from_file(str(self.paths[0]))
         else:
-            tokenizer = self._from_vocabulary()
-        self._apply_class(tokenizer)
-        self._add_tokens(tokenizer)
+            tokenizer = Tokenizer(getattr(models, self._kind).from_file(*map(str, self.paths)))
+        side = (front_of(tokenizer).truncation or {}).get("direction", "right")
+        self.keeps_end = self.config.get("truncation_side", side) == "left"
+        listed = self._listed_tokens(tokenizer.get_added_tokens_decoder())
+        # A class could make nothing of another kind of vocabulary, so there the file stands.
+        fits = self._kind == type(tokenizer.model).__name__
+        if fits:
+            tokenizer = self._rebuilt(tokenizer)
+        present = {token.content for token in (*listed, *tokenizer.get_added_tokens_decoder().values())}
+        for token in self._specials():
+            is_wanted = fits or not self._defaults or tokenizer.token_to_id(token.content) is not None
+            if is_wanted and token.content not in present:
+                present.add(token.content)
+                listed.append(token)
+        if fits and self._class.resets_specials:
+            listed += [_special_token(token.content) for token in self._specials()]
+        tokenizer.add_tokens(listed)
+        front = front_of(tokenizer)
+        front.encode_special_tokens = self.config.get("split_special_tokens", False)
+        if fits and self._class.frame and not (self._class.frame_yields and front.post_processor):
+            front.post_processor = self._frame(tokenizer, self._class.frame)
+        elif front.post_processor is None:
+            front.post_processor = self._frame(tokenizer, self._plain_frame())
         return tokenizer
 
-    def _from_vocabulary(self) -> Any:
-        paths = [str(path) for path in self.paths]
-        if self._kind == "wordpiece":
-            vocabulary = models.WordPiece.from_file(*paths, unk_token=self.special("unk_token").content)
+    def _rebuilt(self, tokenizer: Any) -> Any:
+        """The same vocabulary, with the class's own steps and no added tokens."""
+        assert self._class.steps
+        stored = front_of(tokenizer)
+        front: Any = Tokenizer(stored.model)
+        for name, value in _MODEL_SETTINGS.get(self._kind, {}).items():
+            setattr(front.model, name, value)
+        if self._kind == "WordPiece":
+            front.model.unk_token = self.special("unk_token").content
+        front.post_processor = stored.post_processor
+        front.normalizer, splitter, front.decoder = self._class.steps(self.config, stored.normalizer)
+        if isinstance(tokenizer, CompactTokenizer):
+            tokenizer.front = front
         else:
-            vocabulary = models.BPE.from_file(*paths)
-        tokenizer = Tokenizer(vocabulary)
-        if self._defaults is _SQUARE:
-            tokenizer.post_processor = processors.BertProcessing(*self._ends(tokenizer))
-        elif self._defaults.get("cls_token"):
-            tokenizer.post_processor = processors.RobertaProcessing(*self._ends(tokenizer), False, False)
+            tokenizer = front
+        tokenizer.pre_tokenizer = splitter
         return tokenizer
 
-    def _ends(self, tokenizer: Any) -> list[tuple[str, int]]:
-        names = [self.special(role).content for role in ("sep_token", "cls_token")]
-        return [(name, tokenizer.token_to_id(name)) for name in names]
+    def _plain_frame(self) -> tuple[str, str]:
+        """transformers follows add_bos_token and add_eos_token only where there is no tokenizer.json."""
+        bos, eos = (
+            [role] * (self.config.get(f"add_{role}_token", False) and bool(self.special(f"{role}_token")))
+            for role in ("bos", "eos")
+        )
+        if self.paths[0].name == "tokenizer.json":
+            bos = eos = []
+        single = [*bos, "$A", *eos]
+        return " ".join(single), " ".join([*single, *(f"{part}:1" for part in (*bos, "$B", *eos))])
 
-    def _apply_class(self, tokenizer: Any) -> None:
-        """For its own classes, transformers sets these steps from the settings, whatever the file says."""
-        config = self.config
-        if self._kind == "wordpiece" and isinstance(tokenizer.model, models.WordPiece):
-            tokenizer.normalizer = normalizers.BertNormalizer(
-                handle_chinese_chars=config.get("tokenize_chinese_chars", True),
-                strip_accents=config.optional("strip_accents", bool),
-                lowercase=config.get("do_lower_case", True),
-            )
-            tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
-            tokenizer.decoder = decoders.WordPiece()
-        elif self._kind == "byte-level" and isinstance(tokenizer.model, models.BPE):
-            prefixed = config.get("add_prefix_space", False)
-            tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(prefixed)
-            tokenizer.decoder = decoders.ByteLevel()
-            if self._class == "RobertaTokenizer":
-                trims = config.get("trim_offsets", True)
-                tokenizer.post_processor = processors.RobertaProcessing(
-                    *self._ends(tokenizer), trims, prefixed
-                )
-        elif self._kind == "sentencepiece" and is_unigram(tokenizer):
-            scheme = "always" if config.get("add_prefix_space", True) else "never"
-            tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-                [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(prepend_scheme=scheme)]
-            )
-            front_of(tokenizer).decoder = decoders.Metaspace(prepend_scheme=scheme)
+    def _frame(self, tokenizer: Any, frame: tuple[str, str] | str) -> Any:
+        def numbered(role: str) -> tuple[str, int]:
+            content = self.special(f"{role}_token").content
+            return content, tokenizer.token_to_id(content)
+
+        if isinstance(frame, str):
+            config = self.config if self._kind == "BPE" else Settings(None)
+            trims, prefixed = config.get("trim_offsets", True), config.get("add_prefix_space", False)
+            return processors.RobertaProcessing(numbered("sep"), numbered("cls"), trims, prefixed)
+        roles = {part.partition(":")[0] for part in frame[1].split()} - {"$A", "$B"}
+        return processors.TemplateProcessing(*frame, [(role, numbered(role)[1]) for role in sorted(roles)])
 
     def _specials(self) -> list[Any]:
-        specials = [token for token in map(self.special, _ROLES) if token]
-        for source in (self.config, self._special_map):
-            extras = source.optional("additional_special_tokens", list) or ()
-            specials += [
-                _added_token((extra if isinstance(extra, dict) else {"content": extra}) | {"special": True})
-                for extra in extras
-            ]
-        return specials
+        named = self._named_tokens
+        entries = [named[key] for key in named if key.endswith("_token") and key not in ROLES]
+        extras = named.get("extra_special_tokens") or named.get("additional_special_tokens") or ()
+        entries += extras.values() if isinstance(extras, dict) else extras
+        return [token for token in (*map(self.special, ROLES), *map(_special_token, entries)) if token]
 
-    def _add_tokens(self, tokenizer: Any) -> None:
-        """Tokens that are matched whole, in the order of their ids; the file's own stay as they are."""
-        wanted, specials = _listed_tokens(self.config, self._added), self._specials()
-        known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
-        if not self.config.values.get("added_tokens_decoder"):
-            # added_tokens.json gives only ids: whether a token is special stands elsewhere.
-            by_content = {token.content: token for token in specials}
-            wanted = [by_content.get(token.content, token) for token in wanted]
-        wanted += [token for token in specials if tokenizer.token_to_id(token.content) is not None]
-        fresh: dict[str, Any] = {}
-        for token in wanted:
-            if token.content not in known:
-                fresh.setdefault(token.content, token)
-        tokenizer.add_tokens(list(fresh.values()))
+    def _listed_tokens(self, in_file: dict[int, Any]) -> list[Any]:
+        """Tokens that are matched whole, in the order of their ids."""
+        if self._lists_tokens:
+            described = self.config.optional("added_tokens_decoder", dict) or {}
+            return [_added_token(described[number]) for number in sorted(described, key=int)]
+        specials = {token.content for token in self._specials()}
+        by_id = {
+            number: _added_token({"content": content, "special": content in specials})
+            for content, number in self._added_ids.items()
+        }
+        return [token for _, token in sorted((by_id | in_file).items())]
 
 
-def _listed_tokens(config: Settings, added: Settings) -> list[Any]:
-    if described := config.optional("added_tokens_decoder", dict):
-        return [_added_token(described[number]) for number in sorted(described, key=int)]
-    return [AddedToken(content) for content in sorted(added.values, key=added.values.__getitem__)]
+def _special_token(entry: Any) -> Any:
+    entry = {"content": entry} if isinstance(entry, str) else entry
+    return _added_token(entry | {"special": True}) if entry and isinstance(entry, dict) else None
 
 
 def _added_token(entry: dict[str, Any]) -> Any:

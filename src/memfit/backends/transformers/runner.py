@@ -19,6 +19,7 @@ from transformers.utils import logging
 from memfit.backends.backend import Head, Layout, Runner, Wave
 from memfit.backends.crew import Crew, Pending
 from memfit.backends.tiles import Group, Tile
+from memfit.backends.transformers.unmap import unmap_weights
 from memfit.errors import InputError, MemfitError
 from memfit.memory.allocator import is_settled, trim
 from memfit.tracing.configs import first_line
@@ -85,10 +86,13 @@ class TorchRunner(Runner):
                 model, report = load(folder, job, config=config, output_loading_info=True)
         except Exception as error:
             raise InputError(f"transformers cannot load {folder}: {first_line(error)}") from None
-        # transformers would fill these with random numbers. An embedder does not use its pooler.
-        unused = "pooler" if job.task == "embed" else None
+        # transformers would fill these with random numbers. Most embedders do not use their pooler.
+        self._takes_pooler = getattr(head, "takes_pooler", False)
+        unused = "pooler" if job.task == "embed" and not self._takes_pooler else None
         if missing := sorted(name for name in report["missing_keys"] if name.split(".")[0] != unused):
             raise InputError(f"{folder} has no tensor {missing[0]}: the model was not trained for this task")
+        if not job.on_cuda:
+            unmap_weights(model, folder)
         self._model = model.to(job.device).eval()
         # The positions wanted of the running batch, and its length. The hook must not keep the runner alive.
         self._focus = focus = [(torch.empty(0), 0)]
@@ -141,6 +145,12 @@ class TorchRunner(Runner):
             shape = output.last_hidden_state.shape
             layers = [layer for layer in output.hidden_states if layer.shape == shape]
             rows: Any = sum(layers or [output.last_hidden_state]) / max(len(layers), 1)
+        elif self._takes_pooler:
+            if (rows := getattr(output, "pooler_output", None)) is None:
+                raise InputError(
+                    "the model's modality_config takes pooler_output, which this kind of model does not "
+                    "give: choose a vector with --pooling"
+                )
         elif self._job.task == "one-mask":
             rows = (
                 output.logits[:, 0] if output.logits.shape[1] == 1 else at_positions(output.logits, positions)

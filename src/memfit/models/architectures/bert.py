@@ -1,6 +1,5 @@
 """BERT, and what is stored as BERT: MiniLM, E5, BGE and others."""
 
-from memfit.errors import InputError
 from memfit.models.architectures.spec import DenseSpec, EncoderSpec, Names, read_activation, split_evenly
 from memfit.models.settings import Settings
 
@@ -19,8 +18,6 @@ _NAMES = Names(
 
 
 def describe(config: Settings) -> EncoderSpec:
-    if config.get("position_embedding_type", "absolute") != "absolute" or config.get("is_decoder", False):
-        raise InputError(f"{config.path}: only encoders with absolute positions are supported")
     hidden, heads = config.count("hidden_size", 768), config.count("num_attention_heads", 12)
     return EncoderSpec(
         prefix="bert.",
@@ -39,4 +36,5 @@ def describe(config: Settings) -> EncoderSpec:
         names=_NAMES,
         pooler=DenseSpec("pooler.dense", hidden, hidden, "tanh"),
         classifier="classifier",
+        text_pooler=DenseSpec("pooler.dense", hidden, hidden, "tanh"),
     )

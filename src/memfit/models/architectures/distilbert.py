@@ -18,11 +18,15 @@ _NAMES = Names(
 
 
 def describe(config: Settings) -> EncoderSpec:
-    hidden, heads = config.count("dim", 768), config.count("n_heads", 12)
+    def count(common: str, own: str, default: int) -> int:
+        """transformers takes BERT's names for these sizes too, and prefers them."""
+        return config.count(common, config.count(own, default))
+
+    hidden, heads = count("hidden_size", "dim", 768), count("num_attention_heads", "n_heads", 12)
     return EncoderSpec(
         prefix="distilbert.",
         tokenizer_class="DistilBertTokenizer",
-        layers=config.count("n_layers", 6),
+        layers=count("num_hidden_layers", "n_layers", 6),
         hidden=hidden,
         heads=heads,
         key_heads=heads,

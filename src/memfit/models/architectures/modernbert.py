@@ -11,6 +11,7 @@ from memfit.models.architectures.spec import (
     EncoderSpec,
     Names,
     NormSpec,
+    bad_sizes,
     read_activation,
     read_biased,
     split_evenly,
@@ -42,9 +43,12 @@ def describe(config: Settings) -> EncoderSpec | None:
     # transformers 4 took a null there to mean the global layers' base.
     near_base = config.get("local_rope_theta", far_base if "local_rope_theta" in config.values else 10_000.0)
     far, near = read_rotary(config, far_base, positions), read_rotary(config, near_base, positions, LOCAL)
-    if far is None or near is None:
+    head_width = split_evenly(config, hidden, heads)
+    if far is None or near is None or config.count("head_dim", head_width) != head_width:
         return None
-    reach = config.count("local_attention", 128) // 2
+    reach = config.get("sliding_window", config.count("local_attention", 128) // 2)
+    if reach < 0:
+        raise bad_sizes(config)
     kinds = {GLOBAL: AttentionSpec(rotary=far), LOCAL: AttentionSpec(reach, reach, near)}
     period = min(config.count("global_attn_every_n_layers", 3), layers)
     pattern = read_layer_types(config, layers) or [GLOBAL] + [LOCAL] * (period - 1)
@@ -58,7 +62,7 @@ def describe(config: Settings) -> EncoderSpec | None:
         hidden=hidden,
         heads=heads,
         key_heads=heads,
-        head_width=split_evenly(config, hidden, heads),
+        head_width=head_width,
         inner=config.count("intermediate_size", 1152),
         vocabulary=config.count("vocab_size", 50368),
         positions=positions,

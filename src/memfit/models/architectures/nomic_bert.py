@@ -1,9 +1,9 @@
 """NomicBERT: BERT with rotary positions and a gated feed-forward block.
 
 Its makers' code and transformers' port of it have different names for settings and tensors. Both are read.
+The makers' code has many more switches, which `keys.py` refuses.
 """
 
-from memfit.errors import InputError
 from memfit.models.architectures.positions import checked_rotary, read_rotary
 from memfit.models.architectures.spec import (
     ATTENTION_ROLES,
@@ -45,25 +45,9 @@ _PORTED_NAMES = Names(
     feed_norm="post_mlp_layernorm",
     positions=None,
 )
-# The makers' code has many more switches. With any other value, it is a different model.
-_FIXED = {
-    "activation_function": "swiglu",
-    "causal": False,
-    "moe_every_n_layers": 0,
-    "parallel_block": False,
-    "prenorm": False,
-    "rotary_emb_fraction": 1,
-    "rotary_emb_interleaved": False,
-    "rotary_emb_scale_base": None,
-    "use_rms_norm": False,
-}
 
 
 def describe(config: Settings) -> EncoderSpec | None:
-    for key, value in _FIXED.items():
-        if config.values.get(key) not in (None, value):
-            raise InputError(f"{config.path}: NomicBERT with {key} {config.values[key]!r} is not supported")
-
     def count(ported: str, makers: str, default: int) -> int:
         return config.count(ported, config.count(makers, default))
 
@@ -98,5 +82,4 @@ def describe(config: Settings) -> EncoderSpec | None:
         biased=biased | NORM_ROLES,
         pooler=DenseSpec("pooler.dense", hidden, hidden, "tanh"),
         classifier="classifier",
-        stands_for_code="modeling_hf_nomic_bert",
     )

@@ -11,9 +11,14 @@ GLOBAL, LOCAL = "full_attention", "sliding_attention"
 
 def read_rotary(config: Settings, base: float, trained: int, layer_type: str = GLOBAL) -> Rotary | None:
     """`base` is what the older keys say. None for a kind of scaling that the encoder does not have."""
-    stated = config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
-    if stated.values.keys() & {GLOBAL, LOCAL}:
-        stated = stated.section(layer_type)
+    stated, scaling = (
+        each.section(layer_type) if each.values.keys() & {GLOBAL, LOCAL} else each
+        for each in map(config.section, ("rope_parameters", "rope_scaling"))
+    )
+    if config.get("model_type", "") == "modernbert":  # the older key amends its layers' own settings
+        stated.values = {"rope_type": "default"} | stated.values | scaling.values
+    elif scaling.values:
+        stated = scaling
     kind = stated.get("rope_type", stated.get("type", "default"))
     share = stated.get("partial_rotary_factor", config.get("partial_rotary_factor", 1.0))
     if kind not in ("default", "dynamic") or share != 1:

@@ -163,7 +163,7 @@ class EncoderSpec(ModelShape):
     rms_norm: bool = False  # norms do not take the mean away
     other_names: Names | None = None  # that some checkpoints use
     other_prefix: str = ""
-    stands_for_code: str | None = None  # the module in a config's `auto_map` that this spec replaces
+    text_pooler: DenseSpec | None = None  # makes `pooler_output` of the first token's state
 
     @property
     def max_tokens(self) -> int:
