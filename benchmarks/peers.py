@@ -4,11 +4,13 @@ Run in a process of its own, so that its peak memory is its own. With `-` for OU
 START to STOP for each such line on stdin.
 """
 
+import copy
 import json
 import os
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -26,7 +28,7 @@ def sentence_transformers(batch_size: int) -> Callable[[list[str]], Any]:
     return lambda texts: model.encode(texts, batch_size=batch_size)
 
 
-def fastembed(batch_size: int) -> Callable[[list[str]], Any]:
+def _load_fastembed(threads: int) -> Any:
     from fastembed import TextEmbedding
     from fastembed.common.model_description import ModelSource, PoolingType
     from huggingface_hub import snapshot_download
@@ -35,11 +37,35 @@ def fastembed(batch_size: int) -> Callable[[list[str]], Any]:
     TextEmbedding.add_custom_model(
         _MINILM_ONNX, PoolingType.MEAN, True, ModelSource(hf=_MINILM_ONNX), dim=384
     )
-    model = TextEmbedding(_MINILM_ONNX, threads=_CORES, specific_model_path=folder)
+    model = TextEmbedding(_MINILM_ONNX, threads=threads, specific_model_path=folder)
     # The export's tokenizer cuts and pads to 128 tokens; every engine must see the same tokens.
     model.model.tokenizer.enable_truncation(_MAX_TOKENS)
     model.model.tokenizer.enable_padding()
+    return model
+
+
+def fastembed(batch_size: int) -> Callable[[list[str]], Any]:
+    model = _load_fastembed(_CORES)
     return lambda texts: np.stack(list(model.embed(texts, batch_size=batch_size)))
+
+
+def tuned_fastembed(batch_tokens: int) -> Callable[[list[str]], Any]:
+    """Texts are sorted by length into batches of so many tokens, and each core runs batches of its own."""
+    model, threads = _load_fastembed(1), ThreadPoolExecutor(_CORES)
+    counter = copy.deepcopy(model.model.tokenizer)
+    counter.no_padding()
+
+    def embed(texts: list[str]) -> Any:
+        lengths = [len(encoding) for encoding in counter.encode_batch_fast(texts)]
+        batches: list[list[int]] = []
+        for index in sorted(range(len(texts)), key=lambda index: -lengths[index]):
+            if not batches or (len(batches[-1]) + 1) * lengths[batches[-1][0]] > batch_tokens:
+                batches.append([])
+            batches[-1].append(index)
+        results = threads.map(lambda batch: list(model.embed([texts[index] for index in batch])), batches)
+        return np.concatenate(list(results))[np.argsort(np.concatenate(batches))]
+
+    return embed
 
 
 def memfit(_: int) -> Callable[[list[str]], Any]:
@@ -55,7 +81,12 @@ def main() -> None:
     engine, source, output, batch_size = sys.argv[1:]
     with open(source) as file:
         texts = [json.loads(line)["text"] for line in file]
-    engines = {"sentence-transformers": sentence_transformers, "fastembed": fastembed, "memfit": memfit}
+    engines = {
+        "sentence-transformers": sentence_transformers,
+        "fastembed": fastembed,
+        "tuned fastembed": tuned_fastembed,
+        "memfit": memfit,
+    }
     embed = engines[engine](int(batch_size))
     if len(texts) > 1:
         embed(["warm up"])

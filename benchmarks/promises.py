@@ -10,14 +10,15 @@ from harness import Bench, row, table
 
 from support.command import MEMFIT, Run
 from support.models import Zoo
-from support.trials import JOBS, try_budgets, try_serving, try_stops
+from support.trials import JOBS, LARGE_JOBS, try_budgets, try_serving, try_stops
 
 
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--runs", type=int, default=300)
     parser.add_argument("--kills", type=int, default=100)
-    parser.add_argument("--jobs", nargs="+", choices=[*JOBS, "serve"], default=["predict", *JOBS, "serve"])
+    every = [*JOBS, *LARGE_JOBS, "serve"]
+    parser.add_argument("--jobs", nargs="+", choices=every, default=["predict", *every])
     parser.add_argument("--seed", type=int, default=0, help="the first; each job takes the next")
     bench = Bench(__doc__, parser)
     zoo, folder, breaches = Zoo(bench.folder / "models"), bench.folder / "trial", Counter()
@@ -49,7 +50,7 @@ def main() -> None:
 
     jobs = bench.options.jobs
     shares = trials(budgets, jobs, lambda runs: len(runs) >= bench.options.runs)
-    writing = [job for job in jobs if job in JOBS]
+    writing = [job for job in jobs if job != "serve"]
     stops = trials(try_stops, writing, lambda ways: ways.count("SIGKILL") >= bench.options.kills)
     table("Job", "Runs", "Highest share of a budget", "SIGKILL", "SIGTERM", "Full disk", "Breaches")
     for job in dict.fromkeys(jobs):

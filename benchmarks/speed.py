@@ -13,6 +13,7 @@ from harness import MIB, MINILM, PEER, Bench, mib, row, table
 
 # Each peer's default batch size, and a smaller one that pads less.
 _PEERS = [("fastembed", 256), ("fastembed", 8), ("sentence-transformers", 32), ("sentence-transformers", 8)]
+_PEERS += [("tuned fastembed", 128), ("tuned fastembed", 384)]  # in tokens
 _OURS = "memfit", 0
 Engine = tuple[str, int]
 

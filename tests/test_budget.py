@@ -138,7 +138,13 @@ def test_a_tokenizer_larger_than_the_budget_is_refused_unloaded(zoo, tmp_path):
     (model / "tokenizer_config.json").write_text('{"add_prefix_space": false}')
     run = predict(model, source, "-o", tmp_path / "out.jsonl", "--budget", "200MiB")
     assert run.status == 3 and run.peak_bytes < 80 * MIB
-    assert run.receipt.keys() == {"budget_bytes", "smallest_budget_bytes", "planned_peak_bytes", "plan"}
+    assert run.receipt.keys() == {
+        "budget_bytes",
+        "smallest_budget_bytes",
+        "planned_peak_bytes",
+        "plan",
+        "notes",
+    }
 
 
 @pytest.mark.parametrize("family", ["bert", "roberta", "xlm-roberta"])

@@ -110,7 +110,7 @@ def test_rows_that_could_pass_unseen(zoo, tmp_path):
     (tmp_path / "a.csv").write_text("text\none\n\ntwo\n")
     (tmp_path / "b.jsonl").write_text('{"text": "three"}\n' * 100 + '{"Text": "four"}\n')
     run = predict(zoo(), tmp_path / "a.csv", tmp_path / "b.jsonl", "-o", tmp_path / "out.npy")
-    assert "blank rows were skipped, the first on line 3" in run.stderr
+    assert "a.csv: 1 blank line was left out" in run.stderr and run.receipt["counts"]["blank_lines"] == 1
     assert np.isfinite(np.load(tmp_path / "out.npy")).all(axis=1).tolist() == [True] * 103
 
 

@@ -140,6 +140,22 @@ def test_the_pooling_flag_overrides_the_files_and_keeps_the_steps_after_it(zoo, 
         memfit.load(zoo("bert"), pooling="first")
 
 
+@pytest.mark.parametrize("family", ["modernbert", "nomic_bert", "qwen3", "t5"])
+@pytest.mark.slow_but("qwen3")
+def test_max_seq_length_may_pass_a_limit_that_is_only_a_setting(zoo, tmp_path, family):
+    encoder = zoo(family, layers=3) if family != "t5" else zoo(family)
+    steps = [modules.Transformer(str(encoder)), modules.Pooling(32)]
+    SentenceTransformer(modules=steps, device="cpu").save(str(tmp_path), create_model_card=False)
+    lower = {"config.json": {"max_position_embeddings": 16}} if family != "t5" else {}
+    changes = {
+        "sentence_bert_config.json": {"max_seq_length": 40},
+        "tokenizer_config.json": {"model_max_length": 16},
+    }
+    for name, change in (changes | lower).items():
+        (tmp_path / name).write_text(json.dumps(json.loads((tmp_path / name).read_text()) | change))
+    assert_matches(tmp_path)
+
+
 def test_fewer_dimensions_keep_unit_length(zoo, tmp_path):
     model = SentenceTransformer(str(save(zoo, tmp_path, modules.Pooling(32), modules.Normalize())))
     wanted = model.encode(TEXTS, truncate_dim=8, normalize_embeddings=True)

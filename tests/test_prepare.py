@@ -200,7 +200,7 @@ def test_ner_tags_as_tables_spell_them(prepare, tmp_path):
     assert run([0, 2, 10], [-1, -1, -1])[0] == [[0, 2, 10], [-1, -1, -1]]
     assert run([0.0, 3.0, 10.0])[0] == [[0, 3, 10]]
     assert run([0, -100, 1], labels="O,X")[0] == [[0, -100, 1]]
-    assert run([0, 2, 10], ["x"], ["", "y", "y"], skip_bad_rows=True)[0] == [[0, 2, 10]]
+    assert run([0, 2, 10], ["x"], ["", "y", "y"], [0, 1, 1], skip_bad_rows=True)[0] == [[0, 2, 10], [0, 1, 1]]
     assert run(["PER", "LOC", "MISC"])[0] == [[2, 0, 1]]
     assert run(["O", "B-X ", "B-X"], keep_columns="tags") == ([[0, 1, 1]], [["O", "B-X ", "B-X"]])
     with pytest.raises(memfit.InputError, match="line 1: word 2 has a blank tag"):

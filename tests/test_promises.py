@@ -2,13 +2,19 @@
 
 import pytest
 
-from support.trials import JOBS, try_budgets, try_serving, try_stops
+from support.trials import JOBS, LARGE_JOBS, try_budgets, try_serving, try_stops
 
 
 @pytest.mark.parametrize("job", JOBS)
 @pytest.mark.slow_but("predict")
 def test_every_budget_holds_and_gives_the_same_result(zoo, tmp_path, job):
     try_budgets(job, 10, zoo, tmp_path)  # for `predict`, a quick one
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", LARGE_JOBS)
+def test_every_budget_holds_on_an_input_of_a_large_shape(zoo, tmp_path, shape):
+    try_budgets(shape, 0, zoo, tmp_path)
 
 
 @pytest.mark.slow

@@ -181,7 +181,7 @@ def test_numbers_in_any_convention(read):
         ("day;hhmm;v\n2024-01-01;0000;1\n2024-01-01;0100;2\n", "another column has the hour"),
         ("sent,paid,v\n2024-01-01,2024-02-01,1\n", "'sent', 'paid' could each be the time"),
         ("Monat,v\n202401,1\n202402,5\n202403,2\n", "'Monat' may hold times or values.*--time-column"),
-        ("v,Jahr\n1,2021\n5,2022\n2,2023\n", "'Jahr' may hold times or values"),
+        ("v,Jahr,Monat\n1,2021,11\n5,2021,12\n2,2022,1\n", "'Jahr' may hold times or values"),
         ("day\n1\n", "no column of values"),
     ],
 )

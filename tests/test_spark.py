@@ -187,7 +187,7 @@ def test_read_conll_reads_as_the_command_does(spark, home):
         "numbered": (40, {"line": "{number}\t{word}\t{tag}\r", "scheme": "BIOES"}),
         "utf16-be.conll": (40, {"encoding": "utf-16-be"}),
         "utf16.conll": (40, {"encoding": "utf-16"}),
-        "western.conll": (40, {"encoding": "cp1252"}),
+        "marked.conll": (40, {"encoding": "utf-8-sig"}),
     }
     for seed, (name, (count, layout)) in enumerate(layouts.items()):
         tagged.write_conll(folder / name, tagged.sentences(count, seed), **layout)

@@ -183,7 +183,8 @@ def test_every_scheme_layout_and_format_trains_the_same_model(here):
         for scheme in ("IOB1", "BIOES", "BILOU")
     }
     cases["latin"] = {
-        "inputs": write_conll("latin", TRAIN, line="{number}\t{word}\t{tag}\t-", encoding="latin-1")
+        "inputs": write_conll("latin", TRAIN, line="{number}\t{word}\t{tag}\t-", encoding="latin-1"),
+        "encoding": "latin-1",
     }
     cases["named"] = {
         "inputs": write_conll("named.conll", TRAIN, line="O {tag} x {word}"),
@@ -302,13 +303,15 @@ def test_a_finished_job_is_left_alone_and_other_folders_are_never_replaced(here,
     assert (again.rows, again.plan["test_f1"]) == (first.rows, first.plan["test_f1"])
     assert (here / "out/tagger.safetensors").stat().st_mtime_ns == written
     write_conll("dev.conll", DEV[1:])
-    with pytest.raises(InputError, match="the test data changed"):
+    with pytest.raises(InputError, match=r"the test data \(dev.conll\) changed"):
         train(test="dev.conll")
     train(test="dev.conll", overwrite=True)
     shutil.copytree(zoo(), "theirs")
     with pytest.raises(InputError, match="memfit did not write"):
         train("theirs", overwrite=True)
     with pytest.raises(InputError, match="would replace the model"):
+        train("theirs", model="theirs", overwrite=True)
+    with pytest.raises(InputError, match="out is a frozen tagger"):
         train(model="out", overwrite=True)
 
 
@@ -328,7 +331,7 @@ def test_validation_data_with_no_entity_gets_a_warning(here, capsys):
 
 def test_too_many_labels_are_refused_in_evaluate_too(here):
     train(limit=10, epochs=1)
-    write_jsonl("many.jsonl", [{"tokens": ["a"] * 20_001, "tags": [f"L{at}" for at in range(20_001)]}])
+    write_jsonl("many.jsonl", [{"tokens": ["a"] * 20_001, "tags": [f"B-L{at}" for at in range(20_001)]}])
     with pytest.raises(InputError, match="line 1: there are more than 20,000 labels"):
         memfit.evaluate("out", "many.jsonl", threads=1, max_row_bytes="8MiB")
 

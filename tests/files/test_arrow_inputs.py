@@ -247,3 +247,40 @@ def test_int96_timestamps_keep_any_year(tmp_path, zoo, store_schema):
     assert opened(path, cells=()).notes == []
     memfit.predict(zoo(), path, tmp_path / "out.parquet", quiet=True)
     assert pq.read_table(tmp_path / "out.parquet")["until"].to_pylist() == times
+
+
+def test_large_categories_are_read_as_pyarrow_reads_them(tmp_path):
+    values = pa.array([f"{text} {'x' * 30}" for text in TEXTS] + [None]).dictionary_encode()
+    times = pa.array(range(len(values)), pa.timestamp("ms", "Asia/Tokyo"))
+    offsets = list(range(len(values) + 1))
+    table = pa.table(
+        {
+            "text": values,
+            "list": pa.LargeListArray.from_arrays(offsets, values),
+            "fixed": pa.FixedSizeListArray.from_arrays(values, 1),
+            "map": pa.MapArray.from_arrays(offsets, ["key"] * len(values), values),
+            "struct": pa.StructArray.from_arrays([values, times], ["a", "at"]),
+        }
+    )
+    path = save(table, tmp_path / "in.parquet", rows=2000)
+    found = [row.cells for row in opened(path).rows(1 << 16)]
+    assert [row["text"] for row in found] == values.to_pylist()
+    assert found == [row.cells for row in opened(table).rows(1 << 16)]
+
+
+def test_rows_share_the_categories_of_many_columns(tmp_path):
+    columns = [pa.array([f"{column} {row}" for row in range(4)]).dictionary_encode() for column in range(40)]
+    table = pa.table([["a"] * 4, *columns], names=["text", *map(str, range(40))])
+    rows = list(opened(save(table, tmp_path / "in.parquet", rows=1)).rows(1 << 16))
+    assert len({id(row.cells["7"].levels) for row in rows}) == 1
+
+
+def test_a_column_that_is_not_kept_is_neither_read_nor_planned(tmp_path):
+    images = [random.Random(row).randbytes(100_000) for row in range(50)]
+    path = save(pa.table({"image": images, "text": TEXTS[:50]}), tmp_path / "in.parquet")
+    alone = save(pa.table({"text": TEXTS[:50]}), tmp_path / "alone.parquet")
+    with path.open("r+b") as file:
+        file.write(b"PAR1" + b"\xff" * 1000)  # the images' first page
+    table = opened(path, cells=())
+    assert texts(table) == TEXTS[:50]
+    assert table.buffer_bytes == pytest.approx(opened(alone).buffer_bytes, rel=0.01)

@@ -20,6 +20,7 @@ from pathlib import Path
 from memfit.files.arrow import open_arrow
 from memfit.files.rows import ReadOptions
 from memfit.files.table import Selection
+from memfit.memory.allocator import trim
 
 def status(name):
     return next(int(line.split()[1]) << 10 for line in open("/proc/self/status") if line.startswith(name))
@@ -29,7 +30,8 @@ if format == "object":
     import pyarrow as pa
     source = pa.ipc.open_file(pa.memory_map(sys.argv[1])).read_all()
 table = open_arrow(source, format, ReadOptions((), skip_bad_rows=True))
-table.select(Selection({"text": "text"}, tuple(table.columns)))
+table.select(Selection({"text": "text"}, tuple(table.columns)[: int(sys.argv[3])]))
+trim()
 Path("/proc/self/clear_refs").write_text("5")
 before, started = status("VmRSS"), time.process_time()
 for item in table.rows(1 << 16):
@@ -43,8 +45,8 @@ print(json.dumps({
 """
 
 
-def measure(path, format=None, environment=AS_THE_COMMAND):
-    command = [sys.executable, "-c", READ, str(path), format or path.suffix[1:]]
+def measure(path, format=None, environment=AS_THE_COMMAND, kept=1000):
+    command = [sys.executable, "-c", READ, str(path), format or path.suffix[1:], str(kept)]
     plain = {name: value for name, value in os.environ.items() if name not in AS_THE_COMMAND}
     found = json.loads(subprocess.check_output(command, env=plain | environment))
     planned, measured = found["planned"] / MIB, found["measured"] / MIB
@@ -62,6 +64,11 @@ def corpus(rows, chars):
     text = " ".join(chance.choices(words, k=100_000))
     starts = (chance.randrange(len(text) - chars) for _ in range(rows))
     return pa.table({"id": range(rows), "text": [text[start : start + chars] for start in starts]})
+
+
+def categories(count, chars):
+    values = corpus(count, chars)["text"].chunk(0)
+    return pa.table({"text": pa.DictionaryArray.from_arrays(pa.array(range(count), pa.int32()), values)})
 
 
 def save(table, path, **options):
@@ -104,6 +111,8 @@ HARD = {
     "long-plain": lambda: (corpus(1500, 15_000), {"use_dictionary": False, "compression": "none"}),
     "repeated": lambda: (pa.concat_tables([corpus(1, 200_000)] * 600), {}),
     "categorical": lambda: (pa.table({"text": corpus(10_000, 400)["text"].dictionary_encode()}), {}),
+    "large-categorical": lambda: (categories(20_000, 1000), {"compression": "zstd"}),
+    "plain-categorical": lambda: (categories(20_000, 1000), {"use_dictionary": False}),
     "oversize": lambda: (
         pa.table({"text": ["a"] * 50 + ["x" * (24 * MIB)] + ["b"] * 50}),
         {"compression": "zstd"},
@@ -129,3 +138,9 @@ def test_an_oversize_row_of_an_arrow_file_is_never_loaded(tmp_path):
     for options in ({}, {"compression": "lz4"}):
         planned, _ = measure(save(table, tmp_path / "oversize.arrow", **options))
         assert planned < 8
+
+
+def test_columns_that_are_not_read_cost_only_their_schema(tmp_path):
+    table = pa.table([pa.array(["a"])] * 10_000, names=["text", *map(str, range(9999))])
+    planned, measured = measure(save(table, tmp_path / "thousands.parquet"), kept=0)
+    assert planned <= 2 * measured + 16

@@ -159,20 +159,117 @@ def test_a_pattern_reads_no_file_twice(tmp_path, pattern):
 
 
 @pytest.mark.parametrize(
-    ("beside", "said"),
+    ("kind", "log", "file"),
     [
-        ("_delta_log/0.json", "may include deleted rows"),
-        ("_spark_metadata/0", "to read only committed files"),
-        ("_temporary/0.parquet", "unfinished work"),
-        ("lang=fr/0.parquet", "lang=fr in a path becomes a column only if"),
+        ("Delta", "_delta_log/0.json", "a.parquet"),
+        ("Delta", "_delta_log/0.json", "xY/a.parquet"),
+        ("Delta", "_delta_log/0.json", "_change_data/lang=en/a.parquet"),
+        ("Hudi", ".hoodie/hoodie.properties", "2024/01/31/a.parquet"),
+        ("Paimon", "snapshot/LATEST", "bucket-0/a.parquet"),
+        ("Iceberg", "metadata/v2.metadata.json", "data/0101/1100/a.parquet"),
+        ("transactional Hive", "base_0000005/x", "delta_0000001_0000001_0000/000000_0"),
+        ("transactional Hive", "base_0000005_v0000012/x", "000000_0"),
     ],
 )
-def test_naming_a_tables_files_says_what_the_folder_would_have_done(tmp_path, beside, said):
+def test_a_table_that_keeps_deleted_rows_is_refused_however_it_is_named(tmp_path, kind, log, file):
+    table = tmp_path / "table"
+    part(table / log)
+    part(table / file)
+    (tmp_path / "link").symlink_to((table / file).parent)
+    name = os.path.basename(file)
+    for given in (table / file, (table / file).parent, f"{tmp_path}/t*/**/{name}", tmp_path / "link" / name):
+        with pytest.raises(InputError, match=f"table is an? {kind} table"):
+            named(given)
+    part(tmp_path / "export/a.parquet")
+    assert named(f"{tmp_path}/export/*") == (["a.parquet"], [])
+
+
+@pytest.mark.parametrize(
+    ("extra", "beside", "why"),
+    [
+        ("failed.parquet", "_spark_metadata/0", "has not committed"),
+        ("_temporary/0/task/failed.parquet", "_temporary/0/_started", "has not finished"),
+        ("cache-0123456789abcdef.arrow", "dataset_info.json", "cached for"),
+    ],
+)
+def test_a_pattern_leaves_out_what_the_folder_does(tmp_path, extra, beside, why):
+    for name in ("a.parquet", extra, beside):
+        part(tmp_path / name)
+    (tmp_path / beside).write_text('v1\n{"path": "/a.parquet"}')
+    for given in (tmp_path, tmp_path / "a.parquet"):
+        assert named(given)[0] == ["a.parquet"]
+    rows, notes = named(f"{tmp_path}/**/*.[pa]*")
+    assert rows == ["a.parquet"] and why in notes[0]
+    for given in (tmp_path / extra, f"{tmp_path / extra}*"):
+        with pytest.raises(InputError, match=why):
+            named(given)
+
+
+def test_a_stream_of_json_is_read_by_its_log(tmp_path):
+    for folder in ("_spark_metadata", "lang=en"):
+        (tmp_path / folder).mkdir()
+    for name in ("committed", "failed"):
+        (tmp_path / f"lang=en/{name}.json").write_text(json.dumps({"text": name}))
+    (tmp_path / "_spark_metadata/0").write_text('v1\n{"path": "/lang=en/committed.json"}')
+    assert named(f"{tmp_path}/*/*.json")[0] == ["committed"]
+
+
+def test_naming_several_partitions_says_that_their_column_is_missing(tmp_path):
     for name in ("lang=en/0.parquet", "lang=en/1.parquet"):
         part(tmp_path / name)
     assert named(f"{tmp_path}/*/*.parquet")[1] == []
-    part(tmp_path / beside)
-    assert sum(said in note for note in named(f"{tmp_path}/*/*.parquet")[1]) == 1
+    part(tmp_path / "lang=fr/0.parquet")
+    (note,) = named(f"{tmp_path}/*/*.parquet")[1]
+    assert note.startswith("lang=fr in a path becomes a column only if")
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("data/train-00000-of-00001", "data/validation-00000-of-00001", "data/test-00000-of-00001"),
+        ("data/train-00000-of-00001-1a2b", "data/unsupervised-00000-of-00001-3c4d"),
+        ("train/0000", "test/0000"),
+        ("en/my_train/part", "en/dev-set/part"),
+        ("imdb-train", "imdb-test"),
+        ("training1", "eval.2"),
+    ],
+)
+def test_a_folder_of_splits_is_refused_with_their_names(tmp_path, names):
+    for name in names:
+        part(tmp_path / f"{name}.parquet", name)
+    splits = sorted(set(map(str, datasets.data_files.get_data_patterns(str(tmp_path)))) - {"train"})
+    with pytest.raises(InputError, match=f"the splits train, {', '.join(splits)}: give one") as refusal:
+        named(tmp_path)
+    assert named(str(refusal.value).split("'")[1])[0] == [names[0]]
+    pattern = f"{tmp_path}/**/*.parquet"
+    assert len(named(pattern)[0]) == len(names)
+    with pytest.raises(InputError, match="the splits train, "):
+        open_source([pattern], ReadOptions(TEXT), one_split=True)
+    each = [tmp_path / f"{name}.parquet" for name in names]
+    assert open_source(each, ReadOptions(TEXT), one_split=True).survey(False).rows == len(names)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("en/train-00000-of-00002", "en/train-00001-of-00002", "fr/train-00000-of-00001"),
+        ("latest", "trainers", "devon"),
+        ("env=dev/0", "env=test/0"),
+    ],
+)
+def test_other_names_are_no_splits(tmp_path, names):
+    for name in names:
+        part(tmp_path / f"test/{name}.parquet")
+    for given in (tmp_path / "test", f"{tmp_path}/test/**/*.parquet"):
+        assert open_source([given], ReadOptions(TEXT), one_split=True).survey(False).rows == len(names)
+
+
+def test_splits_that_are_partitions_are_not_learned_from_together(tmp_path):
+    for name in ("train", "test"):
+        part(tmp_path / f"split={name}/0.parquet")
+    assert len(named(tmp_path)[0]) == 2
+    with pytest.raises(InputError, match="the splits train, test"):
+        open_source([tmp_path], ReadOptions(TEXT), one_split=True)
 
 
 def test_a_partitions_value_is_part_of_the_job(tmp_path, zoo):

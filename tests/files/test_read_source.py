@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from files.test_read_support import NER, QA, TEXT, read, texts, write
 
+import memfit
 from memfit.errors import InputError
 from memfit.files.fields import python_rows
 from memfit.files.rows import LARGE_ROW_AHEAD, ReadOptions, Row
@@ -71,6 +72,23 @@ def test_the_survey_stops_at_a_bad_row_but_not_past_the_limit(tmp_path):
     with pytest.raises(InputError, match=r"a\.jsonl, line 2: .*--skip-bad-rows"):
         open_source([path], ReadOptions(TEXT)).survey(False)
     assert open_source([path], ReadOptions(TEXT, limit=1)).survey(False).rows == 1
+
+
+def test_the_survey_fails_when_most_rows_are_bad_and_names_the_commonest_cause(tmp_path):
+    bad = ["1," + "a" * 5000, "1,a,b", "1,a,b,c", "1,a,b,c,d"]
+    options = ReadOptions(TEXT, max_row_bytes=4096, skip_bad_rows=True)
+    half = write(tmp_path, "half.csv", "\n".join(["id,text", *["1,good"] * 4, *bad]))
+    assert open_source([half], options).survey(False).rows == 8
+    most = write(tmp_path, "most.csv", "\n".join(["id,text", *["1,good"] * 3, *bad]))
+    with pytest.raises(InputError, match=r"4 of 7 rows are bad.*\(3 of them\).*most\.csv, line 6: .*cells"):
+        open_source([most], options).survey(False)
+
+
+def test_a_job_on_a_stream_of_mostly_bad_rows_leaves_no_output(tmp_path, zoo):
+    content = b'{"text": "a"}\n{"text": ["b"]}\n{"text": ["c"]}\n'
+    with pipe(content) as path, pytest.raises(InputError, match=r"2 of 3 rows are bad.*line 2: .*a list"):
+        memfit.predict(zoo(), path, tmp_path / "out.jsonl", skip_bad_rows=True, quiet=True)
+    assert os.listdir(tmp_path) == []
 
 
 def test_the_survey_unions_columns_over_files_and_shards(tmp_path):

@@ -66,6 +66,8 @@ def test_an_id_on_only_the_first_row_under_a_title_and_with_empty_rows(tmp_path)
         "sent\tlemma\ttoken\tner\n" + lines("{id}\tx{n}\t{word}\t{tag}", between=""),
         "doc_id word tag\n" + lines("d1 {word} {tag}"),
         "id\tword\ttag\n" + lines("{id}\t{word}\t{tag}", between=""),
+        "word\ttag\tphrase\n" + lines("{word}\t{tag}\t{id}", between=""),
+        "seq\tword\ttag\n" + lines("{n}\t{word}\t{tag}"),
         "word\ttag\tner\n" + lines("{word}\tNN\t{tag}"),
         "# global.columns = ID LEMMA FORM NER\n" + lines("{n}\tx\t{word}\t{tag}"),
         lines("{n}\t{word}\t{tag}", between=""),
@@ -73,7 +75,7 @@ def test_an_id_on_only_the_first_row_under_a_title_and_with_empty_rows(tmp_path)
         lines("{n}\t{word}\t_\tX\t_\tCase=Nom\t0\troot\t_\tSpaceAfter=No|NE={tag}", before="# text = a\n"),
         lines("{n}\t{word}\t_\tX\t_\t_\t0\troot\t_\tname={tag}").replace("name=O", "_"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 @pytest.mark.parametrize("name", ["a.conll", "a.tsv"])
 def test_headings_ids_comments_and_pairs(tmp_path, name, content):
@@ -95,6 +97,23 @@ def test_two_candidates_for_the_words_need_the_flag(tmp_path, first, between):
     with pytest.raises(InputError, match=r"column 2 has 'Nadia'.*--word-column"):
         sentences(path)
     assert sentences(path, wanted_columns("2", None)) == MADE
+
+
+@pytest.mark.parametrize("content", ["sentence,tag\n1,O\n1,B-X\n", "sentence,word,tag\n1,,O\n1,,B-X\n"])
+def test_ids_never_stand_in_for_missing_words(tmp_path, content):
+    with pytest.raises(InputError, match="--word-column"):
+        sentences(write(tmp_path, "a.csv", content))
+
+
+def test_rows_in_another_order_are_refused(tmp_path):
+    word_rows().sort_values("words").to_csv(path := tmp_path / "a.csv", index=False)
+    with pytest.raises(InputError, match="sort the rows by sentence"):
+        sentences(path)
+
+
+def test_a_first_word_that_could_be_a_heading_is_kept(tmp_path):
+    path = write(tmp_path, "a.conll", "Tag DATE\nder O\nArbeit O\n")
+    assert sentences(path) == [(["Tag", "der", "Arbeit"], ["DATE", "O", "O"])]
 
 
 def test_two_headed_columns_of_tags_need_the_flag(tmp_path):

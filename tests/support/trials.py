@@ -22,6 +22,7 @@ from support.answers import assert_same
 from support.command import MEMFIT, MIB, read_jsonl, run, smallest_budget, write_jsonl
 from support.models import FAMILIES, ROTARY_FAMILIES, TASKS
 from support.server import Server, wait_for
+from support.shapes import SHAPES
 from support.tables import write_table
 
 _FAMILIES = [*FAMILIES, *ROTARY_FAMILIES]
@@ -51,6 +52,20 @@ class Trial:
 
     def read_at_any_budget(self, output):
         return self.read(output) if self.same_bits else [epoch["loss"] for epoch in tagged.read_log(output)]
+
+
+@dataclass
+class LargeTrial(Trial):
+    rows: int = 0
+
+    def read(self, output):
+        """Only a few of a table's columns: Python would take minutes over them all."""
+        if self.suffix not in (".parquet", "/"):
+            return super().read(output)
+        table = pq.read_table(f"{output}{self.suffix}")
+        assert table.num_rows == self.rows, self
+        names = table.column_names
+        return [names, table.select(list(dict.fromkeys(names[:3] + names[-3:]))).to_pylist()]
 
 
 def _texts(chance):
@@ -157,6 +172,16 @@ def _ranks(chance, zoo, folder):
     return trial
 
 
+def _large(shape, chance, zoo, folder):
+    outputs = [".parquet", "/"] * 2 + [".npy", ""] * (shape != "columns")
+    suffix, (source, rows) = chance.choice(outputs), SHAPES[shape](chance, folder)
+    task = {"": "text", ".npy": "embed"}.get(suffix, "classify")
+    model = zoo("bert", task if suffix else "embed")
+    # A short limit keeps the plan for activations small, where it would hide the rest.
+    flags = ["--task", task, "--max-length", 16]
+    return LargeTrial("predict" if suffix else "prepare", [model, source, *flags], suffix, rows=rows)
+
+
 _DRAWS = {
     "predict": _predicting,
     "forecast": _forecasting,
@@ -165,7 +190,8 @@ _DRAWS = {
     "finetune": partial(_training, method="finetune"),
     "ranks": _ranks,
 }
-JOBS = list(_DRAWS)
+JOBS, LARGE_JOBS = list(_DRAWS), list(SHAPES)
+_DRAWS |= {shape: partial(_large, shape) for shape in SHAPES}
 
 
 def _draw(job, seed, zoo, folder):

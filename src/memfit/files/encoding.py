@@ -16,7 +16,7 @@ NOT_UTF8: Final = "it has bytes that are not UTF-8: repair it, or name the file'
 # Stands for bytes that could not be decoded, and is never part of UTF-8. The decoder works ahead of
 # the reader, so an error raised there would not say which line it belongs to.
 UNDECODED: Final = b"\xff"
-codecs.register_error("memfit.mark", lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error("memfit.mark", lambda error: ("\udcff", error.end))
 
 
 def choose_encoding(start: bytes, named: str | None) -> str:

@@ -8,7 +8,6 @@ from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any, Final
 
-from memfit.errors import InputError
 from memfit.files.origin import unreadable
 
 _BLOCK_BYTES: Final = 256 << 10
@@ -61,22 +60,3 @@ def stamp(paths: Iterable[Path]) -> int | None:
     except OSError:
         return None
     return found
-
-
-class Watch:
-    """Remembers how an input's files stood when it was opened."""
-
-    def __init__(self, name: str, paths: Iterable[Path]) -> None:
-        self._name = name
-        self._paths = paths
-        self._stamp = self._look()
-
-    def check(self) -> None:
-        if self._look() != self._stamp:
-            raise InputError(f"{self._name} changed while it was being read: run again once it is complete")
-
-    def _look(self) -> int | None:
-        try:
-            return hash(tuple((s.st_size, s.st_mtime_ns) for s in map(os.stat, self._paths)))
-        except OSError:
-            return None

@@ -13,7 +13,7 @@ from memfit.errors import MemfitError
 from memfit.memory.sizes import KIB
 from memfit.memory.tmpfs import scratch_folder
 
-_HELD_BYTES: Final = 256 * KIB  # in memory at first, and then as the database's cache
+_HELD_BYTES: Final = 128 * KIB  # of the latest entries, and as much again for the database's cache
 _ENTRY_BYTES: Final = 150  # two strings and their place in a dict, without the characters
 
 _SCHEMA: Final = f"""
@@ -33,14 +33,15 @@ class Listing:
         self._held_bytes = self._appended = 0
         self._database: Any = None
 
+    @property
+    def is_on_disk(self) -> bool:
+        return self._database is not None
+
     def __setitem__(self, key: str, value: str) -> None:
-        if self._database is not None:
-            self._execute("INSERT OR REPLACE INTO entries VALUES (?, ?)", key, value)
-            return
         self._held_bytes += (_ENTRY_BYTES + len(key) + len(value)) * (key not in self._held)
         self._held[key] = value
         if self._held_bytes > _HELD_BYTES:
-            self._move_to_disk()
+            self._flush()
 
     def append(self, value: str) -> None:
         """For a listing that is kept in the order of arrival."""
@@ -48,9 +49,9 @@ class Listing:
         self._appended += 1
 
     def get(self, key: str) -> str | None:
-        if self._database is None:
+        if self._database is None or key in self._held:
             return self._held.get(key)
-        found = self._execute("SELECT value FROM entries WHERE key = ?", key).fetchone()
+        found = self._database.execute("SELECT value FROM entries WHERE key = ?", [_encode(key)]).fetchone()
         return found and _decode(found[0])
 
     def __contains__(self, key: object) -> bool:
@@ -64,35 +65,32 @@ class Listing:
         if self._database is None:
             yield from [self._held[key] for key in sorted(self._held)]
         else:
-            yield from (_decode(row[0]) for row in self._execute("SELECT value FROM entries ORDER BY key"))
+            self._flush()
+            for (value,) in self._database.execute("SELECT value FROM entries ORDER BY key"):
+                yield _decode(value)
 
-    def _move_to_disk(self) -> None:
+    def _flush(self) -> None:
         import sqlite3  # most jobs do without its 2 MiB
 
-        self._folder = scratch_folder(self._folder)
-        descriptor, path = tempfile.mkstemp(".memfit-tmp", ".", self._folder)
-        os.close(descriptor)
         try:
-            self._database = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
-            weakref.finalize(self, self._database.close)
-            self._database.executescript(_SCHEMA)
+            if self._database is None:
+                self._folder = scratch_folder(self._folder)
+                descriptor, path = tempfile.mkstemp(".memfit-tmp", ".", self._folder)
+                os.close(descriptor)
+                try:
+                    self._database = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+                    weakref.finalize(self, self._database.close)
+                    self._database.executescript(_SCHEMA)
+                finally:
+                    with suppress(OSError):  # Windows allows it only once the file is closed
+                        os.unlink(path)
+            entries = ((_encode(key), _encode(value)) for key, value in self._held.items())
+            self._database.executemany("INSERT OR REPLACE INTO entries VALUES (?, ?)", entries)
         except sqlite3.OperationalError as error:
-            raise self._failure(error) from error
-        finally:
-            with suppress(OSError):  # Windows allows it only once the file is closed
-                os.unlink(path)
-        while self._held:
-            self.__setitem__(*self._held.popitem())
-
-    def _execute(self, query: str, *texts: str) -> Any:
-        try:
-            # As UTF-8, keys sort as Python's strings do. A file's name may hold lone surrogates.
-            return self._database.execute(query, [text.encode(errors="surrogatepass") for text in texts])
-        except self._database.OperationalError as error:
-            raise self._failure(error) from error
-
-    def _failure(self, error: Exception) -> MemfitError:
-        return MemfitError(f"cannot keep the list of input files in {self._folder} ({error}): free some space")
+            raise MemfitError(
+                f"cannot keep the list of input files in {self._folder} ({error}): free some space"
+            ) from error
+        self._held, self._held_bytes = {}, 0
 
 
 @dataclass(frozen=True)
@@ -103,6 +101,11 @@ class Paths:
 
     def __iter__(self) -> Iterator[Path]:
         return self.walk()
+
+
+def _encode(text: str) -> bytes:
+    """As UTF-8, keys sort as Python's strings do. A file's name may hold lone surrogates."""
+    return text.encode(errors="surrogatepass")
 
 
 def _decode(data: bytes) -> str:

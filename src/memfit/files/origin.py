@@ -25,18 +25,24 @@ class FileOrigin:
         self.path = path
         self.rereadable = True
         self.bytes_read = 0  # in the latest pass
+        self._whole: bytes | None = None  # of a small file, which is then opened only once
 
     def start(self, size: int, patient: bool) -> tuple[bytes, bool]:
         """The first `size` bytes, and whether they are all there is."""
-        try:
-            with self.path.open("rb") as file:
-                data = file.read(size)
-        except OSError as error:
-            raise unreadable(self.name, error) from None
-        return data, len(data) < size
+        if (data := self._whole) is None:
+            try:
+                with open(self.path, "rb") as file:
+                    data = file.read(max(size, CHUNK_BYTES))
+            except OSError as error:
+                raise unreadable(self.name, error) from None
+            self._whole = data if len(data) < CHUNK_BYTES else None
+        return data[:size], len(data) < size
 
     def chunks(self) -> Generator[bytes, None, None]:
-        self.bytes_read = 0
+        self.bytes_read = len(self._whole or b"")
+        if self._whole:
+            yield self._whole
+            return
         try:
             with self.path.open("rb", buffering=0) as file:
                 while chunk := file.read(CHUNK_BYTES):

@@ -1,6 +1,6 @@
 """Gathers the kept columns of all the inputs, each with a type that holds all its values."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Final
 
 from memfit.errors import InputError
@@ -20,9 +20,16 @@ class ColumnTypes:
         self._inferred: dict[str, Kind] = {}
         self._name_chars = 0
         self._nodes = 0
+        self._widest = 0  # of the inputs that declare their columns
 
     def declare(self, types: Mapping[str, Any]) -> None:
         """Adds the columns of an input that has a header or a schema."""
+        self._widest = max(self._widest, len(types))
+        if len(self._declared) > self._widest + _MAX_COLUMNS:
+            raise InputError(
+                "the inputs have too many different columns to be one table: choose some with "
+                "--keep-columns, or write .jsonl"
+            )
         for name, type_ in types.items():
             self._order[name] = None
             self._declared[name] = _merge(name, self._declared.get(name), type_)
@@ -58,8 +65,21 @@ class ColumnTypes:
         return NULL
 
 
+def count_columns(types: Iterable[Any]) -> int:
+    """Of a survey's columns, with the fields that are nested in them."""
+    count = 0
+    for type_ in types:
+        if isinstance(type_, Kind):
+            count += type_.nodes
+        else:
+            from memfit.files.arrow.types import count_nodes  # already imported: the type is Arrow's
+
+            count += count_nodes(type_)
+    return count
+
+
 def _merge(name: str, a: Any, b: Any) -> Any:
-    if a is None or b is None:
+    if a is None or b is None or a is b:
         return b if a is None else a
     if isinstance(a, Kind) and isinstance(b, Kind):
         return widen(a, b)

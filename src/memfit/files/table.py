@@ -3,7 +3,7 @@
 Parquet, Arrow, folders and Python objects are read by `memfit.files.arrow`, which is imported only
 when one is given. It provides:
 
-    def open_arrow(source: object, format: ArrowFormat, options: ReadOptions) -> Table
+    def open_arrow(source: object, format: ArrowFormat, options: ReadOptions, opening: Opening) -> Table
         `source` is a Path that exists, or with "object" whatever the caller passed. A stream is
         copied to a file first, and then the Path is /proc/self/fd/N. "arrow" covers Feather and
         both IPC layouts. It reads no rows, and raises InputError for what it cannot read.
@@ -16,12 +16,14 @@ The source does the rest: choosing columns, cleaning fields, --limit, --shard, r
 bad rows, checksums, and noticing that a file changed.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Protocol, TypeAlias
 
+from memfit.files.listing import Listing
 from memfit.files.rows import BadRow, LargeRowAhead, Row
+from memfit.files.table_logs import TableLogs
 
 ArrowFormat: TypeAlias = Literal["parquet", "arrow", "folder", "object"]
 Item: TypeAlias = Row | BadRow | LargeRowAhead
@@ -34,6 +36,16 @@ def arrow_format(start: bytes) -> ArrowFormat | None:
     return "arrow" if start.startswith((b"ARROW1\0\0", b"\xff\xff\xff\xff")) else None
 
 
+class Opening:
+    """What the tables of one source share."""
+
+    def __init__(self, scratch: Path | None = None, one_split: bool = False) -> None:
+        self.scratch = scratch  # the folder to prefer for scratch files
+        self.one_split = one_split  # the job learns from its rows or is scored on them
+        self.logs = TableLogs(scratch)
+        self.plans = Listing(scratch)  # for each Parquet file, since planning one takes a pass over it
+
+
 @dataclass(frozen=True)
 class Selection:
     """The columns to read, under the input's own names. No others need be read."""
@@ -43,7 +55,7 @@ class Selection:
 
 
 class Table(Protocol):
-    """A job may have thousands of these: one holds no file and no buffer, except inside `rows`."""
+    """One holds no file and no buffer, except inside `rows`. It may be opened anew for each pass."""
 
     @property
     def name(self) -> str:
@@ -58,7 +70,7 @@ class Table(Protocol):
         """Exact, and known without reading rows; else None."""
 
     @property
-    def paths(self) -> Sequence[Path]:
+    def paths(self) -> Iterable[Path]:
         """Every file that the rows come from; none for an object in memory."""
 
     @property

@@ -9,8 +9,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from huggingface_hub import HfApi, constants, errors, hf_hub_download, hf_hub_url, snapshot_download
-from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
+from huggingface_hub import (
+    HfApi,
+    constants,
+    errors,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    snapshot_download,
+)
+from huggingface_hub.utils import (  # type: ignore[attr-defined]  # documented, though it has no __all__
+    build_hf_headers,
+    get_session,
+    hf_raise_for_status,
+)
 
 from memfit.children import Json, answer_parent, die_with
 from memfit.memory.meter import process_bytes
@@ -54,7 +66,12 @@ def _list(name: str, revision: str) -> tuple[str, dict[str, int]]:
     )
     if not (info.sha and info.siblings):
         raise _EmptyListing("the hub listed no files")
-    return info.sha, {file.rfilename: file.size or 0 for file in info.siblings}
+    sizes = {file.rfilename: file.size or 0 for file in info.siblings}
+    for file in sizes:  # a mirror may list no sizes, and a download to tmpfs is planned by them
+        if file.endswith(".safetensors") and not sizes[file]:
+            with suppress(errors.HfHubHTTPError):  # a listing may name files that the mirror lacks
+                sizes[file] = get_hf_file_metadata(hf_hub_url(name, file, revision=info.sha)).size or 0
+    return info.sha, sizes
 
 
 def _header(name: str, commit: str, file: str) -> str:

@@ -140,7 +140,7 @@ class ModelFolder:
         texts = self.hub.headers(absent) if self.hub and absent else {}
         if texts is None or len(texts) < len(absent):
             return None
-        shapes = {}
+        shapes: dict[str, TensorShape] = {}
         for name in names:
             if name in texts:
                 entries = parse_header(texts[name].encode(), f"{self.name}: {name}")

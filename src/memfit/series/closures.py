@@ -48,7 +48,7 @@ class Closures:
     only_weekends: bool  # of a series of days
 
     def after(self, ahead: Ticks) -> Ticks:
-        steps = self.places[-1] + ahead
+        steps: Ticks = self.places[-1] + ahead
         for fold in reversed(self.folds):
             steps = fold.reopen(steps)
         return steps * self.step + self.phase

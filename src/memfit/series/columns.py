@@ -122,9 +122,10 @@ def _find_time(
     where, by_name = block.row(0).file, {loosely(name): name for name in reversed(names)}
     rows = [block.row(at).cells for at in range(min(_SAMPLE_ROWS, len(block.lines)))]
     usual = [by_name[name] for name in _TIME_NAMES if name in by_name]
-    dated = [name for name in names if any(is_date(row.get(name)) for row in rows)]
-    if time := next((name for name in usual if name in dated), None):
+    dates = (name for name in (*usual, *names) if any(is_date(row.get(name)) for row in rows))
+    if (time := next(dates, None)) in usual:
         return time
+    dated = [time, *dates] if time else []
     if format and not dated:  # a column of values may fit it too, so all the rows must
         fitting = [name for name in names if all(_is_dated(row.get(name), format) for row in rows)]
         dated = [name for name in usual if name in fitting][:1] or fitting
@@ -175,7 +176,7 @@ def _may_be_times(cells: list[Any], heading: str) -> bool:
             return False
         numbers[stamp.clock * MICROS + stamp.date] = None
     order = list(numbers)
-    if len(order) < 3 or sorted(order) not in (order, order[::-1]):
+    if len(cells) < 3 or len(order) < 2 or sorted(order) not in (order, order[::-1]):
         return False
     found = Numbers(order, heading)
     return found.spell_dates or (found.is_even and (found.are_years or bool(found.per_second)))

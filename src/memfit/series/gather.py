@@ -211,8 +211,10 @@ class Gatherer:
         names = ["" if cell is None else str(cell).strip() for cell in cells]
         if not all(names) or max(map(len, names)) > _LONGEST_NAME:
             for at, name in enumerate(names):
-                if not 0 < len(name) <= _LONGEST_NAME:
-                    faults[at] = f"column {column!r}: a series' name has 1 to {_LONGEST_NAME:,} characters"
+                if not name:
+                    faults.setdefault(at, f"column {column!r}: the series' name is missing: fill it in")
+                elif len(name) > _LONGEST_NAME:
+                    faults[at] = f"column {column!r}: a series' name has up to {_LONGEST_NAME:,} characters"
         self._has_whole_names &= all(
             type(cell) is int and abs(cell) < 1 << 63 for at, cell in enumerate(cells) if at not in faults
         )

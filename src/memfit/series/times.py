@@ -75,7 +75,7 @@ def read_time(cell: Any) -> Stamp:
         return _number(*divmod(round(value * MICROS), MICROS))
     text = "" if cell is None else " ".join(str(cell)[: 2 * _LONGEST].lower().split())
     if not text:
-        raise Unusable("the time is missing: fill it in")
+        raise Unusable("the time is missing: fill it in, or delete a row of units or totals")
     if number := _NUMBER.fullmatch(text):
         millionths = round(float(f"0.{number[2] or 0}") * MICROS) * (-1 if text[0] == "-" else 1)
         return _number(*divmod(int(number[1]) * MICROS + millionths, MICROS))

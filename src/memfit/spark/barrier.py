@@ -25,6 +25,7 @@ from memfit.files.writers.contract import explain
 from memfit.memory.allocator import trim
 from memfit.memory.meter import process_bytes
 from memfit.memory.sizes import MIB, round_up
+from memfit.memory.tmpfs import scratch_folder
 from memfit.spark.session import Batches, batch_of
 from memfit.spark.shares import Executors
 from memfit.spark.shipping import Address
@@ -63,7 +64,7 @@ def train_partition(stage: Stage, batches: Batches) -> Batches:
         context.partitionId(),
         (os.environ.get("SPARK_LOCAL_DIRS") or tempfile.gettempdir()).split(","),
     )
-    disk = Path(disks[rank % len(disks)])
+    disk = scratch_folder(Path(disks[rank % len(disks)]))
     unload()
     with tempfile.TemporaryDirectory(prefix="memfit-", dir=disk) as name:
         task = _Task(stage, context, Path(name))

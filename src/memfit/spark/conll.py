@@ -22,6 +22,7 @@ from memfit.files.encoding import choose_encoding
 from memfit.files.fields import repair, repair_bytes
 from memfit.files.origin import StreamOrigin
 from memfit.files.readers import open_text
+from memfit.files.rejections import Rejections
 from memfit.files.rows import BadRow, ReadOptions, Row
 from memfit.files.table import Selection
 from memfit.files.writers.builders import builder_for
@@ -124,14 +125,19 @@ def _joined(pieces: Iterator[bytes], file_bytes: int) -> Iterator[bytes]:
 def _rows(name: str, stream: io.RawIOBase, options: ReadOptions) -> Iterator[Row]:
     table = open_text(StreamOrigin(name, io.BufferedReader(stream), owned=False), "conll", options)
     table.select(Selection(find_fields(options.wanted, table.columns or (), name) or {}, ()))
+    rejections, rejected, usable = Rejections(), 0, 0
     for row in table.rows(options.max_row_bytes):
         if isinstance(row, Row):
             if repair_bytes(row, _ROLES):
                 repair(row, _ROLES)
+            usable += 1
             yield row
         elif isinstance(row, BadRow):
             if not options.skip_bad_rows:
                 raise InputError(f"{row.place}: {row.reason}. skip_bad_rows=True leaves such sentences out")
             print(f"memfit: left out {row.place}: {row.reason}", file=sys.stderr)
+            rejections.add(row)
+            rejected += 1
+    rejections.refuse_if_most(rejected, usable)
     for note in table.notes:
         print(f"memfit: note: {note}", file=sys.stderr)

@@ -1,6 +1,7 @@
 """One vector for each text, made as the model's sentence-transformers files say."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ from memfit.tasks.task import Reading, Task, TaskOptions, WholeText
 from memfit.text.windows import truncate_text
 
 _MODES = {"mean": "mean", "cls": "cls", "last": "lasttoken", "max": "max"}  # by their names in --pooling
+_MOST_STATED_TOKENS = 1 << 20  # a longer max_seq_length is a placeholder for no limit
 
 
 class Embed(Task):
@@ -34,6 +36,11 @@ class Embed(Task):
     def __init__(self, model: Model, options: TaskOptions) -> None:
         model.folder.require_known("modules.json")
         self._settings = transformer_settings(model.folder, model.modules)
+        stated = self._settings.get("max_seq_length", 0)
+        if model.spec.takes_any_length and model.spec.max_tokens < stated <= _MOST_STATED_TOKENS:
+            model.spec = replace(model.spec, positions=stated)
+            if options.max_length is None:
+                model.rules.add("max_seq_length is followed")
         super().__init__(model, options)
         self.lowercase = self._settings.get("do_lower_case", False)
         if options.pooling is not None and options.pooling not in _MODES:

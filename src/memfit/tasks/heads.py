@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from memfit.errors import InputError
-from memfit.models.architectures.spec import EncoderSpec
+from memfit.models.architectures.spec import DenseSpec, EncoderSpec, NormSpec
 from memfit.models.model import Model
 from memfit.models.vectors import VectorsSpec
 
@@ -110,6 +110,9 @@ _Layout = tuple[list[str], set[str], dict[str, set[str]]]
 
 
 def _in_encoder(spec: EncoderSpec) -> _Layout:
+    def parts(layer: DenseSpec) -> list[DenseSpec | NormSpec]:
+        return [layer, layer.norm] if layer.norm else [layer]
+
     modules = {
         module.partition(".")[0]
         for names in filter(None, (spec.names, spec.other_names))
@@ -119,7 +122,7 @@ def _in_encoder(spec: EncoderSpec) -> _Layout:
         head: {
             f"{part.name}.{kind}"
             for layer in spec.head_layers(head, 1)
-            for part in filter(None, (layer, layer.norm))
+            for part in parts(layer)
             for kind in ("weight", "bias")[: 1 + part.bias]
         }
         for head in (_TRAINED if spec.pooler else ("ner",))  # a decoder's other heads are transformers'

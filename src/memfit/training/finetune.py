@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from memfit.backends.transformers.runner import cpu_kernels, quiet_transformers
+from memfit.backends.transformers.unmap import unmap_weights
 from memfit.errors import InputError
 from memfit.memory.allocator import trim
 from memfit.models.architectures.spec import EncoderSpec
@@ -146,7 +147,6 @@ class FinetuneLearner:
 
     def save(self, path: Path, whole_state: bool) -> None:
         save_floats(path, self._tensors(whole_state), lambda tensor: tensor.detach().float().cpu().numpy())
-        self._task.model.folder.check_unchanged()  # a tensor that no step has written to still maps its file
 
     def restore(self, path: Path, whole_state: bool) -> None:
         with closing(Weights([path])) as saved:
@@ -228,6 +228,7 @@ def _load(source: Model, config: Any, job: Job) -> Any:
             raise InputError(f"{folder} has no tensor {lacking[0]} of the size that its config.json gives")
         if isinstance(head := getattr(model, "classifier", None), torch.nn.Linear):
             _start_head(head, list(config.id2label.values()), source, weights)
+    unmap_weights(model, folder)
     source.folder.check_unchanged()
     return model
 

@@ -15,8 +15,8 @@ from memfit.memory.sizes import MIB, parse_size
 from memfit.models.architectures.spec import ModelShape
 from memfit.models.model import Model
 from memfit.tracing import configs, cuda_cache
-from memfit.tracing.checkpoint import inspect_checkpoint
 from memfit.tracing.job import Job
+from memfit.tracing.loading import worst_checkpoint
 from memfit.tracing.tracer import trace_job
 
 _SHORT_TOKENS = 8
@@ -38,14 +38,19 @@ def margin(job: Job) -> float:
     return _SETTLED_MARGIN if is_settled() and not job.on_cuda else _UNSETTLED_MARGIN
 
 
+class _RelativeShape(ModelShape):
+    takes_any_length = True
+
+
 def describe_shape(model: Model) -> ModelShape:
     with quiet_transformers():
         config = configs.read_config(model.config_path)
         limit = configs.longest_input(configs.build_empty(config, "embed", "float32"))
     stated = model.settings("tokenizer_config.json").values.get("model_max_length")
+    text = config.get_text_config()
     if limit is None:
         limit = stated if isinstance(stated, int) and stated < 1 << 20 else _USUAL_TOKENS
-    text = config.get_text_config()
+        return _RelativeShape(text.hidden_size, text.vocab_size, limit)
     return ModelShape(text.hidden_size, text.vocab_size, limit)
 
 
@@ -66,12 +71,15 @@ class TransformersBackend:
         with quiet_transformers():
             self._config = config = configs.read_config(model.config_path)
             config.get_text_config().use_cache = False
-            embed = "encode" if config.is_encoder_decoder else "embed"
+            config.return_dict, config.output_attentions, config.output_hidden_states = True, False, False
+            # T5's encoder, saved alone, says that it has no decoder; AutoModel would still build one.
+            embed = "encode" if config.is_encoder_decoder or type(config).is_encoder_decoder else "embed"
             task = {"rerank": "classify", "embed": embed, "fill-mask": "one-mask"}.get(task, task)
             # A decoder's classifier finds the last token by the padding id, and without one takes one text.
             lone = task == "classify" and config.get_text_config().pad_token_id is None
             self._job = job = Job(task, 1 if lone else 2, max_length, dtype=dtype, device=device)
-            self._trace = trace_job(config, job)
+            self._checkpoint = worst_checkpoint(config, job, model.tensor_shapes())
+            self._trace = trace_job(config, job, self._checkpoint.untied)
             short = trace_job(config, replace(job, length=min(_SHORT_TOKENS, max_length)))
         # Some models pad every input to a block, so a sequence has a cost of its own beside its tokens'.
         self._sequence_bytes, self._longest_bytes = (
@@ -83,8 +91,6 @@ class TransformersBackend:
         self._device_plan: dict[str, int] = {}
         if free_bytes is not None:
             self._plan_device(device_budget, free_bytes)
-        # Until the weights are here, they are taken to need converting.
-        self._checkpoint = inspect_checkpoint(model.folder.local_weights(model.weight_files), "float16")
 
     def _plan_device(self, budget: str | int | None, free_bytes: int) -> None:
         def cost(batch_size: int) -> Footprint:
@@ -124,11 +130,12 @@ class TransformersBackend:
             return {"runtime": runtime + cuda_cache.HOST_LIBRARY_BYTES}
         return {
             "runtime": runtime,
-            "weights": self._checkpoint.resident_bytes(self._trace, 1 << 30, at_most=True),
+            "weights": self._checkpoint.whole_bytes(self._trace),
         }
 
     def loading_bytes(self, layout: Layout) -> int:
-        passing = max(self._checkpoint.loading_bytes(self._trace), self._trace.weights_bytes)
+        checkpoint, trace = self._checkpoint, self._trace
+        passing = max(checkpoint.loading_bytes(trace, at_most=True), checkpoint.whole_bytes(trace))
         return max(0, passing - self.held(layout).get("weights", 0))
 
     def running(self, layout: Layout, head: Head) -> Parts:

@@ -5,7 +5,7 @@ from typing import Final
 
 from memfit.files.arrow.types import merge_types
 from memfit.files.rows import ReadOptions
-from memfit.files.table import ArrowFormat, Table
+from memfit.files.table import ArrowFormat, Opening, Table
 
 __all__ = ["merge_types", "open_arrow"]
 
@@ -18,8 +18,11 @@ _READERS: Final = {
 }
 
 
-def open_arrow(source: object, format: ArrowFormat, options: ReadOptions) -> Table:
+def open_arrow(
+    source: object, format: ArrowFormat, options: ReadOptions, opening: Opening | None = None
+) -> Table:
     """One input, with its columns known and no row read."""
     module, name = _READERS[format]
-    table: Table = getattr(importlib.import_module(f"{__name__}.{module}"), name)(source, options)
+    shared = (opening or Opening(),) if format in ("parquet", "folder") else ()
+    table: Table = getattr(importlib.import_module(f"{__name__}.{module}"), name)(source, options, *shared)
     return table

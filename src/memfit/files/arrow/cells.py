@@ -8,7 +8,7 @@ import datetime
 import functools
 import zoneinfo
 from dataclasses import dataclass
-from typing import Any, Final, Literal
+from typing import Final, Literal
 
 import numpy as np
 
@@ -20,7 +20,11 @@ _EPOCH: Final = datetime.datetime(1970, 1, 1)
 class Level(str):
     """A value of a categorical column, with all its `levels`, whose order means something."""
 
-    levels: tuple[Any, ...]
+    levels: "Levels"
+
+
+class Levels(list[str]):
+    """Unlike a list or a tuple, it can be held weakly."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,58 +11,73 @@ from memfit.errors import InputError
 from memfit.files.arrow import open_arrow
 from memfit.files.arrow.base import ArrowTable
 from memfit.files.arrow.types import merge_types
+from memfit.files.listing import Listing, Paths
 from memfit.files.parts import find_parts, saved_dataset
 from memfit.files.rows import ReadOptions, Row
-from memfit.files.table import ArrowFormat, Item, Selection
+from memfit.files.table import ArrowFormat, Item, Opening, Selection
 
 _HIVE_NULL: Final = "__HIVE_DEFAULT_PARTITION__"
 
 
 class FolderTable:
+    """One part is open at a time."""
+
     rereadable = True
 
-    def __init__(self, folder: Path, options: ReadOptions) -> None:
+    def __init__(self, folder: Path, options: ReadOptions, opening: Opening) -> None:
         self.name = str(folder)
         self.columns: dict[str, Any] = {}
-        self.buffer_bytes = 0
-        self._root = folder
+        self.buffer_bytes = self.row_count = 0
+        self.notes: list[str] = []
+        self._root, self._options, self._opening = folder, options, opening
         self._selection = Selection({}, ())
-        self._parts: list[ArrowTable] = []
         saved = saved_dataset(folder)
         self.folder = folder if saved is None else None
-        formats: dict[Path, ArrowFormat]
-        formats, self._left_out = find_parts(folder) if saved is None else (dict.fromkeys(saved, "arrow"), [])
-        self.paths = list(formats)
-        for path, format in formats.items():
-            part = cast(ArrowTable, open_arrow(path, format, options))
-            if self._parts and list(part.columns.items()) == list(self._parts[-1].columns.items()):
-                part.columns = self._parts[-1].columns  # one copy, for thousands of parts
-            self._parts.append(part)
+        if saved is None:
+            self._entries, self.notes = find_parts(folder, opening)
+        else:
+            self._entries = Listing(opening.scratch)
+            for path in saved:
+                self._entries.append(f"arrow:{path}")
+        entries = self._entries
+        self.paths = Paths(lambda: (Path(entry.partition(":")[2]) for entry in entries))
+        for part in self._parts():
+            self.row_count += part.row_count or 0
             for name, type in {**part.columns, **dict.fromkeys(self._partition(part), pa.string())}.items():
-                self.columns[name] = merge_types(self.columns.get(name, type), type)
-        self.row_count = sum(part.row_count or 0 for part in self._parts)
-
-    @property
-    def notes(self) -> list[str]:
-        return self._left_out + max(self._parts, key=lambda part: part.buffer_bytes).notes
+                known = self.columns.setdefault(name, type)
+                if known != type:
+                    self.columns[name] = merge_types(known, type)
 
     def select(self, selection: Selection) -> None:
-        self._selection = selection
-        for part in self._parts:
-            for name in selection.fields.values():
-                if name not in part.columns:
-                    raise InputError(f"{part.name} has no column {name!r}, which the task reads")
-            cells = tuple(name for name in selection.cells if name in part.columns)
-            part.select(selection if cells == selection.cells else Selection(selection.fields, cells))
-            self.buffer_bytes = max(self.buffer_bytes, part.buffer_bytes)
+        self._selection, notes = selection, []
+        for part in self._parts():
+            self._select(part)
+            if part.buffer_bytes > self.buffer_bytes:
+                self.buffer_bytes, notes = part.buffer_bytes, part.notes
+        self.notes += notes
 
     def rows(self, large_row_bytes: int, start: int = 0) -> Iterator[Item]:
-        for part in self._parts:
+        for part in self._parts():
             count = part.row_count or 0
             if start < count:
+                self._select(part)
                 rows = part.rows(large_row_bytes, start)
                 yield from rows if part.selection is self._selection else self._completed(part, rows)
             start = max(0, start - count)
+
+    def _parts(self) -> Iterator[ArrowTable]:
+        for entry in self._entries:
+            format, _, path = entry.partition(":")
+            table = open_arrow(Path(path), cast(ArrowFormat, format), self._options, self._opening)
+            yield cast(ArrowTable, table)
+
+    def _select(self, part: ArrowTable) -> None:
+        selection = self._selection
+        for name in selection.fields.values():
+            if name not in part.columns:
+                raise InputError(f"{part.name} has no column {name!r}, which the task reads")
+        cells = tuple(name for name in selection.cells if name in part.columns)
+        part.select(selection if cells == selection.cells else Selection(selection.fields, cells))
 
     def _completed(self, part: ArrowTable, rows: Iterator[Item]) -> Iterator[Item]:
         """With the columns that the part lacks: from its path, or null."""

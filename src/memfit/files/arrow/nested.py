@@ -5,17 +5,19 @@ import dataclasses
 import functools
 import itertools
 from typing import Any, Final
+from weakref import WeakValueDictionary
 
 import pyarrow as pa
 
 from memfit.files.arrow import columns, types
-from memfit.files.arrow.cells import Level
+from memfit.files.arrow.cells import Level, Levels
 from memfit.files.arrow.columns import Column
 from memfit.files.arrow.layout import Damaged, Layout
 
 # A dictionary this small is a set of categories: it is decoded once, and keeps its order in the output.
 _MOST_LEVELS: Final = 1024
 _MOST_LEVEL_BYTES: Final = 32 << 10
+_LIVING_LEVELS: Final = WeakValueDictionary[tuple[str, ...], Levels]()
 
 
 def column_for(layout: Layout, declared: Any, as_text: bool = False) -> Column:
@@ -209,9 +211,10 @@ class _Dictionary(Column):
 @functools.lru_cache(maxsize=16)
 def _shared_levels(values: tuple[str, ...]) -> tuple[Level, ...]:
     """Every batch brings its own copy of a dictionary, and rows should not keep them all alive."""
+    shared = _LIVING_LEVELS.setdefault(values, Levels(values))  # a table may have more columns than the cache
     levels = tuple(map(Level, values))
     for level in levels:
-        level.levels = values
+        level.levels = shared
     return levels
 
 

@@ -16,25 +16,32 @@ from memfit.files.arrow.buffers import FileBuffer
 from memfit.files.arrow.columns import Column
 from memfit.files.arrow.layout import Damaged, layout_of
 from memfit.files.arrow.parquet_costs import BATCH_ROWS, STREAM_BUFFER_BYTES, ChunkCost, chunk_cost
+from memfit.files.arrow.parquet_dictionaries import is_large_dictionary, plain_metadata
 from memfit.files.arrow.parquet_pages import row_groups
+from memfit.files.identity import stamp
 from memfit.files.rows import ReadOptions
+from memfit.files.table import Opening
 
 # What longer batches may add to the least that a row group can be read in, over all its columns.
 _SPEED_BYTES: Final = 2 << 20
 _NOTED_PAGE_BYTES: Final = 16 << 20
+_AS_PLAIN: Final = 64  # added to a batch length's index: the column is read without its dictionaries
 _UNREAD: Final = 255  # in place of a batch length: the group is one row, known to be too large
 
 # To measure these again, run pytest -s tests/files/test_arrow_memory.py.
 _LIBRARY_BYTES: Final = 4 << 20  # pages of libparquet and the codecs, first touched by reading
-_POOL_BYTES: Final = 8 << 20
+_POOL_BYTES: Final = 12 << 20
 _CHUNK_METADATA_BYTES: Final = 1000  # the parsed footer, for each column of each row group
+_SCHEMA_BYTES: Final = 3000  # for each column, read or not: its schemas in Parquet, Arrow and Python
+_MANIFEST_BYTES: Final = 1000  # and again in each reader
 
 
 class ParquetTable(ArrowTable):
     row_count: int
 
-    def __init__(self, path: Path, options: ReadOptions) -> None:
+    def __init__(self, path: Path, options: ReadOptions, opening: Opening) -> None:
         super().__init__(str(path), [path], options)
+        self._plans = opening.plans
         self._choices = bytearray()  # for each row group and column read, an index into BATCH_ROWS
         with self.reading(), self._open() as file:
             reader = _reader(file)
@@ -45,6 +52,14 @@ class ParquetTable(ArrowTable):
             )
 
     def plan(self) -> int:
+        key = f"{self.name} {stamp(self.paths)} {hash(self.reads)}"
+        if (saved := self._plans.get(key)) is None:
+            saved = self._plans[key] = f"{self._walk_pages()} {self._choices.hex()}"
+        size, _, choices = saved.partition(" ")
+        self._choices = bytearray.fromhex(choices)
+        return int(size)
+
+    def _walk_pages(self) -> int:
         # Later rows are never read, whether the limit counts a shard's rows or the input's.
         wanted = self.row_count if self.options.limit is None else self.options.limit * self.options.shard[1]
         most = largest_page = first_row = 0
@@ -65,17 +80,21 @@ class ParquetTable(ArrowTable):
             for rows, chunks in row_groups(file):
                 if first_row >= wanted:
                     break
+                as_plain = [
+                    any(is_large_dictionary(file, chunks[leaf], read_as[leaf]) for leaf in leaves[name])
+                    for name in self.reads
+                ]
                 costs = [
                     [
-                        chunk_cost(file, chunks[leaf], stored_as[leaf], read_as[leaf], rows)
+                        chunk_cost(file, chunks[leaf], stored_as[leaf], read_as[leaf], rows, is_plain)
                         for leaf in leaves[name]
                     ]
-                    for name in self.reads
+                    for name, is_plain in zip(self.reads, as_plain, strict=True)
                 ]
                 if self._is_unread(costs, first_row, rows):
                     self._choices += bytes([_UNREAD] * len(costs))
                 else:
-                    most = max(most, self._choose_batches(costs))
+                    most = max(most, self._choose_batches(costs, as_plain))
                     pages = (cost.largest_page_bytes for each in costs for cost in each)
                     largest_page = max(largest_page, *pages)
                 first_row += rows
@@ -90,9 +109,14 @@ class ParquetTable(ArrowTable):
             )
         footer = (
             2 * metadata.serialized_size
+            + (_SCHEMA_BYTES + _MANIFEST_BYTES * len(set(self._choices))) * metadata.num_columns
             + _CHUNK_METADATA_BYTES * metadata.num_row_groups * metadata.num_columns
         )
-        return int(_LIBRARY_BYTES + footer + most)
+        return int(_LIBRARY_BYTES + footer * (1 + 2 * self._reads_plain) + most)
+
+    @property
+    def _reads_plain(self) -> bool:
+        return any(_AS_PLAIN <= choice < _UNREAD for choice in set(self._choices))
 
     def runs(self, start: int) -> Iterator[Run | str]:
         width = len(self.reads)
@@ -100,7 +124,11 @@ class ParquetTable(ArrowTable):
             first = _reader(file)
             metadata, leaves = first.metadata, self._leaves(first)
             # A reader has one batch length, for all that it is reading at the time.
-            readers = [_reader(file, metadata) for _ in BATCH_ROWS]
+            plain = self._plain_metadata(metadata) if self._reads_plain else None
+            readers = {
+                choice: _reader(file, plain if choice >= _AS_PLAIN else metadata)
+                for choice in set(self._choices) - {_UNREAD}
+            }
             for group in range(len(self._choices) // width):
                 rows = metadata.row_group(group).num_rows
                 choices = self._choices[group * width : (group + 1) * width]
@@ -108,7 +136,7 @@ class ParquetTable(ArrowTable):
                     yield self.too_large()
                 elif start < rows:
                     feeds = [
-                        self._feed(readers[choice], BATCH_ROWS[choice], group, leaves[name], name)
+                        self._feed(readers[choice], BATCH_ROWS[choice % _AS_PLAIN], group, leaves[name], name)
                         for name, choice in zip(self.reads, choices, strict=True)
                     ]
                     yield from _side_by_side(feeds, start, rows)
@@ -121,6 +149,10 @@ class ParquetTable(ArrowTable):
     def _open(self) -> Iterator[Any]:
         with pa.OSFile(bytes(self.paths[0]), memory_pool=types.POOL) as file:
             yield file
+
+    def _plain_metadata(self, metadata: Any) -> Any:
+        with open(self.paths[0], "rb", buffering=0) as file:
+            return plain_metadata(FileBuffer(file.fileno(), 0, os.fstat(file.fileno()).st_size), metadata)
 
     def _leaves(self, reader: Any) -> dict[str, list[int]]:
         leaves: dict[str, list[int]] = {name: [] for name in self.columns}
@@ -142,15 +174,15 @@ class ParquetTable(ArrowTable):
             raise InputError(f"{self.name}, {place}: {self.too_large()}, or add --skip-bad-rows")
         return rows == 1
 
-    def _choose_batches(self, costs: list[list[ChunkCost]]) -> int:
+    def _choose_batches(self, costs: list[list[ChunkCost]], as_plain: list[bool]) -> int:
         """Record a batch length for each column, and give the memory that the row group then takes."""
         total = max(cost.passing_bytes for each in costs for cost in each)
-        for each in costs:
+        for each, is_plain in zip(costs, as_plain, strict=True):
             sizes = [sum(cost.batch_bytes[choice] for cost in each) for choice in range(len(BATCH_ROWS))]
             choice = next(
                 index for index, size in enumerate(sizes) if size <= sizes[-1] + _SPEED_BYTES // len(costs)
             )
-            self._choices.append(choice)
+            self._choices.append(choice + _AS_PLAIN * is_plain)
             total += sizes[choice] + sum(cost.standing_bytes for cost in each)
         return total
 

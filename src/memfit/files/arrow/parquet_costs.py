@@ -9,18 +9,27 @@ import pyarrow as pa
 
 from memfit.files.arrow import types
 from memfit.files.arrow.buffers import FileBuffer
-from memfit.files.arrow.parquet_pages import Chunk, Opened, Page, longest_string, open_page, pages, row_starts
+from memfit.files.arrow.parquet_pages import (
+    BY_DICTIONARY,
+    Chunk,
+    Opened,
+    Page,
+    longest_string,
+    open_page,
+    pages,
+    row_starts,
+)
 
 BATCH_ROWS: Final = (4096, 256, 32, 4, 1)
 STREAM_BUFFER_BYTES: Final = 16 << 10
 
 _PLAIN: Final = 0
-_BY_DICTIONARY: Final = (2, 8)
 _DELTA_LENGTHS, _DELTA_STRINGS = 6, 7
 _WIDTHS: Final = {"BOOLEAN": 1, "INT32": 4, "INT64": 8, "INT96": 12, "FLOAT": 4, "DOUBLE": 8, "BYTE_ARRAY": 4}
 _READER_BYTES: Final = 24 << 10  # a column's reader and its decoders
 _ENTRY_BYTES: Final = 20  # a string's pointer, length and offset in the decoder's dictionary
-_HASHED_ENTRY_BYTES: Final = 100  # its slots in a hash table that has just grown
+_DICTIONARY_COPIES: Final = 3  # of one that stays encoded: the builder's, this batch's and the last batch's
+_HASHED_ENTRY_BYTES: Final = 200  # its slots in a hash table that has just grown
 
 
 @dataclass
@@ -32,10 +41,11 @@ class ChunkCost:
     proven_row: tuple[int, int, int]  # (bytes, first, last): one of those rows has at least that many
 
 
-def chunk_cost(file: FileBuffer, chunk: Chunk, leaf: Any, type: Any, rows: int) -> ChunkCost:
-    """`leaf` describes the column as Parquet stores it, and `type` is what it is read as."""
+def chunk_cost(file: FileBuffer, chunk: Chunk, leaf: Any, type: Any, rows: int, as_plain: bool) -> ChunkCost:
+    """`leaf` describes the column as Parquet stores it, and `type` is its type in the Arrow schema."""
     is_text = leaf.physical_type == "BYTE_ARRAY"
-    stays_encoded = pa.types.is_dictionary(type)
+    is_categorical = pa.types.is_dictionary(type)
+    stays_encoded = is_categorical and not as_plain
     width = _WIDTHS.get(leaf.physical_type, leaf.length)
     extent = _Extent(leaf.max_repetition_level)
     page_bytes = header_bytes = dictionary_bytes = hashed_bytes = scratch_bytes = peak_bytes = 0
@@ -58,11 +68,9 @@ def chunk_cost(file: FileBuffer, chunk: Chunk, leaf: Any, type: Any, rows: int) 
         span = (0, rows - 1)
         if page.is_dictionary:
             dictionary_bytes += page.size + (_ENTRY_BYTES * page.values if is_text else 0)
-            if stays_encoded:
-                hashed_bytes = page.size + _HASHED_ENTRY_BYTES * page.values
-            elif is_text:
+            if is_text and not stays_encoded:
                 longest_repeated = longest
-        elif is_text and page.encoding not in _BY_DICTIONARY:
+        elif is_text and page.encoding not in BY_DICTIONARY:
             span = extent.add(page, opened, page.size)
             longest_plain = max(longest_plain, longest)
             if page.encoding == _DELTA_STRINGS:  # a value may repeat most of the one before
@@ -71,9 +79,11 @@ def chunk_cost(file: FileBuffer, chunk: Chunk, leaf: Any, type: Any, rows: int) 
                 scratch_bytes = max(scratch_bytes, 8 * page.values)
         else:
             extent.add(page, opened, 0)
+        if stays_encoded and (page.is_dictionary or page.encoding not in BY_DICTIONARY):
+            hashed_bytes += _DICTIONARY_COPIES * page.size + _HASHED_ENTRY_BYTES * page.values
         # A page small enough to open is simply read, which finds the very row. A categorical
         # column's dictionary may have entries that no row uses.
-        if has_lengths and page.values and not opened and not (page.is_dictionary and stays_encoded):
+        if has_lengths and page.values and not opened and not (page.is_dictionary and is_categorical):
             proven = max(proven, (page.size // page.values - 16, *span))
         del opened
 
@@ -84,12 +94,10 @@ def chunk_cost(file: FileBuffer, chunk: Chunk, leaf: Any, type: Any, rows: int) 
     for batch_rows in BATCH_ROWS:
         values = min(batch_rows * extent.most_row_values, chunk.values)
         plain = min(extent.most_plain_bytes(batch_rows), values * longest_plain)
-        decoded = values * value_bytes + plain + hashed_bytes
-        if stays_encoded and plain:
-            decoded += _HASHED_ENTRY_BYTES * values
+        decoded = values * value_bytes + plain
         # Its buffers double as they fill, unless there is just the one value.
-        batches.append(decoded if values == 1 and not stays_encoded else 2 * decoded)
-    standing = page_bytes + dictionary_bytes + scratch_bytes
+        batches.append(decoded if values == 1 else 2 * decoded)
+    standing = page_bytes + dictionary_bytes + scratch_bytes + hashed_bytes
     return ChunkCost(
         standing + _READER_BYTES + STREAM_BUFFER_BYTES + 3 * header_bytes,
         max(0, peak_bytes - standing),

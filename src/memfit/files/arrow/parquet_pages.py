@@ -14,8 +14,10 @@ from memfit.files.arrow.types import POOL
 
 # Planning must itself stay small, so a larger page is judged by its header alone.
 _MOST_OPENED_BYTES: Final = 4 << 20
+_MOST_OPENED_DICTIONARY_BYTES: Final = 16 << 20  # the column of a larger one is read a row at a time
 _MOST_OPENED_VALUES: Final = 2 << 20
 
+BY_DICTIONARY: Final = (2, 8)  # encodings
 _DATA, _INDEX, _DICTIONARY, _DATA_V2 = range(4)
 _DETAILS: Final = {_DATA: 5, _DICTIONARY: 7, _DATA_V2: 8}
 _RLE: Final = 3
@@ -87,7 +89,7 @@ def pages(file: FileBuffer, chunk: Chunk) -> Iterator[Page]:
 def open_page(page: Page, codec: int, leaf: Any) -> Opened | None:
     """None if it is too large to open while planning, or in a form that only pyarrow reads."""
     if (
-        page.size > _MOST_OPENED_BYTES
+        page.size > (_MOST_OPENED_DICTIONARY_BYTES if page.is_dictionary else _MOST_OPENED_BYTES)
         or page.values > _MOST_OPENED_VALUES
         or (codec and codec not in _CODECS)
     ):

@@ -1,7 +1,7 @@
 """Which columns hold the words, the tags and the sentences' ids: by flag, by heading, and then by values."""
 
 import re
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -25,11 +25,9 @@ _HEADINGS: Final = {
         r"(?:(?:ner?|bio|iob2?|entity|gold|true|word|token).?)?(?:tags?|labels?)|(?:\w+:)?ner?|entit(?:y|ies)"
         r"|bio(?:es)?|iob2?|bilou"
     ),
-    "sentence": re.compile(
-        r"(?:sent(?:ence)?|seq(?:uence)?)\W?_?(?:#|id|idx|index|no\.?|nr|num|number)?|sid"
-    ),
+    "sentence": re.compile(r"sent(?:ence)?\W?_?(?:#|id|idx|index|no\.?|nr|num|number)?"),
     "document": re.compile(
-        r"(?:doc(?:ument)?|text|tweet|file)\W?_?(?:#|id|idx|no\.?|nr|num|number|name)?|id"
+        r"(?:doc(?:ument)?|seq(?:uence)?|text|tweet|file)\W?_?(?:#|id|idx|no\.?|nr|num|number|name)?|s?id"
     ),
     "pos": re.compile(r"[ux]?pos(?:.?tags?)?|lemma"),
 }
@@ -130,18 +128,29 @@ class Columns:
             )
         return word, tags
 
-    def ids(self, word: int, tags: TagColumn | None) -> tuple[list[int], bool]:
+    def ids(self, name: str, word: int, tags: TagColumn | None) -> tuple[list[int], bool]:
         """The columns whose value changes where a sentence ends, and whether one ends nowhere else."""
         free = [place for place in range(len(self.values)) if place not in (word, tags and tags.place)]
-        sentences = [place for place in self._headed("sentence") if place in free]
+        sentences = [place for place in self._headed("sentence") if place in free and any(self.values[place])]
+        for place in sentences:
+            column = self.values[place]
+            if not self._repeats(place) and 2 * len(set(column)) <= len(column) and len(self.starts) == 1:
+                raise InputError(
+                    f"{name}: the words of a sentence are not together, since {self._shown([place])} "
+                    "in turn: sort the rows by sentence, and then by their place in it"
+                )
         others = self._headed("document")
         if not sentences and len(self.starts) == 1:  # nothing else ends a sentence
-            others = [
-                *others,
-                *(place for place in free if place < word and place not in self._headed("pos")),
-            ]
+            others += [place for place in free if self._may_be_ids(place, word)]
         others = [place for place in free if place in others and self._repeats(place)]
         return sentences + others, bool(sentences)
+
+    def _may_be_ids(self, place: int, word: int) -> bool:
+        column = self.values[place]
+        if place < word:
+            return not _is_tags(column) and place not in self._headed("pos")
+        numbers = [int(cell) for cell in column if cell.isdigit() and len(cell) < 19]
+        return len(numbers) + column.count(b"") == len(column) and numbers == sorted(numbers)
 
     def _named(self, role: str, name: str) -> TagColumn:
         """A flag gives a column's number, from 1, or its heading, or the key of a pair."""
@@ -171,11 +180,16 @@ class Columns:
     def _find_words(self, name: str, tags: TagColumn | None) -> int:
         """With no heading it is the first column, unless that holds ids or parts of speech."""
         others = self._others(tags) or [0]
+        if not self._headed("tokens"):
+            others = [place for place in others if place not in self._headed("sentence")]
         headed = [place for place in self._headed("tokens") if not tags or place != tags.place]
         candidates = [place for place in headed if self.headings[place] != "text"] or headed
         if not candidates:
             likely = [place for place in others if not self._is_codes(place)]
-            candidates = list(dict.fromkeys([others[0], *likely[:1]]))
+            candidates = list(dict.fromkeys([*others[:1], *likely[:1]]))
+        if not candidates or (len(self.values[0]) > 1 and not any(self.values[candidates[0]]) and headed):
+            shown = self._shown(list(range(len(self.values)))[:4])
+            raise InputError(f"{name} has no column of words: {shown}. Name one with --word-column")
         if len(candidates) > 1:
             raise InputError(
                 f"{name}: either column could hold the words: {self._shown(candidates)}. "
@@ -212,22 +226,22 @@ class Columns:
 
 def _readings(place: int, column: list[bytes]) -> list[tuple[TagColumn, list[bytes]]]:
     """The column as it stands, and under each key whose pairs hold tags."""
-    pairs = [pair.partition(b"=") for cell in column if b"=" in cell for pair in cell.split(b"|", 32)]
-    counts = Counter(key for key, _, _ in pairs)
-    tagged = Counter(key for key, _, value in pairs if value == b"O" or (len(value) > 2 and TAG.match(value)))
-    keys = [key for key, count in tagged.most_common(4) if count >= MOSTLY * counts[key]]
-    if 2 * sum(b"=" in cell or cell == b"_" for cell in column) < len(column):
-        keys = []
+    by_key: defaultdict[bytes, list[bytes]] = defaultdict(list)
+    if 2 * sum(b"=" in cell or cell == b"_" for cell in column) >= len(column):
+        for key, is_pair, value in (pair.partition(b"=") for cell in column for pair in cell.split(b"|", 32)):
+            if is_pair and value not in (b"B", b"I"):  # a feature's value may be one letter
+                by_key[key].append(value)
+    keys = [key for key, values in by_key.items() if _is_tags(values)][:4]
     readings = [TagColumn(place, key) for key in keys] or [TagColumn(place)]
     return [(reading, list(map(reading.tag, column))) for reading in readings]
 
 
 def _is_tags(column: list[bytes]) -> bool:
     tags, dashes = sum(1 for cell in column if TAG.match(cell)), column.count(b"-") + column.count(b"_")
-    # Some files tag with bare labels (PER), and then most words are still O.
+    # Some files tag with bare labels (PER), and then many words are still O.
     return tags > 0 and (
         (tags + dashes >= MOSTLY * len(column) and (tags > dashes or any(b"B" in cell for cell in column)))
-        or 2 * (column.count(b"O") + column.count(b"o")) >= len(column)
+        or 4 * column.count(b"O") + 2 * column.count(b"o") >= len(column)
     )
 
 

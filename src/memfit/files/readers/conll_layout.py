@@ -35,9 +35,10 @@ class Layout:
 
     def cells(self, line: bytes | bytearray) -> list[Any]:
         """At most `width` + 1, without the empty ones past the last column."""
-        width, cells = self.width, None
+        width = self.width
+        cells: list[Any] = []
         if self.quoted and 34 in line and len(line) < _QUOTED_BYTES:
-            cells = self._unquoted(line)
+            cells = self._unquoted(line) or []
         if not cells or len(cells) < width < _MAX_WIDTH:  # a word may be a lone quote
             cells = line.split(self.separator, width)
         if len(cells) > width and not any(self.has_text(cell) for cell in cells[width:]):
@@ -111,7 +112,8 @@ def _under(layout: Layout, lines: list[bytes], options: ReadOptions) -> tuple[La
     if layout.separator and 1 < width < len(headings):  # the last columns may be empty in most rows
         width = len(headings)
     layout = replace(layout, width=min(width, _MAX_WIDTH - 1))
-    counted, rows, starts, after_blank = set(evidence) - {layout.heading}, [], set(), True
+    counted, starts, after_blank = set(evidence) - {layout.heading}, set(), True
+    rows: list[list[bytes]] = []
     for line in body:
         if line not in counted:
             after_blank = after_blank or not layout.has_text(line) or line.startswith(DOCUMENT_START)
@@ -140,18 +142,21 @@ def _find_heading(layout: Layout, lines: list[bytes], options: ReadOptions) -> t
             continue
         cells = [cell.strip(b' "') for cell in _filled(layout.cells(line))]
         names = tuple(loosely(cell.decode(errors="replace")) for cell in cells)
-        if (line.startswith(b"#") and names[:1] != ("#",)) or (line.startswith(b"#") and not layout.separator):
+        if line.startswith(b"#") and not (layout.separator and names[:1] == ("#",)):
             continue
-        if len(cells) > 1 and (TAG.match(cells[-1]) or b"O" in cells):
+        if not cells:
+            continue
+        if len(cells) > 1 and (TAG.match(cells[-1]) or TAG.match(cells[0]) or b"O" in cells):
             break
         roles = {heading_role(name, chosen) for name in names}
         below = [len(_filled(layout.cells(other))) for other in lines[number:][:_MAX_TITLE_LINES]]
         # Under spaces, a title is cut into words that may be headings too.
         fits = layout.separator or len(names) in below or not any(below)
         is_clear = "tokens" in roles and roles & {"tags", "sentence"}
-        is_likely = is_first and (
-            "tags" in roles or ("tokens" in roles and layout.separator and "pos" in roles)
-        )
+        has_words = "tokens" in roles and layout.separator and roles & {"pos", "document"}
+        # The German for day, with a bare label, is `Tag DATE`.
+        is_word = heading_role(names[-1], chosen) is None and cells[-1].isupper() and not cells[0].isupper()
+        is_likely = is_first and (has_words or ("tags" in roles and not is_word))
         if len(names) > 1 and fits and (is_clear or is_likely):
             return replace(layout, heading_line=number, heading=line.removeprefix(codecs.BOM_UTF8)), names
         is_first = is_first and len(names) == 1

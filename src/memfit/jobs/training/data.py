@@ -99,7 +99,7 @@ class Data:
         team, turns = self._team, 1 if self._own_inputs else self._team.size
         for role, source in self.sources.items():
             corpus = self._stack.enter_context(closing(Corpus(f"the {role} data", self._folder, labels)))
-            self.corpora[role], gold, seen, checksum = corpus, Gold(known), 0, 0
+            self.corpora[role], gold, seen, checksum = corpus, Gold(labels), 0, 0
             earlier_labels, rejections, rejected = len(labels), Rejections(), 0
             for row in gold.rows(source, self.reading.max_row_bytes, self.reading.skip_bad_rows):
                 if isinstance(row, BadRow):

@@ -122,6 +122,11 @@ class ModelShape:
         return self.positions
 
     @property
+    def takes_any_length(self) -> bool:
+        """Whether `positions` is only a setting, with no table behind it."""
+        return False
+
+    @property
     def fewest_tokens(self) -> int:
         """Of an empty text."""
         return 2
@@ -168,6 +173,10 @@ class EncoderSpec(ModelShape):
     @property
     def max_tokens(self) -> int:
         return self.positions if self.padding_id is None else self.positions - self.padding_id - 1
+
+    @property
+    def takes_any_length(self) -> bool:
+        return self.names.positions is None
 
     @property
     def fewest_tokens(self) -> int:
