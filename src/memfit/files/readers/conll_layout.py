@@ -40,7 +40,7 @@ class Layout:
         if self.quoted and 34 in line and len(line) < _QUOTED_BYTES:
             cells = self._unquoted(line) or []
         if not cells or len(cells) < width < _MAX_WIDTH:  # a word may be a lone quote
-            cells = line.split(self.separator, width)
+            cells = [*line.split(self.separator, width)]
         if len(cells) > width and not any(self.has_text(cell) for cell in cells[width:]):
             del cells[width:]
         elif len(cells) == width - 1 and self.separator is None and line[:1].isspace():
