@@ -16,7 +16,7 @@ from accelerate.utils import calculate_maximum_sizes
 from estimate_cases import FITTED, HELD_OUT, TRAIN
 from torch.profiler import ProfilerActivity, profile
 
-from memfit.tracing.program import model_class
+from memfit.runtime.torch.tracing.program import model_class
 
 _MIB = 1 << 20
 

@@ -55,7 +55,7 @@ class Trials:
         peaks = [entry["peak_bytes"] for entry in earlier if key.items() <= entry.items()]
         if not peaks and not more:
             request = json.dumps({"folder": folder, "options": estimate["job"]})
-            program = ["-m", "memfit.jobs.estimating.real_run", request]
+            program = ["-m", "memfit.estimate.real_run", request]
             if self._bench.options.program and case not in VARIANTS:
                 program = [self._bench.options.program, folder, *words]
             peaks = [self._bench.run(*_MALLOC[malloc], sys.executable, *program).peak_bytes]

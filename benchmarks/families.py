@@ -16,7 +16,7 @@ from harness import BERT_NER, MINILM, Bench, mib, row, table, working_seconds
 from huggingface_hub import snapshot_download
 
 import memfit
-from memfit.backends.encoder.int8 import saturates
+from memfit.runtime.kernels.int8 import saturates
 from support.models import make_model, save_tokenizer
 
 MODERNBERT = "nomic-ai/modernbert-embed-base"

@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from harness import Bench
 
-from memfit.files.answers import wanted_with_answers
-from memfit.files.rows import ReadOptions, Wanted
-from memfit.files.source import open_source
+from memfit.tables.answers import wanted_with_answers
+from memfit.tables.open import open_source
+from memfit.tables.rows import ReadOptions, Wanted
 
 TEXT = ((Wanted("text", "text", "--text-column"),),)
 QA = wanted_with_answers(*(Wanted(role, role, f"--{role}-column") for role in ("question", "context")))

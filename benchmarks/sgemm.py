@@ -13,9 +13,9 @@ import numpy as np
 from harness import BERT_NER, MINILM, Bench, row, table
 
 import memfit
-from memfit.backends.encoder.protobuf import Node
-from memfit.backends.encoder.runtime import Graph
 from memfit.memory.allocator import settle_process
+from memfit.runtime.kernels.onnx_runtime import Graph
+from memfit.runtime.kernels.protobuf import Node
 
 _SIDE = 2048
 _TILE = 256, 768  # stays in a core's cache

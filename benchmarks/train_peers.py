@@ -19,11 +19,11 @@ from seqeval.metrics.sequence_labeling import get_entities
 from train import read_conll
 
 from memfit.models.tagger import TaggerShape
-from memfit.training.cache import VectorCache
-from memfit.training.corpus import Corpus
-from memfit.training.frozen import FrozenLearner
-from memfit.training.learner import Recipe
-from memfit.training.order import Order
+from memfit.train.corpus import Corpus
+from memfit.train.frozen.cache import VectorCache
+from memfit.train.frozen.learner import FrozenLearner
+from memfit.train.learner import Recipe
+from memfit.train.order import Order
 
 _RECIPE = Recipe("frozen", 1, 16, 0.002, 0.0, 0.5, 0, None, None)
 Step = Callable[[list[int], int], None]

@@ -13,7 +13,7 @@ from memfit.memory.allocator import settle_process
 settle_process()
 
 from memfit.cli import main  # noqa: E402
-from memfit.training.finetune import FinetuneLearner  # noqa: E402
+from memfit.train.finetune.learner import FinetuneLearner  # noqa: E402
 
 log, seconds = sys.argv.pop(1), Counter[str]()
 

@@ -12,8 +12,8 @@ from pathlib import Path
 from pyspark.ml.param import Param, Params
 
 from memfit import cli
-from memfit.serving import settings
-from memfit.serving.http import native, openapi
+from memfit.serve import options as settings
+from memfit.serve.http import native, openapi
 
 
 def _parameters(name, function):

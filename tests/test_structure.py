@@ -11,9 +11,9 @@ import onnx
 import pytest
 
 import memfit
-from memfit.backends.encoder import graphs
-from memfit.backends.encoder.protobuf import encode_model
-from memfit.backends.tiles import pack
+from memfit.runtime.kernels import graphs
+from memfit.runtime.kernels.protobuf import encode_model
+from memfit.runtime.tiles import pack
 from support.models import read_model
 
 # A package may import itself and those after it.

@@ -1,16 +1,18 @@
 """Say how much memory you have; memfit says what fits, then runs the transformer job inside it."""
 
 import importlib
+import sys
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 from memfit.errors import DoesNotFit, InputError, MemfitError
 
 if TYPE_CHECKING:
     from memfit.api import estimate, evaluate, forecast, load, predict, prepare, serve, train
-    from memfit.jobs.estimating.result import Estimate
-    from memfit.jobs.load import Predictor
-    from memfit.loading.loader import Loader
+    from memfit.estimate.result import Estimate
+    from memfit.loader.loader import Loader
     from memfit.memory.receipt import Receipt
+    from memfit.predict.predictor import Predictor
 
 __all__ = [
     "DoesNotFit",
@@ -33,18 +35,29 @@ __all__ = [
 # Imports count against a command's budget, so each name is imported when it is first used.
 _HOMES = {
     "estimate": "memfit.api",
-    "Estimate": "memfit.jobs.estimating.result",
+    "Estimate": "memfit.estimate.result",
     "evaluate": "memfit.api",
     "forecast": "memfit.api",
     "load": "memfit.api",
-    "Loader": "memfit.loading.loader",
+    "Loader": "memfit.loader.loader",
     "predict": "memfit.api",
     "prepare": "memfit.api",
-    "Predictor": "memfit.jobs.load",
+    "Predictor": "memfit.predict.predictor",
     "Receipt": "memfit.memory.receipt",
     "serve": "memfit.api",
     "train": "memfit.api",
 }
+
+
+class _Package(ModuleType):
+    """`predict` and others name a function and also its package, which an import would put in its place."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if not (name in _HOMES and isinstance(value, ModuleType)):
+            super().__setattr__(name, value)
+
+
+sys.modules[__name__].__class__ = _Package
 
 
 def __getattr__(name: str) -> object:

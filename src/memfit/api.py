@@ -4,13 +4,13 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from memfit.jobs.estimate import run_estimate
-from memfit.jobs.estimating.result import Estimate
-from memfit.jobs.evaluate import run_evaluate
-from memfit.jobs.load import Predictor, run_load
-from memfit.jobs.predict import run_predict
-from memfit.jobs.train import run_train
+from memfit.estimate.job import run_estimate
+from memfit.estimate.result import Estimate
 from memfit.memory.receipt import Receipt
+from memfit.predict.job import run_predict
+from memfit.predict.predictor import Predictor, run_load
+from memfit.train.evaluate import run_evaluate
+from memfit.train.job import run_train
 
 _Path = str | os.PathLike[str]
 
@@ -144,7 +144,7 @@ def forecast(
     `inputs` is as for `predict`: a wide table, or with `id_column` a long one.
     """
     flags = dict(locals())
-    from memfit.jobs.forecast import run_forecast
+    from memfit.forecast.job import run_forecast
 
     return run_forecast(flags, whole_process=False)
 
@@ -188,7 +188,7 @@ def prepare(
     `predict`.
     """
     flags = dict(locals())
-    from memfit.jobs.prepare import run_prepare  # it imports pyarrow, which `predict` may do without
+    from memfit.prepare.job import run_prepare  # it imports pyarrow, which `predict` may do without
 
     return run_prepare(flags, whole_process=False)
 
@@ -327,6 +327,6 @@ def serve(
     own, which the budget covers whole. A keyword that is left out comes from `config`.
     """
     flags = dict(locals())
-    from memfit.jobs.serve import run_serve
+    from memfit.serve.job import run_serve
 
     return run_serve(flags, whole_process=False)

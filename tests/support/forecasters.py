@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from torch import nn
 from torch.nn import functional
 
-from memfit.backends.forecasters.sundial import noise_source
+from memfit.forecast.models.sundial import noise_source
 
 FAMILIES = ("bolt", "chronos2", "sundial", "timer")
 _DECILES = [number / 10 for number in range(1, 10)]

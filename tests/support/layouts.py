@@ -3,12 +3,12 @@
 from unittest.mock import patch
 
 import memfit
-from memfit.backends.backend import Layout
+from memfit.runtime.backend import Layout
 
 RESIDENT, STREAMED = Layout(True, 2, 4096), Layout(False, 3, 1536)
 
 
 def results(model, rows, layout, **flags):
-    only = patch("memfit.backends.encoder.backend.EncoderBackend.layouts", lambda self, threads: [layout])
+    only = patch("memfit.runtime.encoder.backend.EncoderBackend.layouts", lambda self, threads: [layout])
     with only, memfit.load(model, budget="2GiB", **flags) as predictor:
         return list(predictor.predict(rows))

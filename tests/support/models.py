@@ -37,8 +37,8 @@ _TOKENIZER_FILES = ["tokenizer*.json", "special_tokens_map.json", "vocab.*", "me
 
 
 def read_model(folder):
-    from memfit.backends.choice import describe_model
     from memfit.models.model import Model
+    from memfit.runtime.choice import describe_model
 
     return Model(folder, None, lambda model: describe_model(model, "cpu"))
 

@@ -3,12 +3,12 @@
 from contextlib import closing
 
 from memfit import InputError
-from memfit.files.rows import BadRow, ReadOptions
-from memfit.files.source import open_source
-from memfit.series.columns import Named
-from memfit.series.gather import Gatherer
-from memfit.series.histories import Histories
-from memfit.series.store import Store
+from memfit.forecast.series.columns import Named
+from memfit.forecast.series.gather import Gatherer
+from memfit.forecast.series.histories import Histories
+from memfit.forecast.series.store import Store
+from memfit.tables.open import open_source
+from memfit.tables.rows import BadRow, ReadOptions
 
 
 def read_series(folder, table, horizon=3, context=512, name="in.csv", skip=False, **named):

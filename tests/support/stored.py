@@ -28,7 +28,7 @@ TRAINING = {"epochs": 20, "learning_rate": 0.02, "validation_split": 0.2, "threa
 def small_tagger():
     """The usual one's checkpoint takes megabytes."""
     shape = partial(TaggerShape, projection=8, character=4, filters=4, hidden=8)
-    with patch("memfit.jobs.training.frozen.TaggerShape", shape), patch("memfit.jobs.train.find_spec", _none):
+    with patch("memfit.train.frozen.method.TaggerShape", shape), patch("memfit.train.job.find_spec", _none):
         yield
 
 
@@ -84,9 +84,9 @@ def _make():
     with small_tagger():
         memfit.train("vectors.txt", "train.conll", "over-vectors", **TRAINING)
         memfit.train("encoder", "train.conll", "over-encoder", **TRAINING)
-        with patch("memfit.training.loop._CHECKPOINT_SECONDS", 0):
+        with patch("memfit.train.loop._CHECKPOINT_SECONDS", 0):
             job = partial(memfit.train, "vectors.txt", "train.conll", "half-trained", **TRAINING)
-            _stop_at("memfit.training.frozen.FrozenLearner.save", 31, job)
+            _stop_at("memfit.train.frozen.learner.FrozenLearner.save", 31, job)
     with small_tagger():
         memfit.train("encoder", "train.conll", "fine-tuned", method="finetune", **TRAINING)
     expected["entities"] = {
@@ -94,7 +94,7 @@ def _make():
         for name in ("over-vectors", "over-encoder", "fine-tuned")
     }
     job = partial(memfit.predict, "encoder", "texts.jsonl", "half.jsonl", quiet=True)
-    _stop_at("memfit.files.writers.jsonl.JsonLines.stage", 1, job)
+    _stop_at("memfit.tables.output.jsonl.JsonLines.stage", 1, job)
     Path("expected.json").write_text(json.dumps(expected))
 
 

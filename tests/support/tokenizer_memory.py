@@ -28,9 +28,9 @@ def measured(action):
 
 def main():
     settle_process()
-    from memfit.text.tokenizer import TOKENIZING_BYTES, TextTokenizer
-    from memfit.text.tokenizer_files import TokenizerFiles
-    from memfit.text.tokenizer_folder import TokenizerFolder
+    from memfit.tokenize.tokenizer import TOKENIZING_BYTES, TextTokenizer
+    from memfit.tokenize.tokenizer_files import TokenizerFiles
+    from memfit.tokenize.tokenizer_folder import TokenizerFolder
 
     files, rng = TokenizerFiles(TokenizerFolder(sys.argv[1], None)), random.Random(0)
     compact = "--whole" not in sys.argv

@@ -7,7 +7,7 @@ from typing import Any
 
 from memfit.errors import DoesNotFit, InputError
 from memfit.memory.sizes import format_size
-from memfit.tracing.job import DTYPES, MODEL_CLASSES, OPTIMIZERS
+from memfit.runtime.torch.tracing.job import DTYPES, MODEL_CLASSES, OPTIMIZERS
 
 SUMMARY = "give the peak memory of an ordinary transformers job, from its config"
 USAGE = "MODEL [flags]"
@@ -48,9 +48,9 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(given: dict[str, Any]) -> None:
-    from memfit.jobs.estimate import run_estimate
-    from memfit.jobs.estimating.result import estimate_fields
-    from memfit.jobs.estimating.table import format_table
+    from memfit.estimate.job import run_estimate
+    from memfit.estimate.result import estimate_fields
+    from memfit.estimate.table import format_table
 
     if given["format"] == "elasticsearch" and (given["mode"], given["device"]) != ("inference", "cpu"):
         raise InputError("Elasticsearch runs inference on the CPU: leave --mode and --device out")

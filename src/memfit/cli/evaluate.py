@@ -32,8 +32,8 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def run(given: dict[str, Any]) -> None:
     settle_process()
-    from memfit.jobs.evaluate import run_evaluate
-    from memfit.training.scores import describe_scores
+    from memfit.train.evaluate import run_evaluate
+    from memfit.train.scores import describe_scores
 
     scores, _ = run_evaluate(given, whole_process=True)
     if given["dry_run"]:

@@ -44,6 +44,6 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def run(given: dict[str, Any]) -> None:
     settle_process()
-    from memfit.jobs.forecast import run_forecast
+    from memfit.forecast.job import run_forecast
 
     run_forecast(given, whole_process=True)

@@ -56,6 +56,6 @@ def add_flags(parser: ArgumentParser) -> None:
 def run(given: dict[str, Any]) -> None:
     settle_process()
     # Imported here, so that --help is quick and the process is settled before numpy loads.
-    from memfit.jobs.predict import run_predict
+    from memfit.predict.job import run_predict
 
     run_predict(given, whole_process=True)

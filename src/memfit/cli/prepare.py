@@ -34,6 +34,6 @@ def add_flags(parser: ArgumentParser) -> None:
 def run(given: dict[str, Any]) -> None:
     settle_process(many_arrays=True)
     # Imported here, so that --help is quick and the process is settled before numpy loads.
-    from memfit.jobs.prepare import run_prepare
+    from memfit.prepare.job import run_prepare
 
     run_prepare(given, whole_process=True)

@@ -42,6 +42,6 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def run(given: dict[str, Any]) -> None:
     settle_process()
-    from memfit.jobs.serve import run_serve
+    from memfit.serve.job import run_serve
 
     run_serve(given, whole_process=True)

@@ -82,8 +82,8 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def run(given: dict[str, Any]) -> None:
     settle_process()
-    from memfit.jobs.train import run_train
-    from memfit.jobs.training.telling import describe_dry_run
+    from memfit.train.job import run_train
+    from memfit.train.report import describe_dry_run
 
     receipt = run_train(given, whole_process=True)
     if given["dry_run"] and not receipt.plan.get("rank"):

@@ -24,7 +24,7 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]  # documented,
     hf_raise_for_status,
 )
 
-from memfit.children import Json, answer_parent, die_with
+from memfit.job.children import Json, answer_parent, die_with
 from memfit.memory.meter import process_bytes
 from memfit.memory.sizes import KIB
 from memfit.models.hub import read_listing

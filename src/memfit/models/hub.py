@@ -13,9 +13,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from memfit.children import ask_child
 from memfit.errors import InputError, MemfitError
-from memfit.files.atomic import write_atomically
+from memfit.job.atomic import write_atomically
+from memfit.job.children import ask_child
 from memfit.memory.meter import process_bytes
 from memfit.memory.sizes import MIB
 

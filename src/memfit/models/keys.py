@@ -1,7 +1,8 @@
 """Every key that `transformers` and sentence-transformers read from a model's files, and what memfit does.
 
 A key is followed, has no effect on results, or is refused unless its value is one that changes nothing.
-`tests/test_keys.py` changes each in turn and compares with those libraries, and fails when they gain a key.
+`tests/models/test_keys.py` changes each in turn and compares with those libraries. It also fails when
+they gain a key.
 """
 
 from collections.abc import Callable, Mapping

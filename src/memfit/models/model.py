@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from memfit.errors import InputError
-from memfit.models.architectures.spec import ModelShape
+from memfit.models.families.spec import ModelShape
 from memfit.models.folder import ModelFolder
 from memfit.models.forecasting import refuse_forecaster
 from memfit.models.safetensors import TensorShape

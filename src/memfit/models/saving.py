@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from memfit.files.atomic import replacing
+from memfit.job.atomic import replacing
 
 _ITEM_BYTES = {"F16": 2, "F32": 4, "U64": 8}
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from memfit.errors import InputError
 from memfit.models import keys
-from memfit.models.architectures.spec import DenseSpec
+from memfit.models.families.spec import DenseSpec
 from memfit.models.folder import ModelFolder
 from memfit.models.settings import Settings, read_json
 

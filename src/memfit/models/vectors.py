@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from memfit.errors import InputError
 from memfit.memory.sizes import MIB
-from memfit.models.architectures.spec import ModelShape
+from memfit.models.families.spec import ModelShape
 from memfit.models.settings import Settings
 from memfit.models.weights import Floats, Weights
 

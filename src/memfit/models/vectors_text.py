@@ -12,14 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from memfit.errors import InputError
-from memfit.files.atomic import replacing, write_atomically
-from memfit.files.encoding import UNDECODED
-from memfit.files.origin import FileOrigin
-from memfit.files.readers.lines import TooLong, whole_lines
-from memfit.files.readers.text_input import TextInput
+from memfit.job.atomic import replacing, write_atomically
 from memfit.memory.sizes import KIB, MIB
 from memfit.models.saving import header
 from memfit.models.vectors import SLOT, find_slot, key_of, vectors_config
+from memfit.tables.encoding import UNDECODED
+from memfit.tables.formats.lines import TooLong, whole_lines
+from memfit.tables.formats.text_input import TextInput
+from memfit.tables.origin import FileOrigin
 
 _MAX_LINE_BYTES, _HEADER_BYTES, _SAMPLE_LINES = 128 * KIB, 512, 200
 _COUNTS = re.compile(rb"\s*(\d+)\s+(\d+)\s*\Z")

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from memfit.extras import require_extra
+from memfit.job.extras import require_extra
 
 if TYPE_CHECKING:
     from memfit.spark.conll import read_conll

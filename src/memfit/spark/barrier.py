@@ -16,12 +16,9 @@ from pathlib import Path
 import pyarrow as pa
 from pyspark import BarrierTaskContext
 
-from memfit.children import Json, ask_child, error_as_json
 from memfit.errors import InputError, MemfitError
-from memfit.files.arrow.columns import Numbers, Texts
-from memfit.files.arrow.layout import layout_of
-from memfit.files.atomic import write_atomically
-from memfit.files.writers.contract import explain
+from memfit.job.atomic import write_atomically
+from memfit.job.children import Json, ask_child, error_as_json
 from memfit.memory.allocator import trim
 from memfit.memory.meter import process_bytes
 from memfit.memory.sizes import MIB, round_up
@@ -30,6 +27,9 @@ from memfit.spark.session import Batches, batch_of
 from memfit.spark.shares import Executors
 from memfit.spark.shipping import Address
 from memfit.spark.worker import BATCHES_HELD, task_threads, unload
+from memfit.tables.formats.arrow.columns import Numbers, Texts
+from memfit.tables.formats.arrow.layout import layout_of
+from memfit.tables.output.contract import explain
 
 ROLES = ("inputs", "validation", "test")
 # A task gives its outcome; and the first, if it cannot write the output itself, the pieces of its files.

@@ -6,8 +6,8 @@ from pyspark.sql import Column, DataFrame, functions
 from pyspark.sql.types import ArrayType, BinaryType, MapType, StringType, StructField, StructType
 
 from memfit.errors import InputError
-from memfit.files.columns import find_fields, missing_column
-from memfit.files.rows import Wanted
+from memfit.tables.columns import find_fields, missing_column
+from memfit.tables.rows import Wanted
 
 # Spark NLP's kinds of annotation that have one for each word.
 _OF_WORDS = {"tokens": ("token",), "tags": ("named_entity", "pos", "token")}

@@ -14,24 +14,23 @@ from pyspark.sql import DataFrame, SparkSession, functions
 
 from memfit import api
 from memfit.errors import InputError
-from memfit.files.arrow.columns import Texts
-from memfit.files.arrow.layout import layout_of
-from memfit.files.columns import find_fields
-from memfit.files.compression import ChunkFile
-from memfit.files.encoding import choose_encoding
-from memfit.files.fields import repair, repair_bytes
-from memfit.files.origin import StreamOrigin
-from memfit.files.readers import open_text
-from memfit.files.rejections import Rejections
-from memfit.files.rows import BadRow, ReadOptions, Row
-from memfit.files.table import Selection
-from memfit.files.writers.builders import builder_for
-from memfit.jobs.flags import check_kinds, read_options
-from memfit.jobs.job import input_list
-from memfit.jobs.training.recipe import column_flags
+from memfit.job.job import input_list
+from memfit.job.options import check_kinds, read_options
 from memfit.spark.keywords import defaults_of
 from memfit.spark.session import Batches, bound_batches, classic, map_batches
-from memfit.training.gold import wanted_columns
+from memfit.tables.columns import find_fields, wanted_columns
+from memfit.tables.compression import ChunkFile
+from memfit.tables.encoding import choose_encoding
+from memfit.tables.fields import repair, repair_bytes
+from memfit.tables.formats import open_text
+from memfit.tables.formats.arrow.columns import Texts
+from memfit.tables.formats.arrow.layout import layout_of
+from memfit.tables.origin import StreamOrigin
+from memfit.tables.output.builders import builder_for
+from memfit.tables.rejections import Rejections
+from memfit.tables.rows import BadRow, ReadOptions, Row
+from memfit.tables.table import Selection
+from memfit.train.options import column_flags
 
 _ROLES = ("tokens", "tags")
 _OUTPUT_BYTES = 1 << 20

@@ -23,11 +23,11 @@ from pyspark.sql import DataFrame, functions
 
 from memfit import api
 from memfit.errors import InputError
+from memfit.predict.tasks.task import TaskOptions
 from memfit.spark.keywords import defaults_of
 from memfit.spark.predicting import predict
 from memfit.spark.shipping import address_of, copy_folder, is_url, local_path, qualified, scratch_folder
 from memfit.spark.training import OPTIONS, train
-from memfit.tasks.task import TaskOptions
 
 _OTHER_TASKS = {field.name for field in fields(TaskOptions)} - {"max_length", "stride"}
 _PREDICTING = defaults_of(api.load, without=("task", *_OTHER_TASKS)) | defaults_of(

@@ -11,15 +11,15 @@ from pyspark.sql.types import StructField, StructType
 
 from memfit import api
 from memfit.errors import InputError
-from memfit.files.columns import find_kept, listed
-from memfit.files.rows import Wanted
-from memfit.jobs.flags import read_options
-from memfit.jobs.options import check_flags
+from memfit.job.options import read_options
+from memfit.predict.options import check_flags
 from memfit.spark.columns import Frame, place_name
 from memfit.spark.keywords import defaults_of, with_defaults
 from memfit.spark.session import ask_executor, bound_batches, executors_of, map_batches, session_of
 from memfit.spark.shipping import address_of
 from memfit.spark.worker import Reading, Request, describe, predict_batches
+from memfit.tables.columns import find_kept, listed
+from memfit.tables.rows import Wanted
 
 
 def predict(

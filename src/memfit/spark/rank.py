@@ -7,10 +7,10 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from memfit.children import Json, answer_parent, die_with, error_as_json
 from memfit.errors import DoesNotFit, MemfitError
-from memfit.extras import require_extra
-from memfit.files.atomic import write_atomically
+from memfit.job.atomic import write_atomically
+from memfit.job.children import Json, answer_parent, die_with, error_as_json
+from memfit.job.extras import require_extra
 from memfit.memory.allocator import settle_process
 from memfit.memory.footprint import Footprint
 from memfit.memory.plan import Plan
@@ -23,8 +23,8 @@ _POLL_SECONDS = 0.01
 
 def _train(flags: Json, place: Json, executors: Json, folder: str, worker: int, worker_bytes: int) -> Json:
     die_with(worker)
-    from memfit.jobs.train import run_train
-    from memfit.training.team import Ranks
+    from memfit.train.distributed.process_group import Ranks
+    from memfit.train.job import run_train
 
     # They are imported first since the room depends on the address space that they take.
     if flags["method"] == "finetune" or place["size"] > 1:

@@ -13,13 +13,13 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql.types import StructType
 from threadpoolctl import threadpool_limits
 
-from memfit.children import Json, error_as_json, error_from_json
 from memfit.errors import InputError, MemfitError
-from memfit.files.writers.builders import builder_for
+from memfit.job.children import Json, error_as_json, error_from_json
 from memfit.memory.allocator import settle_process
 from memfit.memory.sizes import MIB
 from memfit.spark.room import OUT_OF_ADDRESSES
 from memfit.spark.shares import Executors, Setting, describe_executors, spark_bytes
+from memfit.tables.output.builders import builder_for
 
 Batches = Iterator[Any]  # of Arrow
 

@@ -13,14 +13,11 @@ from typing import Any
 from pyspark.sql import DataFrame, Row, functions
 
 from memfit import api
-from memfit.children import Json, plain_option, raise_first_cause
 from memfit.errors import InputError
-from memfit.files.rows import Survey
-from memfit.jobs.flags import Flags, read_options
-from memfit.jobs.job import save_receipt
-from memfit.jobs.report import Report
-from memfit.jobs.training.recipe import check_flags, make_recipe
-from memfit.jobs.training.telling import describe_dry_run
+from memfit.job.children import Json, plain_option, raise_first_cause
+from memfit.job.job import save_receipt
+from memfit.job.options import Flags, read_options
+from memfit.job.report import Report
 from memfit.memory.receipt import Receipt
 from memfit.memory.sizes import parse_size
 from memfit.spark.barrier import MODEL, OUTCOME, ROLES, SCHEMA, Destination, Stage, train_partition
@@ -29,8 +26,11 @@ from memfit.spark.keywords import defaults_of, with_defaults
 from memfit.spark.session import bound_batches, executors_of, map_batches, needing_memfit, session_of
 from memfit.spark.shipping import address_of, is_url, local_path
 from memfit.spark.slots import count_tasks
-from memfit.training.gold import wanted_columns
-from memfit.training.output import ModelOutput
+from memfit.tables.columns import wanted_columns
+from memfit.tables.rows import Survey
+from memfit.train.options import check_flags, make_recipe
+from memfit.train.output import ModelOutput
+from memfit.train.report import describe_dry_run
 
 _OF_FILES = ("input_format", "encoding", "delimiter", "escape_char", "column_names", "limit", "shard")
 OPTIONS = defaults_of(api.train, without=_OF_FILES)

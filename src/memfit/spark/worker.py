@@ -13,26 +13,26 @@ from pyspark import TaskContext
 from pyspark.sql.pandas.types import from_arrow_type
 from pyspark.sql.types import StructField
 
-from memfit.children import Json
 from memfit.errors import DoesNotFit, InputError
-from memfit.files.arrow import objects  # noqa: F401 - imported before the baseline is measured
-from memfit.files.rows import BadRow, LargeRowAhead, ReadOptions, ResultColumn, Row, Wanted
-from memfit.files.source import open_source
-from memfit.files.writers.builders import builder_for
-from memfit.files.writers.parquet_types import result_type
-from memfit.jobs.flags import Flags
-from memfit.jobs.options import find_task
-from memfit.jobs.pipeline import Finished, Pipeline
-from memfit.jobs.ways import Way, Ways
+from memfit.job.children import Json
+from memfit.job.options import Flags
 from memfit.memory.allocator import trim
 from memfit.memory.meter import Meter, process_bytes
 from memfit.memory.plan import Plan
 from memfit.memory.sizes import MIB, format_size, round_up
 from memfit.models.folder import Checksums
+from memfit.predict.footprint import Way, Ways
+from memfit.predict.options import find_task
+from memfit.predict.pipeline import Finished, Pipeline
 from memfit.spark.room import Room
 from memfit.spark.session import BATCH_SETTING, Batches
 from memfit.spark.shares import Executors
 from memfit.spark.shipping import Address
+from memfit.tables.formats.arrow import objects  # noqa: F401 - imported before the baseline is measured
+from memfit.tables.open import open_source
+from memfit.tables.output.builders import builder_for
+from memfit.tables.output.parquet_types import result_type
+from memfit.tables.rows import BadRow, LargeRowAhead, ReadOptions, ResultColumn, Row, Wanted
 
 # The oldest and the newest batch with rows in flight, and the one that is arriving. Those between them are
 # charged to their rows.

@@ -1,0 +1,1 @@
+"""`estimate`: the peak memory of an ordinary `transformers` job, before it runs."""

@@ -1,0 +1,205 @@
+"""`estimate`: the peak memory of an ordinary `transformers` job, from its model's config and headers."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from memfit.errors import DoesNotFit, InputError, MemfitError
+from memfit.estimate import plot
+from memfit.estimate.result import Estimate
+from memfit.job.atomic import check_writable
+from memfit.job.children import Json, ask_child
+from memfit.job.extras import require_extra
+from memfit.job.options import Flags, check_device_flags, check_kinds
+from memfit.memory.limits import available_bytes
+from memfit.memory.sizes import MIB, format_size, parse_size
+from memfit.models.folder import WEIGHTS_INDEX, ModelFolder
+from memfit.models.forecasting import refuse_forecaster
+from memfit.models.sentence_modules import read_modules
+from memfit.runtime.torch.tracing.job import DTYPES, MODEL_CLASSES, OPTIMIZERS, Job
+
+_CHOICES = {
+    "task": tuple(MODEL_CLASSES),
+    "mode": ("inference", "training"),
+    "dtype": DTYPES,
+    "optimizer": tuple(OPTIMIZERS),
+    "autocast": DTYPES[1:],
+    "malloc": ("default", "fixed"),
+}
+_COUNTS = ("batch_size", "length", "lora_rank", "new_tokens")
+_ENVIRONMENT = {
+    "HF_HUB_OFFLINE": "1",  # the files are here already
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "PYTHONWARNINGS": "ignore",
+    "TRANSFORMERS_VERBOSITY": "error",
+    "TORCH_LOGS": "-all",
+}
+_CUDA_NOTE = (
+    "the CUDA figures have not been checked on a GPU; the context, and CUDA's libraries on the host, are "
+    "round figures"
+)
+# --verify ends its child once less than this share of what was available is left.
+_LAST_SHARE = 0.1
+
+
+def run_estimate(flags: Flags) -> Estimate:
+    flags = _check(flags)
+    budgets = [
+        _budget(flags["budget"], "--budget", available_bytes()),
+        _budget(flags["device_budget"], "--device-budget"),
+    ]
+    model = _ModelFiles(flags["model"], flags["revision"])
+    if flags["verify"] and model.config_path.name != "config.json":
+        raise InputError(f"--verify runs a model's own config.json, not {flags['model']}: name its folder")
+    if flags["verify"] and not model.weight_names:
+        model.folder.weight_files(model.subfolder)  # which says what is missing
+    request = {
+        "config_path": str(model.config_path),
+        "options": {option.name: flags[option.name] for option in fields(Job) if option.name in flags},
+        "embeds": model.embeds,
+        "budgets": budgets,
+        "curves": flags["plot"] is not None,
+        "verifies": bool(flags["verify"]),
+    }
+    with tempfile.NamedTemporaryFile("w") as stored:  # the headers may be too long for a command line
+        request["stored_path"] = stored.name if model.has_weights else None
+        paths = model.folder.local_weights(model.weight_names)
+        print(json.dumps([model.headers(), list(map(str, paths))]), file=stored, flush=True)
+        answer = ask_child("memfit.estimate.estimator", request, _environment(flags))
+    curves = answer.pop("curves", None)
+    estimate = Estimate(**answer)
+    if estimate.device:
+        estimate.notes.insert(0, _CUDA_NOTE)
+    if estimate.suggestions is not None and not estimate.fits and budgets[0]:
+        estimate.suggestions.extend(_with_predict(flags, estimate.job, budgets[0]))
+    if flags["verify"]:
+        estimate = _verified(estimate, model, _environment(flags))
+    if curves:
+        plot.draw(Path(flags["plot"]), str(flags["model"]), estimate, curves, budgets[bool(estimate.device)])
+    return estimate
+
+
+def _check(flags: Flags) -> Flags:
+    flags = check_kinds(flags, (*_COUNTS, "allocations"), ("revision",))
+    for name, choices in _CHOICES.items():
+        if flags[name] not in choices and (flags[name] is not None or name not in ("task", "autocast")):
+            raise InputError(f"--{name} {flags[name]!r} is not one of {', '.join(choices)}")
+    for name in _COUNTS:
+        if flags[name] == 0:
+            raise InputError(f"--{name.replace('_', '-')} takes a number above zero")
+    check_device_flags(flags)
+    if flags["mode"] == "training" and (flags["new_tokens"] or flags["allocations"] != 1):
+        raise InputError("--new-tokens and --allocations are for inference: leave them out, or --mode")
+    if flags["mode"] == "inference" and flags["checkpointing"]:
+        raise InputError("--checkpointing is for training: add --mode training")
+    require_extra("torch", "estimate", *(["peft"] if flags["lora_rank"] else []))
+    if flags["plot"] is not None:
+        require_extra("plot", "--plot")
+        if Path(flags["plot"]).suffix.lower() not in plot.FORMATS:
+            raise InputError(f"--plot {flags['plot']}: end the name in {', '.join(plot.FORMATS)}")
+        check_writable(Path(flags["plot"]), "--plot")
+    return flags
+
+
+def _budget(size: object, flag: str, percent_of: int | None = None) -> int | None:
+    return None if size is None else parse_size(size, flag, percent_of=percent_of)
+
+
+def _environment(flags: Flags) -> dict[str, str]:
+    return _ENVIRONMENT | ({"MALLOC_MMAP_THRESHOLD_": "65536"} if flags["malloc"] == "fixed" else {})
+
+
+class _ModelFiles:
+    """A model's config, which may be named by itself, and its weights if it has any."""
+
+    def __init__(self, model: str | Path, revision: str | None) -> None:
+        path, name = Path(model).expanduser(), "config.json"
+        if path.is_file():
+            model, name = path.parent, path.name
+        small_files = ("config.json", "modules.json", WEIGHTS_INDEX)
+        self.folder = ModelFolder(model, revision, small_files)
+        modules = read_modules(self.folder) if name == "config.json" else []
+        self.embeds = any(module.kind == "Pooling" for module in modules)
+        self.subfolder = modules[0].subfolder if modules else ""
+        self.folder.fetch_settings(self.subfolder, names=small_files)
+        config = self.folder.settings(name, self.subfolder, required=True)
+        refuse_forecaster(self.folder.name, config)
+        self.config_path = Path(str(config.path)).absolute()
+        if name == "config.json":
+            self.folder.refuse_adapter(self.subfolder)
+        try:
+            self.weight_names = self.folder.weight_files(self.subfolder) if name == "config.json" else []
+        except InputError:
+            self.weight_names = []
+        if config.values.get("transformers_weights"):  # which makes transformers load some other file
+            self.weight_names = []
+        beside = (self.config_path.parent.glob(pattern) for pattern in ("*.safetensors", "*model*.bin"))
+        self.has_weights = name == "config.json" and bool(
+            self.weight_names or self.folder.hub or any(map(any, beside))
+        )
+
+    def headers(self) -> Mapping[str, object] | None:
+        return self.folder.tensor_shapes(self.subfolder) if self.weight_names else None
+
+
+def _with_predict(flags: Flags, job: Json, budget_bytes: int) -> list[Json]:
+    """The budget that `memfit predict` names for the same model and length, if it can run them."""
+    if job["mode"] == "training" or job["device"] != "cpu":
+        return []
+    words = ["--task", job["task"], "--max-length", str(job["length"])]
+    with tempfile.TemporaryDirectory() as folder:
+        rows, receipt = Path(folder, "rows.csv"), Path(folder, "receipt.json")
+        rows.write_text("text,question,context\n")
+        command: list[Any] = [
+            sys.executable,
+            "-P",
+            "-m",
+            "memfit",
+            "predict",
+            flags["model"],
+            rows,
+            "-o",
+            "-",
+        ]
+        command += [*words, "--budget", "1B", "--receipt", receipt]
+        command += ["--revision", flags["revision"]] if flags["revision"] else []
+        subprocess.run(command, capture_output=True, check=False)
+        if not receipt.exists():
+            return []
+        needed = json.loads(receipt.read_text())["smallest_budget_bytes"]
+    command_line = " ".join(["memfit predict", *words, f"--budget {max(needed, budget_bytes) // MIB}MiB"])
+    change = "running it in memfit, with the same results"
+    return [
+        {"change": change, "flags": command_line, "safe_limit_bytes": needed, "fits": needed <= budget_bytes}
+    ]
+
+
+def _verified(estimate: Estimate, model: _ModelFiles, environment: dict[str, str]) -> Estimate:
+    available = available_bytes()
+    if available is None:
+        raise InputError("--verify needs Linux, where it can watch the job's memory: leave it out")
+    if estimate.peak_bytes > (1 - _LAST_SHARE) * available:
+        raise DoesNotFit(
+            f"--verify would need about {format_size(estimate.peak_bytes)}, and only "
+            f"{format_size(available)} is available here: leave it out, or verify a smaller job",
+            estimate.safe_limit_bytes,
+        )
+    model.folder.fetch_weights(model.weight_names)
+
+    def watch() -> None:
+        if (available_bytes() or 0) < _LAST_SHARE * available:
+            raise MemfitError(
+                f"--verify stopped the job, which had taken most of the {format_size(available)} available; "
+                f"the estimate was {format_size(estimate.peak_bytes)}"
+            )
+
+    request = {"folder": str(model.config_path.parent), "options": estimate.job}
+    measured = ask_child("memfit.estimate.real_run", request, environment, watch)
+    device = estimate.device and estimate.device | {"measured_reserved_bytes": measured["device_bytes"]}
+    return replace(estimate, measured_peak_bytes=measured["peak_bytes"], device=device)

@@ -1,0 +1,1 @@
+"""`forecast`: the next steps of every series in a table."""

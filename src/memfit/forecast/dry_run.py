@@ -1,0 +1,64 @@
+"""What a forecast would take in disk and time, judged from the first rows of its input."""
+
+from itertools import islice, pairwise
+from typing import Any, Final, NamedTuple
+
+from memfit.forecast.models.footprint import Costs, Layout
+from memfit.forecast.request import Ask
+from memfit.forecast.series.columns import Named, find_columns
+from memfit.forecast.series.store import POINT
+from memfit.memory.limits import usable_cores
+from memfit.runtime.encoder.speed import flops_a_second
+from memfit.tables.blocks import block_of
+from memfit.tables.output import Output
+from memfit.tables.rows import Row, Source
+
+_SAMPLE_ROWS: Final = 50_000
+_NUMBER_BYTES, _OTHER_BYTES = 20, 60  # of a row as JSON
+_READING_SECONDS, _WRITING_SECONDS = 4e-6, 1e-5  # for a point, and for a row
+
+
+class Shape(NamedTuple):
+    series: int
+    points: int  # in each
+    name_bytes: int  # of the longest name
+
+
+def sample_shape(named: Named, source: Source, max_row_bytes: int) -> Shape | None:
+    """A stream is left unread, so nothing is known of it."""
+    if not (total := source.estimate_rows()):
+        return None
+    rows = (row for row in source.read(max_row_bytes) if isinstance(row, Row))
+    if (first := next(rows, None)) is None:
+        return None
+    columns = find_columns(named, block_of([first]))
+    if columns.id is None:
+        names = columns.series_among(first.cells)
+        return Shape(len(names), total, max(len(name.encode(errors="replace")) for name in names))
+    ids, name_bytes = [], 0
+    for row in islice(rows, _SAMPLE_ROWS):
+        ids.append(hash(name := str(row.cells.get(columns.id))))
+        name_bytes = max(name_bytes, len(name.encode(errors="replace")))
+    runs, series = 1 + sum(one != other for one, other in pairwise(ids)), max(1, len(set(ids)))
+    if runs == series:  # each series comes whole, so new ones keep coming
+        series = max(1, round(series * total / (len(ids) + 1)))
+    return Shape(series, -(-total // series), name_bytes)
+
+
+def output_bytes(shape: Shape, ask: Ask, output: Output, shards: int) -> int:
+    cell_bytes = _OTHER_BYTES + shape.name_bytes + _NUMBER_BYTES * len(ask.levels)
+    return output.disk_bytes(-(-shape.series // shards) * ask.horizon, cell_bytes, _NUMBER_BYTES)
+
+
+def estimate_work(costs: Costs, layout: Layout, shape: Shape, output: Output, shards: int) -> dict[str, Any]:
+    """More keys for the plan."""
+    series, points, _ = shape
+    ask, model, own = costs.ask, costs.model, -(-series // shards)
+    flops = own * model.token_flops * model.traits.work_tokens(min(points, costs.context), ask.horizon)
+    cores = layout.speed * min(1, min(usable_cores(), own) / layout.threads)
+    seconds = flops / (cores * flops_a_second()) + series * points * _READING_SECONDS
+    return {
+        "estimated_rows": own * ask.horizon,
+        "estimated_seconds": round(seconds + own * ask.horizon * _WRITING_SECONDS, 1),
+        "disk_bytes": output_bytes(shape, ask, output, shards) + 2 * series * points * POINT.itemsize,
+    }

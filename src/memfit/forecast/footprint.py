@@ -1,0 +1,66 @@
+"""What a forecast of files costs. The table is sorted before the model is loaded, so they take turns."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Final
+
+from memfit.forecast import plot
+from memfit.forecast.models.footprint import Costs, Layout
+from memfit.forecast.series.gather import GATHERING_BYTES
+from memfit.forecast.series.histories import FUTURE_STEP_BYTES, sorting_bytes
+from memfit.forecast.series.store import STORE_BYTES
+from memfit.memory.footprint import Footprint, Parts
+from memfit.memory.sizes import KIB, MIB
+from memfit.models.hub import DOWNLOAD_BYTES
+from memfit.tables.output import Output
+from memfit.tables.rows import PEAK_FACTOR, Source
+
+_SLACK_BYTES: Final = 8 * MIB  # what Python's own allocator keeps of the rows, and library code paged in
+_NAME_BYTES: Final = 5 * KIB
+_CELL_BYTES: Final = 40
+
+
+@dataclass(frozen=True)
+class Footprints:
+    costs: Costs
+    source: Source
+    output: Output
+    max_row_bytes: int
+    baseline_bytes: int
+    downloads: bool
+    plots: bool
+    files_in_memory: Parts
+
+    def __call__(self, layout: Layout) -> Footprint:
+        costs, ask = self.costs, self.costs.ask
+        held = {
+            "Python and libraries": self.baseline_bytes + _SLACK_BYTES,
+            "file buffers": STORE_BYTES + self.output.buffer_bytes,
+            "plot": plot.held_bytes(costs) if self.plots else 0,
+            **self.files_in_memory,
+        }
+        reading = {
+            "file buffers": self.source.buffer_bytes,
+            "room for one row of --max-row-bytes": PEAK_FACTOR * self.max_row_bytes,
+            "sorting": max(GATHERING_BYTES, sorting_bytes(costs.context)),
+        }
+        labels = (layout.tiles + 1) * costs.most_series(layout) * (_NAME_BYTES + 16 * ask.horizon)
+        writing = ask.horizon * (2 * FUTURE_STEP_BYTES + _CELL_BYTES * (2 + len(ask.levels)))
+        beside = {"sorting": sorting_bytes(costs.context), "series in flight": labels + writing}
+        model = costs.held(layout)
+        left = {"runtime": model["runtime"]}
+        phases = {
+            "reading": reading,
+            "loading": _joined(model, costs.loading(layout)),
+            "running": _joined(model, costs.running(layout), beside),
+            "finishing": left | {"file buffers": self.output.finish_bytes},
+        }
+        if self.downloads:
+            phases["downloading"] = {"download": DOWNLOAD_BYTES}
+        if self.plots:
+            phases["plotting"] = {**phases["finishing"], "plot": plot.DRAWING_BYTES}
+        return Footprint(held, phases)
+
+
+def _joined(*several: Parts) -> Parts:
+    return sum(map(Counter, several), Counter[str]())

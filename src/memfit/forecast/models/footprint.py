@@ -1,0 +1,84 @@
+"""The ways to run a forecaster, and what each takes. Pure arithmetic."""
+
+from dataclasses import dataclass
+from typing import Any, Final
+
+from memfit.forecast.models.forecaster import Forecaster
+from memfit.forecast.request import Ask
+from memfit.memory.footprint import Parts
+from memfit.memory.sizes import MIB
+
+_TILE_ROWS: Final = (1024, 512, 256, 64)
+# The runtime's and numpy's code as it is paged in, and the shared graphs; a thread's stack, and the matrix
+# libraries' buffers for it. `benchmarks/forecast.py` shows how far plans are from measured peaks.
+_RUNTIME_BYTES, _THREAD_BYTES = 20 * MIB, 2 * MIB
+# What a tile costs beyond its arithmetic, in rows: fetching the weights from memory, or from the file.
+_RESIDENT_ROWS, _STREAMED_ROWS = 25, 110
+
+
+@dataclass(frozen=True)
+class Layout:
+    resident: bool
+    threads: int
+    rows: int  # of a tile
+
+    @property
+    def weights(self) -> str:
+        return "resident" if self.resident else "streamed"
+
+    @property
+    def speed(self) -> float:
+        """In cores that do nothing but multiply."""
+        return self.threads * self.rows / (self.rows + (_RESIDENT_ROWS if self.resident else _STREAMED_ROWS))
+
+    @property
+    def tiles(self) -> int:
+        """In flight: one waits, so that no thread idles while results are written."""
+        return self.threads + 1
+
+    def describe(self) -> dict[str, Any]:
+        return {"weights": self.weights, "threads": self.threads, "batch_tokens": self.rows}
+
+
+@dataclass(frozen=True)
+class Costs:
+    """For histories of up to `context` points, and asks no larger than `ask`."""
+
+    model: Forecaster
+    context: int
+    ask: Ask
+
+    @property
+    def longest(self) -> int:
+        return self.model.rows(self.context, self.ask)
+
+    def layouts(self, threads: int) -> list[Layout]:
+        """Fastest first."""
+        counts = {threads, *(1 << power for power in range(threads.bit_length()))}
+        sizes = {max(rows, self.longest) for rows in _TILE_ROWS}
+        every = [Layout(kept, count, rows) for kept in (True, False) for count in counts for rows in sizes]
+        return sorted(every, key=lambda layout: (-layout.speed, layout.threads))
+
+    def scratch_floats(self, layout: Layout) -> int:
+        return self.model.scratch_floats(layout.rows, self.longest, self.ask)
+
+    def most_series(self, layout: Layout) -> int:
+        """In one tile."""
+        return layout.rows // self.model.rows(1, self.ask)
+
+    def held(self, layout: Layout) -> Parts:
+        return {"runtime": _RUNTIME_BYTES, "weights": self.model.tensors.held_bytes(layout.resident)}
+
+    def loading(self, layout: Layout) -> Parts:
+        return {"weights": self.model.tensors.loading_bytes(layout.resident)}
+
+    def running(self, layout: Layout) -> Parts:
+        model, ask, series = self.model, self.ask, self.most_series(layout)
+        a_thread = 4 * self.scratch_floats(layout) + series * model.series_bytes(ask) + model.spare_bytes(ask)
+        histories = min(series * self.context, (layout.rows + series) * model.traits.patch)
+        results = 2 * series * (1 + len(ask.levels)) * ask.horizon
+        return {
+            "weights": 0 if layout.resident else layout.threads * 4 * model.tensors.largest_floats,
+            "activations": layout.threads * (a_thread + _THREAD_BYTES),
+            "series in flight": (layout.tiles + 1) * 8 * (histories + results),
+        }

@@ -1,0 +1,194 @@
+"""Which columns of a table hold its times, its series' names and its values."""
+
+import re
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any, Final
+
+from memfit.errors import InputError
+from memfit.forecast.series.formats import TimeFormat
+from memfit.forecast.series.packed import Numbers
+from memfit.forecast.series.times import MICROS, NUMBER, Stamp, is_clock, is_date, read_time
+from memfit.tables.blocks import Block
+from memfit.tables.columns import find_column, listed, loosely
+from memfit.tables.cost import Unusable
+
+_TIME_NAMES: Final = (
+    *("timestamp", "datetime", "date", "time", "ds", "period"),
+    *("day", "week", "month", "quarter", "year", "t", "step"),
+)
+# What pandas, R and our own reader call an index that was saved with no name.
+_INDEX: Final = re.compile(r"column_1_*|unnamed: 0|index|__index_level_0__")
+_NUMERAL: Final = re.compile(r"[+-]?[0-9]+([.,][0-9]+)?")
+_DATE_PARTS: Final = ("year", "quarter", "month", "week", "day")
+_SAMPLE_ROWS: Final = 8
+
+
+@dataclass(frozen=True)
+class Named:
+    """What the flags say."""
+
+    time: str | None = None
+    id: str | None = None
+    values: tuple[str, ...] | None = None
+    time_format: str | None = None
+    decimal: str | None = None
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Under one input's own names."""
+
+    time: str | None
+    clock: str | None  # if the time of day has a column of its own
+    id: str | None
+    values: tuple[str, ...] | None  # None: all the others
+    indexes: tuple[str, ...] = ()
+
+    def times(self, block: Block) -> list[Any]:
+        dates = block.column(self.time or "")
+        if self.clock is None:
+            return dates
+        return [
+            date and f"{date} {clock or ''}"
+            for date, clock in zip(dates, block.column(self.clock), strict=True)
+        ]
+
+    def series_among(self, names: Collection[str]) -> list[str]:
+        others = {self.time, self.clock, self.id, *self.indexes}
+        return list(self.values or (name for name in names if name not in others))
+
+
+def find_columns(named: Named, block: Block) -> Columns:
+    """From an input's first rows."""
+    cells, where = block.row(0).cells, block.row(0).file
+    format = TimeFormat(named.time_format) if named.time_format else None
+
+    def find(column: str, flag: str) -> str:
+        if (found := find_column(column, cells, where, flag)) is None:
+            raise InputError(f"{where} has no column {column!r}, which {flag} names; it has {listed(cells)}")
+        return found
+
+    id_column = None if named.id is None else find(named.id, "--id-column")
+    values = named.values and tuple(find(column, "--value-column") for column in named.values)
+    free = [name for name in cells if name != id_column and name not in (values or ())]
+    indexes = tuple(name for name in free if _INDEX.fullmatch(loosely(name)))
+    if named.time is None:
+        _refuse_headerless(list(cells), where)
+        time = _find_time(block, free, () if id_column else indexes, format)
+        if time is None:
+            _refuse_untimed(block, free, named)
+    else:
+        time = find(named.time, "--time-column")
+    if time is not None and time not in free:
+        raise InputError(
+            f"{where}: {time!r} cannot be the time and also an id or a value: name another column"
+        )
+    clocks = [
+        name for name in free if name != time and isinstance(cells[name], str) and is_clock(cells[name])
+    ]
+    clock = clocks[0] if time and clocks else None
+    if clock and not _is_dated(f"{cells[time or '']} {cells[clock]}", format):
+        clock = None
+    columns = Columns(time, clock, id_column, values or None, indexes)
+    series = columns.series_among(cells)
+    if not series:
+        raise InputError(f"{where} has no column of values; its columns are {listed(cells)}")
+    if id_column is None:
+        return columns
+    if len(series) > 1 or series == [id_column]:
+        raise InputError(
+            f"{where}: with --id-column, name the one column of values with --value-column: {listed(series)}"
+        )
+    return Columns(time, clock, id_column, tuple(series))
+
+
+def _stamp(cell: Any, read: Callable[[Any], Stamp] = read_time) -> Stamp | None:
+    try:
+        return read(cell)
+    except Unusable:
+        return None
+
+
+def _is_dated(cell: Any, format: TimeFormat | None) -> bool:
+    stamp = _stamp(cell, format.read if format else read_time)
+    return stamp is not None and stamp.form != NUMBER
+
+
+def _find_time(
+    block: Block, names: list[str], indexes: tuple[str, ...], format: TimeFormat | None
+) -> str | None:
+    """A heading decides, then what the cells hold."""
+    where, by_name = block.row(0).file, {loosely(name): name for name in reversed(names)}
+    rows = [block.row(at).cells for at in range(min(_SAMPLE_ROWS, len(block.lines)))]
+    usual = [by_name[name] for name in _TIME_NAMES if name in by_name]
+    dates = (name for name in (*usual, *names) if any(is_date(row.get(name)) for row in rows))
+    if (time := next(dates, None)) in usual:
+        return time
+    dated = [time, *dates] if time else []
+    if format and not dated:  # a column of values may fit it too, so all the rows must
+        fitting = [name for name in names if all(_is_dated(row.get(name), format) for row in rows)]
+        dated = [name for name in usual if name in fitting][:1] or fitting
+    if len(dated) > 1:
+        raise InputError(f"{where}: {listed(dated)} could each be the time: name one with --time-column")
+    parts = [name for name in _DATE_PARTS if name in by_name]
+    if not dated and len(parts) > 1:
+        raise InputError(
+            f"{where} spreads its dates over the columns {listed(parts)}: join them into one, as in "
+            "2024-01-31. If one column has the whole time, name it with --time-column"
+        )
+    if usual and loosely(usual[0]) in ("t", "step") and usual[0] != names[0]:
+        usual = []  # a temperature, or a count of steps
+    return next(iter((*dated, *usual, *indexes)), None)
+
+
+def _refuse_untimed(block: Block, free: list[str], named: Named) -> None:
+    """With no time column rows are taken in order, unless the table shows that it has another layout."""
+    where, (first, *others) = block.row(0).file, block.names
+    if named.time_format:
+        raise InputError(f"{where}: no column fits --time-format: name the time with --time-column")
+    for name in free:
+        if _may_be_times(block.column(name), name):
+            raise InputError(
+                f"{where}: the column {name!r} may hold times or values: name it with --time-column, or "
+                "among the series with --value-column"
+            )
+    labels, cells = block.column(first), block.row(0).cells
+    if (
+        not named.values
+        and len(others) > 2
+        and len(set(map(str, labels))) == len(labels)
+        and all(isinstance(label, str) and re.search(r"[^\W\deE]", label) for label in labels)
+        and all(_NUMERAL.fullmatch(str(cells.get(name)).strip()) for name in others[:3])
+    ):
+        raise InputError(
+            f"{where} seems to have a series in each row, such as {labels[0][:60]!r}, and a column for each "
+            "step: turn it, so that each step has a row. If the rows are steps, choose the series with "
+            "--value-column"
+        )
+
+
+def _may_be_times(cells: list[Any], heading: str) -> bool:
+    """Numbers in order that spell years or dates, or lie where times since 1970 do."""
+    numbers: dict[int, None] = {}
+    for cell in cells[: 8 * _SAMPLE_ROWS]:
+        if (stamp := _stamp(cell)) is None:
+            return False
+        numbers[stamp.clock * MICROS + stamp.date] = None
+    order = list(numbers)
+    if len(cells) < 3 or len(order) < 2 or sorted(order) not in (order, order[::-1]):
+        return False
+    found = Numbers(order, heading)
+    return found.spell_dates or (found.is_even and (found.are_years or bool(found.per_second)))
+
+
+def _refuse_headerless(names: list[str], where: str) -> None:
+    if names and (is_date(names[0]) or all(_NUMERAL.fullmatch(name.strip()) for name in names)):
+        raise InputError(
+            f"{where} seems to have no header: its columns would be named {listed(names)}. Add a first line "
+            "that names them, or give --column-names"
+        )
+    if len(names) > 2 and all(map(is_date, names[1:][-3:])):
+        raise InputError(
+            f"{where} has a column for each time, such as {names[-1]!r}: turn it, so that each time has a row"
+        )

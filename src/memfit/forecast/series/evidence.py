@@ -1,0 +1,206 @@
+"""What a whole column of times says about each of them: or what it leaves open, which is refused."""
+
+import re
+import struct
+from collections.abc import Callable
+from functools import partial
+from itertools import repeat
+from typing import Any, Final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from memfit.errors import InputError
+from memfit.forecast.series.axis import TIME, Axis, Kind, split_digits
+from memfit.forecast.series.formats import AS_NUMBER, TimeFormat
+from memfit.forecast.series.orders import may_end_in_day
+from memfit.forecast.series.packed import Numbers, names_weeks
+from memfit.forecast.series.times import (
+    EITHER,
+    MICROS,
+    NO_OFFSET,
+    NUMBER,
+    ONE_DIGIT,
+    Stamp,
+    exists,
+    read_time,
+)
+from memfit.tables.cost import Unusable
+from memfit.tables.rows import Row
+
+_PACKED: Final = struct.Struct("<Biqi")
+_REMEMBERED: Final = 16_384  # spellings
+_MOST_TO_JUDGE: Final = 1024  # numbers
+_DIGITS: Final = (6, 8, 10, 12, 14)  # of a number that spells a time: from 202401 to 20240131134500
+
+
+class TimeReader:
+    """Reads a column's cells, and gathers the evidence for its `Axis`."""
+
+    def __init__(self, format: TimeFormat | None) -> None:
+        self._format, self._read = format, format.read if format else read_time
+        self._known: dict[object, bytes] = {}
+        self._first: dict[str, str] = {}  # where each kind of evidence was first seen
+        self._kind = self._example = ""
+        self._digits = set(_DIGITS)
+        self._zones: set[str | None] = set()
+        self._numbers: set[int] = set()  # in millionths
+        # Each date by its `other`, in the order read, while all have one.
+        self._others: dict[int, int] | None = {}
+        self._largest = 0
+
+    def read(self, cells: list[Any], row: Callable[[int], Row]) -> tuple[NDArray[Any], dict[int, str]]:
+        """The times, with the fields of `TIME`; and by its place, why a cell is none."""
+        keys = cells if set(map(type, cells)) <= {str, int} else list(map(_key, cells))
+        found, faults = list(map(self._known.get, keys, repeat(b""))), {}
+        if len(self._known) >= _REMEMBERED:
+            self._known.clear()
+        for at, key in enumerate(keys) if b"" in found else ():
+            if not (stored := found[at] or self._known.get(key)):
+                try:
+                    stamp = self._read(cells[at])
+                    self._weigh(stamp, cells[at], partial(row, at))
+                except Unusable as error:
+                    faults[at], stored = str(error), bytes(TIME.itemsize)
+                else:
+                    stored = _PACKED.pack(*stamp[:4])
+                    if key is not None and not (isinstance(key, str) and len(key) > 64):
+                        self._known[key] = stored
+            found[at] = stored
+        return np.frombuffer(b"".join(found), TIME), faults
+
+    def _weigh(self, stamp: Stamp, cell: Any, row: Callable[[], Row]) -> None:
+        kind = "a number" if stamp.form == NUMBER else "a date"
+        if stamp.offset != NO_OFFSET:
+            kind = "a time with a UTC offset"
+            self._zones.add(getattr(getattr(cell, "clock", None), "zone", None))
+        if self._kind and kind != self._kind:
+            raise Unusable(
+                f"its time {str(cell)[:64]!r} is {kind}, and {self._first[self._kind]} is {self._kind}: "
+                "write all times the same way"
+            )
+        self._kind, self._example, seen = kind, self._example or str(cell)[:64].strip(), [kind]
+        if stamp.form == NUMBER:
+            seen += ["fraction"] * bool(stamp.date)
+            self._largest = max(self._largest, abs(stamp.clock))
+            self._digits = {digits for digits in self._digits if _spells_date(stamp, digits)}
+            if len(self._numbers) < _MOST_TO_JUDGE:
+                self._numbers.add(stamp.clock * MICROS + stamp.date)
+        else:
+            seen += ["clock"] * stamp.has_clock + self._signs(stamp, str(cell).strip())
+        if self._others is None or not stamp.other:
+            self._others = None
+        elif len(self._others) < _REMEMBERED:
+            self._others[stamp.other] = stamp.date
+        for evidence in seen:
+            if evidence not in self._first:
+                self._first[evidence] = f"{str(cell)[:64]!r} ({row().place})"
+
+    def _signs(self, stamp: Stamp, text: str) -> list[str]:
+        """What one date shows of how they all are written."""
+        year, month, day = stamp.date // 10_000, stamp.date // 100 % 100, stamp.date % 100
+        signs = [str(year)] if year in (1969, 2068) and str(year) not in text else []
+        if stamp.form == EITHER:
+            signs += ["in figures"] + ["dotted"] * stamp.is_dotted
+            if not exists(year, month, day) or not exists(year, day, month):
+                signs.append("day first" if exists(year, month, day) else "month first")
+            elif day != month:
+                signs.append("either")
+        elif stamp.form == ONE_DIGIT:
+            signs.append("one digit" if stamp.clock else "no zero lost")
+        elif self._format and self._format.is_decimal:
+            signs += ["padded"] * (text[-2:-1] == "0") + ["no zero lost"] * (text[-1] == "0")
+        return signs
+
+    def axis(self, heading: str, notes: list[str], rules: set[str]) -> Axis:
+        seen = self._first
+        if not self._kind:
+            return Axis("none")
+        if "a number" in seen:
+            return self._number_axis(Numbers(self._numbers, heading), notes, rules)
+        if not self._format and names_weeks(heading) and re.fullmatch(r"\d{4}[-/]\d\d?", self._example):
+            raise self._ambiguous("a date", "a month or a week", [f"%Y{self._example[4]}%{x}" for x in "mV"])
+        kind: Kind = "instant" if self._zones else "local" if "clock" in seen else "date"
+        zone = next(iter(self._zones)) if len(self._zones) == 1 else None
+        self._check_years()
+        return Axis(kind, self._is_month_first(), zone=zone, lost_zeros=self._has_lost_zeros())
+
+    def _number_axis(self, numbers: Numbers, notes: list[str], rules: set[str]) -> Axis:
+        seen, digits = self._first, max(self._digits, default=0)
+        if "fraction" in seen and self._largest >= (1 << 62) // MICROS:
+            raise InputError(f"the times are too large to have fractions, as {seen['fraction']} has")
+        kind: Kind = "decimal" if "fraction" in seen else "whole"
+        if self._format:
+            return Axis(kind)
+        if digits and numbers.is_counter:
+            rules.add("a counter by its heading")
+        elif digits > 6 or (digits and not numbers.may_not_be_months()):
+            notes.append(f"times such as {seen['a number']} were read as dates")
+            return Axis("local" if digits > 8 else "date", digits=digits)
+        elif formats := numbers.formats():
+            raise self._ambiguous("a number", "a date or a plain number", [*formats, AS_NUMBER])
+        return Axis(kind, per_second=numbers.per_second if kind == "whole" else 0)
+
+    def _check_years(self) -> None:
+        seen = self._first
+        if "1969" in seen and "2068" in seen:
+            raise InputError(
+                f"the years are ambiguous: {seen['2068']} would be in 2068, and {seen['1969']} in 1969. "
+                "Write them with four digits"
+            )
+        if self._others:
+            others, dates = np.array(list(self._others.items()), np.int64).T
+            if may_end_in_day(dates, others, has_names="in figures" not in seen):
+                orders = ["ymd", "dmy", "mdy"]
+                raise self._ambiguous(
+                    self._kind, "a date that ends in its day, or in its year", self._like(orders)
+                )
+
+    def _is_month_first(self) -> bool:
+        seen = self._first
+        if "day first" in seen and "month first" in seen:
+            raise InputError(
+                f"{seen['day first']} has the day first and {seen['month first']} the month: "
+                "write all dates the same way, best as 2024-01-31"
+            )
+        if "either" in seen and not seen.keys() & {"day first", "month first", "dotted"}:
+            raise self._ambiguous("either", "day first or month first", self._like(["dmy", "mdy"]))
+        return "month first" in seen
+
+    def _has_lost_zeros(self) -> bool:
+        seen = self._first
+        if "one digit" in seen and ("padded" in seen) == ("no zero lost" in seen):
+            raise InputError(
+                f"the times are ambiguous: {seen['one digit']} may have lost a zero at its end, as numbers "
+                "do. Write two digits after the mark in every row"
+            )
+        return "padded" in seen and "no zero lost" not in seen
+
+    def _like(self, orders: list[str]) -> list[str]:
+        """Formats for the first date, with its fields in each of these orders."""
+        if found := re.match(r"\d+([-/.] ?)\d+\1(\d+)", self._example):
+            year = "Y" if len(found[2]) == 4 else "y"
+            return [found[1].join(f"%{field}" for field in order.replace("y", year)) for order in orders]
+        date = re.sub(r" \d\d?:.*", "", self._example)
+        spelled = re.sub(r"\d+", "%{}", re.sub(r"[A-Za-z]+", "%b", date), count=2)
+        return [spelled.format(*fields) for fields in ("yd", "dy") if "y" in fields[: spelled.count("{}")]]
+
+    def _ambiguous(self, evidence: str, readings: str, formats: list[str]) -> InputError:
+        return InputError(
+            f"the times are ambiguous: {self._first[evidence]} could be {readings}, and no other row settles "
+            f"it. Say which with --time-format: {' or '.join(map(repr, formats))}"
+        )
+
+
+def _key(cell: Any) -> object:
+    """What a cell is remembered by, if anything."""
+    if type(cell) is str or type(cell) is int:
+        return cell
+    clock = getattr(cell, "clock", None)  # of an Arrow timestamp
+    return clock and (cell.ticks, clock.kind, clock.unit, clock.zone)
+
+
+def _spells_date(stamp: Stamp, digits: int) -> bool:
+    date, hour, minute, second = split_digits(stamp.clock, digits)
+    year, is_clock = date // 10_000, (hour, minute, second) <= (24, 0, 0) and max(minute, second) < 60
+    return not stamp.date and 1900 <= year < 2200 and is_clock and exists(year, date // 100 % 100, date % 100)

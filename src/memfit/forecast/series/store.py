@@ -1,0 +1,135 @@
+"""A table's points on disk, by series, so that neither their number nor their order matters."""
+
+import os
+import sqlite3
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import astuple
+from pathlib import Path
+from typing import Any, Final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from memfit.errors import MemfitError
+from memfit.forecast.series.axis import TIME_FIELDS
+from memfit.forecast.series.labels import as_seen
+from memfit.memory.sizes import KIB, MIB
+from memfit.memory.tmpfs import scratch_folder
+from memfit.tables.rows import BadRow
+
+Points = NDArray[Any]
+POINT: Final = np.dtype([*TIME_FIELDS, ("value", "<f8"), ("doubt", "u1"), ("input", "<u4"), ("line", "<i8")])
+
+_CACHE_BYTES: Final = 2 * MIB
+STORE_BYTES: Final = _CACHE_BYTES + 2 * MIB  # with the library's own pages
+PIECE_POINTS: Final = 8192
+
+_SCHEMA: Final = f"""
+    PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA locking_mode = EXCLUSIVE;
+    PRAGMA mmap_size = 0; PRAGMA cache_size = -{_CACHE_BYTES // KIB};
+    CREATE TABLE series (name TEXT UNIQUE, spelled TEXT);
+    CREATE TABLE inputs (file, unit);
+    CREATE TABLE pieces (name TEXT, points BLOB);
+    CREATE INDEX pieces_by_name ON pieces (name);
+    CREATE TABLE rejected (file, line, unit, reason, raw);
+    BEGIN;
+"""
+_ADD_SERIES: Final = """
+    INSERT INTO series VALUES (?, ?) ON CONFLICT (name)
+    DO UPDATE SET spelled = NULL WHERE spelled NOT NULL AND excluded.spelled IS NULL
+"""
+
+
+class Store:
+    """A scratch database with no name on disk. No query of it sorts, so it needs no other file."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = scratch_folder(folder)
+        descriptor, self._path = tempfile.mkstemp(".memfit-tmp", ".", self._folder)
+        os.close(descriptor)
+        try:
+            with self._using():
+                self._database = sqlite3.connect(self._path, isolation_level=None)
+                self._database.executescript(_SCHEMA)
+        finally:
+            self._unlink()
+
+    def add(self, names: Sequence[str], owners: NDArray[Any], points: Points) -> None:
+        """`owners` has each point's place in `names`. Series keep the order in which they first come.
+
+        Names that look alike are one series, which is spelled plainly if any of them is, else as the first.
+        """
+        seen = list(map(as_seen, names))
+        spellings = ((name, None if name == own else own) for name, own in zip(seen, names, strict=True))
+        order = np.argsort(owners, kind="stable")
+        ends = np.searchsorted(owners[order], np.arange(len(names) + 1)).tolist()
+        data, size = points[order].view(np.uint8).data, POINT.itemsize
+        pieces = (
+            (name, data[start * size : min(start + PIECE_POINTS, end) * size])
+            for name, first, end in zip(seen, ends, ends[1:], strict=False)
+            for start in range(first, end, PIECE_POINTS)
+        )
+        with self._using():
+            self._database.executemany(_ADD_SERIES, spellings)
+            self._database.executemany("INSERT INTO pieces VALUES (?, ?)", pieces)
+
+    def add_input(self, file: str, unit: str) -> int:
+        """Its number, for its points."""
+        with self._using():
+            added = self._database.execute("INSERT INTO inputs VALUES (?, ?)", (as_stored(file), unit))
+            return added.lastrowid or 0
+
+    def bad_row(self, point: Points, reason: str, raw: str) -> BadRow:
+        """For the row that a point came from."""
+        with self._using():
+            found = self._database.execute("SELECT * FROM inputs WHERE rowid = ?", (int(point["input"]),))
+            file, unit = found.fetchone()
+        return BadRow(file, int(point["line"]), unit, reason, raw)
+
+    def reject(self, bad: BadRow) -> None:
+        fields = [as_stored(field) if isinstance(field, str) else field for field in astuple(bad)]
+        with self._using():
+            self._database.execute("INSERT INTO rejected VALUES (?, ?, ?, ?, ?)", fields)
+
+    def rejected(self) -> Iterator[BadRow]:
+        with self._using():
+            for fields in self._database.execute("SELECT * FROM rejected ORDER BY rowid"):
+                yield BadRow(*fields)
+
+    def names(self) -> Iterator[str]:
+        with self._using():
+            for (name,) in self._database.execute(
+                "SELECT coalesce(spelled, name) FROM series ORDER BY rowid"
+            ):
+                yield name
+
+    def pieces(self, name: str) -> Iterator[bytes]:
+        """A series' points, in the order read."""
+        with self._using():
+            query = "SELECT points FROM pieces WHERE name = ?"
+            for (data,) in self._database.execute(query, (as_seen(name),)):
+                yield data
+
+    def close(self) -> None:
+        self._database.close()
+        self._unlink()
+
+    def _unlink(self) -> None:
+        with suppress(OSError):  # Windows allows it only once the file is closed
+            os.unlink(self._path)
+
+    @contextmanager
+    def _using(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.OperationalError as error:
+            raise MemfitError(
+                f"cannot sort the input in {self._folder} ({error}): free some space, or write elsewhere"
+            ) from error
+
+
+def as_stored(text: str) -> str:
+    """JSON can spell a lone surrogate, which UTF-8 cannot."""
+    return text if text.isascii() else text.encode(errors="replace").decode()

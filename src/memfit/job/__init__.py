@@ -1,0 +1,1 @@
+"""What all jobs share: their life cycle, options, reports, child processes and threads."""

@@ -1,1 +1,0 @@
-"""The verbs. Each takes the same four steps: footprint, plan, run, receipt."""

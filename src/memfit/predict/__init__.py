@@ -1,0 +1,1 @@
+"""`predict` and `load`: a model's result for every row."""

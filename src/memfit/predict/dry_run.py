@@ -1,0 +1,86 @@
+"""What a prediction would take in disk and time, judged from the first rows of its input."""
+
+from itertools import islice
+from typing import Any
+
+from memfit.memory.allocator import trim
+from memfit.memory.limits import usable_cores
+from memfit.memory.sizes import MIB
+from memfit.predict.footprint import Way, Ways
+from memfit.predict.tasks.task import Task
+from memfit.runtime.encoder.speed import flops_a_second
+from memfit.tables.output import Output
+from memfit.tables.output.spelling import member_pieces
+from memfit.tables.rows import BadRow, Row, Source
+
+_SAMPLE_ROWS, _SAMPLE_TOKENS = 1000, 200_000
+# As JSON. A tagger is taken to find an entity in every 20 tokens.
+_FLOAT_BYTES, _RECORD_BYTES, _TOKENS_AN_ITEM = 13, 90, 20
+# On the high side: an entity in every 15 characters, and a cell's own share of a Parquet spool.
+_LONGEST_FLOAT_BYTES, _RESULT_BYTES_A_CHARACTER, _CELL_BYTES = 15, 6, 8
+
+
+def estimate_work(ways: Ways, way: Way, source: Source, output: Output | None) -> dict[str, Any]:
+    """More keys for the plan. A stream is left unread, so nothing is known of it."""
+    task = ways.task
+    download = task.model.folder.download_bytes(task.weight_files)
+    known = {} if download is None else {"download_bytes": download}
+    if (total := source.estimate_rows()) is None:
+        return known
+    task.load_tokenizer()
+    trim()
+    rows = tokens = flops = cell_bytes = 0
+    for row in islice(source.read(way.ordinary_row_bytes), _SAMPLE_ROWS):
+        if isinstance(row, Row):
+            rows += 1
+            cell_bytes += sum(len(name) + 6 + _spelled_bytes(cell) for name, cell in row.cells.items())
+            if None not in row.fields.values():
+                lengths = [len(sequence.ids) for sequence, _ in task.begin(row.fields, 0).sequences()]
+                tokens += sum(lengths)
+                flops += sum(map(ways.backend.flops, lengths)) + task.head_flops(sum(lengths))
+        del row  # a large one must be gone before the next is read
+        if tokens > _SAMPLE_TOKENS:
+            break
+    rows = max(rows, 1)
+    records = tokens / rows / _TOKENS_AN_ITEM if task.item_bytes else task.options.top_k or 1
+    result_bytes = task.column.dimensions * _FLOAT_BYTES or int(records * _RECORD_BYTES)
+    cores = ways.backend.speed(way.layout) * min(1, usable_cores() / way.layout.threads)
+    return known | {
+        "estimated_rows": total,
+        "estimated_seconds": round(total * flops / rows / (cores * flops_a_second()), 1),
+        "disk_bytes": output.disk_bytes(total, cell_bytes // rows, result_bytes) if output else 0,
+    }
+
+
+def size_output(
+    task: Task, source: Source, output: Output, max_row_bytes: int, most_bytes: int
+) -> int | None:
+    """What an output in memory will take, from every row, and on the high side; None for a stream.
+
+    Past `most_bytes`, which cannot fit anyway, the rest of the input is taken to be like its start.
+    """
+    if not source.is_rereadable:
+        return None
+    column, total_bytes = task.column, 0
+    fixed_bytes = column.dimensions * _LONGEST_FLOAT_BYTES or (task.options.top_k or 5) * _RECORD_BYTES
+    for number, row in enumerate(source.read(max_row_bytes), 1):
+        if isinstance(row, Row):
+            cell_bytes = sum(map(len, member_pieces(row.cells)))
+            growing_bytes = (
+                _spelled_bytes([*row.fields.values()]) * _RESULT_BYTES_A_CHARACTER * bool(task.item_bytes)
+            )
+            total_bytes += output.disk_bytes(
+                1, cell_bytes + _CELL_BYTES * len(row.cells), fixed_bytes + growing_bytes
+            )
+        elif isinstance(row, BadRow):
+            total_bytes += output.disk_bytes(1, 2 * (len(row.raw) + len(row.reason) + len(row.file)), 0)
+        del row
+        if total_bytes > most_bytes:
+            return total_bytes * max(number, source.estimate_rows() or 0) // number
+    return total_bytes + MIB
+
+
+def _spelled_bytes(cell: object) -> int:
+    if isinstance(cell, list):
+        return sum(_spelled_bytes(item) + 3 for item in cell)
+    return len(cell) if isinstance(cell, str | bytes) else len(str(cell))

@@ -1,0 +1,73 @@
+"""One file for each task, and the choice among them."""
+
+from dataclasses import asdict
+
+from memfit.errors import InputError
+from memfit.models.model import Model
+from memfit.predict.tasks.classify import Classify
+from memfit.predict.tasks.embed import Embed
+from memfit.predict.tasks.fill_mask import FillMask
+from memfit.predict.tasks.heads import CLASS_ENDINGS, has_head, named_head, own_head
+from memfit.predict.tasks.ner import Ner
+from memfit.predict.tasks.qa import Qa
+from memfit.predict.tasks.rerank import Rerank, is_cross_encoder
+from memfit.predict.tasks.tagger import Tagger
+from memfit.predict.tasks.task import Task, TaskOptions
+from memfit.predict.tasks.zero_shot import ZeroShot
+
+# Each task, with the head that it needs.
+_TASKS: dict[str, tuple[type[Task], str | None]] = {
+    "embed": (Embed, None),
+    "classify": (Classify, "classify"),
+    "ner": (Ner, "ner"),
+    "qa": (Qa, "qa"),
+    "rerank": (Rerank, "classify"),
+    "fill-mask": (FillMask, "fill-mask"),
+    "zero-shot": (ZeroShot, "classify"),
+}
+
+
+def make_task(name: str | None, model: Model, options: TaskOptions, *, vectors: bool = False) -> Task:
+    """The task called `name`, or else the one that the model was trained for.
+
+    `vectors` says that the output can hold nothing else.
+    """
+    if name is None:
+        name = _own_task(model, options, vectors)
+    if name not in _TASKS:
+        raise InputError(f"--task {name!r} is not available: choose from {', '.join(_TASKS)}")
+    task, head = _TASKS[name]
+    if model.tagger:
+        if name != "ner":
+            raise InputError(f"{model.name} is a tagger, and does not do --task {name}: leave the flag out")
+        task, head = Tagger, None
+    if head and not has_head(model, head):
+        raise InputError(
+            f"{model.name} was not trained for --task {name}: use --task {_own_task(model, TaskOptions())}, "
+            f"or a ...{CLASS_ENDINGS[head]} model"
+        )
+    for option, value in asdict(options).items():
+        if value is not None and value is not False and option not in ("max_length", *task.flags):
+            raise InputError(f"--{option.replace('_', '-')} does not apply to the task {name}: leave it out")
+    return task(model, options)
+
+
+def _own_task(model: Model, options: TaskOptions, vectors: bool = False) -> str:
+    if model.tagger:
+        return "ner"
+    for_vectors = (options.prompt, options.prompt_name, options.dimensions, options.pooling)
+    if (vectors or set(for_vectors) != {None}) and named_head(model) in (None, "fill-mask"):
+        return "embed"
+    head = own_head(model)
+    # Many embedders' configs still name the class that they began as.
+    if head is None or (head == "fill-mask" and model.modules):
+        return "embed"
+    if head == "fill-mask":
+        model.folder.require_known("modules.json")
+    if head != "classify":
+        return head
+    if (count := len(model.labels())) == 1:
+        return "rerank"
+    if options.labels is not None:
+        return "zero-shot"
+    return "rerank" if count == 2 and options.top_k is None and is_cross_encoder(model) else "classify"

@@ -1,0 +1,93 @@
+"""The best labels for each text, or for each pair of texts."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import numpy as np
+
+from memfit.errors import InputError
+from memfit.models.model import Model
+from memfit.models.sentence_modules import scorer_settings
+from memfit.models.settings import Settings
+from memfit.models.weights import Floats
+from memfit.predict.tasks.task import Reading, Task, TaskOptions, WholeText, sigmoid, softmax
+from memfit.runtime.tiles import Tile
+from memfit.tables.rows import ResultColumn
+from memfit.tokenize.windows import truncate_pair, truncate_text
+
+
+class SequenceTask(Task):
+    """A task whose head scores labels from one state for each sequence."""
+
+    first_token_only = True
+
+    def __init__(self, model: Model, options: TaskOptions) -> None:
+        super().__init__(model, options)
+        self._labels = model.labels()
+        self.dense_specs = model.spec.head_layers(self.name, len(self._labels))
+
+    def reducing_bytes(self, tile_tokens: int) -> int:
+        # For each text: a layer's product and its activation, and the mean of its tokens if that is taken.
+        spec = self.model.spec
+        return -(-tile_tokens // spec.fewest_tokens) * 4 * (3 * spec.hidden + 4 * len(self._labels))
+
+
+class Classify(SequenceTask):
+    name = "classify"
+    flags: ClassVar[tuple[str, ...]] = ("query_column", "text_column", "top_k", "raw_scores")
+    needs_pairs = False
+
+    def __init__(self, model: Model, options: TaskOptions) -> None:
+        reads_pairs = self.needs_pairs or options.query_column is not None
+        self._settings = scorer_settings(model.folder, model.modules) if reads_pairs else Settings(None)
+        super().__init__(model, options)
+        self.lowercase = self._settings.get("do_lower_case", False)
+        if self.lowercase or self._default_length() != self.tokenizer_files.max_length:
+            model.rules.add("cross-encoder settings")
+        self._problem = model.config.optional("problem_type", str)
+        text = self._wanted("text")
+        if reads_pairs:
+            self.wanted = ((self._wanted("query"), text),)
+        else:
+            # Most cross-encoders' files are just like those of a classifier of single texts.
+            is_settled = options.text_column is not None
+            self.wanted = ((text if is_settled else replace(text, rival="query"),),)
+        self.column = ResultColumn("classification", "records", fields=(("label", str), ("score", float)))
+        self._take_options()
+
+    def _default_length(self) -> int:
+        stated = self._settings.optional("max_seq_length", int)
+        return min(stated, self.model.spec.max_tokens) if stated else super()._default_length()
+
+    def _take_options(self) -> None:
+        top_k = self.options.top_k
+        if top_k is not None and top_k < 1:
+            raise InputError(f"--top-k {top_k} keeps no label: give 1 or more")
+        self._top_k = min(top_k or 1, len(self._labels))
+        self.sequence_bytes = 96 + 240 * self._top_k
+
+    def vary(self, options: TaskOptions, raw: bool) -> None:
+        super().vary(options, raw)
+        self._take_options()
+
+    def begin(self, fields: Mapping[str, Any], max_items: int) -> Reading:
+        if "query" in fields:
+            return WholeText(*truncate_pair(self.tokenizer, fields["query"], fields["text"], self.max_length))
+        return WholeText(*truncate_text(self.tokenizer, fields["text"], self.max_length))
+
+    def reduce(self, tile: Tile, states: Floats) -> Sequence[Any]:
+        results = []
+        for logits in self._logits(states):
+            # By logit: scores near 0 or 1 can round to the same number.
+            best = np.argsort(-logits, kind="stable")[: self._top_k].tolist()
+            scores = self._scores(logits)
+            results.append([{"label": self._labels[label], "score": float(scores[label])} for label in best])
+        return results
+
+    def _scores(self, logits: Floats) -> Floats:
+        if self.raw or self._problem == "regression":
+            return logits
+        if self._problem == "multi_label_classification" or len(self._labels) == 1:
+            return sigmoid(logits)
+        return softmax(logits)

@@ -1,0 +1,183 @@
+"""One vector for each text, made as the model's sentence-transformers files say."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from memfit.errors import InputError
+from memfit.models.families.spec import DenseSpec, EncoderSpec
+from memfit.models.model import Model
+from memfit.models.sentence_modules import (
+    POOLER,
+    DenseModule,
+    NormalizeModule,
+    own_settings,
+    read_recipe,
+    saved_prompt,
+    transformer_settings,
+)
+from memfit.models.weights import Floats, Weights
+from memfit.predict.tasks.task import Reading, Task, TaskOptions, WholeText
+from memfit.runtime.encoder.dense import Dense
+from memfit.runtime.tiles import Tile
+from memfit.tables.rows import ResultColumn
+from memfit.tokenize.windows import truncate_text
+
+_MODES = {"mean": "mean", "cls": "cls", "last": "lasttoken", "max": "max"}  # by their names in --pooling
+_MOST_STATED_TOKENS = 1 << 20  # a longer max_seq_length is a placeholder for no limit
+
+
+class Embed(Task):
+    name = "embed"
+    flags = ("text_column", "prompt", "prompt_name", "dimensions", "pooling")
+
+    def __init__(self, model: Model, options: TaskOptions) -> None:
+        model.folder.require_known("modules.json")
+        self._settings = transformer_settings(model.folder, model.modules)
+        stated = self._settings.get("max_seq_length", 0)
+        if model.spec.takes_any_length and model.spec.max_tokens < stated <= _MOST_STATED_TOKENS:
+            model.spec = replace(model.spec, positions=stated)
+            if options.max_length is None:
+                model.rules.add("max_seq_length is followed")
+        super().__init__(model, options)
+        self.lowercase = self._settings.get("do_lower_case", False)
+        if options.pooling is not None and options.pooling not in _MODES:
+            raise InputError(
+                f"--pooling {options.pooling!r} is not available: choose from {', '.join(_MODES)}"
+            )
+        mode = _MODES.get(options.pooling or "")
+        self._recipe = recipe = read_recipe(
+            model.folder, model.modules, model.config, model.spec.hidden, mode
+        )
+        self.pooling = recipe.pooling
+        self.takes_pooler = self.pooling == (POOLER,)
+        if self.takes_pooler or (not model.modules[1:] and not mode and self.pooling != ("mean",)):
+            model.rules.add("pooling is not the mean")
+        self.last_token_only = self.pooling == ("lasttoken",)
+        self._own = own_settings(model.folder)
+        modules = [step for step in recipe.steps if isinstance(step, DenseModule)]
+        self._pooler = self._find_pooler()
+        self.dense_specs = [*self._pooler, *(module.spec for module in modules)]
+        self.weight_files += [name for module in modules for name in module.weight_files]
+        self._widths = [model.spec.hidden * len(recipe.pooling), *(spec.outputs for spec in self.dense_specs)]
+        self.wanted = ((self._wanted("text"),),)
+        self._take_options()
+
+    def _find_pooler(self) -> list[DenseSpec]:
+        """The layer that makes `pooler_output`, unless the backend runs it."""
+        spec = self.model.spec
+        if not (self.takes_pooler and isinstance(spec, EncoderSpec)):
+            return []
+        if spec.text_pooler is None:
+            raise InputError(
+                f"{self._settings.path}: modality_config takes {POOLER}, which this kind of model does not "
+                "give: choose a vector with --pooling"
+            )
+        return [spec.text_pooler]
+
+    def _take_options(self) -> None:
+        self._prompt, self.width = self._choose_prompt(), self._widths[-1]
+        usual = min(self.width, self._own.count("truncate_dim", self.width))
+        self._dimensions = usual if self.options.dimensions is None else self.options.dimensions
+        if not 1 <= self._dimensions <= self.width:
+            raise InputError(
+                f"--dimensions {self._dimensions} is out of range: {self.model.name} gives {self.width}"
+            )
+        self._skips_prompt = bool(self._prompt) and not self._recipe.pools_prompt
+        self.first_token_only = self.takes_pooler or (self.pooling == ("cls",) and not self._skips_prompt)
+        self.column = ResultColumn("embedding", "vector", dimensions=self._dimensions)
+        self.sequence_bytes = 4 * self._dimensions + 160
+
+    def vary(self, options: TaskOptions, raw: bool) -> None:
+        super().vary(options, raw)
+        self._take_options()
+        self._measure_prompt()
+
+    def _default_length(self) -> int:
+        stated = self._settings.optional("max_seq_length", int)
+        return min(stated, self.model.spec.max_tokens) if stated else super()._default_length()
+
+    def _choose_prompt(self) -> str:
+        options, settings = self.options, self._own
+        if options.prompt is not None:
+            if options.prompt_name is not None:
+                raise InputError("--prompt and --prompt-name both choose the prompt: give one of them")
+            return options.prompt
+        prompts = settings.optional("prompts", dict) or {}
+        if options.prompt_name is not None and options.prompt_name not in prompts:
+            raise InputError(
+                f"{self.model.name} has no prompt named {options.prompt_name!r} (it has "
+                f"{', '.join(prompts) or 'none'}): give the text itself with --prompt"
+            )
+        return saved_prompt(settings, options.prompt_name)
+
+    def reducing_bytes(self, tile_tokens: int) -> int:
+        return -(-tile_tokens // self.model.spec.fewest_tokens) * 4 * 3 * max(self._widths)
+
+    def load_tokenizer(self) -> None:
+        super().load_tokenizer()
+        self._measure_prompt()
+
+    def _measure_prompt(self) -> None:
+        template, prompt = self.tokenizer.template, self.tokenizer.leading_ids(self._prompt, self.max_length)
+        if len(prompt) + template.single_specials >= self.max_length:
+            raise InputError(f"the prompt fills all {self.max_length} tokens, and leaves none for the texts")
+        self._unpooled = template.before_single + len(prompt) if self._skips_prompt else 0
+
+    def load_head(self, weights: Weights) -> None:
+        self._steps: list[Callable[[Floats], Floats]] = [Dense(spec, weights) for spec in self._pooler]
+        for step in self._recipe.steps:
+            if isinstance(step, NormalizeModule):
+                self._steps.append(normalize)
+                continue
+            own = Weights(self.model.folder.fetch_weights(step.weight_files))
+            try:
+                self._steps.append(Dense(step.spec, own))
+            finally:
+                own.close()
+
+    def begin(self, fields: Mapping[str, Any], max_items: int) -> Reading:
+        return WholeText(*truncate_text(self.tokenizer, fields["text"], self.max_length, self._prompt))
+
+    def reduce(self, tile: Tile, states: Floats) -> Sequence[Any]:
+        vectors = np.concatenate(
+            [
+                np.hstack([_pool(mode, group, self._unpooled) for mode in self.pooling])
+                for group in tile.views(states)
+            ]
+        )
+        is_unit = self._steps[-1:] == [normalize]
+        for step in self._steps[: -1 if is_unit and self.raw else None]:
+            vectors = step(vectors)
+        if self._dimensions < vectors.shape[1]:
+            vectors = vectors[:, : self._dimensions]
+            if is_unit and not self.raw:  # a model that promises unit length still gives it
+                vectors = normalize(vectors)
+        return [vector.copy() for vector in vectors]
+
+
+def _pool(mode: str, states: Floats, skipped: int) -> Any:
+    """From [position, text, width] to [text, width], leaving out the first `skipped` positions."""
+    skipped = min(skipped, len(states) - 1)
+    states = states[skipped:]
+    match mode:
+        case "cls" | "pooler_output":
+            return states[0]
+        case "lasttoken":
+            return states[-1]
+        case "max":
+            return states.max(axis=0)
+        case "weightedmean":
+            weights = np.arange(skipped + 1, skipped + 1 + len(states), dtype=np.float32)
+            return np.einsum("p,ptw->tw", weights / weights.sum(), states)
+        case "mean_sqrt_len_tokens":
+            return states.sum(axis=0) / len(states) ** 0.5
+        case _:
+            return states.sum(axis=0) / len(states)
+
+
+def normalize(vectors: Floats) -> Floats:
+    unit: Floats = vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
+    return unit

@@ -1,0 +1,58 @@
+"""How well each text answers its query, by a cross-encoder."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from memfit.errors import InputError
+from memfit.models.model import Model
+from memfit.models.sentence_modules import own_settings
+from memfit.models.weights import Floats
+from memfit.predict.tasks.classify import Classify
+from memfit.predict.tasks.task import TaskOptions, sigmoid
+from memfit.runtime.tiles import Tile
+from memfit.tables.rows import ResultColumn
+
+
+class Rerank(Classify):
+    """The score that `classify` gives a pair's last label: the only one, or "relevant" of two."""
+
+    name = "rerank"
+    flags = ("query_column", "text_column", "raw_scores")
+    needs_pairs = True
+
+    def __init__(self, model: Model, options: TaskOptions) -> None:
+        super().__init__(model, options)
+        self._is_regression = self._problem == "regression"
+        if len(self._labels) > (1 if self._is_regression else 2):
+            raise InputError(
+                f"{model.name} has {len(self._labels)} labels, and a reranker gives one score: "
+                "use --task classify, with --query-column for pairs"
+            )
+        if self._is_regression:
+            model.rules.add("regression is raw")
+        self.column = ResultColumn("score", "number")
+
+    def _take_options(self) -> None:
+        super()._take_options()
+        if self.options.top_k is None:
+            self.sequence_bytes = 32
+
+    def reduce(self, tile: Tile, states: Floats) -> Sequence[Any]:
+        if self.options.top_k is not None:  # a server's client asks for every label's score
+            return super().reduce(tile, states)
+        every = self._logits(states)
+        logits = every[:, -1]
+        if len(self._labels) == 2 and self._problem != "multi_label_classification":
+            logits = logits - every[:, 0]  # the sigmoid of this is label 1's share of the softmax
+        scores: list[float] = (logits if self.raw or self._is_regression else sigmoid(logits)).tolist()
+        return scores
+
+
+def is_cross_encoder(model: Model) -> bool:
+    """Whether sentence-transformers' CrossEncoder saved it. Each of its versions leaves one of these."""
+    config = model.config
+    return (
+        "sbert_ce_default_activation_function" in config.values
+        or "activation_fn" in config.section("sentence_transformers").values
+        or bool(model.modules and own_settings(model.folder).values.get("model_type") == "CrossEncoder")
+    )

@@ -1,0 +1,102 @@
+"""A masked-LM head that never holds its matrix: the best tokens are found a piece of it at a time."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from memfit.memory.sizes import KIB
+from memfit.models.families.masked_lm import MaskedLmSpec
+from memfit.models.weights import Floats, Weights
+from memfit.runtime.encoder.dense import Dense, dense_bytes
+from memfit.runtime.kernels import graphs
+from memfit.runtime.kernels.onnx_runtime import Graph
+
+_PIECE_FLOATS = 256 * KIB
+# One pass over the matrix serves this many masks, or fewer if they would have more logits than this at once.
+_MOST_ROWS, _MOST_LOGITS = 128, 64 * KIB
+_BYTES_A_LOGIT = 40  # with its token, its place in an order, and their copies
+
+
+def held_bytes(spec: MaskedLmSpec, vocabulary: int) -> int:
+    return dense_bytes(spec.dense) + 4 * vocabulary + 128 * KIB
+
+
+def working_bytes(hidden: int, top_k: int) -> int:
+    """A piece as it is stored and as float32, the masks' states, and their logits."""
+    logits = max(_MOST_LOGITS, top_k + _piece_tokens(hidden))
+    return 6 * max(_PIECE_FLOATS, hidden) + 4 * _MOST_ROWS * 4 * hidden + _BYTES_A_LOGIT * logits
+
+
+def _piece_tokens(hidden: int) -> int:
+    return max(1, min(_PIECE_FLOATS // hidden, _MOST_LOGITS // _MOST_ROWS))
+
+
+class Leaders:
+    """For each row, the best tokens so far, and what a softmax over all those seen would divide by."""
+
+    def __init__(self, rows: int, top_k: int) -> None:
+        self._top_k, self._seen = top_k, 0
+        self._logits, self._tokens = np.empty((rows, 0), np.float32), np.empty((rows, 0), np.int32)
+        self._log_total = np.full(rows, -np.inf)
+
+    def add(self, logits: Floats) -> None:
+        """The logits of the vocabulary's next tokens."""
+        highest = logits.max(axis=1)
+        total = np.exp(logits - highest[:, None]).sum(axis=1, dtype=np.float64)
+        self._log_total = np.logaddexp(self._log_total, highest + np.log(total))
+        tokens = np.arange(self._seen, self._seen + logits.shape[1], dtype=np.int32)
+        self._seen += len(tokens)
+        if self._logits.shape[1] < self._top_k:
+            self._logits, self._tokens = self._merged(slice(None), logits, tokens)
+        elif len(rows := np.flatnonzero(highest > self._logits.min(axis=1))):
+            self._logits[rows], self._tokens[rows] = self._merged(rows, logits, tokens)
+
+    def _merged(
+        self, rows: slice | NDArray[np.intp], logits: Floats, tokens: NDArray[np.int32]
+    ) -> tuple[Floats, NDArray[np.int32]]:
+        both = np.hstack((self._logits[rows], logits[rows]))
+        theirs = np.hstack((self._tokens[rows], np.broadcast_to(tokens, (len(both), len(tokens)))))
+        dropped = max(0, both.shape[1] - self._top_k)
+        best = np.argpartition(both, dropped, axis=1)[:, dropped:]
+        return np.take_along_axis(both, best, 1), np.take_along_axis(theirs, best, 1)
+
+    def best(self, raw: bool) -> list[list[tuple[int, float]]]:
+        """For each row, its tokens and their scores, best first."""
+        order = np.lexsort((self._tokens, -self._logits))
+        logits, tokens = (np.take_along_axis(each, order, 1) for each in (self._logits, self._tokens))
+        scores = logits if raw else np.exp(logits - self._log_total[:, None]).astype(np.float32)
+        return [list(zip(*row, strict=True)) for row in zip(tokens.tolist(), scores.tolist(), strict=True)]
+
+
+class VocabularyHead:
+    def __init__(self, spec: MaskedLmSpec, weights: Weights, vocabulary: int) -> None:
+        """`weights` must stay open."""
+        self._weights, self._vocabulary = weights, vocabulary
+        self._hidden = hidden = spec.dense.outputs
+        self._dense = Dense(spec.dense, weights)
+        self._vectors = _stored_name(weights, spec.vectors)
+        weights.require(self._vectors, (vocabulary, hidden))
+        self._bias = np.zeros(vocabulary, np.float32)
+        if spec.bias:
+            self._bias = weights.read(_stored_name(weights, spec.bias), (vocabulary,))
+        self._graph = Graph([graphs.linear("piece", "rows", "logits")])
+
+    def best(self, states: list[Floats], top_k: int, raw: bool) -> list[list[tuple[int, float]]]:
+        step = max(1, min(_MOST_ROWS, _MOST_LOGITS // (top_k + _piece_tokens(self._hidden))))
+        groups = (np.stack(states[start : start + step]) for start in range(0, len(states), step))
+        return [fills for group in groups for fills in self._search(group, top_k).best(raw)]
+
+    def _search(self, states: Floats, top_k: int) -> Leaders:
+        rows = self._dense(states)
+        leaders, step = Leaders(len(rows), top_k), _piece_tokens(self._hidden)
+        buffer = np.empty((step, self._hidden), np.float32)
+        for start in range(0, self._vocabulary, step):
+            piece = buffer[: self._vocabulary - start]
+            self._weights.read_into(self._vectors, piece, start)
+            logits, bias = np.empty((len(rows), len(piece)), np.float32), self._bias[start : start + step]
+            self._graph.run({"rows": rows, "piece.weight": piece, "piece.bias": bias, "logits": logits})
+            leaders.add(logits)
+        return leaders
+
+
+def _stored_name(weights: Weights, names: tuple[str, ...]) -> str:
+    return next((name for name in names if weights.stored(name)), names[-1])

@@ -1,0 +1,235 @@
+"""Running one layer over a tile, or over a block of a long text, inside one thread's scratch buffer."""
+
+from collections.abc import Iterable
+from functools import partial
+
+import numpy as np
+
+from memfit.job.thread_pool import Call
+from memfit.models.families.spec import AttentionSpec, Rotary
+from memfit.models.weights import Floats
+from memfit.runtime.encoder.attention import Attention
+from memfit.runtime.encoder.footprint import (
+    PADDING_FLOATS,
+    TILE_TOKENS,
+    EncoderCosts,
+    is_by_head,
+    row_stride,
+    spread_sources,
+)
+from memfit.runtime.encoder.layers import Layer
+from memfit.runtime.kernels import int8
+from memfit.runtime.kernels.onnx_runtime import Arrays, Carver, Handles
+from memfit.runtime.tiles import Tile
+
+# Consecutive rows of states: the length of their texts, the positions, and the number of texts.
+_Span = tuple[int, range, int]
+_PADDING = np.zeros((TILE_TOKENS, PADDING_FLOATS), np.float32)
+
+
+class _Run:
+    """Up to a tile of rows, and where each value of a layer lies."""
+
+    def __init__(
+        self, costs: EncoderCosts, attention: Attention, states: Floats, scratch: Floats, spans: list[_Span]
+    ) -> None:
+        self._costs, self._spec, self._attention = costs, costs.spec, attention
+        self._states, self._spans = states, spans
+        room, rows = Carver(scratch), len(states)
+        self._query = room.take(rows, self._spec.query_width)  # the context overwrites it
+        self._after_query = room.rest
+        self._memory = room.take(2, rows, self._spec.key_width)
+        self._spare = room.rest
+        self._handles = Handles()
+        self._angles: dict[Rotary, Arrays] = {}
+        self._projections: dict[bool, Arrays] = {}
+        self._finishing: dict[int, Arrays] = {}
+
+    def _project(self, layer: Layer, *, queries: bool = True, keys: bool = True) -> None:
+        if layer.has_entry_norm not in self._projections:
+            self._projections[layer.has_entry_norm] = self._place_projections(layer)
+        arrays = {**layer.weights, **self._projections[layer.has_entry_norm]}
+        if layer.entry:
+            layer.entry.run(arrays, self._handles)
+        if queries:
+            layer.products.queries.run(arrays, self._handles)
+            self._turn(layer, "query", arrays, self._query)
+        if keys:
+            layer.products.keys_and_values.run(arrays, self._handles)
+            self._turn(layer, "key", arrays, self._memory[0])
+
+    def _place_projections(self, layer: Layer) -> Arrays:
+        room, states = Carver(self._spare), self._states
+        values = {"query": self._query, "key": self._memory[0], "value": self._memory[1]}
+        arrays = {"states": states, "input": room.take(*states.shape) if layer.has_entry_norm else states}
+        if layer.turns:
+            # Turning cannot work in place. A norm before it moves the heads aside; else the product does.
+            arrays["aside"] = aside = room.take(self._query.size)
+            if not self._spec.names.query_norm:
+                for role in layer.turns:
+                    values[role] = aside[: values[role].size].reshape(values[role].shape)
+        sources = {"input": states}
+        if self._is_spread("input"):
+            sources = {"input.spread": room.take(*states.shape)}
+            arrays |= int8.spread_places("input", arrays["input"], sources["input.spread"])
+        return {**arrays, **values, **self._place_copies(values, sources, room, {})}
+
+    def _is_spread(self, source: str) -> bool:
+        return self._costs.int8 and source in spread_sources(self._spec)
+
+    def _turn(self, layer: Layer, role: str, arrays: Arrays, out: Floats) -> None:
+        if (rotary := layer.attention.rotary) is None:
+            return
+        if rotary not in self._angles:
+            self._angles[rotary] = _angles(rotary, self._spec.head_width, self._spans)
+        heads = {"plain": arrays[role], "normed": arrays["aside"][: out.size], "turned": out}
+        heads = {name: array.reshape(len(out), -1, 1, self._spec.head_width) for name, array in heads.items()}
+        layer.turns[role].run({**layer.weights, **self._angles[rotary], **heads})
+
+    def _by_key_head(self, rows: Floats, positions: int) -> Floats:
+        spec = self._spec
+        return rows.reshape(positions, -1, spec.heads // spec.key_heads, spec.head_width)
+
+    def _finish(self, layer: Layer, rows: int) -> None:
+        """Replace the leading `rows` of the states by the layer's output."""
+        if rows not in self._finishing:
+            self._finishing[rows] = self._place_finishing(rows)
+        arrays = self._finishing[rows]
+        layer.products.after_attention.run({**layer.weights, **arrays}, self._handles)
+        if layer.last_norm:
+            np.copyto(arrays["middle"], arrays["states"])
+            layer.last_norm.run({"plain": arrays["middle"], "states": arrays["states"]})
+
+    def _place_finishing(self, rows: int) -> Arrays:
+        spec, room, states = self._spec, Carver(self._after_query), self._states[:rows]
+        total, middle = room.take(2, rows, spec.hidden)
+        spent = room.take(rows * (spec.inner + PADDING_FLOATS))  # once it has been activated
+        activated, *gate = room.take(2 if spec.names.gate else 1, rows, spec.inner)
+        values = {
+            **dict.fromkeys(("mixed", "mixed_sum", "normed", "shrunk", "shrunk_sum"), total),
+            **dict.fromkeys(("opening", "activated"), activated),
+            **dict.fromkeys(("states", "new_states"), states),
+            **({"gate": gate[0]} if gate else {}),
+            "context": self._query[:rows],
+            "middle": middle,
+            "expanded": spent[: activated.size].reshape(activated.shape),
+        }
+        sources = {name: values[name] for name in ("context", "middle", "normed", "activated")}
+        if self._is_spread("activated"):
+            values |= int8.spread_places("activated", activated, gate[0])
+            sources["activated.spread"] = gate[0]
+        own_room = dict.fromkeys(("activated", "activated.spread"), spent)
+        return {**values, **self._place_copies(values, sources, room, own_room)}
+
+    def _place_copies(self, values: Arrays, sources: Arrays, room: Carver, own_room: Arrays) -> Arrays:
+        """Of `sources`, as products take them. Each is made once the one before is used: they share room."""
+        rows = len(next(iter(sources.values())))
+        scales = room.take(rows * self._costs.int8)
+        rooms = {name: Carver(own_room.get(name, room.rest)) for name in sources}
+        widths = {name: source.shape[1] for name, source in sources.items()}
+        if self._costs.int8:
+            quantized = {
+                name: rooms[name].take(rows, width, dtype=np.uint8) for name, width in widths.items()
+            }
+            return int8.places(values, quantized, scales)
+        return {
+            f"{name}.padded": rooms[name].take(rows, row_stride(width))
+            for name, width in widths.items()
+            if row_stride(width) > width
+        } | {"padding": _PADDING[:rows]}
+
+
+class TileRun(_Run):
+    """Whole texts. With `only`, 0 or -1, just that token of each is finished, in the leading rows."""
+
+    def __init__(
+        self, costs: EncoderCosts, attention: Attention, states: Floats, scratch: Floats, tile: Tile
+    ) -> None:
+        spans = [(group.length, range(group.length), len(group.members)) for group in tile.groups]
+        super().__init__(costs, attention, states, scratch, spans)
+        self._tile = tile
+        self._calls: dict[tuple[AttentionSpec, int | None], list[Call]] = {}
+
+    def run(self, layer: Layer, only: int | None) -> None:
+        key = layer.attention, only
+        if key not in self._calls:
+            self._calls[key] = list(self._attend(*key))
+        self._project(layer)
+        for call in self._calls[key]:
+            call()
+        self._finish(layer, self._tile.tokens if only is None else len(self._tile.members))
+
+    def _attend(self, kind: AttentionSpec, only: int | None) -> Iterable[Call]:
+        rows = 0
+        for group in self._tile.groups:
+            first, positions = (0, group.length) if only is None else (only % group.length, 1)
+            kept = slice(rows, rows + len(group.members) * positions)
+            query = self._by_key_head(self._query[group.start : group.end], group.length)
+            memory = self._memory[:, group.start : group.end].reshape(2, group.length, -1, query.shape[-1])
+            out = self._by_key_head(self._query[kept], positions)
+            yield from self._attention.calls(
+                kind, query[first : first + positions], first, memory, out, self._spare
+            )
+            if only is not None:
+                yield partial(np.copyto, self._states[kept], group.view(self._states)[first])
+            rows = kept.stop
+
+
+class BlockRun(_Run):
+    """Some positions of a text that is longer than a tile.
+
+    All of a text's blocks `remember` their keys and values before any of them may `finish`.
+    """
+
+    def __init__(
+        self,
+        costs: EncoderCosts,
+        attention: Attention,
+        states: Floats,
+        scratch: Floats,
+        positions: range,
+        text_memory: Floats,
+    ) -> None:
+        length = len(text_memory) // (2 * costs.spec.key_width)
+        super().__init__(costs, attention, states, scratch, [(length, positions, 1)])
+        self._positions, self._length, self._text_memory = positions, length, text_memory
+
+    def remember(self, layer: Layer) -> None:
+        self._project(layer, queries=False)
+        kept = self._remembered(layer.attention)[:, self._positions.start : self._positions.stop]
+        np.copyto(kept, self._memory.reshape(kept.shape))
+
+    def finish(self, layer: Layer) -> None:
+        self._project(layer, keys=False)
+        kind, query = layer.attention, self._by_key_head(self._query, len(self._positions))
+        memory = self._remembered(kind)
+        for call in self._attention.calls(kind, query, self._positions.start, memory, query, self._spare):
+            call()
+        self._finish(layer, len(self._positions))
+
+    def _remembered(self, kind: AttentionSpec) -> Floats:
+        """[key or value, position, head, width]."""
+        if is_by_head(kind, self._length):
+            return self._text_memory.reshape(2, -1, self._length, self._spec.head_width).swapaxes(1, 2)
+        return self._text_memory.reshape(2, self._length, -1, self._spec.head_width)
+
+
+def _angles(rotary: Rotary, width: int, spans: list[_Span]) -> Arrays:
+    """The cosines and sines of each row. They are made afresh: a table would grow with --max-length."""
+    parts = []
+    for length, positions, texts in spans:
+        base = rotary.base
+        if rotary.stretch and length > rotary.trained:
+            base *= (rotary.stretch * (length / rotary.trained - 1) + 1) ** (width / (width - 2))
+        # In float32, as the models were trained.
+        rates = 1 / np.float32(base) ** (np.arange(0, width, 2, dtype=np.float32) / width)
+        parts.append(
+            np.arange(positions.start, positions.stop, dtype=np.float32).repeat(texts)[:, None] * rates
+        )
+    angles = np.concatenate(parts)
+    parts.clear()
+    return {
+        "rows": np.arange(len(angles), dtype=np.int64)[:, None],
+        "cos": np.cos(angles),
+        "sin": np.sin(angles),
+    }

@@ -1,0 +1,168 @@
+"""What `from_pretrained` will make of a checkpoint, from the names and dtypes in its files' headers."""
+
+import math
+import mmap
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
+from copy import deepcopy
+from dataclasses import replace
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import Chunk, WeightConverter, rename_source_key
+
+from memfit.memory.meter import process_bytes
+from memfit.memory.sizes import KIB
+from memfit.models.weights import Weights
+from memfit.runtime.torch.tracing.checkpoint import (
+    LARGEST_SPAN,
+    SMALLEST_SPAN,
+    STORED_AS,
+    Checkpoint,
+    Source,
+    stored_bytes,
+)
+from memfit.runtime.torch.tracing.configs import build_empty
+from memfit.runtime.torch.tracing.job import Job
+
+Headers = Mapping[str, tuple[str, Sequence[int], str]]  # each stored tensor's dtype, shape and file
+
+_FEWEST_SAMPLES, _MOST_SAMPLES = 48, 256
+_SAMPLE_BYTES = 4 * KIB
+
+
+def worst_checkpoint(config: Any, job: Job, headers: Headers | None) -> Checkpoint:
+    """The most that it can cost, whatever its values are; with no headers, whatever it holds.
+
+    Tensors that the config ties count apart if both are stored: only the later versions of transformers
+    tie them, and only if every value is equal.
+    """
+    model = _build(config, job)
+    return _assume(model, None, untied=True) if headers is None else _match(model, headers, lambda *_: False)
+
+
+def likely_checkpoint(config: Any, job: Job, headers: Headers, paths: Sequence[Path]) -> Checkpoint:
+    """If the files are on this machine, with what samples of them show."""
+    if not paths:
+        return worst_checkpoint(config, job, headers)
+    with closing(Weights(paths)) as weights:
+        spans = _sample_spans(weights)
+        return replace(_match(_build(config, job), headers, partial(_look_equal, weights)), spans=spans)
+
+
+def described_checkpoint(config: Any, job: Job, *, untied: bool) -> Checkpoint:
+    """One that has the config's dtype. Configs are often wrong about ties, T5's on purpose."""
+    dtype = STORED_AS.get(str(config.dtype).removeprefix("torch."), "F32")
+    return _assume(_build(config, job), dtype, untied)
+
+
+def _build(config: Any, job: Job) -> Any:
+    return build_empty(deepcopy(config), job.task, job.dtype)
+
+
+def _copies(rule: Any) -> bool:
+    """Rows that are only split off stay where they are."""
+    return not all(isinstance(step, Chunk) and step.dim == 0 for step in rule.operations)
+
+
+def _assume(model: Any, dtype: str | None, untied: bool) -> Checkpoint:
+    rules = (rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightConverter))
+    saving = [rule.reverse_transform() for rule in rules if _copies(rule)]
+    ties = model.all_tied_weights_keys if untied else {}
+    compared = {*ties, *ties.values()}
+    sources = {
+        name: Source(
+            dtype if tensor.is_floating_point() else "I64",
+            rearranged=any(rule.rename_source_key(name)[1] for rule in saving),
+            compared=name in compared,
+        )
+        for name, tensor in model.state_dict().items()
+    }
+    # An unknown file may begin and end with the tensors of some other head.
+    return Checkpoint(sources, frozenset(ties), [] if dtype else [("", LARGEST_SPAN)] * 2)
+
+
+def _destinations(model: Any, headers: Headers) -> Iterator[tuple[str, str, bool]]:
+    """Each stored name that is loaded, the model's name for it, and whether it is rearranged on the way."""
+    rules, state, prefix = get_model_conversion_mapping(model), model.state_dict(), model.base_model_prefix
+    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    renamings = [rule for rule in rules if not isinstance(rule, WeightConverter)]
+    by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
+    for stored in headers:
+        name, pattern = rename_source_key(stored, renamings, converters, prefix, state)
+        if name not in state and stored in state:
+            name, pattern = stored, None
+        if name in state and pattern is None:
+            yield stored, name, False
+        elif name in state:
+            rule = by_pattern[pattern]
+            for target in rule.target_patterns:
+                yield stored, name.replace(rule.target_patterns[0], target), _copies(rule)
+
+
+def _match(model: Any, headers: Headers, are_equal: Callable[[str, str], bool]) -> Checkpoint:
+    sources: dict[str, Source] = {}
+    stored_names: dict[str, str] = {}
+    loaded, untied = set(), set()
+    for stored, name, rearranged in _destinations(model, headers):
+        dtype, _, file = headers[stored]
+        sources[name], stored_names[name] = Source(dtype, file, rearranged), stored
+        loaded.add(stored)
+    ties = defaultdict(list)
+    for target, origin in model.all_tied_weights_keys.items():
+        ties[origin].append(target)
+    for origin, targets in ties.items():
+        if not (present := [name for name in (origin, *targets) if name in sources]):
+            continue
+        # Those that are not stored share the first that is.
+        first, *others = present
+        apart = {name for name in others if not are_equal(stored_names[first], stored_names[name])}
+        shared = replace(sources[first], compared=bool(others), copies=len(present) - len(apart))
+        for name in (origin, *targets):
+            sources[name] = replace(sources[name], compared=True) if name in apart else shared
+        untied |= apart
+    return Checkpoint(sources, frozenset(untied), list(_unused_runs(headers, loaded)))
+
+
+def _unused_runs(headers: Headers, loaded: set[str]) -> Iterator[tuple[str, int]]:
+    # safetensors lays a file out by dtype, and then by name.
+    names = sorted(headers, key=lambda name: (headers[name][2], headers[name][0], name))
+    for (file, is_loaded), run in groupby(names, lambda name: (headers[name][2], name in loaded)):
+        if not is_loaded:
+            yield file, sum(stored_bytes(headers[name][0], math.prod(headers[name][1])) for name in run)
+
+
+def _places(size_bytes: int, count: int) -> list[int]:
+    return [(2 * at + 1) * size_bytes // (2 * count) for at in range(count)]
+
+
+def _look_equal(weights: Weights, name: str, other_name: str) -> bool:
+    one, other = weights.stored(name), weights.stored(other_name)
+    if one is None or other is None or (one.dtype, one.shape) != (other.dtype, other.shape):
+        return False
+    for place in _places(one.size_bytes, _FEWEST_SAMPLES):
+        length = min(_SAMPLE_BYTES, one.size_bytes - place)
+        if len({os.pread(each.file.fileno(), length, each.offset + place) for each in (one, other)}) > 1:
+            return False
+    return True
+
+
+def _sample_spans(weights: Weights) -> list[int]:
+    largest = weights.largest()
+    # One in each large piece if possible: the cache keeps what we touch, so a few would mislead.
+    count = min(max(largest.size_bytes // LARGEST_SPAN, _FEWEST_SAMPLES), _MOST_SAMPLES)
+    with mmap.mmap(largest.file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
+        return [_span(mapped, largest.offset + place) for place in _places(largest.size_bytes, count)]
+
+
+def _span(mapped: mmap.mmap, place: int) -> int:
+    before = process_bytes("RssFile")
+    mapped[place]
+    grown = process_bytes("RssFile") - before
+    mapped.madvise(mmap.MADV_DONTNEED)
+    return min(max(grown, SMALLEST_SPAN), LARGEST_SPAN)

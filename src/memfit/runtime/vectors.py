@@ -1,0 +1,73 @@
+"""The backend of a tagger that was trained on word vectors: a token is a row's number, and is looked up."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from memfit.job.thread_pool import Crew, Pending
+from memfit.memory.footprint import Parts
+from memfit.models.model import Model
+from memfit.models.vectors import WINDOW_WORDS, Lexicon
+from memfit.runtime.backend import Head, Layout, Runner, Wave
+from memfit.runtime.tiles import Group, Tile
+
+
+class VectorsBackend:
+    tile_tokens = WINDOW_WORDS
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+
+    def layouts(self, threads: int) -> list[Layout]:
+        return [Layout(False, 1, 4 * WINDOW_WORDS)]
+
+    def speed(self, layout: Layout) -> float:
+        return 1.0
+
+    def held(self, layout: Layout) -> Parts:
+        return {"weights": 0}
+
+    def loading_bytes(self, layout: Layout) -> int:
+        return 0
+
+    def running(self, layout: Layout, head: Head) -> Parts:
+        return {
+            "token states": 6 * WINDOW_WORDS * self._model.spec.hidden + head.reducing_bytes(WINDOW_WORDS)
+        }
+
+    def describe(self, layout: Layout) -> dict[str, Any]:
+        return {"weights": "looked up on disk", "threads": 1, "batch_tokens": layout.wave_tokens}
+
+    def flops(self, length: int) -> int:
+        return 0
+
+    def open(self, head: Head, layout: Layout) -> Runner:
+        weights = self._model.open_weights()
+        try:
+            head.load_head(weights)
+            return _LookUp(Lexicon(weights, self._model.spec), self._model.spec.hidden, head, layout)
+        except BaseException:
+            weights.close()
+            raise
+
+
+class _LookUp(Runner):
+    def __init__(self, lexicon: Lexicon, width: int, head: Head, layout: Layout) -> None:
+        super().__init__(layout)
+        self._lexicon, self._width, self._head, self._crew = lexicon, width, head, Crew(1)
+
+    def _start(self, wave: Wave) -> Pending:
+        return self._crew.submit([partial(self._run, wave)])
+
+    def _rest(self, layout: Layout, closing: bool) -> None:
+        self._crew.dismiss()
+        if closing:
+            self._lexicon.close()
+
+    def _run(self, wave: Wave) -> None:
+        for number, sequence in enumerate(wave.sequences):
+            wave.check()
+            vectors = np.empty((len(sequence.ids), self._width), np.float32)
+            self._lexicon.read(sequence.ids, vectors)
+            wave.finish(self._head, Tile((Group(0, len(vectors), (number,)),)), vectors)

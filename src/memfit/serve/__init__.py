@@ -1,0 +1,1 @@
+"""`serve`: pools of model processes behind HTTP, all inside one budget."""

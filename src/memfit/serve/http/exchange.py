@@ -1,0 +1,111 @@
+"""One request's life, whatever its protocol: admitted, read, queued, answered."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Final
+
+from starlette.datastructures import Headers
+from starlette.types import Receive, Scope, Send
+
+from memfit.memory.sizes import KIB, format_size
+from memfit.serve.http import bodies
+from memfit.serve.http.connections import Connection
+from memfit.serve.http.metrics import Metrics
+from memfit.serve.http.orders import Catalog, Protocol
+from memfit.serve.server.allowance import Allowance, Hold
+from memfit.serve.server.batcher import Request
+from memfit.serve.server.pool import Pool
+from memfit.serve.server.refusals import HungUp, Refusal, TooLarge, TooSlow
+
+_SEND_BYTES: Final = 16 * KIB
+
+
+@dataclass
+class Exchange:
+    """An ASGI endpoint."""
+
+    protocol: Protocol
+    catalog: Catalog
+    allowance: Allowance
+    metrics: Metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started, status = time.monotonic(), 500
+        pool, hold = self.protocol.find(self.catalog, scope["path_params"]), None
+        try:
+            declared = int(Headers(scope=scope).get("content-length", 0))
+            self._check_length(declared)
+            # Until the body says which model it is for, one full queue must not keep it from another.
+            choices = self.catalog.doing(pool.profile.task) if self.protocol.may_choose else [pool]
+            hold = self.allowance.admit(self.allowance.emptiest(one.name for one in choices))
+            body = await self._receive(receive, hold, declared)
+            if self.protocol.glance:
+                self.protocol.glance(body)
+            order = self.protocol.read(self.catalog, pool, bodies.parse(body, self.catalog.settings))
+            pool, render = order.pool, order.render
+            hold.move(pool.name)
+            request = Request(pool.profile, order.rows, order.options, hold, order.common)
+            del body, order
+            if request.rows:
+                await self._wait(pool, request, scope["state"]["connection"])
+            await self._send(partial(render, request), scope, send)
+            status = 200
+        except Refusal as refusal:
+            status = refusal.status
+            raise
+        finally:
+            if hold:
+                hold.release()
+            self.metrics.observe(pool.name, status, time.monotonic() - started)
+
+    def _check_length(self, size_bytes: int) -> None:
+        if size_bytes > (most := self.catalog.settings.max_body_bytes):
+            raise TooLarge(f"the body is over the limit of {format_size(most)}: send less at a time")
+
+    async def _receive(self, receive: Receive, hold: Hold, declared: int) -> bytearray:
+        hold.grow(declared)
+        body, seconds = bytearray(), self.catalog.settings.client_timeout_seconds
+        try:
+            async with asyncio.timeout(seconds):
+                while (message := await receive())["type"] == "http.request":
+                    body += message["body"]
+                    if len(body) > hold.size_bytes:  # it comes in chunks, with no length
+                        self._check_length(len(body))
+                        hold.grow(len(body) - hold.size_bytes)
+                    if not message["more_body"]:
+                        return body
+        except TimeoutError:
+            raise TooSlow(f"the body did not arrive in {seconds:g} s", {"connection": "close"}) from None
+        raise HungUp
+
+    async def _wait(self, pool: Pool, request: Request, connection: Connection) -> None:
+        pool.submit(request)
+        connection.on_hang_up(lambda: pool.batcher.drop(request, HungUp()))
+        if refusal := await request.done:
+            raise type(refusal)(str(refusal))
+
+    async def _send(self, parts: Callable[[], Iterable[bytes]], scope: Scope, send: Send) -> None:
+        """The answer is never joined: it is walked for its length, and again to send it."""
+        size_bytes, seconds = sum(map(len, parts())), self.catalog.settings.client_timeout_seconds
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % size_bytes)]
+        try:
+            # For a single write, the connection's own deadline is enough.
+            async with asyncio.timeout(seconds if size_bytes >= _SEND_BYTES else None):
+                await send({"type": "http.response.start", "status": 200, "headers": headers})
+                chunk = bytearray()
+                for part in parts():
+                    for at in range(0, len(part), _SEND_BYTES):
+                        chunk += part[at : at + _SEND_BYTES]
+                        if len(chunk) >= _SEND_BYTES:
+                            await send(
+                                {"type": "http.response.body", "body": bytes(chunk), "more_body": True}
+                            )
+                            chunk.clear()
+                await send({"type": "http.response.body", "body": bytes(chunk)})
+        except TimeoutError:
+            scope["state"]["connection"].abort()
+            await asyncio.sleep(0)  # for uvicorn to hear of it
+            raise HungUp from None

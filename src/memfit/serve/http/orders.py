@@ -1,0 +1,100 @@
+"""What every protocol turns a request into, and how it finds a model."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from memfit.serve.http.bodies import Document, optional
+from memfit.serve.options import Settings
+from memfit.serve.server.batcher import Request
+from memfit.serve.server.pool import Pool
+from memfit.serve.server.refusals import Failed, Unknown
+
+Render = Callable[[Request], Iterable[bytes]]
+
+
+@dataclass(frozen=True)
+class Order:
+    """It must not keep the parsed body alive, which can be many times the size of its rows."""
+
+    pool: Pool
+    rows: list[bytes]
+    render: Render
+    options: Mapping[str, Any] = field(default_factory=dict)
+    common: Mapping[str, str] | None = None
+
+
+@dataclass(frozen=True)
+class Protocol:
+    """`find` names the model before the body is read, so that a full queue refuses at once."""
+
+    find: Callable[["Catalog", Mapping[str, str]], Pool]
+    read: Callable[["Catalog", Pool, Document], Order]
+    glance: Callable[[bytearray], None] | None = None  # may refuse a body before it is parsed
+    may_choose: bool = False  # the body may name any model of the same task
+
+
+class Catalog:
+    def __init__(self, pools: Mapping[str, Pool], settings: Settings) -> None:
+        self.pools, self.settings = pools, settings
+
+    def lookup(self, name: str) -> Pool | None:
+        """By its name, or by that of a hub model without its owner."""
+        if name in self.pools:
+            return self.pools[name]
+        found = [pool for pool in self.pools.values() if pool.name.rpartition("/")[2] == name]
+        return found[0] if len(found) == 1 else None
+
+    def named(self, name: str) -> Pool:
+        if pool := self.lookup(name):
+            return pool
+        raise Unknown(f"no model is named {name[:100]!r}: this server has {', '.join(self.pools)}")
+
+    def doing(self, task: str) -> list[Pool]:
+        return [pool for pool in self.pools.values() if pool.profile.task == task]
+
+    def chosen(self, document: Document, usual: Pool, tasks: Collection[str]) -> Pool:
+        """The body's `model`, among those that do `tasks`. Where there is only one, it goes by any name."""
+        name, peers = optional(document, "model", str), [pool for task in tasks for pool in self.doing(task)]
+        if (named := self.lookup(name or "")) and named in peers:
+            return named
+        if name is not None and len(peers) > 1:
+            names = ", ".join(pool.name for pool in peers)
+            raise Unknown(f"no model for this route is named {name[:100]!r}: choose from {names}")
+        return usual
+
+    def first(self, tasks: Collection[str]) -> Pool:
+        for task in tasks:
+            if found := self.doing(task):
+                return found[0]
+        has = ", ".join(f"{pool.name} ({pool.profile.task})" for pool in self.pools.values())
+        raise Failed(
+            f"this route needs a model whose task is {' or '.join(tasks)}, and the server has {has}: "
+            "POST /models/NAME/predict takes any of them"
+        )
+
+
+def first_of(*tasks: str) -> Callable[[Catalog, Mapping[str, str]], Pool]:
+    return lambda catalog, _: catalog.first(tasks)
+
+
+def in_path(catalog: Catalog, path: Mapping[str, str]) -> Pool:
+    return catalog.named(path["name"])
+
+
+def listed(items: Iterable[bytes], before: bytes = b"", after: bytes = b"") -> Iterator[bytes]:
+    """A JSON array of `items`, in pieces."""
+    yield before + b"["
+    for at, item in enumerate(items):
+        if at:
+            yield b","
+        yield item
+    yield b"]" + after
+
+
+def as_list(request: Request) -> Iterable[bytes]:
+    return listed(request.results)
+
+
+def as_one(request: Request) -> Iterable[bytes]:
+    return request.results

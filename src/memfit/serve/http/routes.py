@@ -1,0 +1,94 @@
+"""Every route, with what the OpenAPI document says of it."""
+
+import base64
+import hashlib
+import re
+import time
+from collections.abc import Awaitable, Callable
+from importlib import metadata, resources
+from typing import Any
+
+import orjson
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route, Router
+from starlette.types import ASGIApp
+
+from memfit.serve.http import hub, native, openai, tei
+from memfit.serve.http.connections import HEALTHY
+from memfit.serve.http.exchange import Exchange
+from memfit.serve.http.gate import Gate
+from memfit.serve.http.metrics import Metrics
+from memfit.serve.http.openapi import document
+from memfit.serve.http.orders import Catalog
+from memfit.serve.server.allowance import Allowance
+from memfit.serve.server.refusals import NotReady
+from memfit.serve.server.supervisor import Supervisor
+
+POSTS = {
+    "/models/{name:path}/predict": native.PREDICT,
+    "/embed": tei.EMBED,
+    "/predict": tei.PREDICT,
+    "/rerank": tei.RERANK,
+    "/v1/embeddings": openai.EMBEDDINGS,
+    "/models/{name:path}": hub.BY_NAME,
+    "/": hub.AT_ROOT,
+}
+
+
+def make_app(supervisor: Supervisor, allowance: Allowance, metrics: Metrics) -> ASGIApp:
+    settings, started, version = supervisor.settings, int(time.time()), metadata.version("memfit")
+    catalog = Catalog(supervisor.pools, settings)
+
+    def health() -> Response:
+        if supervisor.preloading:
+            raise NotReady("the models are still loading", {"retry-after": "1"})
+        return _json(HEALTHY)
+
+    def info() -> Response:
+        known = [
+            pool for pool in catalog.pools.values() if pool.profile.task in ("embed", "classify", "rerank")
+        ]
+        pool = next(iter(known or catalog.pools.values()))
+        return _json(tei.describe(catalog, pool, version, allowance.requests.total))
+
+    gets: dict[str, Callable[[], Response]] = {
+        "/health": health,
+        "/info": info,
+        "/v1/models": lambda: _json(openai.list_models(catalog, started)),
+        "/pools": lambda: _json(metrics.pools()),
+        "/metrics": lambda: Response(metrics.prometheus(), media_type="text/plain; version=0.0.4"),
+        "/openapi.json": lambda: _json(document(settings, version)),
+        "/": _status_page,
+    }
+    routes = [
+        *(
+            Route(path, Exchange(one, catalog, allowance, metrics), methods=["POST"])
+            for path, one in POSTS.items()
+        ),
+        *(Route(path, _in_the_loop(answer), methods=["GET"]) for path, answer in gets.items()),
+    ]
+    return Gate(Router(routes, redirect_slashes=False), settings.api_key)
+
+
+def _in_the_loop(answer: Callable[[], Response]) -> Callable[[Request], Awaitable[Response]]:
+    """Starlette would give a plain function a thread."""
+
+    async def endpoint(_: Request) -> Response:
+        return answer()
+
+    return endpoint
+
+
+def _json(value: Any) -> Response:
+    return Response(orjson.dumps(value), media_type="application/json")
+
+
+def _status_page() -> Response:
+    page = resources.files(__package__).joinpath("status.html").read_text(encoding="utf-8")
+    rules = ["default-src 'none'", "connect-src 'self'", "img-src data:", "frame-ancestors 'none'"]
+    for tag, text in re.findall(r"(?s)<(script|style)>(.*?)</\1>", page):
+        rules.append(
+            f"{tag}-src 'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+        )
+    return Response(page, media_type="text/html", headers={"content-security-policy": "; ".join(rules)})

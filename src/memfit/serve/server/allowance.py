@@ -1,0 +1,89 @@
+"""The part of the budget for requests, from their first byte in to their last byte out."""
+
+import time
+from collections.abc import Callable, Collection, Iterable
+from typing import Final
+
+from memfit.memory.sizes import format_size
+from memfit.serve.server.refusals import Overloaded, TooLarge
+
+_LOOK_SECONDS: Final = 0.05  # a look at the process's size for each request would be a tenth of its cost
+
+
+class _Stock:
+    """An amount that models draw on. Each has a floor that the others cannot take."""
+
+    def __init__(self, total: int, floor: int, names: Collection[str]) -> None:
+        self.total, self._floor = total, floor
+        self.taken = dict.fromkeys(names, 0)
+        self.most = total - floor * (len(names) - 1)
+
+    def has(self, name: str, more: int) -> bool:
+        others = sum(max(self._floor, taken) for other, taken in self.taken.items() if other != name)
+        return others + self.taken[name] + more <= self.total
+
+
+class Allowance:
+    def __init__(
+        self,
+        names: Collection[str],
+        size_bytes: int,
+        floor_bytes: int,
+        requests: int,
+        is_swollen: Callable[[], bool] = bool,
+    ) -> None:
+        """`is_swollen` says whether the process has really outgrown its plan, whatever is counted here."""
+        self.size = _Stock(size_bytes, floor_bytes, names)
+        self.requests = _Stock(max(requests, len(names)), max(1, requests // (4 * len(names))), names)
+        self._is_swollen, self._next_look = is_swollen, 0.0
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(self.size.taken.values())
+
+    def emptiest(self, names: Iterable[str]) -> str:
+        stocks = self.size, self.requests
+        return min(names, key=lambda name: max(stock.taken[name] / stock.total for stock in stocks))
+
+    def admit(self, name: str) -> "Hold":
+        if self.held_bytes and (now := time.monotonic()) >= self._next_look:
+            if self._is_swollen():
+                raise Overloaded("the server's memory is full: try again shortly")
+            self._next_look = now + _LOOK_SECONDS
+        return Hold(self, name)
+
+
+class Hold:
+    """One request's share."""
+
+    def __init__(self, allowance: Allowance, name: str) -> None:
+        self._size, self._requests = allowance.size, allowance.requests
+        self._name: str | None = None
+        self.size_bytes = 0
+        self.move(name)
+
+    def move(self, name: str) -> None:
+        """Start again, from no bytes, as a request to `name`."""
+        self.release()
+        if not self._requests.has(name, 1):
+            raise Overloaded(f"{name} has too many requests waiting: try again shortly")
+        self._requests.taken[name] += 1
+        self._name = name
+
+    def grow(self, more_bytes: int) -> None:
+        assert self._name is not None
+        if self.size_bytes + more_bytes > self._size.most:
+            raise TooLarge(
+                f"the request and its answer need more than the {format_size(self._size.most)} that the "
+                "budget leaves for one: send fewer inputs at a time"
+            )
+        if not self._size.has(self._name, more_bytes):
+            raise Overloaded(f"the memory for {self._name}'s queue is full: try again shortly")
+        self._size.taken[self._name] += more_bytes
+        self.size_bytes += more_bytes
+
+    def release(self) -> None:
+        if self._name is not None:
+            self._size.taken[self._name] -= self.size_bytes
+            self._requests.taken[self._name] -= 1
+        self._name, self.size_bytes = None, 0

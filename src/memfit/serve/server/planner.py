@@ -1,0 +1,170 @@
+"""How a budget is shared among the server, its queue and its pools. Pure arithmetic."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Final
+
+from memfit.memory.budget import Budget
+from memfit.memory.footprint import Footprint, Parts
+from memfit.memory.plan import Plan, make_plan
+from memfit.memory.sizes import KIB, MIB, format_size
+from memfit.serve.options import ModelSettings, Settings
+from memfit.serve.server.profile import Profile, Way
+
+HOST: Final = "cpu"
+Memory = Counter[str]  # bytes, by device
+
+# `benchmarks/serve.py` shows how far plans are from measured peaks.
+CONNECTION_BYTES: Final = 32 * KIB
+REQUEST_BYTES: Final = 4 * KIB  # beside its rows and its connection
+ROW_BYTES: Final = 320  # our records of a row and of its result
+BODY_BYTES_A_VALUE: Final = 64  # a body may hold one JSON value for this many bytes of its limit
+FLOOR_BYTES: Final = MIB  # of the queue, which other models cannot take from one
+_PARSING_FACTOR: Final = 9  # the body, its text, and its values at four bytes a character
+_SLACK_BYTES: Final = 4 * MIB
+_FEWEST_CONNECTIONS: Final = 128
+_CONNECTIONS_SHARE: Final = 0.03
+_MOST_SPARE_QUEUE_BYTES: Final = 128 * MIB
+
+
+@dataclass(frozen=True)
+class PoolPlan:
+    way: Way
+    device: str
+    workers: int
+    why: str = ""
+
+    def memory(self, workers: int, loading: bool = False) -> Memory:
+        """A loaded model always has room for one worker, so that a dead one can be replaced."""
+        way, count = self.way, max(1, workers)
+        own = max(count * way.worker_bytes, way.loading_bytes if loading else 0)
+        return Counter({HOST: way.shared_bytes + own}) + Counter({self.device: count * way.device_bytes})
+
+    @property
+    def peak(self) -> Memory:
+        return self.memory(self.workers, loading=True)
+
+
+@dataclass(frozen=True)
+class ServerPlan:
+    host: Plan[int]  # its footprint has the pools at their most
+    devices: Mapping[str, Plan[int]]
+    pools: Mapping[str, PoolPlan]
+    room: Memory  # for the pools
+    connections: int
+    queue_bytes: int
+    own_bytes: int  # the most that the server's own process takes
+    together: bool  # whether all models fit at once, with a worker each
+
+
+def plan_server(
+    settings: Settings,
+    profiles: Sequence[Profile],
+    budget: Budget,
+    device_budgets: Mapping[str, Budget],
+    threads: int,
+    baseline: Parts,
+    start_up_bytes: int = 0,
+) -> ServerPlan:
+    """`baseline` is the server's process, then the nursery. `start_up_bytes` is taken before any pool."""
+    least_queue = _largest_request_bytes(settings, profiles) + FLOOR_BYTES * len(profiles)
+    named = list(zip(settings.models, profiles, strict=True))
+    leanest = {model.name: min(_pools(profile), key=lambda pool: pool.peak[HOST]) for model, profile in named}
+
+    def own(connections: int) -> dict[str, int]:
+        parsing = _PARSING_FACTOR * settings.max_body_bytes + _SLACK_BYTES
+        return {"connections": connections * CONNECTION_BYTES, "parsing a request": parsing}
+
+    def least(connections: int) -> Footprint:
+        phases = {name: {f"{name} with one worker": pool.peak[HOST]} for name, pool in leanest.items()}
+        held = {**baseline, **own(connections), "queue": least_queue}
+        return Footprint(held, phases | {"": {"download": start_up_bytes}})
+
+    host = make_plan(_connection_counts(settings, budget), least, budget)
+    devices = {}
+    for device, limit in device_budgets.items():
+        needs = {name: {name: pool.peak[device]} for name, pool in leanest.items()}
+        devices[device] = make_plan([1], {1: Footprint({}, needs)}.__getitem__, limit)
+    room = Counter({device: limit.usable_bytes for device, limit in {HOST: budget, **device_budgets}.items()})
+    room[HOST] -= sum(host.footprint.held.values())
+
+    together = _fits(sum((pool.peak for pool in leanest.values()), Counter()), room)
+    pools = _choose_ways(named, leanest, room, together, threads)
+    most = min(room[HOST], max(start_up_bytes, sum(pool.peak[HOST] for pool in pools.values())))
+    spare = min(room[HOST] - most, _MOST_SPARE_QUEUE_BYTES)
+    room[HOST] -= spare
+    if host.fits:
+        footprint = Footprint({**host.footprint.held, "queue": least_queue + spare, "pools": most})
+        # Where less is available than even the least, the least is still what will be tried.
+        footprint = max(footprint, host.footprint, key=lambda one: one.peak_bytes)
+        host = Plan(host.way, footprint, host.budget_bytes, host.smallest_budget_bytes)
+    for pool in pools.values():
+        room |= pool.peak
+    own_bytes = next(iter(baseline.values())) + sum(own(host.way).values()) + least_queue + spare
+    return ServerPlan(host, devices, pools, room, host.way, least_queue + spare, own_bytes, together)
+
+
+def _choose_ways(
+    named: Sequence[tuple[ModelSettings, Profile]],
+    leanest: Mapping[str, PoolPlan],
+    room: Memory,
+    together: bool,
+    threads: int,
+) -> dict[str, PoolPlan]:
+    """Each model gets its fastest way that does not crowd out another, the smallest model first."""
+    chosen = dict(leanest)
+    for model, profile in sorted(named, key=lambda pair: max(way.shared_bytes for way in pair[1].ways)):
+        others = [pool.memory(1, True) for name, pool in chosen.items() if name != model.name]
+        left = room.copy()
+        left.subtract(sum(others, Counter()))
+        roomy = [pool for pool in _pools(profile) if together and _fits(pool.peak, left)]
+        sized = [_sized(pool, room, model.max_workers, threads) for pool in roomy or [leanest[model.name]]]
+        chosen[model.name] = max(sized, key=lambda pool: pool.workers * pool.way.speed)
+    return chosen
+
+
+def _sized(pool: PoolPlan, room: Memory, max_workers: int | None, threads: int) -> PoolPlan:
+    """As many workers as the model could use while the others are idle."""
+    way = pool.way
+    limits = {"the budget leaves room for {}": (room[HOST] - way.shared_bytes) // way.worker_bytes}
+    if way.device_bytes:
+        limits[f"{pool.device} has room for {{}}"] = room[pool.device] // way.device_bytes
+    limits["the job has {} cores" if threads > 1 else "the job has {} core"] = threads
+    if max_workers:
+        limits["max_workers is {}"] = max_workers
+    workers = max(1, min(limits.values()))
+    reasons = ", ".join(
+        text.format(max(0, count)) for text, count in sorted(limits.items(), key=lambda one: one[1])
+    )
+    each = format_size(way.worker_bytes)
+    if way.device_bytes:
+        each += f" and {format_size(way.device_bytes)} of {pool.device}"
+    costs = f"weights {way.weights}, {format_size(way.shared_bytes)} shared, {each} a worker"
+    return PoolPlan(way, pool.device, workers, f"{reasons}; {costs}")
+
+
+def _pools(profile: Profile) -> list[PoolPlan]:
+    return [PoolPlan(way, profile.device, 1) for way in profile.ways]
+
+
+def _largest_request_bytes(settings: Settings, profiles: Sequence[Profile]) -> int:
+    """So that the stated limits hold at every budget."""
+    row_bytes = settings.max_body_bytes // settings.max_inputs + 32  # a string gains the name of its column
+    result_bytes = max(profile.result_bytes(row_bytes, profile.sizing({})) for profile in profiles)
+    one_row = max(profile.largest_reply_bytes(settings.max_row_bytes) for profile in profiles)
+    return (
+        REQUEST_BYTES
+        + settings.max_inputs * (ROW_BYTES + row_bytes)
+        + max(settings.max_inputs * result_bytes, one_row)
+    )
+
+
+def _connection_counts(settings: Settings, budget: Budget) -> list[int]:
+    affordable = int(_CONNECTIONS_SHARE * budget.usable_bytes / CONNECTION_BYTES)
+    fewest = min(_FEWEST_CONNECTIONS, settings.max_connections)
+    return [max(fewest, min(affordable, settings.max_connections)), fewest]
+
+
+def _fits(need: Memory, room: Memory) -> bool:
+    return all(size <= room[device] for device, size in need.items())

@@ -1,0 +1,270 @@
+"""One model's processes, from their start to their end, and the batches that they hold."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, field
+from typing import Any, Final
+
+from memfit.errors import MemfitError
+from memfit.memory.sizes import format_size
+from memfit.serve.options import ModelSettings, Settings
+from memfit.serve.server.batcher import Batch, Batcher, Request
+from memfit.serve.server.log import Log
+from memfit.serve.server.planner import Memory, PoolPlan
+from memfit.serve.server.processes import Child, Gone, Nursery
+from memfit.serve.server.profile import Profile
+from memfit.serve.server.refusals import Failed, Overloaded
+from memfit.serve.server.wire import Header
+
+_STARTS_TO_GIVE_UP: Final = 3
+_PAUSE_SECONDS: Final = 2.0  # after giving up, before the next request makes it try again
+_FIRST_GUESS_FLOPS: Final = 60e9
+_EFFICIENT_TOKENS: Final = 128  # a round figure: products over few rows are slow
+_MEMORY_OF_RATE: Final = 0.9
+
+
+@dataclass(eq=False)
+class Worker:
+    child: Child
+    batch: Batch | None = None
+    leaving: bool = False  # it stops after this batch
+    tokens: int = 0
+    private_bytes: int = 0
+    since: float = field(default_factory=time.monotonic)  # when its batch began
+    # Counted by the watch and not read from a clock, so that a paused container is not taken for a hang.
+    stalled_seconds: float = 0
+    silent_seconds: float = 0
+
+    @property
+    def is_staying(self) -> bool:
+        return not self.leaving and self.child.state != "stopping"
+
+    @property
+    def is_free(self) -> bool:
+        return self.child.state == "ready" and self.batch is None and not self.leaving
+
+
+class Pool:
+    def __init__(
+        self,
+        model: ModelSettings,
+        profile: Profile,
+        plan: PoolPlan,
+        settings: Settings,
+        nursery: Nursery,
+        changed: Callable[[], None],
+        log: Log,
+    ) -> None:
+        self.name, self.model, self.profile, self.plan = model.name, model, profile, plan
+        self._settings, self._nursery, self._changed, self._log = settings, nursery, changed, log
+        self.batcher = Batcher(settings.max_row_bytes)
+        self.loader: Child | None = None
+        self.workers: list[Worker] = []
+        self.wanted = 0  # workers; those that die are replaced up to this
+        self.leaving = False
+        self.error: MemfitError | None = None  # why the last start failed
+        self.counts: Counter[str] = Counter()
+        self.active_at = self.waiting_since = self.paused_until = 0.0
+        self.ready_since: float | None = None
+        self.load_seconds = 0.0
+        self._failed_starts = 0
+        tokens = plan.way.batch_tokens
+        self._timing = tokens * profile.flops_a_token / _FIRST_GUESS_FLOPS, float(tokens)
+        self.tasks: set[asyncio.Task[None]] = set()
+
+    @property
+    def staying(self) -> list[Worker]:
+        return [worker for worker in self.workers if worker.is_staying]
+
+    @property
+    def ready(self) -> int:
+        return sum(worker.child.state == "ready" for worker in self.staying)
+
+    @property
+    def running(self) -> int:
+        return sum(worker.batch is not None for worker in self.workers)
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.batcher or self.running)
+
+    def memory(self, settled: bool = False) -> Memory:
+        """What it holds; or, `settled`, what it will once the processes that are stopping have gone."""
+        if self.loader is None or (settled and self.leaving):
+            return Counter()
+        workers = self.staying if settled else self.workers
+        return self.plan.memory(len(workers), self.loader.state == "starting")
+
+    def submit(self, request: Request) -> None:
+        tokens, (seconds, timed_tokens) = sum(map(request.row_tokens, request.rows)), self._timing
+        wait = self.batcher.tokens_ahead(tokens) * seconds / timed_tokens / max(1, self.ready)
+        if wait > (limit := self._settings.max_queue_seconds):
+            message = (
+                f"{self.name} has about {wait:.0f} s of work waiting, and max_queue_seconds is {limit:g}"
+            )
+            raise Overloaded(message, wait - 0.9 * limit)
+        if not self.batcher:
+            self.waiting_since = time.monotonic()
+        self.batcher.add(request, tokens)
+        self.active_at = time.monotonic()
+        self._changed()
+
+    def dispatch(self, sharers: int) -> None:
+        """Give the least loaded free worker a batch, leaving as much for each of the other `sharers`."""
+        worker = min((worker for worker in self.workers if worker.is_free), key=lambda worker: worker.tokens)
+        share = -(-self.batcher.tokens // sharers)
+        if self.running and self.plan.way.weights == "resident":
+            # Clients that wait for their answers go round in a group for each worker, and one that is on its
+            # way back. A larger batch would leave the next worker idle; any batch reads all the weights.
+            running = sum(other.batch.tokens for other in self.workers if other.batch)
+            share = min(share, max(_EFFICIENT_TOKENS, (self.batcher.tokens + running) // self.ready))
+        worker.batch = batch = self.batcher.take(min(self.plan.way.batch_tokens, share))
+        worker.since, worker.stalled_seconds, worker.silent_seconds = time.monotonic(), 0, 0
+        worker.child.send(batch.header(), batch.payload())
+
+    def load(self) -> None:
+        options = {**self.model.options, "revision": self.profile.commit}
+        options["device_budget"] = self.plan.way.device_bytes or None
+        request: Header = {"options": options, "max_row_bytes": self._settings.max_row_bytes}
+        request |= {"role": "load", "way": self.plan.way.weights, "checksums": self.profile.checksums}
+        self.loader = self._nursery.fork(request)
+        self.wanted = max(1, self.wanted)
+        self._spawn(self._tend_loader(self.loader))
+
+    def add_worker(self) -> None:
+        assert self.loader
+        worker = Worker(self.loader.fork({}))
+        self.workers.append(worker)
+        self.wanted = max(self.wanted, len(self.staying))
+        self._spawn(self._tend_worker(worker))
+
+    def retire(self, worker: Worker) -> None:
+        worker.leaving = True
+        if worker.batch is None:
+            worker.child.kill()
+
+    def shrink(self) -> None:
+        """Give up one worker, a free one if there is any."""
+        self.retire(min(self.staying, key=lambda worker: worker.batch is not None))
+        self.wanted = len(self.staying)
+
+    def unload(self) -> None:
+        self.leaving, self.wanted = True, 0
+        for worker in self.workers:
+            self.retire(worker)
+        if self.loader and not self.workers:
+            self.loader.kill()
+
+    def watch(self, seconds: float) -> None:
+        """Called every `seconds`, to end the workers that hang, or that work on for nobody."""
+        for worker in self.workers:
+            if worker.batch is None or worker.child.state != "ready":
+                continue
+            is_long = time.monotonic() - worker.since >= self._settings.stall_seconds
+            if is_long and all(piece.request.done.done() for piece in worker.batch.pieces):
+                self._log.say(f"{self.name}: nobody waits for worker {worker.child.pid}, so it is replaced")
+                worker.batch = None
+                self.retire(worker)
+                continue
+            worker.stalled_seconds = worker.stalled_seconds + seconds if worker.child.is_stalled() else 0
+            worker.silent_seconds += seconds
+            if (
+                worker.stalled_seconds >= self._settings.stall_seconds
+                or worker.silent_seconds >= self._settings.batch_timeout_seconds
+            ):
+                self._log.error(f"{self.name}: worker {worker.child.pid} hangs")
+                worker.child.kill()
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self.tasks.add(task)
+        task.add_done_callback(self.tasks.discard)
+
+    async def _tend_loader(self, loader: Child) -> None:
+        started, was_ready = time.monotonic(), False
+        try:
+            await loader.ready(self._settings.ready_timeout_seconds)
+            self.load_seconds, was_ready = time.monotonic() - started, True
+            self.counts["loads"] += 1
+            self._log.say(f"{self.name}: loaded in {self.load_seconds:.1f} s")
+            self._changed()
+            await loader.receive()
+        except MemfitError as error:
+            if not self.leaving:
+                self._lost("its loader", error, was_ready)
+        finally:
+            await loader.end()
+            # The weights stay in memory for as long as any worker does.
+            for worker in self.workers:
+                worker.child.kill()
+            if others := self.tasks - {asyncio.current_task()}:
+                await asyncio.wait(others)
+            self.loader, self.leaving, self.ready_since = None, False, None
+            self.waiting_since = time.monotonic()
+            self._changed()
+
+    async def _tend_worker(self, worker: Worker) -> None:
+        child, was_ready = worker.child, False
+        try:
+            await child.ready(self._settings.ready_timeout_seconds)
+            self.ready_since = self.ready_since or time.monotonic()
+            self._failed_starts, self.error, was_ready = 0, None, True
+            self._log.say(f"{self.name}: worker {child.pid} is ready ({self.ready} of {self.plan.workers})")
+            while True:
+                self._changed()
+                self._hear(worker, *await child.receive())
+        except MemfitError as error:
+            if not worker.leaving or worker.batch:
+                self._lost(f"worker {child.pid}", error, was_ready)
+        finally:
+            child.kill()
+            if worker.batch:
+                self.batcher.retry(worker.batch)
+                self.counts["retried_batches"] += 1
+                worker.batch = None
+                self._changed()
+            await child.end()
+            self.workers.remove(worker)
+            if self.leaving:
+                self.unload()
+            self._changed()
+
+    def _hear(self, worker: Worker, header: Header, payload: bytes) -> None:
+        worker.silent_seconds = 0
+        if "raised" in header:
+            raise Gone(f"failed: {header['raised']}")
+        if "outcomes" not in header or not (batch := worker.batch):
+            return  # only a sign of life
+        worker.batch, self.active_at = None, time.monotonic()
+        worker.tokens += batch.tokens
+        spent = self.active_at - worker.since
+        seconds, tokens = (_MEMORY_OF_RATE * part for part in self._timing)
+        self._timing = seconds + spent, tokens + batch.tokens
+        self.counts.update(header["counts"], batches=1)
+        for outcome in header["outcomes"]:
+            if "raised" in outcome and not outcome["bad_input"]:
+                self._log.error(f"{self.name}: {outcome['raised']}")
+        self.batcher.deliver(batch, header["outcomes"], payload)
+        worker.private_bytes = header["private_bytes"]
+        if worker.private_bytes > self.plan.way.worker_bytes and not worker.leaving:
+            size = format_size(worker.private_bytes)
+            self._log.say(f"{self.name}: worker {worker.child.pid} has grown to {size}, so it is replaced")
+            worker.leaving = True
+        if worker.leaving:
+            worker.child.kill()
+
+    def _lost(self, who: str, error: MemfitError, was_ready: bool) -> None:
+        self.counts["deaths"] += 1
+        is_silent = isinstance(error, Gone)
+        self._log.error(f"{self.name}: {who} {error}" if is_silent else f"{self.name}: {error}")
+        self._failed_starts += not was_ready
+        if is_silent and self._failed_starts < _STARTS_TO_GIVE_UP:
+            return
+        self._failed_starts, self.paused_until = 0, time.monotonic() + _PAUSE_SECONDS
+        self.wanted = self.ready
+        if not self.ready:
+            self.error = MemfitError(f"{self.name}: {who} {error}") if is_silent else error
+            self.batcher.refuse_all(Failed(f"{self.name} cannot be started: the server's log says why"))
+            self.unload()

@@ -1,0 +1,204 @@
+"""Shares the cores and the pools' memory among the models, as their load changes."""
+
+import asyncio
+import os
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Final
+
+from memfit.memory.meter import shared_out_bytes
+from memfit.serve.options import Settings
+from memfit.serve.server.log import Log
+from memfit.serve.server.planner import Memory, ServerPlan
+from memfit.serve.server.pool import Pool
+from memfit.serve.server.processes import Nursery
+from memfit.serve.server.profile import Profile
+
+_WATCH_SECONDS: Final = 0.25
+_IDLE_SECONDS: Final = 3.0
+# Busy models that do not fit together take turns, each at least this long and this many times its loading.
+_TURN_SECONDS, _TURN_LOADS = 2.0, 4
+_FRESH_SECONDS, _SAMPLE_SECONDS = 0.5, 5.0
+
+
+class Supervisor:
+    def __init__(
+        self,
+        settings: Settings,
+        profiles: Sequence[Profile],
+        plan: ServerPlan,
+        threads: int,
+        nursery: Nursery,
+        log: Log,
+        uncounted_bytes: int = 0,
+    ) -> None:
+        """`uncounted_bytes` is the part of this process that is a caller's own."""
+        self.settings, self.plan, self._threads = settings, plan, threads
+        self._nursery, self._log, self._uncounted_bytes = nursery, log, uncounted_bytes
+        self.pools = {
+            model.name: Pool(model, profile, plan.pools[model.name], settings, nursery, self._changed, log)
+            for model, profile in zip(settings.models, profiles, strict=True)
+        }
+        self.preloading: list[Pool] = []
+        self.peak_bytes = self._used_bytes = 0
+        self._measured_at = 0.0
+        self._loop = asyncio.get_running_loop()
+        self._is_due = self._closed = False
+        self._timer: asyncio.TimerHandle | None = None
+        self._watcher = asyncio.create_task(self._watch())
+
+    async def preload(self) -> None:
+        """Start a worker for each model that asks for it, as far as they fit together."""
+        for pool in self.pools.values():
+            if not pool.model.preload:
+                continue
+            if self._shortage(pool.plan.memory(1, loading=True)):
+                self._log.say(f"{pool.name}: not preloaded, since it does not fit beside the others")
+            else:
+                self.preloading.append(pool)
+                pool.load()
+        while any(pool.wanted and not pool.ready for pool in self.preloading):
+            await asyncio.sleep(0.01)
+        started, self.preloading = self.preloading, []
+        if error := next((pool.error for pool in started if pool.error), None):
+            raise error
+
+    async def close(self) -> None:
+        self.used_bytes(fresh=True)
+        self._closed = True
+        self._watcher.cancel()
+        for pool in self.pools.values():
+            pool.unload()
+            for worker in pool.workers:
+                worker.batch = None
+                worker.child.kill()
+        # In order, so that each parent is there to collect its children.
+        if tasks := [task for pool in self.pools.values() for task in pool.tasks]:
+            await asyncio.wait(tasks, timeout=2)
+
+    def used_bytes(self, fresh: bool = False) -> int:
+        """As the kernel counts the whole tree, with shared pages counted once."""
+        if fresh or time.monotonic() - self._measured_at > _FRESH_SECONDS:
+            pids = [os.getpid(), self._nursery.pid]
+            for pool in self.pools.values():
+                pids += [pool.loader.pid if pool.loader else None, *(one.child.pid for one in pool.workers)]
+            self._used_bytes = max(0, sum(map(shared_out_bytes, filter(None, pids))) - self._uncounted_bytes)
+            self._measured_at, self.peak_bytes = time.monotonic(), max(self.peak_bytes, self._used_bytes)
+        return self._used_bytes
+
+    def held(self, settled: bool = False) -> Memory:
+        return sum((pool.memory(settled) for pool in self.pools.values()), Counter())
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(_WATCH_SECONDS)
+            for pool in self.pools.values():
+                pool.watch(_WATCH_SECONDS)
+            is_busy = any(pool.is_busy for pool in self.pools.values())
+            if is_busy and time.monotonic() - self._measured_at > _SAMPLE_SECONDS:
+                self.used_bytes()
+            self._changed()
+
+    def _changed(self) -> None:
+        """Requests that arrive in one turn of the loop are looked at together."""
+        if not self._is_due:
+            self._is_due = True
+            self._loop.call_soon(self._settle)
+
+    def _settle(self) -> None:
+        self._is_due = False
+        if not self._closed:
+            self._dispatch()
+            self._staff()
+
+    def _dispatch(self) -> None:
+        while waiting := [pool for pool in self.pools.values() if self._can_dispatch(pool)]:
+            pool = min(waiting, key=lambda pool: pool.running)
+            pool.dispatch(min(self._cores_for(pool), sum(worker.is_free for worker in pool.workers)))
+
+    def _can_dispatch(self, pool: Pool) -> bool:
+        if not (pool.batcher and any(worker.is_free for worker in pool.workers) and self._cores_for(pool)):
+            return False
+        due = pool.batcher.oldest_arrival + self.settings.batch_wait_ms / 1000 - time.monotonic()
+        if due <= 0 or pool.batcher.tokens >= pool.plan.way.batch_tokens:
+            return True
+        if not self._timer or not self._loop.time() < self._timer.when() <= self._loop.time() + due + 1e-4:
+            self._timer = self._loop.call_later(due, self._changed)
+        return False
+
+    def _cores_for(self, pool: Pool) -> int:
+        """How many more batches it may run. A busy model has its even share, and one batch at the least."""
+        pools = self.pools.values()
+        share = max(1, self._threads // max(1, sum(other.is_busy for other in pools)))
+        return max(0, share - pool.running, self._threads - sum(other.running for other in pools))
+
+    def _staff(self) -> None:
+        now = time.monotonic()
+        pools = [pool for pool in self.pools.values() if now >= pool.paused_until]
+        loaded = [pool for pool in pools if pool.loader and pool.loader.state == "ready" and not pool.leaving]
+        for pool in loaded:
+            if not pool.workers:  # its room is kept
+                pool.add_worker()
+        unloaded = [pool for pool in pools if pool.loader is None and (pool.batcher or pool.wanted)]
+        for pool in sorted(unloaded, key=lambda pool: pool.waiting_since):
+            if self._claim(pool, pool.plan.memory(1, loading=True), is_first=bool(pool.batcher)):
+                pool.load()
+            elif pool.batcher:
+                return  # nobody else may take what is being freed for it
+        for pool in loaded:
+            count, staying = len(pool.workers), len(pool.staying)
+            is_short = pool.batcher and not any(worker.is_free for worker in pool.workers)
+            wants = staying < pool.wanted or (is_short and pool.ready == staying and self._cores_for(pool))
+            if not wants or count >= pool.plan.workers or pool.leaving:
+                continue
+            if self._claim(pool, pool.plan.memory(count + 1) - pool.plan.memory(count), is_first=False):
+                pool.add_worker()
+
+    def _shortage(self, need: Memory, settled: bool = False) -> Memory:
+        return self.held(settled) + need - self.plan.room
+
+    def _claim(self, pool: Pool, need: Memory, is_first: bool) -> bool:
+        """Whether `need` is free now. If not, others are asked to make room."""
+        if not self._shortage(need):
+            return True
+        others = sorted(set(self.pools.values()) - {pool}, key=lambda other: other.active_at)
+        idle = [other for other in others if self._is_idle(other)]
+        if not is_first:
+            offered = sum((other.memory(settled=True) for other in idle), Counter[str]())
+            if not pool.batcher or self._shortage(need, settled=True) - offered:
+                return False
+        for other, give_up in self._sacrifices(idle, others if is_first else [], pool):
+            if not (shortage := self._shortage(need, settled=True)):
+                break
+            if shortage.keys() & other.memory(settled=True).keys():
+                give_up()
+        return False
+
+    def _sacrifices(
+        self, idle: list[Pool], busy: list[Pool], claimant: Pool
+    ) -> Iterator[tuple[Pool, Callable[[], None]]]:
+        """The cheapest first: spare workers before whole models, and idle models before busy ones."""
+        for group in (idle, busy):
+            for pool in group:
+                for _ in pool.staying[1:]:
+                    yield pool, pool.shrink
+            for pool in group:
+                if self._has_had_its_turn(pool):
+                    yield pool, partial(self._evict, pool, claimant)
+
+    def _evict(self, pool: Pool, claimant: Pool) -> None:
+        self._log.say(f"{pool.name}: gives its memory up to {claimant.name}")
+        pool.counts["evictions"] += 1
+        pool.unload()
+
+    def _is_idle(self, pool: Pool) -> bool:
+        since = max(pool.active_at, pool.ready_since or time.monotonic())
+        return not pool.is_busy and time.monotonic() - since >= _IDLE_SECONDS
+
+    def _has_had_its_turn(self, pool: Pool) -> bool:
+        if pool.ready_since is None:
+            return False
+        turn_seconds = max(_TURN_SECONDS, _TURN_LOADS * pool.load_seconds)
+        return not pool.is_busy or time.monotonic() - pool.ready_since >= turn_seconds

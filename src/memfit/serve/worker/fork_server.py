@@ -1,0 +1,35 @@
+"""The process that does the imports once, so that every model shares them. It only forks."""
+
+import os
+import signal
+import sys
+
+from memfit.job.children import die_with
+from memfit.memory.allocator import settle_process, trim
+from memfit.memory.meter import process_bytes
+from memfit.serve.server.wire import Channel, Header
+from memfit.serve.worker.forking import fork_on_request
+
+
+def _main() -> None:
+    die_with(os.getppid())
+    # A terminal or a service manager signals the whole group, and the server has work to finish.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    # A thread pool that has run leaves a forked child hanging, and a worker is one core's work.
+    os.environ.update(TOKENIZERS_PARALLELISM="false", OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
+    settle_process()
+    from memfit.serve.worker.model_process import ROLES
+
+    trim()
+    inherited = {field: process_bytes(field) for field in ("VmRSS", "RssAnon", "RssFile")}
+
+    def play(channel: Channel, request: Header) -> None:
+        ROLES[request["role"]](channel, request | {"inherited": inherited})
+
+    fork_on_request(Channel(int(sys.argv[1])), play)
+
+
+if __name__ == "__main__":
+    _main()

@@ -1,0 +1,113 @@
+"""A worker: takes a batch of requests' rows, and gives back each result as JSON."""
+
+import os
+import signal
+import time
+from abc import ABC, abstractmethod
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import orjson
+
+from memfit.errors import InputError, MemfitError
+from memfit.job.children import error_as_json
+from memfit.memory.allocator import trim
+from memfit.memory.meter import private_bytes
+from memfit.models.folder import ModelFolder
+from memfit.serve.server.wire import Channel, Header
+
+_REPORT_SECONDS = 1.0  # between signs of life, and between looks at its own memory
+
+
+@dataclass
+class Piece:
+    options: dict[str, Any]
+    common: dict[str, str]
+    start: int
+    rows: list[memoryview]
+    results: list[bytes] = field(default_factory=list)
+    tokens: int = 0
+    truncated: int = 0
+    error: Header | None = None
+
+
+class Worker(ABC):
+    """It is made in the loader, and each forked process then calls `work`."""
+
+    def __init__(self, model_name: str) -> None:
+        self._model_name = model_name
+        self._heard_at = float("inf")
+        self._measured_at, self._private_bytes = 0.0, 0
+
+    @abstractmethod
+    def warm_up(self) -> None:
+        """Only a worker that has run the model is ready."""
+
+    @abstractmethod
+    def take(self, options: dict[str, Any]) -> None:
+        """Those of the coming rows. An `InputError` is the request's fault."""
+
+    @abstractmethod
+    def run(self, group: list[Piece]) -> None:
+        """Give each piece its results or its error. What is raised is the model's fault."""
+
+    def work(self, folder: ModelFolder, channel: Channel, _: Header) -> None:
+        """Raises once the model's weights have changed, so that the server loads it again, or refuses."""
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # its batch will be run by another
+        self._channel, self._folder = channel, folder
+        folder.check_unchanged(only_weights=True)
+        self.warm_up()
+        channel.send({})
+        while True:
+            self._answer(*channel.receive()[:2])
+
+    def show_life(self) -> None:
+        if time.monotonic() - self._heard_at >= _REPORT_SECONDS:
+            self._heard_at = time.monotonic()
+            self._channel.send({})
+
+    def _answer(self, header: Header, payload: bytes) -> None:
+        self._heard_at, rest = time.monotonic(), memoryview(payload)
+        pieces, alike = [], dict[bytes, list[Piece]]()
+        for described in header["pieces"]:
+            piece = Piece(described["options"], described["common"], described["start"], [])
+            for size in described["sizes"]:
+                piece.rows.append(rest[:size])
+                rest = rest[size:]
+            pieces.append(piece)
+            alike.setdefault(orjson.dumps(piece.options, option=orjson.OPT_SORT_KEYS), []).append(piece)
+        for group in alike.values():
+            self._attempt(group)
+        self._folder.check_unchanged(only_weights=True)
+        if time.monotonic() - self._measured_at >= _REPORT_SECONDS:
+            trim()
+            self._private_bytes, self._measured_at = private_bytes(), time.monotonic()
+        good, counts = [piece for piece in pieces if not piece.error], Counter[str]()
+        for piece in good:
+            counts.update(rows=len(piece.rows), tokens=piece.tokens, truncated=piece.truncated)
+        outcomes = [
+            one.error or {"sizes": list(map(len, one.results)), "tokens": one.tokens} for one in pieces
+        ]
+        reply = {"outcomes": outcomes, "counts": counts, "private_bytes": self._private_bytes}
+        self._channel.send(reply, (result for piece in good for result in piece.results))
+
+    def _attempt(self, group: list[Piece]) -> None:
+        """An error is kept to the request that caused it."""
+        try:
+            self.take(group[0].options)
+        except InputError as error:
+            path = self._model_name  # clients know it by another name
+            refusal = InputError(str(error).replace(path, "the model")) if os.sep in path else error
+            for piece in group:
+                piece.error = error_as_json(refusal)
+            return
+        try:
+            self.run(group)
+        except MemfitError as error:
+            if len(group) == 1:
+                group[0].error = error_as_json(MemfitError(str(error)))  # the model's fault
+                return
+            for piece in group:
+                piece.results, piece.tokens, piece.truncated, piece.error = [], 0, 0, None
+                self._attempt([piece])

@@ -1,0 +1,102 @@
+"""What a row takes in memory, and the limits that a reader holds it to."""
+
+from dataclasses import dataclass
+from sys import getsizeof
+from typing import Any, Final
+
+from memfit.memory.allocator import trim
+from memfit.tables.kinds import MAX_NESTING, SpelledNumber
+from memfit.tables.rows import BYTES_PER_VALUE, HELD_FACTOR
+
+ROW_BYTES: Final = 384  # a Row, its numbers and its `fields` dict
+VALUE_BYTES: Final = HELD_FACTOR * BYTES_PER_VALUE  # the most that a value costs, apart from its text
+BLOCK_BYTES: Final = 16  # what the allocator may add to an object's size
+
+# A row at the limit still has a few values; `buffer_bytes` covers these.
+_SPARE_BYTES: Final = 16 << 10
+_TIDY_BYTES: Final = 256 << 10
+_RAW_BYTES: Final = 16 << 10
+
+
+class Unusable(Exception):
+    """A row cannot be used. The message says why, and the fix; the catcher knows where."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_row_bytes: int
+    large_row_bytes: int
+
+    def ordinary_bytes(self, values: int) -> int:
+        """The longest that a row of so many values may be without being announced."""
+        return self.large_row_bytes - values * BYTES_PER_VALUE - 2 * ROW_BYTES // HELD_FACTOR
+
+    @property
+    def ordinary_held_bytes(self) -> int:
+        return HELD_FACTOR * self.large_row_bytes
+
+    @property
+    def max_held_bytes(self) -> int:
+        return HELD_FACTOR * self.max_row_bytes + _SPARE_BYTES
+
+    @property
+    def too_long(self) -> str:
+        return f"the row is over the limit of {_size(self.max_row_bytes)}: raise --max-row-bytes"
+
+    def too_costly(self, held_bytes: int, why: str) -> str:
+        enough_mib = -(-held_bytes // (HELD_FACTOR << 20))
+        return (
+            f"{why} more memory than the row limit of {_size(self.max_row_bytes)} allows: "
+            f"raise --max-row-bytes to {enough_mib}MiB"
+        )
+
+
+def weigh(value: Any, depth: int = 0) -> int:
+    """The memory that a parsed value keeps alive."""
+    size = getsizeof(value) + BLOCK_BYTES
+    kind = type(value)
+    if kind is SpelledNumber:
+        return size + getsizeof(value.spelling) + BLOCK_BYTES
+    if kind is dict:
+        size += sum(map(getsizeof, value)) + BLOCK_BYTES * (len(value) + 1)
+        value = value.values()
+    elif kind is not list:
+        return size
+    if depth >= MAX_NESTING:
+        raise Unusable(f"it is nested more than {MAX_NESTING} deep: flatten it")
+    for item in value:
+        if type(item) is str:
+            size += item.__sizeof__() + BLOCK_BYTES
+        elif item is not None:
+            size += weigh(item, depth + 1)
+    return size
+
+
+def tidy(size_bytes: int) -> None:
+    """Call between the steps of reading a row of this size.
+
+    Unless a command has fixed its threshold, glibc keeps large freed blocks: each step's copies
+    would stay resident under the next step's.
+    """
+    if size_bytes >= _TIDY_BYTES:
+        trim()
+
+
+def release(raw: bytes | bytearray) -> None:
+    """Frees a long row's bytes, whoever else still refers to them."""
+    if isinstance(raw, bytearray):
+        size_bytes = len(raw)
+        raw.clear()
+        tidy(size_bytes)
+
+
+def excerpt(raw: bytes | bytearray) -> str:
+    """A row, or the start of it, for `BadRow.raw`."""
+    return raw[:_RAW_BYTES].decode(errors="replace").rstrip("\r\n")
+
+
+def _size(size_bytes: int) -> str:
+    for shift, unit in ((20, "MiB"), (10, "KiB")):
+        if size_bytes and size_bytes % (1 << shift) == 0:
+            return f"{size_bytes >> shift} {unit}"
+    return f"{size_bytes:,} bytes"

@@ -1,0 +1,209 @@
+"""Makes a row's fields what a task expects: a clean string, a list of clean words, an answer, or None."""
+
+import math
+import numbers
+import re
+import reprlib
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from sys import getsizeof
+from typing import Any, Final
+
+import orjson
+
+from memfit.errors import InputError
+from memfit.tables.answers import ANSWER, first_answer
+from memfit.tables.columns import find_fields, missing_column, takes_words
+from memfit.tables.cost import ROW_BYTES, VALUE_BYTES, Limits, Unusable, weigh
+from memfit.tables.kinds import SpelledNumber
+from memfit.tables.printed_lists import parse_list
+from memfit.tables.rows import HELD_FACTOR, Answer, BadRow, ReadOptions, Row, Wanted
+
+_SURROGATE: Final = re.compile("[\ud800-\udfff]")
+_ANSWER_ROLE: Final = ANSWER.role
+_PIECE_CHARS: Final = 16 << 10
+_EXCERPT_HELD_BYTES: Final = 32 << 10
+_NOT_WORDS: Final = 'must be a list of words, in JSON if it is a cell of text: ["New", "York"]'
+
+
+def repair_bytes(row: Row, word_roles: Collection[str]) -> int:
+    """The most that `repair` would add to a row; 0 if its fields are right as they are.
+
+    Files give no lone surrogates: decoders refuse them, and the JSON reader replaces its own.
+    """
+    extra = 0
+    for role, value in row.fields.items():
+        if type(value) is str:
+            if role in word_roles or role == _ANSWER_ROLE:
+                values = 1 + sum(map(value.count, ",:[{{"))
+                if role in word_roles:  # numpy prints no commas
+                    values = max(values, 1 + value.count(" "))
+                width = 1 if value.isascii() and "\\u" not in value else HELD_FACTOR
+                extra += width * len(value) + VALUE_BYTES * values
+            elif "\0" in value:
+                extra += max(getsizeof(value), 2 * len(value)) + VALUE_BYTES
+        elif value is None or type(value) is Answer:
+            continue
+        elif type(value) is list and role in word_roles:
+            if not all(type(word) is str and "\0" not in word for word in value):
+                extra += 2 * sum(map(getsizeof, value)) + VALUE_BYTES * len(value)
+        else:
+            extra += VALUE_BYTES
+    return extra
+
+
+def repair(row: Row, word_roles: Collection[str]) -> None:
+    """Raises Unusable for a field that is no text."""
+    for role, value in row.fields.items():
+        fixed: Any
+        if role != _ANSWER_ROLE:
+            fixed = _words(value, role, row) if role in word_roles else _text(value, role, row)
+        else:  # it comes after the context, which is clean by now
+            fixed = value if type(value) is Answer else first_answer(value, row.fields.get("context") or "")
+        if fixed is not value:
+            row.fields[role] = fixed
+            row.held_bytes += weigh(fixed)
+
+
+def bad_row(row: Row, reason: str) -> BadRow:
+    """For a fault that is found once the row's own text is gone."""
+    return BadRow(row.file, row.line, row.unit, reason, _excerpt(row))
+
+
+def _excerpt(row: Row) -> str:
+    """Its values as JSON, shortened if it is large."""
+    values = dict(row.cells) if isinstance(row.cells, dict) and row.cells else row.fields
+    if row.held_bytes > _EXCERPT_HELD_BYTES:
+        return reprlib.repr(values)
+    return orjson.dumps(values, default=_spell, option=orjson.OPT_NON_STR_KEYS).decode()
+
+
+def _spell(value: object) -> object:
+    return orjson.Fragment(value.spelling) if isinstance(value, SpelledNumber) else str(value)
+
+
+def python_rows(rows: Iterable[object], options: ReadOptions) -> Iterator[Row]:
+    """Rows from a caller's own objects, lazily. A bad one raises InputError with its number, from 1."""
+    if isinstance(rows, str | bytes | Mapping):
+        raise InputError(f"rows must be a list or another iterable of rows, not one {type(rows).__name__}")
+    if hasattr(rows, "columns") and hasattr(rows, "shape"):  # iterating would give the columns
+        raise InputError('rows is a table: pass one column, as in table["text"], or use memfit.predict')
+    return _python_rows(rows, options)
+
+
+def _python_rows(rows: Iterable[object], options: ReadOptions) -> Iterator[Row]:
+    word_roles = {w.role for alternative in options.wanted for w in alternative if w.words}
+    limits = Limits(options.max_row_bytes, options.max_row_bytes)
+    number = 0
+    for item in rows:
+        number += 1  # noqa: SIM113 - enumerate would keep the item alive
+        row = Row("the input", number, "row", {}, {}, ROW_BYTES)
+        try:
+            row.fields = _python_fields(item, options.wanted, row.place)
+            _check_size(row.fields.values(), limits)
+            row.held_bytes += sum(map(weigh, row.fields.values()))
+            repair(row, word_roles)
+        except Unusable as error:
+            raise InputError(f"{row.place}: {error}") from None
+        yield row
+        del row, item
+
+
+def _python_fields(item: Any, wanted: tuple[tuple[Wanted, ...], ...], place: str) -> dict[str, Any]:
+    if hasattr(item, "_asdict"):  # a named tuple
+        item = item._asdict()
+    if hasattr(item, "keys"):  # a mapping, or a row of a pandas table
+        names = [name for name in item.keys() if isinstance(name, str)]  # noqa: SIM118
+        columns = find_fields(wanted, names, place)
+        if columns is None:
+            raise missing_column(wanted, names, place)
+        return {role: _plain(item[name]) for role, name in columns.items()}
+    item = _plain(item)
+    first = wanted[0]
+    if _is_null(item):
+        return {w.role: None for w in first}
+    if isinstance(item, list) and len(first) == 1 and takes_words(wanted):
+        return {next(w.role for alternative in wanted for w in alternative if w.words): item}
+    if len(first) == 1:
+        return {first[0].role: item}
+    for alternative in wanted:
+        if isinstance(item, list) and len(item) == len(alternative):
+            return {w.role: _plain(value) for w, value in zip(alternative, item, strict=True)}
+    raise Unusable(f"a row must be ({', '.join(w.column for w in first)}), or a dict with those keys")
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return list(value)
+    for method in ("tolist", "as_py"):  # numpy's and pyarrow's values
+        if hasattr(value, method):
+            return getattr(value, method)()
+    return value
+
+
+def _check_size(values: Iterable[Any], limits: Limits) -> None:
+    size = words = 0
+    for value in values:
+        if isinstance(value, list):
+            words += len(value)
+        for text in value if isinstance(value, list) else (value,):
+            if isinstance(text, bytes) or (isinstance(text, str) and text.isascii()):
+                size += len(text)
+            elif isinstance(text, str):
+                size += sum(len(piece.encode(errors="replace")) for piece in _pieces(text))
+    if size > limits.max_row_bytes:
+        raise Unusable(limits.too_long)
+    if size + words * VALUE_BYTES > limits.max_held_bytes:
+        raise Unusable(limits.too_costly(size + words * VALUE_BYTES, f"its {words:,} words need"))
+
+
+def _pieces(text: str) -> Iterator[str]:
+    return (text[at : at + _PIECE_CHARS] for at in range(0, len(text), _PIECE_CHARS))
+
+
+def _is_null(value: Any) -> bool:
+    # pandas marks a missing string with NaN or with its own NA.
+    return (
+        value is None or (isinstance(value, float) and math.isnan(value)) or type(value).__name__ == "NAType"
+    )
+
+
+def _text(value: Any, role: str, row: Row) -> str | None:
+    if isinstance(value, bytes):
+        try:
+            value = value.decode()
+        except UnicodeDecodeError:
+            raise Unusable(f"its {role} is bytes that are not UTF-8: decode it first") from None
+    if isinstance(value, str):
+        if "\0" in value:
+            row.replaced = True
+            value = value.replace("\0", "\ufffd")
+        if not value.isascii() and _SURROGATE.search(value):
+            row.replaced = True
+            value = "".join(_SURROGATE.sub("\ufffd", piece) for piece in _pieces(value))
+        return str(value)
+    if _is_null(value):
+        return None
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    if isinstance(value, numbers.Number | SpelledNumber):
+        return str(value)
+    what = "an object" if isinstance(value, dict) else f"a {type(value).__name__}"
+    raise Unusable(
+        f"its {role} is {what}, not a string: give each text a row of its own, or name another column"
+    )
+
+
+def _words(value: Any, role: str, row: Row) -> list[str] | None:
+    if _is_null(value):
+        return None
+    if isinstance(value, str):
+        value = parse_list(value, role)
+    if not isinstance(value, list):
+        raise Unusable(f"its {role} {_NOT_WORDS}")
+    words: list[str] = []
+    for word in value:
+        text = None if isinstance(word, list | dict) else _text(word, role, row)
+        if text is None:
+            raise Unusable(f"word {len(words) + 1} of its {role} is not a string: every word must be one")
+        words.append(text)
+    return words

@@ -1,0 +1,271 @@
+"""An output on disk: rows go to a spool, a checkpoint commits them, and a rename publishes them."""
+
+import contextlib
+import json
+import os
+import shutil
+import zlib
+from collections.abc import Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from memfit.errors import InputError, MemfitError
+from memfit.job.atomic import move_into_place, replacing
+from memfit.memory.sizes import format_size
+from memfit.tables.output.changes import from_version_1, what_changed
+from memfit.tables.output.contract import Format, Json, Packaging, explain
+from memfit.tables.output.place import Place
+from memfit.tables.output.spelling import as_json
+from memfit.tables.output.spool import Spool, is_intact
+from memfit.tables.output.state import Finished, Progress, State, remove
+from memfit.tables.rows import BadRow, Row, Survey
+
+
+class DurableOutput:
+    is_stream = False
+    _spool: Spool
+    _rejected: Spool
+
+    def __init__(self, target: str, format: Packaging, place: type[Place] = Place) -> None:
+        self._format = format
+        self._place = place(target, format.is_folder)
+        self._state = State(self._place.path)
+        self._open_spools = contextlib.ExitStack()
+        self._identity: Json | None = None
+        self._replaces: Any = None
+        self._layout = self.peak_bytes = 0
+        self._limit_bytes: int | None = None
+        self._rows = self._saved_rows = 0
+        self._started = self._published = self._abandoned = False
+        self._torn = False  # a write was cut short, so the spool ends in part of a row
+        self.needs_columns, self.is_parquet = format.needs_columns, format.is_parquet
+        self.writes_columns = format.writes_columns
+        self.rejected_path = self._place.rejected
+
+    @property
+    def folder(self) -> Path:
+        return self._place.nearest_folder
+
+    @property
+    def buffer_bytes(self) -> int:
+        return self._format.buffer_bytes
+
+    @property
+    def finish_bytes(self) -> int:
+        return self._format.finish_bytes
+
+    def limit_to(self, limit_bytes: int) -> None:
+        self._limit_bytes = limit_bytes
+
+    def check(self, identity: Json | None, overwrite: bool, inputs: Iterable[Path]) -> Json | None:
+        try:
+            self._place.refuse_inputs(inputs, self._format.is_part)
+            self._state.refuse_if_locked(self._place.name)
+            progress, finished = self._judge(_as_saved(identity), overwrite)
+            if finished and not progress and not overwrite:
+                return finished.tally
+            self._place.refuse_unusable()
+        except OSError as error:
+            raise InputError(f"cannot write {self._place.name}: {error.strerror}") from error
+        return None
+
+    def start(self, identity: Json | None, survey: Survey, overwrite: bool) -> tuple[int, Json]:
+        format, state = self._format, self._state
+        format.begin(survey.columns)
+        self._identity = _as_saved(identity)
+        columns = survey.columns if format.needs_columns else None
+        self._layout = zlib.crc32(ascii((type(format).__name__, format.layout, columns)).encode())
+        with self._writing():
+            self._place.refuse_unusable()
+            state.lock(self._place.name)
+            progress, _ = self._judge(self._identity, overwrite)
+            self._replaces = self._place.stamp()
+            if progress and not (
+                progress.layout == self._layout
+                and is_intact(state.rows, progress.rows_mark, format.reserved_bytes)
+                and is_intact(state.rejected, progress.rejected_mark)
+            ):
+                progress = None
+            self._started = True
+            state.discard("finished", *(("progress", "rows", "rejected") if progress else ()))
+            rows_mark, rejected_mark = (
+                (progress.rows_mark, progress.rejected_mark) if progress else (None, None)
+            )
+            self._spool = Spool(
+                state.rows, rows_mark, partial(self._grow, format.copies), format.reserved_bytes
+            )
+            self._open_spools.callback(self._spool.close)
+            self._rejected = Spool(state.rejected, rejected_mark, partial(self._grow, 2))
+            self._open_spools.callback(self._rejected.close)
+            if progress is None:
+                self._spool.append(format.header())
+                return 0, {}
+            self._rows = self._saved_rows = progress.rows
+            return progress.rows, progress.tally
+
+    def reject(self, bad: BadRow) -> None:
+        with self._writing():
+            record = {"file": bad.file, "line": bad.line, "reason": bad.reason, "raw": bad.raw}
+            self._rejected.append(as_json(record) + b"\n")
+            self._format.skip(self._spool.append)
+            self._rows += 1
+
+    def checkpoint(self, tally: Json) -> None:
+        if self._identity is not None and self._rows > self._saved_rows and not self._torn:
+            with self._writing():
+                self._commit(tally)
+
+    def finish(self, tally: Json) -> None:
+        if self._torn:
+            raise RuntimeError("an output cannot be finished after a failed write")
+        place, state = self._place, self._state
+        if not self._rows and self._replaces and self._holds_rows():
+            raise InputError(
+                f"the input has no rows, so {place.name} is left as it was: check what made the input, or "
+                "delete the output if an empty one is meant"
+            )
+        with self._writing():
+            self._commit(tally)
+            self._open_spools.close()
+            staged = self._format.stage(state.rows, state.staged, self._rows)
+            if place.stamp() not in (None, self._replaces):
+                raise InputError(
+                    f"something else wrote {place.name} while this job ran: move it away, or add "
+                    "--overwrite, and run the command again"
+                )
+            place.refuse_unusable()
+            # The record counts only once the output matches its stamp, so the rename below is the
+            # one step that finishes the job; a crash before it resumes with every row done.
+            if self._identity is None:
+                remove(state.folder / "finished")
+            else:
+                state.save(Finished(self._identity, tally, place.stamp(staged)))
+            self._publish_rejected()
+            if place.is_folder and place.path.exists():
+                os.rename(place.path, state.retired)  # a folder can be renamed only over an empty one
+            move_into_place(staged, place.path)
+            self._published = True
+
+    def abandon(self) -> None:
+        self._abandoned = True
+
+    def close(self) -> None:
+        self._open_spools.close()
+        if self._started and self._state.is_locked:
+            # What cannot be tidied now is tidied by the next run.
+            with contextlib.suppress(OSError):
+                if self._state.retired.exists() and not self._place.path.exists():
+                    os.rename(self._state.retired, self._place.path)
+                resumable = not (self._published or self._abandoned) and self._state.progress() is not None
+                self._state.discard("finished", *(("progress", "rows", "rejected") if resumable else ()))
+        self._state.unlock()
+
+    def _judge(self, identity: Json | None, overwrite: bool) -> tuple[Progress | None, Finished | None]:
+        """This job's checkpoint and this job's untouched output. Another job's are refused."""
+        name, standing = self._place.name, self._place.stamp()
+        progress, finished = self._state.progress(), self._state.finished()
+        if progress and (identity is None or _changes(progress, identity)):
+            if progress.rows and not overwrite:
+                why = f"{_changes(progress, identity)} changed since" if identity else None
+                raise InputError(
+                    f"{name} has an unfinished job with {progress.rows:,} rows saved, but "
+                    f"{why or 'this input cannot resume it'}: run that job again to finish it, or add "
+                    "--overwrite, which starts again"
+                )
+            progress = None
+        untouched = finished is not None and finished.stamp == standing
+        if finished and untouched and identity and not _changes(finished, identity):
+            return progress, finished
+        if standing is None or overwrite or (progress and progress.replaces == standing):
+            return progress, None
+        why = ""
+        if finished and not untouched:
+            why = ", and was changed after memfit wrote it"
+        elif finished and identity:
+            why = f", and {_changes(finished, identity)} changed since it was written"
+        raise InputError(f"{name} already exists{why}: add --overwrite to replace it, or name another output")
+
+    def _holds_rows(self) -> bool:
+        """Whether what stands in the output's place may be more than an earlier empty result."""
+        standing, finished = self._place.stamp(), self._state.finished()
+        if finished and finished.stamp == standing:
+            return any(finished.tally.values())
+        return standing is not None and standing[0] != 0
+
+    def _grow(self, copies: int, size_bytes: int) -> None:
+        self.peak_bytes += copies * size_bytes
+        if self._limit_bytes is not None and self.peak_bytes > self._limit_bytes:
+            again = "; the job then resumes where it stopped" * (self._identity is not None)
+            raise MemfitError(
+                f"{self._place.name} is held in memory (tmpfs), and has outgrown the "
+                f"{format_size(self._limit_bytes)} that the budget leaves for it: "
+                f"name an output on a disk, or raise --budget{again}"
+            )
+
+    def _commit(self, tally: Json) -> None:
+        self._format.flush(self._spool.append)
+        marks = self._spool.commit(), self._rejected.commit()
+        if self._identity is not None and self._rows:
+            self._state.save(
+                Progress(self._identity, self._rows, tally, *marks, self._layout, self._replaces)
+            )
+        self._saved_rows = self._rows
+
+    def _publish_rejected(self) -> None:
+        if not self._state.rejected.stat().st_size:
+            if os.path.lexists(self._place.rejected):
+                self._place.rejected.unlink()
+            return
+        # A copy, since the spool is needed if the job is killed before the output is in place.
+        with (
+            open(self._state.rejected, "rb") as spool,
+            replacing(self._place.rejected, self._state.scratch) as file,
+        ):
+            shutil.copyfileobj(spool, file)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        torn, self._torn = self._torn, True
+        try:
+            yield
+        except OSError as error:
+            raise explain(error, self._place.name, self._identity is not None) from error
+        self._torn = torn
+
+
+class RowOutput(DurableOutput):
+    """With a row for each row of the input."""
+
+    _format: Format
+
+    @property
+    def escaped(self) -> int:
+        return self._format.escaped
+
+    def expect(self, columns: int) -> None:
+        self._format.expect(columns)
+
+    def disk_bytes(self, rows: int, cell_bytes: int, result_bytes: int) -> int:
+        return self._format.disk_bytes(rows, cell_bytes, result_bytes)
+
+    def write(self, row: Row, result: Any) -> None:
+        # `_writing`, spelled out: a context manager would double the time that a row takes.
+        torn, self._torn = self._torn, True
+        try:
+            self._format.write(row, result, self._spool.append)
+        except OSError as error:
+            raise explain(error, self._place.name, self._identity is not None) from error
+        self._rows += 1
+        self._torn = torn
+
+
+def _changes(saved: Progress | Finished, identity: Json) -> str:
+    old = from_version_1(saved.identity, identity) if saved.version == 1 else saved.identity
+    return what_changed(old, identity)
+
+
+def _as_saved(identity: Json | None) -> Json | None:
+    """Tuples come back from JSON as lists, and must still compare equal."""
+    saved: Json | None = json.loads(json.dumps(identity))
+    return saved

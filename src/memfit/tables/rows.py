@@ -1,0 +1,192 @@
+"""What flows from readers, through a job, to writers; and what a row may cost in memory."""
+
+from collections.abc import Container, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Final, Literal, Protocol
+
+from memfit.errors import InputError
+
+if TYPE_CHECKING:
+    from memfit.tables.blocks import Block
+
+DEFAULT_MAX_ROW_BYTES: Final = 4 << 20
+
+# A row of N bytes, as UTF-8, holds at most HELD_FACTOR * N once read: one emoji makes Python keep
+# four bytes for every character of a string. While it is being read or written, the row and all
+# its copies take at most PEAK_FACTOR * N.
+HELD_FACTOR: Final = 4
+PEAK_FACTOR: Final = 10
+
+# A parsed value (a cell, a list item, an entity) costs about a hundred bytes however short it is,
+# so a row may hold one for every BYTES_PER_VALUE bytes of the row limit.
+BYTES_PER_VALUE: Final = 32
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """A column that the task reads."""
+
+    role: str  # "text", "tokens", "question", "context" or "query"
+    column: str  # its name in the file: the role, unless a flag says otherwise
+    flag: str  # the flag that names it, for messages
+    words: bool = False  # a list of strings rather than a string
+    named: bool = False  # numbered classes come by their names, where the input has those
+    rival: str = ""  # a role that the task could read too: an input with that column has two readings
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    """The gold answer to a row's question: the field `answer`."""
+
+    kind: Literal["none", "span", "passage", "yes", "no"]
+    start: int = -1  # in characters of the row's `context` field; -1 where there is no span
+    end: int = -1  # exclusive
+    # The file's offset did not match its text. The answer was moved to the nearest place that has
+    # the text; where there is none, it keeps its kind and its offsets are -1.
+    mismatched: bool = False
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    # Sets of columns that would each do, the preferred one first: `ner` takes text or tokens.
+    wanted: tuple[tuple[Wanted, ...], ...]
+    keep_columns: tuple[str, ...] | None = None  # None keeps them all
+    input_format: str | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+    escape_char: str | None = None  # "" says that there is none
+    column_names: tuple[str, ...] | None = None  # of a table that has no header
+    limit: int | None = None
+    shard: tuple[int, int] = (0, 1)  # rows whose number is shard[0] modulo shard[1]
+    max_row_bytes: int = DEFAULT_MAX_ROW_BYTES
+    skip_bad_rows: bool = False
+
+
+@dataclass(slots=True)
+class Row:
+    """One input row. `fields` is for the task and `cells` for the writer."""
+
+    file: str
+    line: int  # from 1; the row's number where a format has no lines
+    unit: Literal["line", "row"]
+    fields: dict[str, Any]  # by role: str, list[str], Answer or None; no NUL, no lone surrogate
+    cells: Mapping[str, Any]  # the kept columns, unchanged, under the file's own names
+    held_bytes: int  # an upper bound on the memory that this row keeps alive
+    replaced: bool = False  # a NUL or a lone surrogate was replaced
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}, {self.unit} {self.line}"
+
+
+@dataclass(slots=True)
+class BadRow:
+    """A row that cannot be used. It keeps its place among the rows."""
+
+    file: str
+    line: int
+    unit: Literal["line", "row"]
+    reason: str  # what is wrong, and the fix
+    raw: str  # the row as it stood in the file; only its start, if it is large
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}, {self.unit} {self.line}"
+
+    def error(self) -> InputError:
+        return InputError(f"{self.place}: {self.reason}. --skip-bad-rows sets such rows aside and goes on")
+
+
+class LargeRowAhead:
+    """Yielded just before a reader takes the memory for a large row, so the job can make room.
+
+    The next item is that row, or a `BadRow`. If the row turns out to be one that is not yielded
+    (another shard's, say), the next item is whatever follows.
+    """
+
+
+LARGE_ROW_AHEAD: Final = LargeRowAhead()
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What one pass over the whole input found, before any work."""
+
+    rows: int | None  # in this shard, bad ones included; None for a stream, which is read once
+    # The kept columns in order, each with a type that holds all its values: a `pyarrow.DataType`
+    # from Arrow sources, else a `files.kinds.Kind`. Empty if the input was not passed over.
+    columns: dict[str, Any] = field(default_factory=dict)
+
+
+class Source(Protocol):
+    """All the inputs of a job, as one stream of rows."""
+
+    @property
+    def buffer_bytes(self) -> int:
+        """The most that reading holds, apart from the rows themselves and imports already done."""
+
+    @property
+    def notes(self) -> list[str]:
+        """What was detected that the user should hear of: an encoding, lines skipped above a header."""
+
+    @property
+    def column_count(self) -> int:
+        """Of the kept columns and their nested fields, as far as is known before the survey."""
+
+    @property
+    def blank_lines(self) -> int:
+        """Blank records that were left out before the last row read, so that later rows moved up."""
+
+    @property
+    def paths(self) -> Iterable[Path]:
+        """The files that are read, which no output may replace, and the folders searched for them.
+
+        They are made anew each time that they are walked, since there may be millions.
+        """
+
+    @property
+    def is_rereadable(self) -> bool: ...
+
+    @property
+    def plain_text_files(self) -> Container[str]:
+        """Those, as `Row.file` names them, whose rows are lines of running text."""
+
+    @property
+    def has_semicolons(self) -> bool:
+        """Whether every input is a CSV split by them, as where a comma marks decimals."""
+
+    def identity(self) -> Any | None:
+        """JSON that changes when the content does; None if the input cannot be read twice."""
+
+    def survey(self, need_columns: bool) -> Survey:
+        """Check every row, count them and settle the columns' types.
+
+        A stream is left unread, unless `need_columns` cannot be met without copying it to disk.
+        """
+
+    def read(self, large_row_bytes: int, skip: int = 0) -> Iterator[Row | BadRow | LargeRowAhead]:
+        """This shard's rows after the first `skip`. A bad row raises unless `skip_bad_rows` is on.
+
+        `LARGE_ROW_AHEAD` comes before any row that costs more than a row of `large_row_bytes` may.
+        """
+
+    def read_blocks(self) -> Iterator["Row | BadRow | LargeRowAhead | Block"]:
+        """As `read`, but a format that can gives many rows at once."""
+
+    def estimate_rows(self) -> int | None:
+        """Roughly how many rows this shard has, from the start of the input; None for a stream."""
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class ResultColumn:
+    """The column that a task adds. Any row's value may be None."""
+
+    name: str
+    # vector: a float32 array of `dimensions`; number: a float; record: a dict of `fields`;
+    # records: a sequence of such dicts, perhaps long and made on demand, so walk it in pieces.
+    shape: Literal["vector", "number", "record", "records"]
+    dimensions: int = 0
+    fields: tuple[tuple[str, type], ...] = ()  # each str, int or float

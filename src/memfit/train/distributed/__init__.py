@@ -1,0 +1,1 @@
+"""Training as several ranks, on one host or on many."""

@@ -1,0 +1,63 @@
+"""The disk and the time that a training job needs, over all its ranks."""
+
+import shutil
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from memfit.errors import MemfitError
+from memfit.memory.sizes import format_size
+from memfit.train.data import TRAINING, Data
+from memfit.train.distributed.rank import Rank
+from memfit.train.frozen.cache import existing_above
+from memfit.train.method import Method
+from memfit.train.order import Order
+
+
+def check_disk(job: Rank, method: Method, data: Data, output_folder: Path) -> dict[str, Any]:
+    """Refuses a job that a disk cannot hold. Gives the sizes, for the receipt."""
+    disk, cache = method.disk(), method.cache
+    own_bytes = disk.model_bytes + disk.checkpoint_bytes
+    spooled_bytes = sum(corpus.disk_bytes for corpus in data.corpora.values())
+    spooled_bytes, cache_bytes = job.team.totals(spooled_bytes, disk.cache_bytes)
+    host_bytes = job.on_this_host(disk.cache_bytes)
+    if disk.cache_is_common:
+        cache_bytes = host_bytes = disk.cache_bytes
+    details: dict[str, Any] = {
+        "disk_bytes": own_bytes + cache_bytes + spooled_bytes,
+        "model_bytes": disk.model_bytes,
+    }
+    needs = [(output_folder, own_bytes, "name an output on another disk")] * job.team.leads
+    if cache:
+        details |= {"cache": str(cache), "cache_bytes": cache_bytes}
+        needs.append((existing_above(cache), host_bytes, "give --cache-dir on another disk"))
+    by_disk: Counter[int] = Counter()
+    for folder, size_bytes, fix in needs:
+        by_disk[folder.stat().st_dev] += size_bytes
+        needed, free = by_disk[folder.stat().st_dev], shutil.disk_usage(folder).free
+        if size_bytes and needed > free:
+            shortage = (
+                f"the job needs {format_size(needed)} on the disk of {folder}, which has "
+                f"{format_size(free)} free: free some, or {fix}"
+            )
+            if not job.flags["dry_run"]:
+                raise MemfitError(shortage)
+            job.report.note(shortage)
+    return details
+
+
+def estimate_time(job: Rank, method: Method, data: Data, order: Order) -> dict[str, Any]:
+    seconds, epochs = method.estimate(order), method.recipe.epochs
+    words = Counter({role: corpus.words for role, corpus in data.corpora.items()})
+    validated = words["validation"] + words[TRAINING] * order.held_out / order.sentences
+    epoch = seconds["training"] + validated * seconds["tagging"]
+    first = job.stopwatch.stages()["read"] + seconds["preparing"]
+    own = first, epoch, words["test"] * seconds["tagging"]
+    first, epoch, testing = map(max, zip(*job.team.gather(own), strict=True))
+    return {
+        "estimated_rows": order.trained,
+        "epochs": epochs,
+        "estimated_preparing_seconds": round(first, 1),
+        "estimated_epoch_seconds": round(epoch, 1),
+        "estimated_seconds": round(first + epochs * epoch + testing, 1),
+    } | ({} if (download := method.download_bytes()) is None else {"download_bytes": download})

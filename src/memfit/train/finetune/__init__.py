@@ -1,0 +1,1 @@
+"""`--method finetune`: a whole `transformers` model, in micro-batches."""

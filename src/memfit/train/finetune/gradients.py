@@ -1,0 +1,119 @@
+"""Fine-tuning's gradients: summed in place over micro-batches, then over the ranks."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from memfit.memory.sizes import MIB
+from memfit.runtime.encoder.footprint import aligned
+from memfit.train.distributed.process_group import Team
+
+PIECE_BYTES = 4 * MIB  # of a tensor that must be copied to be sent to other ranks
+
+
+def sparse_table(model: Any) -> Any:
+    """The table of words, if its gradient can be just the rows that were used."""
+    table = model.get_input_embeddings()
+    uses = sum(
+        values is getattr(table, "weight", None)
+        for _, values in model.named_parameters(remove_duplicate=False)
+    )
+    return table if type(table) is torch.nn.Embedding and uses == 1 else None
+
+
+class Gradients:
+    """Of the table of words, which may be most of the model, only the rows that were used are touched."""
+
+    def __init__(self, model: Any, parameters: list[Any]) -> None:
+        table = sparse_table(model)
+        self._table: Any = None
+        if table is not None and table.weight.requires_grad:
+            table.sparse = True
+            self._table = table.weight.grad = torch.zeros_like(table.weight)
+            self._used = np.zeros(len(self._table), np.int32)
+            table.weight.register_hook(partial(_mark, self._used))
+        # The others lie in one array, so that the ranks sum them in one exchange.
+        dense = [values for values in parameters if table is None or values is not table.weight]
+        sizes = [aligned(values.numel()) for values in dense]
+        self._dense = torch.zeros(sum(sizes), device=dense[0].device)
+        for values, room in zip(dense, torch.split(self._dense, sizes), strict=True):
+            values.grad = room[: values.numel()].view_as(values)
+        for part in model.modules():
+            if type(part) is torch.nn.Linear and part.weight.requires_grad:
+                part.forward = partial(_Linear.apply, part.weight, part.bias)  # type: ignore[method-assign]
+
+    def clear(self) -> None:
+        self._dense.zero_()
+        for rows in self._rows():
+            self._table[rows] = 0
+        if self._table is not None:
+            self._used[:] = 0
+
+    def sum_over(self, team: Team) -> None:
+        exchange(self._dense, team.sum)
+        if self._table is not None:
+            team.sum(self._used)
+        for rows in self._rows():
+            piece = self._table[rows]
+            exchange(piece, team.sum)
+            self._table[rows] = piece
+
+    def norm(self) -> float:
+        parts = torch.split(self._dense, 1 << 20)  # a longer sum of floats loses digits
+        return math.hypot(*map(_norm, parts), *(_norm(self._table[rows]) for rows in self._rows()))
+
+    def scale(self, factor: float) -> None:
+        self._dense *= factor
+        for rows in self._rows():
+            self._table[rows] *= factor
+
+    def _rows(self) -> Iterator[torch.Tensor]:
+        if self._table is not None:
+            numbers = torch.from_numpy(np.flatnonzero(self._used))
+            yield from torch.split(numbers, max(1, PIECE_BYTES // self._table[0].nbytes))
+
+
+def _mark(used: NDArray[np.int32], gradient: torch.Tensor) -> None:
+    used[gradient._indices().cpu().numpy() if gradient.is_sparse else slice(None)] = 1
+
+
+def _norm(values: torch.Tensor) -> float:
+    return math.sqrt(torch.dot(values.view(-1), values.view(-1)))
+
+
+class _Linear(torch.autograd.Function):
+    """Adds to the weight's gradient within the product. torch would make one in fresh pages, and add that."""
+
+    @staticmethod
+    def forward(context: Any, weight: Any, bias: Any, inputs: torch.Tensor) -> torch.Tensor:
+        context.save_for_backward(inputs)
+        context.weight = weight
+        return torch.nn.functional.linear(inputs, weight, bias).detach()  # a view could not be changed
+
+    @staticmethod
+    def backward(context: Any, *slopes: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        (inputs,), weight = context.saved_tensors, context.weight
+        rows, (_, of_bias, of_inputs) = slopes[0].reshape(-1, len(weight)), context.needs_input_grad
+        weight.grad.addmm_(rows.T, inputs.reshape(len(rows), -1))
+        return (
+            None,
+            rows.sum(0) if of_bias else None,
+            (rows @ weight).view(inputs.shape) if of_inputs else None,
+        )
+
+
+def exchange(tensor: torch.Tensor, call: Callable[[NDArray[Any]], None]) -> None:
+    """Let `call` change the tensor in place. A GPU's goes through the host, a piece at a time."""
+    if tensor.is_cpu and tensor.is_contiguous() and tensor.dtype == torch.float32:
+        call(tensor.numpy())
+        return
+    tensor = tensor if tensor.ndim else tensor[None]
+    for piece in torch.split(tensor, max(1, PIECE_BYTES * len(tensor) // max(1, tensor.nbytes))):
+        copy = piece.to("cpu", torch.float32).contiguous()
+        call(copy.numpy())
+        piece.copy_(copy)

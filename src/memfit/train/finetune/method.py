@@ -1,0 +1,230 @@
+"""`--method finetune`: the largest micro-batches that fit beside the weights and the optimizer."""
+
+import json
+import re
+import time
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from memfit.errors import InputError
+from memfit.job.job import Job
+from memfit.job.options import advise_shorter, thread_count
+from memfit.memory.allocator import trim
+from memfit.memory.budget import Budget
+from memfit.memory.footprint import Footprint, Parts
+from memfit.memory.plan import Plan, make_plan
+from memfit.memory.sizes import MIB, parse_size
+from memfit.models.families.spec import EncoderSpec
+from memfit.models.folder import TOKENIZER_FILES
+from memfit.models.hub import DOWNLOAD_BYTES
+from memfit.models.vectors import VectorsSpec
+from memfit.runtime.torch.runner import check_device, cpu_kernels, quiet_transformers
+from memfit.runtime.torch.tracing import configs, cuda_cache
+from memfit.tokenize.tags import iob2_names
+from memfit.tokenize.tokenizer import TOKENIZING_BYTES
+from memfit.train.data import Data
+from memfit.train.distributed.process_group import Team
+from memfit.train.finetune.footprint import Way, trace_costs
+from memfit.train.finetune.gradients import PIECE_BYTES
+from memfit.train.finetune.learner import FinetuneLearner, head_rows
+from memfit.train.learner import Learner, Recipe
+from memfit.train.method import (
+    TRAINING_PHASE,
+    Disk,
+    Method,
+    copy_files,
+    embedding_task,
+    link_file,
+    sample_lengths,
+)
+from memfit.train.order import Order
+
+# The kernels' code and the autograd engine, and the matrix library's buffers for each thread.
+# `benchmarks/train.py finetune` shows how far plans are from measured peaks.
+_RUNTIME_BYTES, _THREAD_BYTES = 48 * MIB, 12 * MIB
+_WEIGHT_BYTES_A_SECOND = 1e9  # through the optimizer, and the sums of gradients
+_NO_PREFIX_SPACE = re.compile(rb'("pre_tokenizer"\s*:\s*\{[^{}]*"add_prefix_space"\s*:\s*)false')
+
+
+class Finetuning(Method):
+    def __init__(self, job: Job, recipe: Recipe, team: Team) -> None:
+        super().__init__(job, recipe, team)
+        self._free_bytes = check_device(job.flags["device"])
+        self._task = embedding_task(job, "cpu")
+        model = self._task.model
+        if isinstance(model.spec, VectorsSpec):
+            raise InputError(
+                f"{model.name} holds word vectors, which have no encoder to fine-tune: leave --method out"
+            )
+        self.name, self.folder = model.name, model.folder
+        self._identity, self.rules = model.folder.identity(with_files=True), model.rules
+        self.known_labels = list(dict.fromkeys(tag[2:] for tag in head_rows(model) if tag != "O"))
+        if self.known_labels:
+            model.rules.add("a tagger keeps its labels")
+        with quiet_transformers():
+            self._config = config = configs.read_config(model.config_path)
+            config.get_text_config().use_cache = False
+            for name, value in config.to_dict().items():
+                if (
+                    recipe.dropout is not None
+                    and ("dropout" in name or "pdrop" in name)
+                    and type(value) in (int, float)
+                ):
+                    setattr(config, name, recipe.dropout)
+            config.architectures = [type(configs.build_empty(config, "ner", "float32")).__name__]
+
+    def identity(self) -> object:
+        return self._identity
+
+    def plan(self, data: Data, around: Footprint, output_folder: Path) -> tuple[Plan[Any], dict[str, Any]]:
+        job, task, config, device = self.job, self._task, self._config, self.job.flags["device"]
+        self._data, names = data, iob2_names(data.labels)
+        config.id2label, config.label2id = dict(enumerate(names)), {name: at for at, name in enumerate(names)}
+        before = job.meter.used_bytes()
+        with quiet_transformers():
+            self._costs = costs = trace_costs(
+                config,
+                task.model.tensor_shapes(),
+                task.max_length,
+                device,
+                not isinstance(task.model.spec, EncoderSpec),
+            )
+        trim()
+        tokenizer, ways = task.tokenizer_cost(), costs.ways()
+        held = {
+            **around.held,
+            **self._files_in_memory(output_folder, task.weight_files),
+            "tokenizer": tokenizer.held_bytes + TOKENIZING_BYTES,
+            # Tracing has imported more of torch.
+            "runtime": max(0, job.meter.used_bytes() - before) + _RUNTIME_BYTES,
+        }
+        if self.team.size > 1:
+            held["talking to other ranks"] += 2 * PIECE_BYTES
+        phases = {**around.phases, "loading the tokenizer": {"tokenizer": tokenizer.loading_bytes}}
+        phases["downloading"] = {"download": DOWNLOAD_BYTES}
+        phases["loading the model"] = {"weights": costs.loading_bytes}
+        details: dict[str, Any] = {}
+        if self._free_bytes is not None:
+            limit = parse_size(
+                job.flags["device_budget"] or "80%", "--device-budget", percent_of=self._free_bytes
+            )
+            context = {"CUDA's context": cuda_cache.CONTEXT_BYTES}
+            on_device = make_plan(
+                ways,
+                lambda way: Footprint({**context, **self._tensors(way)}),
+                Budget(limit, self._free_bytes),
+            )
+            on_device.require_fit(self.name, "--device-budget")
+            details = {"device_budget_bytes": limit, "planned_device_bytes": on_device.footprint.peak_bytes}
+            ways, held["CUDA's libraries"] = [on_device.way], cuda_cache.HOST_LIBRARY_BYTES
+
+        def footprint(way: Way) -> Footprint:
+            # For a GPU the weights only pass through the host.
+            tensors = {} if costs.job.on_cuda else dict(self._tensors(way))
+            tensors["weights"] = costs.weights_bytes + costs.mapped_bytes
+            return Footprint(
+                held | {"runtime": held["runtime"] + way.threads * _THREAD_BYTES},
+                phases | {TRAINING_PHASE: {**phases[TRAINING_PHASE], **tensors}},
+            )
+
+        ways = costs.on_threads(ways, thread_count(job.flags))
+        plan = replace(make_plan(ways, footprint, job.budget), advice=advise_shorter(task.max_length))
+        self._way, threads, tokens = plan.way, plan.way.threads, costs.tokens_at_once(plan.way)
+        details |= {
+            "threads": threads,
+            "batch_tokens": tokens,
+            "checkpointing": tokens < task.max_length,
+        }
+        details["summary"] = (
+            f"fine-tuning on {device}: micro-batches of {tokens:,} tokens"
+            f"{', and checkpointing for a longer input' * details['checkpointing']}"
+            f"{', freed memory kept for reuse' * bool(plan.way.kept_bytes)}, "
+            f"{threads} thread{'s' * (threads > 1)}"
+        )
+        return plan, details
+
+    def _tensors(self, way: Way) -> Parts:
+        size = self._costs.weights_bytes
+        return {
+            "weights": size,
+            "gradients": size + self._costs.passing_bytes,
+            "optimizer": 2 * size,
+            "activations": way.room_bytes + way.kept_bytes + way.holes_bytes,
+        }
+
+    def disk(self) -> Disk:
+        # While a checkpoint of the weights and two moments replaces the last, two best models may be there.
+        return Disk(self._costs.weights_bytes, 7 * self._costs.weights_bytes)
+
+    def download_bytes(self) -> int | None:
+        return self._task.model.folder.download_bytes(self._task.weight_files)
+
+    def estimate(self, order: Order) -> dict[str, float]:
+        corpus, costs = self._data.training, self._costs
+        self._task.load_tokenizer()
+        lengths, words = sample_lengths(self._task, corpus)
+        rate = self._way.share_of_products * self._flops_a_second()
+        word_seconds = sum(lengths) / words * costs.token_flops / rate
+        updates = 0 if costs.job.on_cuda else order.steps * costs.weights_bytes / _WEIGHT_BYTES_A_SECOND
+        if self.team.size > 1:
+            updates += order.steps * costs.weights_bytes * self._exchange_seconds_a_byte()
+        training = word_seconds * corpus.words * order.trained / order.sentences + updates
+        return {"preparing": 0, "training": training, "tagging": word_seconds / 3}
+
+    def _exchange_seconds_a_byte(self) -> float:
+        piece, timings = torch.zeros(PIECE_BYTES // 4).numpy(), []
+        for _ in range(5):
+            started = time.perf_counter()
+            self.team.sum(piece)
+            timings.append(time.perf_counter() - started)
+        return sorted(timings)[2] / PIECE_BYTES
+
+    def _flops_a_second(self) -> float:
+        side, timings = 4096 if self._costs.job.on_cuda else 768, []
+        square = torch.ones(side, side, device=self._costs.job.device)
+        with cpu_kernels(self._way.threads):
+            for _ in range(7):
+                started = time.perf_counter()
+                (square @ square)[0, 0].item()
+                timings.append(time.perf_counter() - started)
+        return 2 * side**3 / sorted(timings)[3]
+
+    def open(self, order: Order, stack: ExitStack) -> Learner:
+        job, task, costs = self.job, self._task, self._costs
+        job.stopwatch.switch("load")
+        task.model.folder.fetch_weights(task.weight_files, show_progress=job.report.on_terminal)
+        task.load_tokenizer()
+        trim()
+        steps, rows = self.recipe.epochs * order.steps, partial(costs.rows_at_once, self._way.room_bytes)
+        corpus, seed = self._data.training, self.recipe.seed
+        return FinetuneLearner(
+            task,
+            self._config,
+            costs.job,
+            corpus,
+            seed,
+            steps,
+            self._way.threads,
+            rows,
+            self._way.kept_bytes,
+            self.team,
+        )
+
+    def export(self, weights: Path, folder: Path) -> None:
+        link_file(weights, folder / "model.safetensors")
+        copy_files(map(self._task.model.find, TOKENIZER_FILES), folder)
+        self._task.model.folder.check_unchanged()
+        self._config.dtype, self._config.split_into_words = "float32", True
+        self._config.save_pretrained(folder)  # over the encoder's config.json, which came with the tokenizer
+        settings = self._task.tokenizer_files.config.values | {"model_max_length": self._task.max_length}
+        if self._task.tokenizer.takes_prefix_space:  # a text's first word must get its space too
+            settings["add_prefix_space"] = True
+            # A tokenizer with no class of its own, such as ModernBERT's, follows only its file.
+            if (whole := folder / "tokenizer.json").exists():
+                whole.write_bytes(_NO_PREFIX_SPACE.sub(rb"\1true", whole.read_bytes(), count=1))
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n")

@@ -1,0 +1,71 @@
+"""What fine-tuning feeds the model, and how ranks even out their parts of a batch."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from memfit.train.distributed.process_group import Team
+
+SORTED_TOKENS = 16384  # so many wait, to be grouped by length
+PADDING_TOKENS = 48  # a micro-batch of its own costs about as much as this much padding
+
+
+@dataclass(frozen=True, slots=True)
+class Window:
+    ids: NDArray[np.int32]
+    places: NDArray[Any]  # of the words' first tokens
+    tags: NDArray[Any]  # a view of the sentence's: the true ones in training, and else those to fill in
+
+
+def take(windows: Iterator[Window], tokens: int) -> list[Window]:
+    """The next ones, until they have so many tokens."""
+    taken = []
+    while tokens > 0 and (window := next(windows, None)):
+        taken.append(window)
+        tokens -= len(window.ids)
+    return taken
+
+
+def evened(windows: Iterator[Window], team: Team, pads: bool) -> Iterator[Window]:
+    """The ranks pool their windows, and each takes a run of like lengths and of equal cost.
+
+    Chance gives one rank more of a small batch than another, and each all the lengths. Of a large batch only
+    the start is pooled, which bounds the memory.
+    """
+    pooled = _pool(take(windows, SORTED_TOKENS // team.size), team)
+    pooled.sort(key=lambda window: -len(window.ids))
+    costs = _costs([len(window.ids) for window in pooled], PADDING_TOKENS * pads)
+    owners = (np.cumsum(costs) - costs / 2) * team.size // max(1, costs.sum())
+    yield from (window for window, owner in zip(pooled, owners, strict=True) if owner == team.rank)
+    yield from windows
+
+
+def _pool(own: list[Window], team: Team) -> list[Window]:
+    """Each rank fills its stretch of an array of zeros, so the sum is all of them."""
+    parts = [part for one in own for part in ([len(one.ids), len(one.tags)], one.ids, one.places, one.tags)]
+    sizes = np.zeros(team.size, np.int64)
+    sizes[team.rank] = sum(map(len, parts))
+    team.sum(sizes)
+    flat, start = np.zeros(sizes.sum(), np.int32), sizes[: team.rank].sum()
+    if parts:
+        flat[start : start + sizes[team.rank]] = np.concatenate(parts)
+    team.sum(flat)
+    pooled = []
+    while len(flat):
+        ids, places, tags, flat = np.split(flat[2:], np.cumsum(flat[[0, 1, 1]]))
+        pooled.append(Window(ids, places, tags))
+    return pooled
+
+
+def _costs(lengths: Sequence[int], most_padding: int) -> NDArray[np.float64]:
+    """In tokens, of falling lengths: each is padded, and one that opens a micro-batch pays for that."""
+    costs, longest, padding = [], 0, 0
+    for length in lengths:
+        padding += longest - length
+        if opens := not longest or padding > most_padding:
+            longest, padding = length, 0
+        costs.append(longest + PADDING_TOKENS * opens)
+    return np.array(costs, np.float64)

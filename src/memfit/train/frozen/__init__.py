@@ -1,0 +1,1 @@
+"""`--method frozen`: a small tagger over word vectors that stay on disk."""

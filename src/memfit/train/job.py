@@ -1,0 +1,263 @@
+"""`train`: a tagger of entities, from tagged sentences, in memory that does not follow their number."""
+
+import gc
+import json
+import os
+from collections import Counter
+from contextlib import ExitStack, closing
+from dataclasses import asdict, fields
+from functools import partial
+from importlib.util import find_spec
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from memfit.errors import InputError
+from memfit.job.extras import require_extra
+from memfit.job.options import Flags
+from memfit.job.report import Report
+from memfit.memory.allocator import trim
+from memfit.memory.footprint import Footprint
+from memfit.memory.receipt import Receipt
+from memfit.memory.sizes import KIB, MIB
+from memfit.memory.tmpfs import scratch_folder
+from memfit.tables.listing import Paths
+from memfit.tables.rows import PEAK_FACTOR, Survey
+from memfit.train.curve import DRAWING_BYTES, draw
+from memfit.train.data import Data
+from memfit.train.distributed.process_group import ALONE, Ranks, Team, torchrun_ranks
+from memfit.train.distributed.rank import Rank, Tree
+from memfit.train.dry_run import check_disk, estimate_time
+from memfit.train.frozen.method import OverEncoder, OverVectors
+from memfit.train.loop import Loop, Progress
+from memfit.train.method import TRAINING_PHASE, Method
+from memfit.train.options import check_flags, make_recipe
+from memfit.train.order import Order
+from memfit.train.output import CURVE, LOG, SUMMARY, ModelOutput
+from memfit.train.report import describe_dry_run, describe_epoch, describe_test
+
+_VERSION = 1
+# A label's names and counts, in each corpus's scores and as JSON; and Python's own allocator.
+_LABEL_BYTES, _SLACK_BYTES = 4 * KIB, 3 * MIB
+_OPTIONS = ("word_column", "tag_column", "max_length", "input_format", "encoding")
+
+
+def run_train(flags: Flags, *, whole_process: bool, ranks: Ranks | None = None) -> Receipt:
+    """`ranks` is for a launcher other than torchrun and --workers. Each of its ranks makes this call."""
+    flags = check_flags(flags)
+    workers = flags["workers"]
+    ranks = ranks or (None if workers == 1 else torchrun_ranks())
+    if workers not in (None, 1):
+        if ranks:
+            raise InputError("this job's ranks have been started already: leave --workers out")
+        require_extra("torch", "--workers")
+        from memfit.train.distributed.workers import run_workers
+
+        receipt = run_workers(flags, whole_process, run_rank)
+    else:
+        receipt = run_rank(flags, whole_process, ranks or ALONE.ranks, None)
+    # The command prints it on stdout.
+    if flags["dry_run"] and not (whole_process or receipt.plan.get("rank")):
+        Report(flags["quiet"]).say(describe_dry_run(receipt))
+    return receipt
+
+
+def run_rank(flags: Flags, whole_process: bool, ranks: Ranks, tree: Tree | None) -> Receipt:
+    with ExitStack() as stack:
+        team = Team(ranks)
+        if ranks.size > 1:
+            require_extra("torch", "training on several ranks")
+            from memfit.train.distributed.gloo import joined
+
+            team = stack.enter_context(joined(ranks))
+        job = _Training(flags, whole_process, team, tree)
+        stack.enter_context(closing(job.output))
+        return job.run(Data(job.flags, job.spool_folder, stack, team), stack)
+
+
+class _Training(Rank):
+    def __init__(self, flags: Flags, whole_process: bool, team: Team, tree: Tree | None) -> None:
+        super().__init__(flags, whole_process, team, tree)
+        self._recipe, self._target = make_recipe(flags), os.fspath(flags["output"])
+        self.output, self._draws = ModelOutput(self._target), find_spec("matplotlib") is not None
+        self._method = self._choose_method()
+
+    @property
+    def spool_folder(self) -> Path:
+        """Another rank's host need not have the output's place."""
+        return scratch_folder(self.output.folder)
+
+    def _choose_method(self) -> Method:
+        is_file = Path(self.flags["model"]).expanduser().is_file()
+        if self._recipe.method == "frozen":
+            return (OverVectors if is_file else OverEncoder)(self, self._recipe, self.team)
+        if is_file:
+            raise InputError(
+                f"{self.flags['model']} is a file, and word vectors cannot be fine-tuned: leave --method out"
+            )
+        require_extra("torch", "--method finetune")
+        from memfit.train.finetune.method import Finetuning
+
+        return Finetuning(self, self._recipe, self.team)
+
+    def run(self, data: Data, stack: ExitStack) -> Receipt:
+        flags, method, output, team = self.flags, self._method, self.output, self.team
+        inputs = Paths(lambda: chain(data.paths, filter(Path.is_file, [Path(flags["model"]).expanduser()])))
+        self.begin(Path(self._target), inputs=inputs)
+        self._check_places()
+        self._check_agreement(data)
+        identity = self._identity(data)
+        if team.leads and flags["dry_run"]:
+            self.foresee(output, lambda: identity, inputs)
+        is_done = team.leads and not flags["dry_run"] and self.is_done(output, identity, inputs)
+        if finished := team.tell(is_done and [self._earlier_details(), self.tally]):
+            details, self.tally = finished[0], Counter(finished[1])
+            sizes = self.whole_budget_bytes, self.tally["smallest_bytes"], self.tally["planned_bytes"]
+            return self.save(self.measured(Receipt(*sizes, details | self.place)))
+
+        self.stopwatch.switch("read")
+        with self.report.progress(None, 0, self.meter, self.budget.limit_bytes) as gauge, output.writing():
+            data.read(gauge.show, method.known_labels)
+        trim()
+        self.stopwatch.switch("plan")
+        order = self._order(data)
+        plan, details = method.plan(data, self._around(data), output.folder)
+        details |= {"method": self._recipe.method, "tags": 1 + 2 * len(data.labels)}
+        if team.size > 1:
+            details["shares"] = team.gather(
+                {"sentences": data.training.sentences, "words": data.training.words}
+            )
+        receipt = self.accept(plan, details, method.name)
+        self.report.note(*data.notes)
+        details |= check_disk(self, method, data, output.folder)
+        if flags["dry_run"]:
+            details |= estimate_time(self, method, data, order)
+            return self.save(receipt)
+
+        done, earlier = team.tell(team.leads and output.start(identity, Survey(None), flags["overwrite"]))
+        progress = Progress(**{field.name: earlier[field.name] for field in fields(Progress) if done})
+        if done:
+            details["resumed_rows"] = done
+            self.report.note(f"resuming after {done:,} sentences, of {order.trained:,} an epoch")
+        for bad in data.rejected() if team.leads and not done else ():
+            output.reject(bad)
+        with closing(method.open(order, stack)) as learner:
+            validation = data.corpora.get("validation")
+            loop = Loop(
+                self._recipe,
+                order,
+                data.training,
+                validation,
+                learner,
+                output,
+                self.stopwatch,
+                progress,
+                team,
+            )
+            summary = self._train(loop, data)
+        rows, best = loop.sentences_done, loop.best_path
+        del loop, learner
+        gc.collect()
+        trim()
+
+        self.stopwatch.switch("write")
+        embedded = team.gather(self.tally.pop("embedded_tokens", 0))
+        details |= _outcome(summary) | {"embedded_tokens": sum(embedded)}
+        for share, tokens in zip(details.get("shares", ()), embedded, strict=False):
+            share["embedded_tokens"] = tokens
+        self.tally.update(data.counts, rows=rows, tokens=progress.all_words)
+        self.tally.update(
+            smallest_bytes=receipt.smallest_budget_bytes, planned_bytes=receipt.planned_peak_bytes
+        )
+        if team.leads:
+            output.publish({**asdict(progress), **self.tally}, partial(self._fill, best, summary))
+        receipt = self.save(self.measured(receipt, method.folder, held_bytes=method.held_file_bytes))
+        self.report.receipt(receipt, self._target)
+        return receipt
+
+    def _train(self, loop: Loop, data: Data) -> dict[str, Any]:
+        """Gives the summary that the folder keeps."""
+        recipe, progress, report = self._recipe, loop.progress, self.report
+        if not (loop.validation or loop.order.held_out):
+            report.note("with no --validation or --validation-split, the last epoch's model is kept")
+        report.say(f"training; the log grows in {self.output.log_path}")
+        total = recipe.epochs * loop.order.trained
+        with report.progress(total, loop.sentences_done, self.meter, self.budget.limit_bytes) as gauge:
+            for record in loop.run(gauge.show):
+                gauge.say(describe_epoch(record, recipe.epochs, progress.best_epoch))
+        if loop.stopped_early:
+            report.note(f"stopped early: the validation F1 has not risen for {progress.stale_epochs} epochs")
+        summary = {"version": _VERSION, "model": self._method.name, **asdict(recipe), "labels": data.labels}
+        summary |= {"epochs_run": progress.epochs, "best_epoch": progress.best_epoch}
+        if loop.validation or loop.order.held_out:
+            summary["validation_f1"] = progress.best_f1
+        if test := data.corpora.get("test"):
+            summary["test"] = loop.score(test)
+            report.say(describe_test(summary["test"], progress.best_epoch))
+        return summary
+
+    def _fill(self, weights: Path, summary: dict[str, Any], folder: Path) -> None:
+        self._method.export(weights, folder)
+        (folder / SUMMARY).write_text(json.dumps(summary, indent=1) + "\n")
+        if self._draws:
+            title = f"{Path(self._method.name).name}, {self._recipe.method}"
+            draw(folder / CURVE, title, folder / LOG, summary["best_epoch"], summary.get("test"))
+
+    def _order(self, data: Data) -> Order:
+        recipe, sentences = self._recipe, data.training.whole.sentences
+        held_out = round(sentences * (recipe.validation_split or 0))
+        if recipe.validation_split and not 0 < held_out < sentences:
+            raise InputError(
+                f"--validation-split {recipe.validation_split:g} of {sentences:,} sentences leaves none for "
+                f"{'training' if held_out else 'validation'}: give more sentences, or another share"
+            )
+        return Order(sentences, held_out, recipe.batch_size, recipe.seed)
+
+    def _around(self, data: Data) -> Footprint:
+        buffers = max(source.buffer_bytes for source in data.sources.values()) + self.output.buffer_bytes
+        held = {
+            "Python and libraries": self.own_start_bytes + _SLACK_BYTES,
+            "file buffers": buffers,
+            "labels": len(data.training.labels) * _LABEL_BYTES,
+            "talking to other ranks": self.team.buffer_bytes,
+        }
+        phases = {
+            "reading": {"room for one row of --max-row-bytes": PEAK_FACTOR * data.reading.max_row_bytes},
+            TRAINING_PHASE: {"sentences": PEAK_FACTOR * data.row_bytes + 2 * MIB},
+            "drawing": {"drawing the learning curve": DRAWING_BYTES * self._draws},
+        }
+        return Footprint(held, phases)
+
+    def _identity(self, data: Data) -> dict[str, Any] | None:
+        """All that the weights depend on. The budget, threads, ranks and cache are not part of it."""
+        if (inputs := data.identity()) is None:
+            return None
+        model = {"model": self._method.identity(), "rules": sorted(self._method.rules)}
+        return {**inputs, **model, "options": self._options(data)}
+
+    def _options(self, data: Data) -> dict[str, Any]:
+        options = asdict(self._recipe) | {name: self.flags[name] for name in _OPTIONS}
+        reading = ("limit", "shard", "max_row_bytes", "delimiter", "escape_char", "column_names")
+        return options | {name: getattr(data.reading, name) for name in reading}
+
+    def _check_agreement(self, data: Data) -> None:
+        """The sentences are compared as they are read."""
+        if self.team.size > 1:
+            options = self._options(data) | {"dry_run": self.flags["dry_run"]}
+            options |= {role: role in data.sources for role in ("validation", "test")}
+            self.require_same({"model": self._method.contents(), "options": options})
+
+    def _earlier_details(self) -> dict[str, Any]:
+        summary = json.loads(Path(self._target, SUMMARY).read_bytes())
+        return {"method": self._recipe.method, "resumed_rows": self.tally["rows"], **_outcome(summary)}
+
+    def _check_places(self) -> None:
+        target, cache = Path(self._target).resolve(), self._method.cache
+        for name, path in (("the model", Path(self.flags["model"]).expanduser()), ("the cache", cache)):
+            if path and path.resolve().is_relative_to(target) and (path == cache or path.exists()):
+                raise InputError(f"writing {self._target} would replace {name}, {path}: name another output")
+
+
+def _outcome(summary: dict[str, Any]) -> dict[str, Any]:
+    known = {name: summary[name] for name in ("epochs_run", "best_epoch", "validation_f1") if name in summary}
+    return known | ({"test_f1": summary["test"]["f1"]} if "test" in summary else {})

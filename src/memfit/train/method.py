@@ -1,0 +1,130 @@
+"""What `train` asks of a method: a footprint, an estimate, a learner, and the model's files."""
+
+import shutil
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from memfit.errors import InputError
+from memfit.job.job import Job
+from memfit.memory.footprint import Footprint, Parts
+from memfit.memory.limits import is_in_memory
+from memfit.memory.plan import Plan
+from memfit.models.folder import ModelFolder
+from memfit.models.model import Model
+from memfit.models.tagger import ENCODER
+from memfit.predict.tasks.task import TaskOptions
+from memfit.predict.tasks.words import Embedding
+from memfit.runtime.choice import describe_model
+from memfit.train.corpus import Corpus
+from memfit.train.data import Data
+from memfit.train.distributed.process_group import Team
+from memfit.train.frozen.cache import existing_above
+from memfit.train.learner import Learner, Recipe
+from memfit.train.order import Order
+
+TRAINING_PHASE = "training"
+_SAMPLE_SENTENCES, _SAMPLE_WORDS = 300, 512
+
+
+@dataclass(frozen=True)
+class Disk:
+    model_bytes: int
+    checkpoint_bytes: int  # the most that checkpoints and the best model take at once
+    cache_bytes: int = 0  # that are still to be written
+    cache_is_common: bool = False  # the ranks of one host then need only one
+
+
+class Method(ABC):
+    """Making one reads only settings. The calls come in the order in which they stand here."""
+
+    name: str  # the model's
+    folder: ModelFolder | None = None
+    cache: Path | None = None
+    held_file_bytes = 0  # that its plan has for files in memory
+    known_labels: Sequence[str] = ()  # of a tagger that training goes on from
+    rules: Collection[str] = ()  # as in `Model.rules`
+
+    def __init__(self, job: Job, recipe: Recipe, team: Team) -> None:
+        self.job, self.recipe, self.team = job, recipe, team
+
+    @abstractmethod
+    def identity(self) -> object: ...
+
+    def contents(self) -> object:
+        """The identity, without what differs between two copies of the model."""
+        identity: Any = self.identity()
+        return {name: facts[:2] if isinstance(facts, list) else facts for name, facts in identity.items()}
+
+    @abstractmethod
+    def plan(self, data: Data, around: Footprint, output_folder: Path) -> tuple[Plan[Any], dict[str, Any]]:
+        """`around` is what the job takes besides. Also gives the details for the receipt."""
+
+    @abstractmethod
+    def disk(self) -> Disk: ...
+
+    def _files_in_memory(self, output_folder: Path, weight_files: Sequence[str] = ()) -> Parts:
+        """What the job will write to memory-backed file systems, for its plan to hold."""
+        disk, parts = self.disk(), {}
+        if self.team.leads and is_in_memory(output_folder):
+            name = f"the model and its checkpoints ({output_folder} is held in memory, as tmpfs)"
+            parts[name] = disk.model_bytes + disk.checkpoint_bytes
+        if self.cache and disk.cache_bytes and is_in_memory(existing_above(self.cache)):
+            parts[f"the vectors (--cache-dir {self.cache} is held in memory, as tmpfs)"] = disk.cache_bytes
+        self.held_file_bytes = sum(parts.values())
+        if self.folder:
+            parts |= self.job.files_in_memory(None, lambda: None, self.folder, weight_files)
+        return parts
+
+    def download_bytes(self) -> int | None:
+        return None
+
+    @abstractmethod
+    def estimate(self, order: Order) -> dict[str, float]:
+        """This rank's seconds: `preparing`, once; `training` for an epoch; and `tagging` for a word."""
+
+    @abstractmethod
+    def open(self, order: Order, stack: ExitStack) -> Learner: ...
+
+    @abstractmethod
+    def export(self, weights: Path, folder: Path) -> None:
+        """Make `folder` a model, with the trained `weights`."""
+
+
+def embedding_task(job: Job, device: str) -> Embedding:
+    model = Model(job.flags["model"], job.flags["revision"], partial(describe_model, device=device))
+    if model.tagger:
+        raise InputError(
+            f"{model.name} is a frozen tagger, and training cannot go on from one: all that it has learnt "
+            f"would be lost. Train on the old and the new sentences together, with "
+            f"{model.name}/{ENCODER} as MODEL"
+        )
+    return Embedding(model, TaskOptions(max_length=job.flags["max_length"]))
+
+
+def sample_lengths(task: Embedding, corpus: Corpus) -> tuple[list[int], int]:
+    """The model's inputs for some of the sentences, in tokens; and how many words those have."""
+    lengths, words = [], 0
+    for number in corpus.sample(_SAMPLE_SENTENCES):
+        start = corpus[number].words[:_SAMPLE_WORDS]
+        lengths += [len(sequence.ids) for sequence, _ in task.word_sequences([start])]
+        words += len(start)
+    return lengths, max(words, 1)
+
+
+def copy_files(paths: Iterable[Path | None], folder: Path) -> None:
+    folder.mkdir(exist_ok=True)
+    for path in filter(None, paths):
+        shutil.copyfile(path, folder / path.name)
+
+
+def link_file(path: Path, target: Path) -> None:
+    """For a file of ours, which must also stay where it is until the job has finished."""
+    try:
+        target.hardlink_to(path)
+    except OSError:
+        shutil.copyfile(path, target)

@@ -1,0 +1,80 @@
+"""Precision, recall and F1 of whole entities, counted as a stream."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from memfit.train.distributed.process_group import Team
+from memfit.train.gold import Span
+
+_FIGURES = ("precision", "recall", "f1")
+
+
+class Scores:
+    def __init__(self) -> None:
+        self.marked, self._found, self._right = Counter[str](), Counter[str](), Counter[str]()
+
+    def add(self, marked: Iterable[Span], found: Iterable[Span]) -> None:
+        """One sentence's entities, each in the order of their words."""
+        found = iter(found)
+        candidate = next(found, None)
+        for span in marked:
+            self.marked[span[0]] += 1
+            while candidate and candidate[1] <= span[1]:
+                self._found[candidate[0]] += 1
+                self._right[span[0]] += candidate == span
+                candidate = next(found, None)
+        while candidate:
+            self._found[candidate[0]] += 1
+            candidate = next(found, None)
+
+    def sum_over(self, team: Team, labels: Sequence[str]) -> None:
+        counters = self._right, self._found, self.marked
+        table = np.array([[counter[label] for label in labels] for counter in counters], np.int64)
+        team.sum(table)
+        for counter, counts in zip(counters, table.tolist(), strict=True):
+            counter.clear()
+            counter.update({label: count for label, count in zip(labels, counts, strict=True) if count})
+
+    def respell(self, labels: Mapping[str, str]) -> None:
+        for counter in self._right, self._found, self.marked:
+            for label in labels.keys() & counter.keys():
+                count = counter.pop(label)
+                counter[labels[label]] += count
+
+    def as_json(self) -> dict[str, Any]:
+        counts = self._right, self._found, self.marked
+        labels = sorted({*self.marked, *self._found})
+        per_label = {label: _figures(*(count[label] for count in counts)) for label in labels}
+        return _figures(*(count.total() for count in counts)) | {"per_label": per_label}
+
+
+def _figures(right: int, found: int, marked: int) -> dict[str, Any]:
+    shares = right / max(found, 1), right / max(marked, 1), 2 * right / max(found + marked, 1)
+    return dict(zip(_FIGURES, shares, strict=True)) | {"support": marked}
+
+
+def describe_scores(scores: dict[str, Any], most_labels: int | None = None) -> list[str]:
+    """A table, in percent. With `most_labels`, of only the most frequent."""
+    labels = scores["per_label"]
+    shown = sorted(sorted(labels, key=lambda label: -labels[label]["support"])[:most_labels])
+    rows = [(label if label.isprintable() else repr(label), labels[label]) for label in shown]
+    rows.append(("(all)", scores))
+    width = max(len(name) for name, _ in rows)
+    lines = [f"{'label':<{width}}  precision     recall         F1   entities"]
+    for name, row in rows:
+        figures = "".join(f"{100 * row[figure]:11.2f}" for figure in _FIGURES)
+        lines.append(f"{name:<{width}}{figures}{row['support']:11,}")
+    if len(shown) < len(labels):
+        lines.insert(-1, f"and {len(labels) - len(shown):,} rarer labels, which are in the log")
+    return lines
+
+
+def unknown_labels_note(labels: Iterable[str], where: str, why: str) -> list[str]:
+    names = sorted(labels)
+    listed = ", ".join(map(repr, names[:8])) + (f" and {len(names) - 8:,} more" if len(names) > 8 else "")
+    return (
+        [f"{where} has the label{'s' * (len(names) > 1)} {listed}, {why}: scored as missed"] if names else []
+    )

@@ -1,1 +1,0 @@
-"""Training a tagger in memory that does not follow the size of the data."""

@@ -1,0 +1,169 @@
+"""One server of forecasters, a masked language model and a zero-shot classifier."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import jsonschema
+import numpy as np
+import pytest
+from huggingface_hub import InferenceClient
+
+import memfit
+from memfit.serve.server.profile import Profile
+from support.forecasters import shared, wave
+from support.server import Server
+
+NLI = {"id2label": dict(enumerate(("contradiction", "neutral", "entailment")))}
+TEXTS = ["Marta left Lisbon on Monday.", None, "The match ended in a draw."]
+
+
+@pytest.fixture(scope="module")
+def folders(zoo, tmp_path_factory):
+    found = {family: shared(family, tmp_path_factory)[0] for family in ("bolt", "sundial", "timer")}
+    return found | {"fill": zoo("bert", "fill-mask"), "nli": zoo("bert", "classify", **NLI)}
+
+
+@pytest.fixture(scope="module")
+def server(folders, tmp_path_factory):
+    keys = {
+        "bolt": "context = 64\nmax_horizon = 40",
+        "sundial": "horizon = 30\nquantiles = [0.25]\nsamples = 6\nseed = 4",
+        "nli": 'task = "zero-shot"',
+        "first": 'pooling = "cls"',
+        "pairs": 'query_column = "query"\nraw_scores = true',
+        "topics": 'labels = ["sport", "travel"]\ntemplate = "About {}."\ntop_k = 2',
+    }
+    path = tmp_path_factory.mktemp("served") / "models.toml"
+    models = (
+        folders | dict.fromkeys(("topics", "pairs"), folders["nli"]) | {"first": folders["fill"]}
+    ).items()
+    path.write_text(
+        "".join(f'[models.{name}]\nmodel = "{at}"\n{keys.get(name, "")}\n' for name, at in models)
+    )
+    with Server("--config", path, "--budget", "700MiB", "--max-workers", 1) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def predict(server):
+    """Holds the request and its answer to the OpenAPI document."""
+    operation = server.ok("/openapi.json")["paths"]["/models/{name}/predict"]["post"]
+
+    def predict(name, rows, **parameters):
+        body = {"inputs": rows, "parameters": parameters}
+        answer = server.ok(f"/models/{name}/predict", body)
+        for value, part in ((body, operation["requestBody"]), (answer, operation["responses"]["200"])):
+            jsonschema.validate(value, part["content"]["application/json"]["schema"])
+        return answer["results"]
+
+    return predict
+
+
+def as_rows(result):
+    return [result["forecast"], *result["quantiles"].values()]
+
+
+def test_forecasts(server, predict, tmp_path_factory):
+    answer, gappy = shared("bolt", tmp_path_factory)[1], [1, None, 2.5, 4]
+    long, nothing, short = predict("bolt", [wave(90).tolist(), None, gappy], horizon=20)
+    assert nothing is None and list(long["quantiles"]) == ["0.1", "0.5", "0.9"]
+    for ours, history in ((long, wave(90)[-64:]), (short, np.array(gappy, float))):
+        np.testing.assert_allclose(as_rows(ours), answer(history, 20, (0.1, 0.5, 0.9)), atol=1e-3)
+    assert server.count("truncated", "bolt") == 1
+    (only,) = server.predict("timer", [wave(30).tolist()], horizon=2880)
+    assert len(only["forecast"]) == 2880 and only["quantiles"] == {}
+
+
+def test_requests_with_other_parameters_share_a_pool(server, tmp_path_factory):
+    answer = shared("sundial", tmp_path_factory)[1]
+    asks = [{}, {"seed": 0}, {"horizon": 3, "quantiles": [0.02, 0.9]}] * 3
+
+    def ask(at):
+        return server.predict("sundial", [wave(20 + at, at).tolist()], **asks[at])[0]
+
+    with ThreadPoolExecutor(len(asks)) as clients:
+        for at, ours in enumerate(clients.map(ask, range(len(asks)))):
+            own = {"horizon": 30, "quantiles": [0.25], "seed": 4} | asks[at]
+            theirs = answer(wave(20 + at, at), own["horizon"], own["quantiles"], 6, own["seed"])
+            np.testing.assert_allclose(as_rows(ours), theirs, atol=1e-3)
+
+
+def same_records(found, folder, rows, **options):
+    with memfit.load(folder, threads=1, **options) as model:
+        expected = list(model.predict(rows))
+    assert found == [one and [pytest.approx(record, abs=1e-5) for record in one] for one in expected]
+
+
+def test_fill_mask(server, predict, folders):
+    rows = ["Marta left [MASK] on Monday.", None, "[MASK]"]
+    same_records(predict("fill", rows), folders["fill"], rows)
+    same_records(predict("fill", rows, top_k=40, max_length=8), folders["fill"], rows, top_k=40, max_length=8)
+    best = InferenceClient(f"{server.url}/models/fill").fill_mask(rows[0], top_k=1)
+    assert [one.token_str for one in best] == [predict("fill", rows)[0][0]["text"]]
+
+
+def test_zero_shot(server, predict, folders):
+    configured = {"labels": ["sport", "travel"], "template": "About {}.", "top_k": 2}
+    own = {"labels": ["a, b", "news", "sport"], "top_k": 3}
+    same_records(predict("topics", TEXTS), folders["nli"], TEXTS, **configured)
+    same_records(predict("topics", TEXTS, **own), folders["nli"], TEXTS, **configured | own)
+    same_records(predict("nli", TEXTS, **own), folders["nli"], TEXTS, **own)
+    ranked = InferenceClient(f"{server.url}/models/nli").zero_shot_classification(TEXTS[0], own["labels"])
+    assert [one.label for one in ranked] == [one["label"] for one in predict("nli", TEXTS, **own)[0]]
+
+
+def test_a_table_may_ask_for_pooling_pairs_and_logits(predict, folders):
+    with memfit.load(folders["fill"], threads=1, pooling="cls") as model:
+        np.testing.assert_allclose(predict("first", TEXTS[:1]), list(model.predict(TEXTS[:1])), atol=2e-5)
+    rows = [["Who left?", TEXTS[0]]]
+    same_records(predict("pairs", rows), folders["nli"], rows, query_column="query", raw_scores=True)
+    same_records(predict("pairs", rows, raw_scores=False), folders["nli"], rows, query_column="query")
+
+
+def test_each_label_counts_as_a_sequence():
+    profile = Profile("zero-shot", "cpu", (), 512, False, ("a",), 3, 1, 0, "", 10**8, ())
+    one, many = profile.sizing({}), profile.sizing({"labels": ["a long label"] * 7, "top_k": 9})
+    assert profile.tokens(400, many) == 7 * profile.tokens(400, one)
+    assert profile.result_bytes(400, many) > 7 * len('{"label":"a long label","score":0.12345678901234567},')
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "parameters", "message"),
+    [
+        ("bolt", [[1, 2]], {}, "the horizon is missing"),
+        ("bolt", [[1, 2]], {"horizon": 41}, "from 1 to 40"),
+        ("timer", [[1, 2]], {"horizon": 2881}, "from 1 to 2,880"),
+        ("timer", [[1, 2]], {"horizon": 1, "quantiles": [0.5]}, "no quantiles"),
+        ("bolt", [[1, 2]], {"horizon": 1, "quantiles": [0.01]}, "from 0.1 to 0.9"),
+        ("bolt", [[1, 2]], {"horizon": 1, "quantiles": ["a"]}, "between 0 and 1"),
+        ("bolt", [[1, 2]], {"horizon": 1, "top_k": 1}, "not a parameter"),
+        ("bolt", [1, 2], {"horizon": 1}, "input 1 must be a list of numbers"),
+        ("bolt", [[1], [True, "2"]], {"horizon": 1}, "input 2 must be a list of numbers"),
+        ("bolt", [[]], {"horizon": 1}, "input 1 has no numbers"),
+        ("bolt", [[1] + [None] * 64], {"horizon": 1}, "among its last 64"),
+        ("bolt", [[1e300]], {"horizon": 1}, "too large"),
+        ("fill", ["[MASK]", "no mask"], {}, "input 2: the text has no [MASK]"),
+        ("fill", ["[MASK]"], {"top_k": 101}, "at most 100"),
+        ("nli", ["a"], {}, "labels must be a list of strings"),
+        ("nli", ["a"], {"labels": [1]}, "labels must be a list of strings"),
+        ("nli", ["a"], {"labels": ["a" * 20_000]}, "shorter ones"),
+        ("nli", ["a"], {"labels": ["a"], "template": "none"}, "template has no {}"),
+    ],
+)
+def test_refusals(server, name, rows, parameters, message):
+    answer = server.ask(f"/models/{name}/predict", {"inputs": rows, "parameters": parameters})
+    assert answer.status == 422 and message in answer.json["error"]
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "message"),
+    [
+        ("bolt", "top_k = 3", "top_k does not apply to the task forecast"),
+        ("bolt", "quantiles = 0.5", "quantiles takes a list"),
+        pytest.param("bolt", "horizon = 3000", "above max_horizon", marks=pytest.mark.slow),
+        pytest.param("fill", "horizon = 3", "horizon does not apply", marks=pytest.mark.slow),
+    ],
+)
+def test_keys_that_do_not_apply(folders, tmp_path, name, keys, message):
+    (tmp_path / "models.toml").write_text(f'[models.m]\nmodel = "{folders[name]}"\n{keys}\n')
+    with pytest.raises(memfit.InputError, match=message):
+        memfit.serve(config=tmp_path / "models.toml", dry_run=True)

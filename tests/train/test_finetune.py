@@ -1,0 +1,182 @@
+"""`train --method finetune`, against a plain `transformers` loop."""
+
+import copy
+import json
+from importlib import import_module
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.numpy import load_file
+
+import memfit
+from memfit import DoesNotFit, MemfitError
+from memfit.tokenize.tags import iob2_names
+from memfit.train import loop
+from memfit.train.finetune import learner as finetune
+from memfit.train.finetune.gradients import Gradients
+from memfit.train.order import Order
+from support.tagged import read_log, sentences, tags_of, write_conll
+
+TRAIN = sentences(23) + sentences(1, seed=3, parts=(70, 70))
+
+
+@pytest.fixture
+def train(tmp_path, monkeypatch, zoo):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(import_module("memfit.train.job"), "find_spec", lambda name: None)
+    write_conll("train.conll", TRAIN)
+
+    def run(output, model=None, inputs="train.conll", **options):
+        usual = {"epochs": 2, "batch_size": 8, "learning_rate": 1e-3, "threads": 1, "max_row_bytes": "64KiB"}
+        return memfit.train(model or zoo(), inputs, output, method="finetune", **usual | options)
+
+    return run
+
+
+def plain_losses(folder, names):
+    """Each epoch's loss, from whole padded batches."""
+    model = transformers.AutoModelForTokenClassification.from_pretrained(folder).eval()
+    tokenizer, order = transformers.AutoTokenizer.from_pretrained(folder), Order(len(TRAIN), 0, 8, 0)
+    groups = [
+        {
+            "params": [values for values in model.parameters() if (values.ndim > 1) == decays],
+            "weight_decay": 0.01 * decays,
+        }
+        for decays in (True, False)
+    ]
+    optimizer, losses = torch.optim.AdamW(groups, 1e-3), []
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1, (6 - step) / 5))
+    for epoch in range(2):
+        total = 0
+        for batch in order.batches(epoch):
+            given = tokenizer(
+                [TRAIN[at][0] for at in batch], is_split_into_words=True, padding=True, return_tensors="pt"
+            )
+            labels = torch.full_like(given["input_ids"], -100)
+            for row, (words, entities) in enumerate(TRAIN[at] for at in batch):
+                for word, tag in enumerate(tags_of(len(words), entities)):
+                    labels[row, given.word_to_tokens(row, word).start] = names.index(tag)
+            loss = model(**given, labels=labels).loss
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step(), schedule.step(), optimizer.zero_grad()
+            total += loss.item() * (labels >= 0).sum().item()
+        losses.append(total / sum(len(words) for words, _ in TRAIN))
+    return losses
+
+
+def test_the_smallest_and_an_ample_budget_give_the_plain_loops_losses(train, zoo, monkeypatch):
+    names = iob2_names(["ORG", "PER", "LOC"])
+    model = zoo(task="ner", layers=6, id2label=dict(enumerate(names)))
+    checkpointed, logits = [], finetune.FinetuneLearner._logits
+
+    def watched(self, windows):
+        checkpointed.append(self._model.is_gradient_checkpointing)
+        return logits(self, windows)
+
+    monkeypatch.setattr(finetune.FinetuneLearner, "_logits", watched)
+    ample = train("ample", model, dropout=0, max_length=128)
+    assert not any(checkpointed)
+    with pytest.raises(DoesNotFit):
+        train("tight", model, dropout=0, max_length=128, budget="1MiB")
+    real = import_module("memfit.train.finetune.method").make_plan
+    monkeypatch.setattr(
+        import_module("memfit.train.finetune.method"), "make_plan", lambda ways, *rest: real(ways[-1:], *rest)
+    )
+    tight = train("tight", model, dropout=0, max_length=128)
+    assert any(checkpointed) and tight.plan["batch_tokens"] < 128 < ample.plan["batch_tokens"]
+    expected = plain_losses(model, names)
+    for folder in ("tight", "ample"):
+        assert [epoch["loss"] for epoch in read_log(folder)] == pytest.approx(expected, rel=1e-4)
+    assert expected[1] < 0.95 * expected[0]
+
+
+def test_threads_give_way_to_a_tight_budget(train):
+    with pytest.raises(DoesNotFit) as refusal:
+        train("tight", budget="1MiB")
+    budget = refusal.value.smallest_budget_bytes + (30 << 20)
+    assert 1 < train("tight", budget=budget, threads=64, dry_run=True).plan["threads"] < 16
+
+
+def test_gradients_summed_in_place_equal_torchs_where_a_layers_output_is_overwritten():
+    nn = torch.nn
+    theirs = nn.Sequential(
+        nn.Embedding(50, 8), nn.Linear(8, 8), nn.ReLU(inplace=True), nn.Linear(8, 3, False)
+    )
+    ours = copy.deepcopy(theirs)
+    ours.get_input_embeddings = lambda: ours[0]
+    gradients = Gradients(ours, list(ours.parameters()))
+    for step in torch.randint(50, (2, 3, 2, 4), generator=torch.Generator().manual_seed(0)):
+        theirs.zero_grad(), gradients.clear()
+        for ids in step:
+            theirs(ids).square().sum().backward(), ours(ids).square().sum().backward()
+        norm = float(nn.utils.clip_grad_norm_(theirs.parameters(), 1.0))
+        assert gradients.norm() == pytest.approx(norm, rel=1e-5) and norm > 1
+        gradients.scale(1 / norm)
+        for found, wanted in zip(ours.parameters(), theirs.parameters(), strict=True):
+            torch.testing.assert_close(found.grad, wanted.grad)
+
+
+@pytest.mark.parametrize("family", ["roberta", pytest.param("albert", marks=pytest.mark.slow)])
+def test_the_folder_loads_in_transformers_and_scores_as_it_did_in_training(train, zoo, family):
+    # In windows this short, some hold nothing but the middle of the long word.
+    made = [*TRAIN, (["zqxjvk" * 12, "Paris"], [("LOC", 1, 2)])]
+    data = write_conll("windows.conll", made)
+    train("out", zoo(family), data, test=data, max_length=24, learning_rate=0.003, epochs=30, dropout=0)
+    assert all(np.isfinite(epoch["loss"]) for epoch in read_log("out"))
+    with open("out/training.json") as summary:
+        scores = json.load(summary)["test"]
+    assert memfit.evaluate("out", data) == scores and scores["f1"] > 0.3
+
+    model, report = transformers.AutoModelForTokenClassification.from_pretrained(
+        "out", output_loading_info=True
+    )
+    assert not any(report.values())
+    words = TRAIN[1][0]
+    given = transformers.AutoTokenizer.from_pretrained("out")(
+        words, is_split_into_words=True, return_tensors="pt"
+    )
+    best = model(**given).logits[0].argmax(1)
+    tags = [model.config.id2label[best[given.word_to_tokens(at).start].item()] for at in range(len(words))]
+    ours = {
+        at: entity["label"]
+        for entity in next(memfit.load("out").predict([words]))
+        for at in range(entity["start"], entity["end"])
+    }
+    assert ours and ours == {at: tag[2:] for at, tag in enumerate(tags) if tag != "O"}
+
+
+def test_a_stopped_job_resumes_to_the_same_weights_with_dropout_on(train, zoo, monkeypatch):
+    zoo()
+    state, threads = torch.get_rng_state(), torch.get_num_threads()
+    train("whole")
+    assert torch.equal(state, torch.get_rng_state()) and threads == torch.get_num_threads()
+    monkeypatch.setattr(loop, "_CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(loop, "_CHECKPOINT_SPACING", 0)
+    update = finetune.FinetuneLearner.update
+
+    def stopping(self, step, *rest):
+        if step == 4:
+            raise MemfitError("stopped")
+        update(self, step, *rest)
+
+    with monkeypatch.context() as patch, pytest.raises(MemfitError, match="stopped"):
+        patch.setattr(finetune.FinetuneLearner, "update", stopping)
+        train("out")
+    assert train("out").plan["resumed_rows"] == 32
+    resumed, whole = load_file("out/model.safetensors"), load_file("whole/model.safetensors")
+    assert all(np.array_equal(resumed[name], whole[name]) for name in whole)
+
+
+@pytest.mark.parametrize("method", ["frozen", "finetune"])
+def test_a_batch_whose_words_yield_no_token_keeps_its_labels_and_a_finite_loss(train, zoo, method):
+    write_conll(
+        "odd.conll", [(["\u200b", "\u0301"], [("LOC", 0, 1)]), (["\u200b"], [])], line="{word}\t{tag}"
+    )
+    options = {"method": method, "epochs": 2, "batch_size": 1, "threads": 1, "cache_dir": "cache"}
+    memfit.train(zoo(), "odd.conll", "out", validation="odd.conll", **options)
+    log = read_log("out")
+    assert [(epoch["words"], epoch["validation"]["support"]) for epoch in log] == [(3, 1)] * 2
+    assert all(0 < epoch["loss"] < 10 for epoch in log)
