@@ -14,10 +14,10 @@ from harness import Bench
 
 from memfit.tables.answers import wanted_with_answers
 from memfit.tables.open import open_source
-from memfit.tables.rows import ReadOptions, Wanted
+from memfit.tables.rows import InputColumn, ReadOptions
 
-TEXT = ((Wanted("text", "text", "--text-column"),),)
-QA = wanted_with_answers(*(Wanted(role, role, f"--{role}-column") for role in ("question", "context")))
+TEXT = ((InputColumn("text", "text", "--text-column"),),)
+QA = wanted_with_answers(*(InputColumn(role, role, f"--{role}-column") for role in ("question", "context")))
 RUNS = 5
 
 
@@ -30,7 +30,7 @@ def best_seconds(work: Callable[..., object], *arguments: object) -> float:
     return min(times)
 
 
-def read(path: Path, wanted: tuple[tuple[Wanted, ...], ...]) -> None:
+def read(path: Path, wanted: tuple[tuple[InputColumn, ...], ...]) -> None:
     source = open_source([path], ReadOptions(wanted, keep_columns=()))
     for _ in source.read(1 << 20):
         pass

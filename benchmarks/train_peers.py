@@ -22,10 +22,10 @@ from memfit.models.tagger import TaggerShape
 from memfit.train.corpus import Corpus
 from memfit.train.frozen.cache import VectorCache
 from memfit.train.frozen.learner import FrozenLearner
-from memfit.train.learner import Recipe
-from memfit.train.order import Order
+from memfit.train.learner import Hyperparameters
+from memfit.train.order import BatchOrder
 
-_RECIPE = Recipe("frozen", 1, 16, 0.002, 0.0, 0.5, 0, None, None)
+_RECIPE = Hyperparameters("frozen", 1, 16, 0.002, 0.0, 0.5, 0, None, None)
 Step = Callable[[list[int], int], None]
 
 
@@ -105,7 +105,7 @@ def main(folder: Path) -> None:
     }
     table("Batch", "Tagger", "Words a second", "Range", "memfit is faster by")
     for size in (16, 32):
-        order, rates = Order(corpus.sentences, 0, size, 0), {name: [] for name in steps}
+        order, rates = BatchOrder(corpus.sentences, 0, size, 0), {name: [] for name in steps}
         for epoch in range(4):
             for name, step in steps.items():
                 started = time.thread_time()

@@ -15,8 +15,8 @@ from memfit.memory.sizes import GIB, KIB, MIB
 from memfit.models.folder import ModelFolder
 from memfit.runtime.torch.tracing import configs, program
 from memfit.runtime.torch.tracing.baseline import Baseline
-from memfit.runtime.torch.tracing.checkpoint import Checkpoint, Source
-from memfit.runtime.torch.tracing.job import Job
+from memfit.runtime.torch.tracing.checkpoint import Checkpoint, TensorOrigin
+from memfit.runtime.torch.tracing.job import TorchJob
 from memfit.runtime.torch.tracing.loading import described_checkpoint, likely_checkpoint, worst_checkpoint
 from memfit.runtime.torch.tracing.trace import Trace, Weight
 from memfit.runtime.torch.tracing.tracer import trace_job
@@ -71,7 +71,7 @@ def really_loaded(folder, job):
 )
 def test_the_tensors_are_those_that_transformers_loads(tmp_path, family, changes, options):
     folder = saved(tmp_path, family, *changes, shards=3)
-    job = Job(**{"task": MODELS[family][0], "batch_size": 1, "length": 4} | options)
+    job = TorchJob(**{"task": MODELS[family][0], "batch_size": 1, "length": 4} | options)
     config, headers = configs.read_config(folder / "config.json"), ModelFolder(folder, None).tensor_shapes()
     likely = likely_checkpoint(config, job, headers, sorted(folder.glob("*.safetensors")))
     trace, (size_bytes, in_place) = trace_job(config, job, likely.untied), really_loaded(folder, job)
@@ -86,7 +86,7 @@ def test_the_tensors_are_those_that_transformers_loads(tmp_path, family, changes
 
 
 def test_from_a_config_alone_converting_and_joining_experts_count_the_files_copy_too():
-    job = Job("causal-lm", 1, 8)
+    job = TorchJob("causal-lm", 1, 8)
     config = transformers.MixtralConfig(**SMALL, **MODELS["mixtral"][1])
     trace, expert_bytes = trace_job(config, job), 4 * 3 * 64 * 128 * 4
     stacked_bytes = expert_bytes * 2 // 3  # two of an expert's three matrices are joined
@@ -101,7 +101,7 @@ def test_from_a_config_alone_converting_and_joining_experts_count_the_files_copy
 
 def test_only_the_touched_part_of_a_table_is_resident_but_all_of_it_may_be():
     trace = Trace([Weight(GIB, GIB // 4, "float32", "table", rows=GIB // KIB, lookups=500)])
-    checkpoint = Checkpoint({"table": Source("F32")})
+    checkpoint = Checkpoint({"table": TensorOrigin("F32")})
     assert checkpoint.resident_bytes(trace) == pytest.approx(1500 * 64 * KIB, rel=0.05)
     assert checkpoint.resident_bytes(trace, at_most=True) == GIB
 
@@ -109,7 +109,7 @@ def test_only_the_touched_part_of_a_table_is_resident_but_all_of_it_may_be():
 @pytest.mark.parametrize(("other_file", "resident"), [("one", 10), ("two", 8)])
 def test_a_shard_stays_mapped_if_one_of_its_tensors_is_used_in_place(other_file, resident):
     trace = Trace([Weight(4 * MIB, MIB, "float32", name, used_whole=True) for name in "ab"])
-    checkpoint = Checkpoint({"a": Source("F16", "one"), "b": Source("F32", other_file)})
+    checkpoint = Checkpoint({"a": TensorOrigin("F16", "one"), "b": TensorOrigin("F32", other_file)})
     assert checkpoint.resident_bytes(trace) == resident * MIB
 
 

@@ -15,7 +15,7 @@ from memfit.estimate import job as estimate_job
 from memfit.memory.sizes import GIB, MIB
 from memfit.runtime.torch.tracing import configs
 from memfit.runtime.torch.tracing.baseline import Baseline
-from memfit.runtime.torch.tracing.job import PARTS, Job
+from memfit.runtime.torch.tracing.job import PARTS, TorchJob
 from support.command import MEMFIT
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -163,7 +163,9 @@ def estimate_here(monkeypatch, folder, config, flags, **request):
     monkeypatch.setattr(estimator, "measure_baseline", lambda job: Baseline(0, 0))
     small = {"vocab_size": 99, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     (folder / "config.json").write_text(json.dumps(small | config))
-    options = {name: value for name, value in (defaults() | flags).items() if name in Job.__annotations__}
+    options = {
+        name: value for name, value in (defaults() | flags).items() if name in TorchJob.__annotations__
+    }
     request = {"embeds": False, "budgets": [None, None], "curves": False, "verifies": False} | request
     return estimator._estimate(str(folder / "config.json"), None, options, **request)
 
@@ -176,7 +178,7 @@ def test_a_classifier_that_takes_one_text_at_a_time_has_a_largest_batch_of_one(m
 
 
 def test_the_plotted_line_passes_through_the_job():
-    curves = dict(estimator._curves(Job("embed", 8, 64), 3, lambda job: job.batch_size**2))
+    curves = dict(estimator._curves(TorchJob("embed", 8, 64), 3, lambda job: job.batch_size**2))
     assert [8, 64] in curves[64] and [3, 9] in curves[64]
 
 

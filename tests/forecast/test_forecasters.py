@@ -13,23 +13,23 @@ import memfit
 from memfit.forecast.models.choice import read_forecaster
 from memfit.forecast.models.footprint import Costs, Layout
 from memfit.forecast.models.runner import Runner
-from memfit.forecast.request import Ask
+from memfit.forecast.request import ForecastRequest
 from memfit.models.folder import ModelFolder
 from memfit.models.weights import Weights
 from support.forecasters import FAMILIES, PUBLISHED, chronos_answer, make_forecaster, shared, wave
 
 
-def runner(model, ask, context=None, resident=True, threads=1, rows=512):
+def runner(model, request, context=None, resident=True, threads=1, rows=512):
     folder = ModelFolder(model, None)
     forecaster = read_forecaster(folder)
-    costs = Costs(forecaster, context or forecaster.traits.context, ask)
+    costs = Costs(forecaster, context or forecaster.traits.context, request)
     layout = Layout(resident, threads, max(rows, costs.longest))
     return closing(Runner(costs, layout, Weights(folder.fetch_weights(folder.weight_files()))))
 
 
-def forecasts(model, histories, ask, **how):
-    with runner(model, ask, **how) as running:
-        return [result for _, result in running.run(enumerate(histories), ask, len(histories))]
+def forecasts(model, histories, request, **how):
+    with runner(model, request, **how) as running:
+        return [result for _, result in running.run(enumerate(histories), request, len(histories))]
 
 
 def levels_of(family):
@@ -48,33 +48,37 @@ def test_matches_the_independent_answer(family, tmp_path_factory):
     model, answer = shared(family, tmp_path_factory)
     histories = [wave(points, points) for points in (597, 3, 40, 38, 96)] + [with_gaps(wave(70))]
     for horizon in (5, 53):
-        ask = Ask(horizon, levels_of(family), samples=6, seed=3)
-        for history, ours in zip(histories, forecasts(model, histories, ask), strict=True):
+        request = ForecastRequest(horizon, levels_of(family), samples=6, seed=3)
+        for history, ours in zip(histories, forecasts(model, histories, request), strict=True):
             if family in ("sundial", "timer"):
                 known = ~np.isnan(history)
                 history = np.interp(np.arange(len(history)), np.flatnonzero(known), history[known])
-            theirs = answer(history, horizon, ask.levels, samples=6, seed=3)
+            theirs = answer(history, horizon, request.levels, samples=6, seed=3)
             np.testing.assert_allclose(ours, theirs, atol=2e-3, rtol=2e-4)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_neither_batch_mates_nor_the_plan_matter(family, tmp_path_factory):
-    model, ask = shared(family, tmp_path_factory)[0], Ask(30, levels_of(family), samples=5)
+    model, request = shared(family, tmp_path_factory)[0], ForecastRequest(30, levels_of(family), samples=5)
     histories = [with_gaps(wave(50)), *(wave(points, points) for points in (50, 2, 200, 49, 17))]
-    together = forecasts(model, histories, ask, context=200)
+    together = forecasts(model, histories, request, context=200)
     for how in ({"resident": False, "rows": 1}, {"threads": 3}):
-        backwards = forecasts(model, histories[::-1], ask, context=200, **how)[::-1]
+        backwards = forecasts(model, histories[::-1], request, context=200, **how)[::-1]
         np.testing.assert_allclose(backwards, together, atol=5e-4, rtol=5e-5)
     led_by_gaps = np.concatenate([np.full(21, np.nan), histories[1]])
-    np.testing.assert_allclose(forecasts(model, [led_by_gaps], ask)[0], together[1], atol=5e-4, rtol=5e-5)
+    np.testing.assert_allclose(forecasts(model, [led_by_gaps], request)[0], together[1], atol=5e-4, rtol=5e-5)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_flat_series_and_extreme_scales(family, tmp_path_factory):
-    model, ask, history = shared(family, tmp_path_factory)[0], Ask(26, levels_of(family)), wave(48)
+    model, request, history = (
+        shared(family, tmp_path_factory)[0],
+        ForecastRequest(26, levels_of(family)),
+        wave(48),
+    )
     flat_at_the_end = np.concatenate([history[:5], np.full(24, 0.1)])
     given = [np.full(30, 0.1), np.array([7.0]), np.array([-3, np.nan, -3]), flat_at_the_end, history * 1e90]
-    *flats, almost, huge, plain, lifted = forecasts(model, [*given, history, history + 1e11], ask)
+    *flats, almost, huge, plain, lifted = forecasts(model, [*given, history, history + 1e11], request)
     assert [set(one.ravel()) for one in flats] == [{0.1}, {7}, {-3}]
     assert np.isfinite(almost).all() and np.isfinite(huge).all()
     if family != "sundial":  # whose noise follows the points
@@ -84,7 +88,9 @@ def test_flat_series_and_extreme_scales(family, tmp_path_factory):
 
 def test_the_seed_chooses_the_samples(tmp_path_factory):
     model = shared("sundial", tmp_path_factory)[0]
-    first, again, other = (forecasts(model, [wave(40)], Ask(9, seed=seed))[0] for seed in (1, 1, 2))
+    first, again, other = (
+        forecasts(model, [wave(40)], ForecastRequest(9, seed=seed))[0] for seed in (1, 1, 2)
+    )
     assert np.array_equal(first, again) and np.abs(first - other).max() > 0.1
 
 
@@ -94,14 +100,14 @@ def test_any_tile_stays_inside_its_plan(family, tmp_path_factory):
     model, rng = shared(family, tmp_path_factory)[0], random.Random(0)
     for _ in range(4):
         context, rows = rng.choice([2, 30, 600]), rng.choice([1, 64, 1024])
-        most = Ask(rng.choice([1, 12, 13, 30]), levels_of(family), rng.choice([1, 20, 70]))
-        ask = Ask(rng.choice([1, most.horizon]), most.levels, most.samples)  # as in a server
+        most = ForecastRequest(rng.choice([1, 12, 13, 30]), levels_of(family), rng.choice([1, 20, 70]))
+        request = ForecastRequest(rng.choice([1, most.horizon]), most.levels, most.samples)  # as in a server
         lengths = rng.choice([[2] * 70, [context] * 8, [rng.randint(2, context) for _ in range(12)]])
         histories = [wave(length) for length in lengths]
         with runner(model, most, context, rows=rows) as running:
             costs, layout = running.costs, Layout(True, 1, max(rows, running.costs.longest))
             tracemalloc.start()
-            done = sum(1 for _ in running.run(enumerate(histories), ask, len(histories)))
+            done = sum(1 for _ in running.run(enumerate(histories), request, len(histories)))
             peak = tracemalloc.get_traced_memory()[1]
             tracemalloc.stop()
         assert done == len(histories)
@@ -123,7 +129,7 @@ def test_a_model_that_is_not_what_it_says(family, change, message, tmp_path, tmp
     model = shutil.copytree(shared(family, tmp_path_factory)[0], tmp_path / "model")
     (model / "config.json").write_text(json.dumps(json.loads((model / "config.json").read_text()) | change))
     with pytest.raises(memfit.InputError, match=message):
-        forecasts(model, [wave(9)], Ask(1))
+        forecasts(model, [wave(9)], ForecastRequest(1))
 
 
 @pytest.mark.parametrize(
@@ -137,16 +143,16 @@ def test_a_model_that_is_not_what_it_says(family, change, message, tmp_path, tmp
 def test_published_chronos(name, horizon):
     from chronos import BaseChronosPipeline
 
-    histories, ask = [with_gaps(wave(100)), wave(5)], Ask(horizon, (0.1, 0.33, 0.9))
-    ours, pipeline = forecasts(name, histories, ask), BaseChronosPipeline.from_pretrained(name)
-    theirs = [chronos_answer(pipeline, history, horizon, ask.levels) for history in histories]
+    histories, request = [with_gaps(wave(100)), wave(5)], ForecastRequest(horizon, (0.1, 0.33, 0.9))
+    ours, pipeline = forecasts(name, histories, request), BaseChronosPipeline.from_pretrained(name)
+    theirs = [chronos_answer(pipeline, history, horizon, request.levels) for history in histories]
     np.testing.assert_allclose(ours, theirs, atol=2e-3)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["sundial", "timer"])
 def test_at_the_published_size(family, tmp_path):
-    answer, ask = make_forecaster(tmp_path, family, PUBLISHED), Ask(800, levels_of(family))
+    answer, request = make_forecaster(tmp_path, family, PUBLISHED), ForecastRequest(800, levels_of(family))
     np.testing.assert_allclose(
-        forecasts(tmp_path, [wave(500)], ask)[0], answer(wave(500), 800, ask.levels), atol=2e-3
+        forecasts(tmp_path, [wave(500)], request)[0], answer(wave(500), 800, request.levels), atol=2e-3
     )

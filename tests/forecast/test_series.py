@@ -10,7 +10,7 @@ import pytest
 
 from memfit import InputError
 from memfit.forecast.series import gather, histories
-from memfit.tables.blocks import Block
+from memfit.tables.blocks import RowBlock
 from memfit.tables.formats import csv_pass
 from memfit.tables.open import open_source
 from memfit.tables.rows import ReadOptions
@@ -285,10 +285,10 @@ def test_blocks_hold_the_rows_that_are_read_singly(tmp_path, monkeypatch):
         with closing(open_source([tmp_path / "in.csv"], options)) as source:
             found = []
             for item in source.read_blocks():
-                rows = list(map(item.row, range(len(item.lines)))) if isinstance(item, Block) else [item]
-                if isinstance(item, Block):
+                rows = list(map(item.row, range(len(item.lines)))) if isinstance(item, RowBlock) else [item]
+                if isinstance(item, RowBlock):
                     seen_blocks += 1
                     assert item.column("a") == [row.cells["a"] for row in rows]
                 found += rows
-            assert found == list(source.read(options.max_row_bytes))
+            assert found == list(source.read())
     assert seen_blocks > 50

@@ -92,7 +92,7 @@ def test_the_order_depends_on_seed_and_epoch_and_not_on_budget_cut_or_columns(fo
 
 
 def test_the_order_is_the_one_that_saved_states_refer_to():
-    plan = order.Order(order.Blocks(10**10, 3000, 256), True, seed=0, epoch=0)
+    plan = order.EpochOrder(order.Blocks(10**10, 3000, 256), True, seed=0, epoch=0)
     assert (plan.ranges(5)[0][:2].tolist(), plan.rows(5, 6).tolist()) == (
         [8125000, 72421875],
         [3, 4, 0, 2, 5, 1],
@@ -114,7 +114,7 @@ def test_batches_of_sorted_rows_are_as_mixed_as_a_full_shuffles(tmp_path, monkey
 def test_a_row_is_as_likely_in_any_part_of_an_epoch():
     blocks, places = order.Blocks(6000, 6, 10), np.zeros((6, 6), int)
     for epoch in range(1200):
-        plan = order.Order(blocks, True, 0, epoch)
+        plan = order.EpochOrder(blocks, True, 0, epoch)
         starts = np.array([plan.ranges(window)[0] for window in range(6)])
         places[np.argwhere(starts == 0)[0, 0], np.argwhere(starts == 5000)[0, 0]] += 1
     assert places.min() > 12 and places.max() < 60  # 33 are expected: two strata's places are independent

@@ -207,7 +207,7 @@ def test_spark_workers_take_only_the_model_that_was_described(folder):
 
     flags = check_flags(keywords.defaults_of(memfit.load) | {"budget": "64GiB"})
     executors = shares.describe_executors({"spark.master": "local[1]"}.get)
-    unpinned = worker.Request(shipping.Address(str(folder)), flags, executors, 1 << 20, 1 << 16)
+    unpinned = worker.ModelRequest(shipping.Address(str(folder)), flags, executors, 1 << 20, 1 << 16)
     request = replace(unpinned, checksums=worker.describe(unpinned)["checksums"])
     try:
         assert worker._load(request, 0) is worker._reuse(request)

@@ -239,7 +239,7 @@ class TestResuming:
         return job, np.load(folder / "out.npy"), receipt
 
     # Saves after every wave, so that the test does not depend on the machine's speed.
-    _EAGER = "import memfit.cli as c, memfit.predict.job as p; p._CHECKPOINT_SECONDS = 0; c.main()"
+    _EAGER = "from memfit import cli; from memfit.predict import job; job._CHECKPOINT_SECONDS = 0; cli.main()"
 
     def start(self, job, output, **options):
         command = [MEMFIT[0], "-c", self._EAGER, "predict", *job, "-o", output, "--threads", "1"]

@@ -213,7 +213,9 @@ def test_a_job_stopped_again_and_again_writes_the_same_bytes(tmp_path, monkeypat
 
 def test_a_kill_and_a_full_disk_lose_nothing(tmp_path):
     (tmp_path / "in.txt").write_text("".join(f"{prose(seed, 300)}\n" for seed in range(500)) * 12)
-    script = "import memfit.cli, memfit.prepare.job as job; job._CHECKPOINT_SECONDS = 0; memfit.cli.main()"
+    script = (
+        "import memfit.cli; from memfit.prepare import job; job._CHECKPOINT_SECONDS = 0; memfit.cli.main()"
+    )
     arguments = ["prepare", BERT, tmp_path / "in.txt", "--task", "pretrain", "-o"]
     command = [sys.executable, "-c", script, *arguments, tmp_path / "out"]
     with subprocess.Popen(command) as process:

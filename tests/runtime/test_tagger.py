@@ -14,7 +14,7 @@ from memfit.runtime.tagger.network import Dropout, Parameters, Pass, scratch_flo
 from memfit.runtime.tagger.packing import Packing, Scratch
 from memfit.runtime.tagger.spelling import _casing, shorten
 from memfit.train.frozen.adam import Adam
-from memfit.train.order import Order, permute
+from memfit.train.order import BatchOrder, permute
 
 
 def is_legal(path):
@@ -224,7 +224,7 @@ def test_stretches_keep_every_word_once():
 def test_an_epoch_has_every_sentence_once_and_resumes_at_any_step():
     rng = random.Random(0)
     for sentences in [2, 3, 16, 17, 1000, 9001]:
-        order = Order(sentences, rng.randrange(sentences), rng.choice([1, 7, 32]), rng.randrange(9))
+        order = BatchOrder(sentences, rng.randrange(sentences), rng.choice([1, 7, 32]), rng.randrange(9))
         held, first, second = list(order.validation()), list(order.batches(0)), list(order.batches(1))
         for batches in (first, second):
             assert sorted(itertools.chain(held, *batches)) == list(range(sentences))

@@ -15,8 +15,8 @@ from memfit.memory.sizes import KIB, MIB
 from memfit.runtime.torch.tracing import configs, program
 from memfit.runtime.torch.tracing.cuda_cache import reserved_bytes
 from memfit.runtime.torch.tracing.glibc import heap_peaks
-from memfit.runtime.torch.tracing.job import Job
-from memfit.runtime.torch.tracing.trace import Block, Trace, Weight
+from memfit.runtime.torch.tracing.job import TorchJob
+from memfit.runtime.torch.tracing.trace import Allocation, Trace, Weight
 from memfit.runtime.torch.tracing.tracer import trace_job
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -73,13 +73,13 @@ def real_peak_bytes(config, job):
     ids=lambda value: getattr(value, "model_type", None) or str(value),
 )
 def test_a_trace_has_the_tensors_of_a_real_run(config, task, options):
-    job = Job(task, 4, 96, **options)
+    job = TorchJob(task, 4, 96, **options)
     traced = sum(trace_job(config, job).peak_parts().values())
     assert traced == pytest.approx(real_peak_bytes(config, job), rel=0.05)
 
 
 def test_generation_counts_the_cache_that_it_grows():
-    job = Job("causal-lm", 4, 8, new_tokens=2000)
+    job = TorchJob("causal-lm", 4, 8, new_tokens=2000)
     cache_bytes = 2 * 2 * 4 * 2007 * 64 * 4  # keys and values, layers, batch, tokens, width, bytes
     assert cache_bytes <= trace_job(LLAMA, job).peak_parts()["activations"] <= 1.4 * cache_bytes
     assert trace_job(MISTRAL, job).peak_parts()["activations"] <= 0.2 * cache_bytes
@@ -91,13 +91,13 @@ def test_an_operator_that_needs_real_values_is_an_error(monkeypatch):
 
     monkeypatch.setattr(transformers.models.bert.modeling_bert.BertIntermediate, "forward", forward)
     with pytest.raises(InputError, match=r"cannot be traced at aten\..*modeling_bert\.py, line"):
-        trace_job(BERT, Job("embed", 1, 8))
+        trace_job(BERT, TorchJob("embed", 1, 8))
 
 
 def test_a_model_with_no_default_lora_is_an_error(monkeypatch):
     monkeypatch.setattr(transformers.BertConfig, "model_type", "unlisted")
     with pytest.raises(InputError, match="leave --lora-rank out"):
-        trace_job(BERT, Job("ner", 1, 8, lora_rank=4))
+        trace_job(BERT, TorchJob("ner", 1, 8, lora_rank=4))
 
 
 @pytest.mark.parametrize(
@@ -114,7 +114,7 @@ def random_trace(rng, sizes):
         if live and rng.random() < 0.5:
             trace.events.append((live.pop(rng.randrange(len(live))), False))
         else:
-            live.append(Block(rng.choice(sizes)))
+            live.append(Allocation(rng.choice(sizes)))
             trace.events.append((live[-1], True))
     trace.events += [(block, False) for block in live]
     return trace
@@ -144,7 +144,7 @@ def test_cuda_segments(sizes, reserved):
 
 
 def test_on_cuda_attention_keeps_no_scores_for_dropout():
-    job = Job("ner", 2, 512, mode="training")
+    job = TorchJob("ner", 2, 512, mode="training")
     on_cpu, on_cuda = (trace_job(BERT, replace(job, device=name)).peak_parts() for name in ("cpu", "cuda"))
     assert on_cpu["activations"] - on_cuda["activations"] > 2 * 2 * 4 * 512 * 512 * 4
 
@@ -164,7 +164,7 @@ def test_the_search_for_the_largest_that_fits_agrees_with_trying_all():
 
 def test_suggestions_keep_the_logical_batch_and_leave_out_what_does_not_help():
     fitting = Fitting(lambda job: (100 + job.batch_size * (5 if job.checkpointing else 10), 0), (175, None))
-    job = Job("ner", 24, 8, mode="training")
+    job = TorchJob("ner", 24, 8, mode="training")
     found = fitting.suggestions(job, fitting.max_batch_size(job), 0)
     assert [(each["flags"], each["safe_limit_bytes"], each["fits"]) for each in found] == [
         ("--batch-size 6", 160, True),
@@ -175,5 +175,5 @@ def test_suggestions_keep_the_logical_batch_and_leave_out_what_does_not_help():
 
 def test_tracing_leaves_torchs_random_state_alone():
     before = torch.random.get_rng_state()
-    trace_job(BERT, Job("embed", 1, 8))
+    trace_job(BERT, TorchJob("embed", 1, 8))
     assert torch.equal(torch.random.get_rng_state(), before)

@@ -14,15 +14,15 @@ from memfit.serve.server.allowance import Allowance
 from memfit.serve.server.batcher import Batcher, Request
 from memfit.serve.server.planner import HOST, plan_server
 from memfit.serve.server.processes import Child
-from memfit.serve.server.profile import Profile, Way
+from memfit.serve.server.profile import PoolWay, Profile
 from memfit.serve.server.refusals import Failed, Overloaded, TooLarge
 from memfit.serve.worker.texts import ServedTask
 
 MIB, GIB = 1 << 20, 1 << 30
 BASELINE = {"the server": 40 * MIB, "libraries": 60 * MIB}
 BERT = (
-    Way("resident", 370 * MIB, 56 * MIB, 45 * MIB, 0, 1024, 1.0),
-    Way("streamed", 35 * MIB, 0, 75 * MIB, 0, 1024, 0.85),
+    PoolWay("resident", 370 * MIB, 56 * MIB, 45 * MIB, 0, 1024, 1.0),
+    PoolWay("streamed", 35 * MIB, 0, 75 * MIB, 0, 1024, 0.85),
 )
 
 
@@ -46,8 +46,8 @@ def test_plans_stay_inside_any_budget():
 
     def ways():
         shared, worker, layer = (rng.randint(1, most) * MIB for most in (900, 60, 50))
-        streamed = Way("streamed", 30 * MIB, rng.randint(0, 200) * MIB, worker + layer, 0, 1024, 0.85)
-        return (Way("resident", 30 * MIB + shared, 2 * layer, worker, 0, 1024, 1.0), streamed)[
+        streamed = PoolWay("streamed", 30 * MIB, rng.randint(0, 200) * MIB, worker + layer, 0, 1024, 0.85)
+        return (PoolWay("resident", 30 * MIB + shared, 2 * layer, worker, 0, 1024, 1.0), streamed)[
             : rng.randint(1, 2)
         ]
 
@@ -80,7 +80,7 @@ def test_weights_stay_resident_when_that_is_faster_and_crowds_nobody_out():
 
 def test_on_a_gpu_each_worker_counts_its_own_context_and_weights():
     def on(device):
-        return profile((Way("in transformers", 6 * MIB, 0, 1500 * MIB, 3 * GIB, 8192, 0.8),), device)
+        return profile((PoolWay("in transformers", 6 * MIB, 0, 1500 * MIB, 3 * GIB, 8192, 0.8),), device)
 
     assert plan([on("cuda:0")], 64 * GIB, devices={"cuda:0": 10 * GIB}).pools["m0"].workers == 3
     assert plan([on("cuda:0")], 4 * GIB, devices={"cuda:0": 10 * GIB}).pools["m0"].workers == 2

@@ -78,7 +78,7 @@ def test_killed_processes_are_replaced_and_lose_no_request(zoo):
     with Server(f"m={zoo()}", "--threads", 2, "--preload") as server:
         assert len(server.workers("m")) == 1
         with Load(server, {"m": embeddings(zoo())}, clients=6) as load:
-            victims = ["worker"] * 10 + ["loader", "nursery"]
+            victims = ["worker"] * 10 + ["loader", "fork_server"]
             for number, victim in enumerate(victims):
                 workers = wait_for(lambda: len(ready := server.workers("m")) == 2 and ready)
                 pids = {"worker": workers[number % 2], "loader": server.pool("m")["loader"]["pid"]}

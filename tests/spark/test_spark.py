@@ -197,7 +197,7 @@ def test_read_conll_reads_as_the_command_does(spark, home):
     (folder / "packed unannounced").write_bytes(gzip.compress((folder / "a large file.txt").read_bytes()))
     options = ReadOptions(wanted_columns(None, None), input_format="conll")
     with closing(open_source(sorted(folder.iterdir()), options)) as source:
-        expected = [row.fields for row in source.read(MIB)]
+        expected = [row.fields for row in source.read()]
     assert expected[:900] == sentence_rows(900) and len(expected) == 2002
     with setting(spark, "spark.sql.files.maxPartitionBytes", "30000"):  # cuts the large one in mid-sentence
         assert as_dicts(memfit.spark.read_conll(spark, "viewfs://cluster/remote/corpus")) == expected
@@ -239,7 +239,7 @@ def test_a_worker_does_not_take_the_revision_that_it_holds_for_the_latest(zoo, t
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     flags = check_flags(keywords.defaults_of(memfit.load) | {"budget": "16GiB"})
     executors = describe_executors({"spark.master": "local"}.get)
-    latest = worker.Request(shipping.Address("acme/model"), flags, executors, MIB, MIB)
+    latest = worker.ModelRequest(shipping.Address("acme/model"), flags, executors, MIB, MIB)
     old = replace(latest, flags={**flags, "revision": "old"})
     try:
         pipeline = worker._load(replace(old, commit=worker.describe(old)["commit"]), 0)

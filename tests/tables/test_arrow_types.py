@@ -17,9 +17,9 @@ from memfit.tables import kinds
 from memfit.tables.formats.arrow import merge_types
 from memfit.tables.open import open_source
 from memfit.tables.output import open_output
-from memfit.tables.rows import ReadOptions, ResultColumn, Row, Wanted
+from memfit.tables.rows import InputColumn, ReadOptions, ResultColumn, Row
 
-OPTIONS = ReadOptions(((Wanted("text", "text", "--text-column"),),))
+OPTIONS = ReadOptions(((InputColumn("text", "text", "--text-column"),),))
 LONG = "a text that is longer than twelve bytes, é😀"
 ID = uuid.UUID(int=0x1234567890ABCDEF1234567890ABCDEF)
 LEVELS = pa.array(["low", "mid", "high", "unused"])
@@ -86,7 +86,7 @@ def copy(inputs, target, options=OPTIONS):
     source = open_source(inputs, options)
     output = open_output(str(target), ResultColumn("score", "number"))
     try:
-        output.start({"job": 1}, source.survey(output.needs_columns), overwrite=False)
+        output.start({"job": 1}, source.scan(output.needs_columns), overwrite=False)
         for row in source.read(1 << 16):
             if isinstance(row, Row):
                 output.write(row, 0.5)

@@ -246,7 +246,7 @@ def test_a_folder_of_splits_is_refused_with_their_names(tmp_path, names):
     with pytest.raises(InputError, match="the splits train, "):
         open_source([pattern], ReadOptions(TEXT), one_split=True)
     each = [tmp_path / f"{name}.parquet" for name in names]
-    assert open_source(each, ReadOptions(TEXT), one_split=True).survey(False).rows == len(names)
+    assert open_source(each, ReadOptions(TEXT), one_split=True).scan(False).rows == len(names)
 
 
 @pytest.mark.parametrize(
@@ -261,7 +261,7 @@ def test_other_names_are_no_splits(tmp_path, names):
     for name in names:
         part(tmp_path / f"test/{name}.parquet")
     for given in (tmp_path / "test", f"{tmp_path}/test/**/*.parquet"):
-        assert open_source([given], ReadOptions(TEXT), one_split=True).survey(False).rows == len(names)
+        assert open_source([given], ReadOptions(TEXT), one_split=True).scan(False).rows == len(names)
 
 
 def test_splits_that_are_partitions_are_not_learned_from_together(tmp_path):

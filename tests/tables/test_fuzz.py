@@ -69,10 +69,10 @@ def sample(chance, format, folder):
 
 
 def rows_or_error(path, wanted, skip_bad_rows):
-    """None for an error. The survey, on which resuming rests, must count what reading then gives."""
+    """None for an error. The scan, on which resuming rests, must count what reading then gives."""
     try:
         with closing(open_source([path], ReadOptions(wanted, skip_bad_rows=skip_bad_rows))) as source:
-            counted = source.survey(True).rows
+            counted = source.scan(True).rows
             rows = [item for item in source.read(1 << 16) if isinstance(item, Row | BadRow)]
     except InputError as error:
         assert path.name in str(error) and len(str(error)) < 2000

@@ -74,11 +74,11 @@ def test_files_that_are_opened_for_each_pass(many, tmp_path):
     pattern, expected = f"{tmp_path}/*", list(map(str, range(30)))
     assert texts(pattern) == expected
     assert texts(pattern, skip=7, shard=(1, 2), limit=27) == expected[1:27:2][7:]
-    assert list(open_source([pattern], ReadOptions(TEXT, ("N27",))).survey(True).columns) == ["n27"]
+    assert list(open_source([pattern], ReadOptions(TEXT, ("N27",))).scan(True).columns) == ["n27"]
     source = open_source([pattern], ReadOptions(TEXT))
     assert list(source.paths) == list(source.paths) == sorted(tmp_path.iterdir())
-    survey = source.survey(True)
-    assert (survey.rows, len(survey.columns), source.column_count) == (30, 11, 11)
+    scan = source.scan(True)
+    assert (scan.rows, len(scan.columns), source.column_count) == (30, 11, 11)
     assert [f"{tmp_path}/{name}" in source.plain_text_files for name in ("27.txt", "28.csv")] == [True, False]
     assert (len(list(source.read(1 << 16))), source.blank_lines) == (30, 10)
     write(tmp_path, "27.txt", "rewritten")
@@ -86,7 +86,7 @@ def test_files_that_are_opened_for_each_pass(many, tmp_path):
         list(source.read(1 << 16))
     write(tmp_path, "28.csv", "other,columns\n1,2\n")
     with pytest.raises(InputError, match=r"28\.csv has no column 'text'"):
-        open_source([pattern], ReadOptions(TEXT)).survey(False)
+        open_source([pattern], ReadOptions(TEXT)).scan(False)
 
 
 def test_a_small_file_needs_no_more_than_is_planned_for_it_unopened(tmp_path):

@@ -104,7 +104,7 @@ def test_blank_lines_that_move_rows_up_are_counted(name, content, blanks, tmp_pa
     path = write(tmp_path, name, content)
     for inputs, count in [([path], blanks), ([path, path], 2 * blanks + 1)]:
         with closing(open_source(inputs, ReadOptions(TEXT))) as source:
-            source.survey(False)
+            source.scan(False)
             assert sum(isinstance(item, Row) for item in source.read(1 << 16)) == 2 * len(inputs)
             assert source.blank_lines == count
             assert f"{blanks} blank line" in source.notes[0]

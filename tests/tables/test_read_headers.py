@@ -11,11 +11,11 @@ from files.test_read_support import TEXT, cells, read, texts, write
 
 from memfit.errors import InputError
 from memfit.job.options import read_options
-from memfit.tables.rows import Wanted
+from memfit.tables.rows import InputColumn
 
 
 def column(name):
-    return ((Wanted("text", name, "--text-column"),),)
+    return ((InputColumn("text", name, "--text-column"),),)
 
 
 @pytest.fixture

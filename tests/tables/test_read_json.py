@@ -139,7 +139,7 @@ def test_kept_columns(tmp_path):
 )
 def test_column_kinds(values, name, tmp_path):
     path = write(tmp_path, "a.jsonl", "".join(f'{{"text": "a", "v": {v}}}\n' for v in values.split()))
-    kind = open_source([path], ReadOptions(TEXT)).survey(need_columns=True).columns["v"]
+    kind = open_source([path], ReadOptions(TEXT)).scan(need_columns=True).columns["v"]
     assert kind.name == name
     assert kind.nodes < 20
 
@@ -147,6 +147,6 @@ def test_column_kinds(values, name, tmp_path):
 def test_endless_keys_cannot_be_columns(tmp_path):
     path = write(tmp_path, "a.jsonl", "".join(f'{{"text": "a", "k{n}": 1}}\n' for n in range(3000)))
     source = open_source([path], ReadOptions(TEXT))
-    assert source.survey(need_columns=False).rows == 3000
+    assert source.scan(need_columns=False).rows == 3000
     with pytest.raises(InputError, match="--keep-columns"):
-        source.survey(need_columns=True)
+        source.scan(need_columns=True)

@@ -15,7 +15,7 @@ from memfit.tables import origin
 from memfit.tables.answers import wanted_with_answers
 from memfit.tables.formats import qa_records
 from memfit.tables.open import open_source
-from memfit.tables.rows import LARGE_ROW_AHEAD, Answer, BadRow, ReadOptions, Row, Wanted
+from memfit.tables.rows import LARGE_ROW_AHEAD, Answer, BadRow, InputColumn, ReadOptions, Row
 
 GOLD = wanted_with_answers(*QA[0])
 WORDS = [
@@ -175,14 +175,14 @@ def test_compressed_piped_and_named(format, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_limit_shard_skip_survey_and_estimate(format, tmp_path):
+def test_limit_shard_skip_scan_and_estimate(format, tmp_path):
     text, expected = generate(random.Random(2), format)
     path = write(tmp_path, "in.json", text)
     assert gold(path, path, limit=9, shard=(1, 2), skip=1) == (expected * 2)[:9][1::2][1:]
     source = open_source([path], ReadOptions(GOLD, keep_columns=("answers", "id")))
     assert source.estimate_rows() == len(expected)
-    survey = source.survey(need_columns=True)
-    assert (survey.rows, list(survey.columns)) == (len(expected), ["answers", "id"])
+    scan = source.scan(need_columns=True)
+    assert (scan.rows, list(scan.columns)) == (len(expected), ["answers", "id"])
     for row in read(path, wanted=GOLD):
         answer, listed = row.fields["answer"], row.cells["answers"]
         if answer.kind == "span":
@@ -316,7 +316,7 @@ def test_squads_relatives(tmp_path):
 
 def test_naming_the_files_own_keys_does_not_lose_its_answers_silently(tmp_path):
     wanted = wanted_with_answers(
-        Wanted("question", "question_text", ""), Wanted("context", "document_plaintext", "")
+        InputColumn("question", "question_text", ""), InputColumn("context", "document_plaintext", "")
     )
     with pytest.raises(
         InputError, match="looks like tydi, and as plain JSON its annotations would not be read"
@@ -326,7 +326,7 @@ def test_naming_the_files_own_keys_does_not_lose_its_answers_silently(tmp_path):
 
 def test_other_jobs_see_ordinary_json(tmp_path):
     path = write(tmp_path, "in.jsonl", json.dumps(asked("text", "one", "two")))
-    contexts = ((Wanted("text", "context", "--text-column"),),)
+    contexts = ((InputColumn("text", "context", "--text-column"),),)
     assert len(read(path, wanted=contexts)) == 1
     assert len(read(path, wanted=contexts, input_format="mrqa")) == 2
     path = write(tmp_path, "in.jsonl", json.dumps({"data": [], "qas": 1, "question": "q", "context": "c"}))

@@ -64,24 +64,24 @@ def test_limit_shard_and_skip_count_bad_rows(tmp_path):
             share = everything[:limit][index::3]
             assert texts(first, second, **options) == share
             assert texts(first, second, skip=1, **options) == share[1:]
-            assert open_source([first, second], ReadOptions(TEXT, **options)).survey(False).rows == len(share)
+            assert open_source([first, second], ReadOptions(TEXT, **options)).scan(False).rows == len(share)
 
 
-def test_the_survey_stops_at_a_bad_row_but_not_past_the_limit(tmp_path):
+def test_the_scan_stops_at_a_bad_row_but_not_past_the_limit(tmp_path):
     path = write(tmp_path, "a.jsonl", '{"text": "a"}\n{"text": ["b"]}\n')
     with pytest.raises(InputError, match=r"a\.jsonl, line 2: .*--skip-bad-rows"):
-        open_source([path], ReadOptions(TEXT)).survey(False)
-    assert open_source([path], ReadOptions(TEXT, limit=1)).survey(False).rows == 1
+        open_source([path], ReadOptions(TEXT)).scan(False)
+    assert open_source([path], ReadOptions(TEXT, limit=1)).scan(False).rows == 1
 
 
-def test_the_survey_fails_when_most_rows_are_bad_and_names_the_commonest_cause(tmp_path):
+def test_the_scan_fails_when_most_rows_are_bad_and_names_the_commonest_cause(tmp_path):
     bad = ["1," + "a" * 5000, "1,a,b", "1,a,b,c", "1,a,b,c,d"]
     options = ReadOptions(TEXT, max_row_bytes=4096, skip_bad_rows=True)
     half = write(tmp_path, "half.csv", "\n".join(["id,text", *["1,good"] * 4, *bad]))
-    assert open_source([half], options).survey(False).rows == 8
+    assert open_source([half], options).scan(False).rows == 8
     most = write(tmp_path, "most.csv", "\n".join(["id,text", *["1,good"] * 3, *bad]))
     with pytest.raises(InputError, match=r"4 of 7 rows are bad.*\(3 of them\).*most\.csv, line 6: .*cells"):
-        open_source([most], options).survey(False)
+        open_source([most], options).scan(False)
 
 
 def test_a_job_on_a_stream_of_mostly_bad_rows_leaves_no_output(tmp_path, zoo):
@@ -91,15 +91,15 @@ def test_a_job_on_a_stream_of_mostly_bad_rows_leaves_no_output(tmp_path, zoo):
     assert os.listdir(tmp_path) == []
 
 
-def test_the_survey_unions_columns_over_files_and_shards(tmp_path):
+def test_the_scan_unions_columns_over_files_and_shards(tmp_path):
     paths = [
         write(tmp_path, "a.jsonl", '{"text": "a", "id": 1, "n": 1}\n{"text": "b", "n": 0.5}\n'),
         write(tmp_path, "b.csv", "id,text,x\n007,c,\n"),
     ]
-    columns = open_source(paths, ReadOptions(TEXT, shard=(0, 2))).survey(True).columns
+    columns = open_source(paths, ReadOptions(TEXT, shard=(0, 2))).scan(True).columns
     found = [(name, kind.name) for name, kind in columns.items()]
     assert found == [("text", "string"), ("id", "string"), ("n", "float"), ("x", "string")]
-    assert list(open_source(paths, ReadOptions(TEXT, ("x", "n"))).survey(True).columns) == ["x", "n"]
+    assert list(open_source(paths, ReadOptions(TEXT, ("x", "n"))).scan(True).columns) == ["x", "n"]
     with pytest.raises(InputError, match=r"--keep-columns names 'y'.*'id', 'text', 'x'"):
         open_source(paths[1:], ReadOptions(TEXT, ("y",)))
 
@@ -134,7 +134,7 @@ def test_a_stream_yields_rows_as_they_arrive():
     done = threading.Event()
     with pipe(b'{"text": "a"}\n', then=done) as path:
         source = open_source([path], ReadOptions(TEXT))
-        assert (source.survey(False).rows, source.identity(), source.estimate_rows()) == (None, None, None)
+        assert (source.scan(False).rows, source.identity(), source.estimate_rows()) == (None, None, None)
         rows = source.read(1 << 20)
         assert next(rows).fields == {"text": "a"}
         done.set()
@@ -145,8 +145,8 @@ def test_a_stream_yields_rows_as_they_arrive():
 def test_a_json_stream_is_spooled_to_learn_its_columns(tmp_path):
     with pipe(b'{"text": "a"}\n' * 30_000 + b'{"text": "b", "late": 1}\n') as path:
         source = open_source([path], ReadOptions(TEXT), tmp_path)
-        survey = source.survey(need_columns=True)
-        assert (survey.rows, list(survey.columns)) == (30_001, ["text", "late"])
+        scan = source.scan(need_columns=True)
+        assert (scan.rows, list(scan.columns)) == (30_001, ["text", "late"])
         assert sum(1 for _ in source.read(1 << 20)) == 30_001
         assert (source.identity(), os.listdir(tmp_path)) == (None, [])
         source.close()

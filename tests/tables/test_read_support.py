@@ -3,12 +3,15 @@
 from pathlib import Path
 
 from memfit.tables.open import open_source
-from memfit.tables.rows import BadRow, LargeRowAhead, ReadOptions, Row, Wanted
+from memfit.tables.rows import BadRow, InputColumn, ReadOptions, Row
 
-TEXT = ((Wanted("text", "text", "--text-column"),),)
-NER = (*TEXT, (Wanted("tokens", "tokens", "--text-column", words=True),))
+TEXT = ((InputColumn("text", "text", "--text-column"),),)
+NER = (*TEXT, (InputColumn("tokens", "tokens", "--text-column", words=True),))
 QA = (
-    (Wanted("question", "question", "--question-column"), Wanted("context", "context", "--context-column")),
+    (
+        InputColumn("question", "question", "--question-column"),
+        InputColumn("context", "context", "--context-column"),
+    ),
 )
 
 
@@ -21,7 +24,7 @@ def write(folder: Path, name: str, content: str | bytes) -> Path:
 def read(*inputs, wanted=TEXT, large_row_bytes=64 << 10, skip=0, **options) -> list[Row | BadRow]:
     source = open_source(inputs, ReadOptions(wanted, **options))
     try:
-        return [item for item in source.read(large_row_bytes, skip) if not isinstance(item, LargeRowAhead)]
+        return list(source.read(skip))
     finally:
         source.close()
 

@@ -19,7 +19,7 @@ from memfit.errors import InputError
 from memfit.job.atomic import write_atomically
 from memfit.tables import kinds
 from memfit.tables.output import open_output, parquet
-from memfit.tables.rows import BadRow, ResultColumn, Row, Survey
+from memfit.tables.rows import BadRow, ResultColumn, Row, Scan
 
 VECTOR = ResultColumn("embedding", "vector", 3)
 SCORE = ResultColumn("score", "number")
@@ -47,7 +47,7 @@ def write(target, column, rows, held_bytes=100, **options):
             columns[name] = kinds.including(columns.get(name, kinds.NULL), value)
     output = open_output(str(target), column, **options)
     try:
-        output.start(None, Survey(len(rows), columns if output.needs_columns else {}), overwrite=True)
+        output.start(None, Scan(len(rows), columns if output.needs_columns else {}), overwrite=True)
         for line, row in enumerate(rows, 1):
             if row is BAD:
                 output.reject(BAD)
@@ -120,7 +120,7 @@ def test_json_cells_keep_their_spelling(tmp_path, held_bytes):
     assert line == f'{{"n":[1.10,{"1" * 30}],"odd\\ud800":{{"s":"é\\udc00"}},"score":1.0}}\n'
 
 
-def test_text_columns_get_the_surveyed_types(tmp_path):
+def test_text_columns_get_the_scanned_types(tmp_path):
     rows = [({"late": None, "id": number, "x": 1, "any": [1]}, 0.5) for number in range(20_000)]
     last = {"late": [{"a": True}], "id": "A\ud800", "x": kinds.SpelledNumber("1.50"), "any": {"b": None}}
     table = pq.read_table(write(tmp_path / "a.parquet", SCORE, [*rows, (last, None)]))

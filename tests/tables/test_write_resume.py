@@ -13,13 +13,13 @@ import pytest
 from memfit.errors import InputError
 from memfit.tables import kinds
 from memfit.tables.output import open_output
-from memfit.tables.rows import BadRow, ResultColumn, Row, Survey
+from memfit.tables.rows import BadRow, ResultColumn, Row, Scan
 
 JOB = {"input": ("a.csv", 1), "model": "bert", "options": {"max_length": 128}}
 ROWS = 300
 NAMES = ["out.jsonl", "out.csv", "out.npy", "out.parquet", "out/"]
 COLUMN = ResultColumn("embedding", "vector", 64)
-SURVEY = Survey(ROWS, {"id": kinds.INT64})
+SURVEY = Scan(ROWS, {"id": kinds.INT64})
 GOOD = [number for number in range(ROWS) if number % 70 != 1]
 
 

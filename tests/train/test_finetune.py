@@ -16,7 +16,7 @@ from memfit.tokenize.tags import iob2_names
 from memfit.train import loop
 from memfit.train.finetune import learner as finetune
 from memfit.train.finetune.gradients import Gradients
-from memfit.train.order import Order
+from memfit.train.order import BatchOrder
 from support.tagged import read_log, sentences, tags_of, write_conll
 
 TRAIN = sentences(23) + sentences(1, seed=3, parts=(70, 70))
@@ -38,7 +38,7 @@ def train(tmp_path, monkeypatch, zoo):
 def plain_losses(folder, names):
     """Each epoch's loss, from whole padded batches."""
     model = transformers.AutoModelForTokenClassification.from_pretrained(folder).eval()
-    tokenizer, order = transformers.AutoTokenizer.from_pretrained(folder), Order(len(TRAIN), 0, 8, 0)
+    tokenizer, order = transformers.AutoTokenizer.from_pretrained(folder), BatchOrder(len(TRAIN), 0, 8, 0)
     groups = [
         {
             "params": [values for values in model.parameters() if (values.ndim > 1) == decays],

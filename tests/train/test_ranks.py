@@ -20,8 +20,7 @@ from memfit import DoesNotFit, InputError, MemfitError
 from memfit.runtime.tagger import crf
 from memfit.runtime.tagger.packing import Packing, Scratch
 from memfit.train import loop
-from memfit.train.distributed import gloo
-from memfit.train.distributed import rendezvous as meeting
+from memfit.train.distributed import gloo, rendezvous
 from memfit.train.distributed.process_group import Ranks, torchrun_ranks
 from memfit.train.finetune import windows
 from memfit.train.frozen.learner import FrozenLearner
@@ -206,11 +205,11 @@ def test_evening_a_batch_keeps_each_window_once_and_shares_out_the_tokens(counts
     def window():
         tokens = chance.integers(3, 40)
         words = chance.integers(1, tokens)
-        return windows.Window(*(chance.integers(0, 40_000, size) for size in (tokens, words, words)))
+        return windows.Example(*(chance.integers(0, 40_000, size) for size in (tokens, words, words)))
 
     def work(ranks):
-        with gloo.joined(ranks) as team:
-            return list(windows.evened(iter(given[ranks.rank]), team, pads=True))
+        with gloo.joined(ranks) as group:
+            return list(windows.evened(iter(given[ranks.rank]), group, pads=True))
 
     def contents(shares):
         return sorted([*map(list, (one.ids, one.places, one.tags))] for share in shares for one in share)
@@ -229,7 +228,7 @@ def test_a_job_that_one_rank_stops_resumes_on_as_many_ranks_or_on_one(monkeypatc
     update = FrozenLearner.update
 
     def failing(self, step, *rest):
-        if step == 4 and self._team.rank == 1:
+        if step == 4 and self._group.rank == 1:
             raise MemfitError("its disk has gone")
         update(self, step, *rest)
 
@@ -291,13 +290,13 @@ def test_sums_of_any_length_and_no_socket_but_on_the_address_given(size):
         return {row[1] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in ours}
 
     def work(ranks):
-        with gloo.joined(ranks) as team:
+        with gloo.joined(ranks) as group:
             for count in (0, 1, 300_000, 2_100_001):
                 values = np.arange(count, dtype=np.float32) % 1000 + ranks.rank
-                team.expect(values)
-                team.sum(values)
+                group.expect(values)
+                group.all_reduce(values)
                 assert np.array_equal(values, np.arange(count) % 1000 * size + sum(range(size)))
-            return team.gather("é" * ranks.rank), listening() - before
+            return group.gather("é" * ranks.rank), listening() - before
 
     before = listening()
     for gathered, places in on_ranks(size, work):
@@ -315,17 +314,19 @@ def test_a_slow_rank_is_waited_for_and_a_silent_one_is_not(monkeypatch):
 
     def work(ranks):
         try:
-            with gloo.joined(ranks) as team:
+            with gloo.joined(ranks) as group:
                 time.sleep(2 * ranks.rank)
-                sums.append(team.totals(1))
+                sums.append(group.totals(1))
                 time.sleep(2 * ranks.rank)
-                team.sum(np.ones(MIB, np.float32))  # which goes another way
+                group.all_reduce(np.ones(MIB, np.float32))  # which goes another way
                 time.sleep(2 * ranks.rank)
-                sums.append(team.tell([2], source=1))
+                sums.append(group.broadcast_object([2], source=1))
                 if ranks.rank:  # as when a host loses power: its connections stay open
-                    team._pulse.sum = lambda states, real=team._pulse.sum: given_up.wait(60) and real(states)
+                    group._pulse.sum = lambda states, real=group._pulse.sum: (
+                        given_up.wait(60) and real(states)
+                    )
                     given_up.wait(60)
-                team.totals(1)
+                group.totals(1)
         finally:
             given_up.set()
 
@@ -337,7 +338,7 @@ def test_a_slow_rank_is_waited_for_and_a_silent_one_is_not(monkeypatch):
 
 def test_a_rank_that_is_lost_while_the_ranks_connect_is_not_waited_for(monkeypatch):
     monkeypatch.setattr(gloo, "SILENT_SECONDS", 1.5)
-    device, calls = meeting._device, iter([True, False])
+    device, calls = rendezvous._device, iter([True, False])
 
     def dying(ranks):
         if ranks.rank and not next(calls):
@@ -348,18 +349,18 @@ def test_a_rank_that_is_lost_while_the_ranks_connect_is_not_waited_for(monkeypat
         with gloo.joined(ranks):
             pass
 
-    monkeypatch.setattr(meeting, "_device", dying)
+    monkeypatch.setattr(rendezvous, "_device", dying)
     assert "rank 0 cannot reach the other ranks" in str(on_ranks(2, work)[0])
 
 
 def test_ranks_meet_in_a_store_that_an_earlier_attempt_has_used(monkeypatch):
-    store = meeting.dist.HashStore()
+    store = rendezvous.dist.HashStore()
     with monkeypatch.context() as patch:
-        patch.setattr(meeting, "MEETING_SECONDS", 0.05)
+        patch.setattr(rendezvous, "RENDEZVOUS_SECONDS", 0.05)
         for rank, absent in ((1, 0), (2, 0), (0, 1)):
             with pytest.raises(MemfitError, match=f"rank {absent} of 3 did not join"):
-                meeting._roll_call(store, Ranks(rank, 3))
-    first, second = (set(on_ranks(3, lambda ranks: meeting._roll_call(store, ranks))) for _ in range(2))
+                rendezvous._roll_call(store, Ranks(rank, 3))
+    first, second = (set(on_ranks(3, lambda ranks: rendezvous._roll_call(store, ranks))) for _ in range(2))
     assert len(first) == len(second) == 1 and first != second
 
 

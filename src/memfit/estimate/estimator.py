@@ -15,7 +15,7 @@ from memfit.job.children import Json, answer_parent
 from memfit.runtime.torch.tracing import configs
 from memfit.runtime.torch.tracing.baseline import measure_baseline
 from memfit.runtime.torch.tracing.checkpoint import Checkpoint
-from memfit.runtime.torch.tracing.job import Job
+from memfit.runtime.torch.tracing.job import TorchJob
 from memfit.runtime.torch.tracing.trace import Trace
 
 _NO_HEADERS_NOTE = (
@@ -24,7 +24,7 @@ _NO_HEADERS_NOTE = (
 )
 
 
-def _settle_job(config: Any, options: Json, embeds: bool) -> Job:
+def _settle_job(config: Any, options: Json, embeds: bool) -> TorchJob:
     """Fill in what the model decides, and refuse what it cannot do."""
     task = options["task"] or ("embed" if embeds else configs.own_task(config))
     if task == "embed" and options["mode"] == "training":
@@ -43,10 +43,10 @@ def _settle_job(config: Any, options: Json, embeds: bool) -> Job:
         raise InputError(f"{asked} is past the model's maximum of {limit} tokens: give less")
     if options["batch_size"] * (length + new_tokens) > 8 * MOST_TOKENS:
         raise InputError(f"a batch of over {8 * MOST_TOKENS:,} tokens is too large to trace: give less")
-    return replace(Job(**options), task=task, length=length)
+    return replace(TorchJob(**options), task=task, length=length)
 
 
-def _task_notes(config: Any, job: Job) -> list[str]:
+def _task_notes(config: Any, job: TorchJob) -> list[str]:
     """For a task that nobody chose. A head that was left out can be most of a job's memory."""
     tasks = configs.tasks_of(config)
     if job.task != "embed" or tasks["embed"] in (config.architectures or ()):
@@ -56,7 +56,9 @@ def _task_notes(config: Any, job: Job) -> list[str]:
     return [note] if others else []
 
 
-def _checkpoints(config: Any, job: Job, stored_path: str | None) -> tuple[Checkpoint, Checkpoint, list[str]]:
+def _checkpoints(
+    config: Any, job: TorchJob, stored_path: str | None
+) -> tuple[Checkpoint, Checkpoint, list[str]]:
     """What the best guess counts, what the safe limit counts, and notes. A config may have no weights."""
     from memfit.runtime.torch.tracing.loading import described_checkpoint, likely_checkpoint, worst_checkpoint
 
@@ -70,7 +72,7 @@ def _checkpoints(config: Any, job: Job, stored_path: str | None) -> tuple[Checkp
     return likely_checkpoint(config, job, headers, list(map(Path, paths))), worst, []
 
 
-def _curves(job: Job, max_batch_size: int, peak_bytes: Callable[[Job], int]) -> list[Any]:
+def _curves(job: TorchJob, max_batch_size: int, peak_bytes: Callable[[TorchJob], int]) -> list[Any]:
     """For a few lengths, the peak at each of a few batch sizes that the model can take."""
     widest = max(4, 2 * job.batch_size, max_batch_size * 5 // 4)
     curves: dict[int, list[list[int]]] = {}
@@ -106,16 +108,16 @@ def _estimate(
     likely, worst, notes = _checkpoints(config, job, stored_path)
 
     @functools.lru_cache(maxsize=4)
-    def traced(job: Job, untied: frozenset[str]) -> Trace:
+    def traced(job: TorchJob, untied: frozenset[str]) -> Trace:
         return trace_job(config, job, untied)
 
-    def peaks_with(job: Job, checkpoint: Checkpoint) -> tuple[Peak, Peak]:
+    def peaks_with(job: TorchJob, checkpoint: Checkpoint) -> tuple[Peak, Peak]:
         trace = traced(replace(job, malloc="default", allocations=1), checkpoint.untied)
         host = host_peak(job, trace, checkpoint, baseline.loaded_bytes, baseline.running_bytes)
         return host, device_peak(job, trace) if job.on_cuda else host
 
     @functools.cache
-    def peaks(job: Job) -> tuple[Peak, Peak]:
+    def peaks(job: TorchJob) -> tuple[Peak, Peak]:
         guess = peaks_with(job, likely)
         most = guess if worst.sources == likely.sources else peaks_with(job, worst)
         host, device = (

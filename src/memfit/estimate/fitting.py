@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from memfit.errors import InputError
-from memfit.runtime.torch.tracing.job import Job
+from memfit.runtime.torch.tracing.job import TorchJob
 
 # Tracing computes token ids and masks for real, so the search for a batch ends somewhere.
 MOST_TOKENS = 1 << 21
@@ -15,16 +15,16 @@ _MOST_ALLOCATIONS = 1 << 20
 
 @dataclass(frozen=True)
 class Fitting:
-    limits: Callable[[Job], tuple[int, int]]  # a job's safe limits: on the host, and on the GPU
+    limits: Callable[[TorchJob], tuple[int, int]]  # a job's safe limits: on the host, and on the GPU
     budgets: tuple[int | None, int | None]
 
-    def load(self, job: Job) -> float:
+    def load(self, job: TorchJob) -> float:
         """The share of its tightest budget that a job needs."""
         return max(
             limit / budget for limit, budget in zip(self.limits(job), self.budgets, strict=True) if budget
         )
 
-    def max_batch_size(self, job: Job) -> int:
+    def max_batch_size(self, job: TorchJob) -> int:
         def load(size: int) -> float:
             try:
                 return self.load(replace(job, batch_size=size))
@@ -33,13 +33,13 @@ class Fitting:
 
         return largest(load, job.batch_size, max(job.batch_size, MOST_TOKENS // job.length))
 
-    def max_allocations(self, job: Job) -> int:
+    def max_allocations(self, job: TorchJob) -> int:
         most = 1 if job.trains else _MOST_ALLOCATIONS
         return largest(
             lambda count: self.load(replace(job, allocations=count)), max(1, job.allocations), most
         )
 
-    def suggestions(self, job: Job, max_batch_size: int, max_allocations: int) -> list[dict[str, Any]]:
+    def suggestions(self, job: TorchJob, max_batch_size: int, max_allocations: int) -> list[dict[str, Any]]:
         """Each change alone, with its figure; and if none is enough, all of them together."""
         found: list[dict[str, Any]] = []
         together: dict[str, Any] = {}
@@ -55,7 +55,7 @@ class Fitting:
             found.append(self._describe("all of these together", together, replace(job, **together)))
         return found
 
-    def _describe(self, change: str, options: dict[str, Any], job: Job) -> dict[str, Any]:
+    def _describe(self, change: str, options: dict[str, Any], job: TorchJob) -> dict[str, Any]:
         options = {name: value for name, value in options.items() if name != "accumulation"}  # not a flag
         flags = (
             f"--{name.replace('_', '-')} {value}".removesuffix(" True") for name, value in options.items()
@@ -69,7 +69,9 @@ class Fitting:
         )
 
 
-def _changes(job: Job, max_batch_size: int, max_allocations: int) -> Iterator[tuple[str, dict[str, Any]]]:
+def _changes(
+    job: TorchJob, max_batch_size: int, max_allocations: int
+) -> Iterator[tuple[str, dict[str, Any]]]:
     if job.batch_size > 1:
         size = min(max(1, max_batch_size), job.batch_size - 1)
         if job.trains:

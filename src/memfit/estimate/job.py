@@ -21,7 +21,7 @@ from memfit.memory.sizes import MIB, format_size, parse_size
 from memfit.models.folder import WEIGHTS_INDEX, ModelFolder
 from memfit.models.forecasting import refuse_forecaster
 from memfit.models.sentence_modules import read_modules
-from memfit.runtime.torch.tracing.job import DTYPES, MODEL_CLASSES, OPTIMIZERS, Job
+from memfit.runtime.torch.tracing.job import DTYPES, MODEL_CLASSES, OPTIMIZERS, TorchJob
 
 _CHOICES = {
     "task": tuple(MODEL_CLASSES),
@@ -61,7 +61,7 @@ def run_estimate(flags: Flags) -> Estimate:
         model.folder.weight_files(model.subfolder)  # which says what is missing
     request = {
         "config_path": str(model.config_path),
-        "options": {option.name: flags[option.name] for option in fields(Job) if option.name in flags},
+        "options": {option.name: flags[option.name] for option in fields(TorchJob) if option.name in flags},
         "embeds": model.embeds,
         "budgets": budgets,
         "curves": flags["plot"] is not None,

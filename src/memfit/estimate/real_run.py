@@ -10,13 +10,13 @@ from memfit.job.children import Json, answer_parent
 from memfit.memory.meter import process_bytes
 from memfit.runtime.torch.tracing import program
 from memfit.runtime.torch.tracing.configs import first_line
-from memfit.runtime.torch.tracing.job import Job
+from memfit.runtime.torch.tracing.job import TorchJob
 
 
 def _run(folder: str, options: Json) -> Json:
     with suppress(OSError):  # should memory run out after all, the kernel ends this process and no other
         Path("/proc/self/oom_score_adj").write_text("1000")
-    job = Job(**options)
+    job = TorchJob(**options)
     try:
         torch.manual_seed(0)
         model = program.load(folder, job)

@@ -4,8 +4,8 @@ from itertools import islice, pairwise
 from typing import Any, Final, NamedTuple
 
 from memfit.forecast.models.footprint import Costs, Layout
-from memfit.forecast.request import Ask
-from memfit.forecast.series.columns import Named, find_columns
+from memfit.forecast.request import ForecastRequest
+from memfit.forecast.series.columns import ColumnChoice, find_columns
 from memfit.forecast.series.store import POINT
 from memfit.memory.limits import usable_cores
 from memfit.runtime.encoder.speed import flops_a_second
@@ -24,11 +24,11 @@ class Shape(NamedTuple):
     name_bytes: int  # of the longest name
 
 
-def sample_shape(named: Named, source: Source, max_row_bytes: int) -> Shape | None:
+def sample_shape(named: ColumnChoice, source: Source, max_row_bytes: int) -> Shape | None:
     """A stream is left unread, so nothing is known of it."""
     if not (total := source.estimate_rows()):
         return None
-    rows = (row for row in source.read(max_row_bytes) if isinstance(row, Row))
+    rows = (row for row in source.read() if isinstance(row, Row))
     if (first := next(rows, None)) is None:
         return None
     columns = find_columns(named, block_of([first]))
@@ -45,20 +45,20 @@ def sample_shape(named: Named, source: Source, max_row_bytes: int) -> Shape | No
     return Shape(series, -(-total // series), name_bytes)
 
 
-def output_bytes(shape: Shape, ask: Ask, output: Output, shards: int) -> int:
-    cell_bytes = _OTHER_BYTES + shape.name_bytes + _NUMBER_BYTES * len(ask.levels)
-    return output.disk_bytes(-(-shape.series // shards) * ask.horizon, cell_bytes, _NUMBER_BYTES)
+def output_bytes(shape: Shape, request: ForecastRequest, output: Output, shards: int) -> int:
+    cell_bytes = _OTHER_BYTES + shape.name_bytes + _NUMBER_BYTES * len(request.levels)
+    return output.disk_bytes(-(-shape.series // shards) * request.horizon, cell_bytes, _NUMBER_BYTES)
 
 
 def estimate_work(costs: Costs, layout: Layout, shape: Shape, output: Output, shards: int) -> dict[str, Any]:
     """More keys for the plan."""
     series, points, _ = shape
-    ask, model, own = costs.ask, costs.model, -(-series // shards)
-    flops = own * model.token_flops * model.traits.work_tokens(min(points, costs.context), ask.horizon)
+    request, model, own = costs.request, costs.model, -(-series // shards)
+    flops = own * model.token_flops * model.traits.work_tokens(min(points, costs.context), request.horizon)
     cores = layout.speed * min(1, min(usable_cores(), own) / layout.threads)
     seconds = flops / (cores * flops_a_second()) + series * points * _READING_SECONDS
     return {
-        "estimated_rows": own * ask.horizon,
-        "estimated_seconds": round(seconds + own * ask.horizon * _WRITING_SECONDS, 1),
-        "disk_bytes": output_bytes(shape, ask, output, shards) + 2 * series * points * POINT.itemsize,
+        "estimated_rows": own * request.horizon,
+        "estimated_seconds": round(seconds + own * request.horizon * _WRITING_SECONDS, 1),
+        "disk_bytes": output_bytes(shape, request, output, shards) + 2 * series * points * POINT.itemsize,
     }

@@ -32,7 +32,7 @@ class Footprints:
     files_in_memory: Parts
 
     def __call__(self, layout: Layout) -> Footprint:
-        costs, ask = self.costs, self.costs.ask
+        costs, request = self.costs, self.costs.request
         held = {
             "Python and libraries": self.baseline_bytes + _SLACK_BYTES,
             "file buffers": STORE_BYTES + self.output.buffer_bytes,
@@ -44,8 +44,8 @@ class Footprints:
             "room for one row of --max-row-bytes": PEAK_FACTOR * self.max_row_bytes,
             "sorting": max(GATHERING_BYTES, sorting_bytes(costs.context)),
         }
-        labels = (layout.tiles + 1) * costs.most_series(layout) * (_NAME_BYTES + 16 * ask.horizon)
-        writing = ask.horizon * (2 * FUTURE_STEP_BYTES + _CELL_BYTES * (2 + len(ask.levels)))
+        labels = (layout.tiles + 1) * costs.most_series(layout) * (_NAME_BYTES + 16 * request.horizon)
+        writing = request.horizon * (2 * FUTURE_STEP_BYTES + _CELL_BYTES * (2 + len(request.levels)))
         beside = {"sorting": sorting_bytes(costs.context), "series in flight": labels + writing}
         model = costs.held(layout)
         left = {"runtime": model["runtime"]}

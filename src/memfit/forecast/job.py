@@ -20,12 +20,12 @@ from memfit.forecast.models.forecaster import Doubles
 from memfit.forecast.models.runner import Runner
 from memfit.forecast.options import check_flags, find_costs
 from memfit.forecast.rows import RowWriter, last_column
-from memfit.forecast.series.columns import Named
+from memfit.forecast.series.columns import ColumnChoice
 from memfit.forecast.series.frames import with_times
 from memfit.forecast.series.future import Future
 from memfit.forecast.series.gather import Findings, Gatherer
 from memfit.forecast.series.histories import Histories, Series
-from memfit.forecast.series.store import Store
+from memfit.forecast.series.store import PointStore
 from memfit.job.atomic import check_writable
 from memfit.job.job import Job, input_list
 from memfit.job.options import Flags, read_options, thread_count
@@ -56,17 +56,17 @@ def run_forecast(flags: Flags, *, whole_process: bool) -> Receipt:
 class _Forecasting(Job):
     counts = ("truncated", "replaced", "rejected", "gaps", "escaped")
 
-    def __init__(self, flags: Flags, named: Named, whole_process: bool) -> None:
+    def __init__(self, flags: Flags, named: ColumnChoice, whole_process: bool) -> None:
         super().__init__(flags, whole_process)
         self.reading, self._named = read_options(flags, ()), named
         self._folder = ModelFolder(flags["model"], flags["revision"], ("config.json", WEIGHTS_INDEX))
         self._costs = find_costs(self._folder, flags)
-        self._ask, self._weight_files = self._costs.ask, self._folder.weight_files()
+        self._request, self._weight_files = self._costs.request, self._folder.weight_files()
         self._target = os.fspath(flags["output"])
         self._plot = None if flags["plot"] is None else Path(flags["plot"])
         self._panels: list[tuple[Series, Doubles]] = []
         self._unfit = 0  # series that cannot be forecast
-        self.output = open_output(self._target, last_column(self._ask), raw_csv=flags["raw_csv"])
+        self.output = open_output(self._target, last_column(self._request), raw_csv=flags["raw_csv"])
 
     def run(self, source: Source) -> Receipt:
         flags, output, costs, folder = self.flags, self.output, self._costs, self._folder
@@ -96,11 +96,11 @@ class _Forecasting(Job):
         self.stopwatch.switch("check")
         output.check(None, True, source.paths)  # what can be refused before the table is read
         identity = None if output.is_stream else self._identity(source)
-        with closing(Store(output.folder)) as store:
+        with closing(PointStore(output.folder)) as store:
             findings, histories, total = self._read(source, store)
             identity = identity and identity | {"rules": sorted(findings.rules)}
             is_done = self.is_done(output, identity, source.paths)
-            writer = RowWriter(output, findings, self._ask)
+            writer = RowWriter(output, findings, self._request)
             if not is_done:
                 self._start(store, histories, writer, identity, details)
             if not is_done or (self._plot and not self._is_drawn(self._plot)):
@@ -118,17 +118,17 @@ class _Forecasting(Job):
     def _output_bytes(self, source: Source) -> int | None:
         """Twice the estimate, which is from the first rows."""
         shape = sample_shape(self._named, source, self.reading.max_row_bytes)
-        return shape and 2 * output_bytes(shape, self._ask, self.output, self.reading.shard[1])
+        return shape and 2 * output_bytes(shape, self._request, self.output, self.reading.shard[1])
 
     def _start(
         self,
-        store: Store,
+        store: PointStore,
         histories: Histories,
         writer: RowWriter,
         identity: dict[str, Any] | None,
         details: dict[str, Any],
     ) -> None:
-        done, earlier = self.output.start(identity, writer.survey, self.flags["overwrite"])
+        done, earlier = self.output.start(identity, writer.scan, self.flags["overwrite"])
         if done:
             self.tally.update(earlier)
             details["resumed_rows"] = self.tally["rows"]
@@ -146,7 +146,7 @@ class _Forecasting(Job):
             self.stopwatch.switch("model")
             shown = list(islice(self._usable(histories), plot.PANELS)) if self._plot else []
             if shown and self.tally["series"]:
-                self._panels += runner.run(((one, one.history) for one in shown), self._ask, len(shown))
+                self._panels += runner.run(((one, one.history) for one in shown), self._request, len(shown))
             if writer:
                 self._stream(runner, histories, writer, total, shown)
         del runner
@@ -156,7 +156,7 @@ class _Forecasting(Job):
             self.output.finish(dict(self.tally))
         if self._plot and self._panels:
             self.stopwatch.switch("plot")
-            plot.draw(self._plot, self._folder.name, self._panels, total, self._ask)
+            plot.draw(self._plot, self._folder.name, self._panels, total, self._request)
             if has_identity:
                 written = os.stat(self._target)
                 os.utime(self._plot, ns=(written.st_atime_ns, written.st_mtime_ns))
@@ -165,7 +165,7 @@ class _Forecasting(Job):
         """A plot is given the date of the output that it shows."""
         return picture.exists() and picture.stat().st_mtime_ns == os.stat(self._target).st_mtime_ns
 
-    def _read(self, source: Source, store: Store) -> tuple[Findings, Histories, int]:
+    def _read(self, source: Source, store: PointStore) -> tuple[Findings, Histories, int]:
         """Sorts the table, and checks every series before any is forecast."""
         self.stopwatch.switch("read")
         rows = source.read_blocks()
@@ -174,7 +174,7 @@ class _Forecasting(Job):
         )
         trim()
         self.stopwatch.switch("check")
-        histories, total = Histories(store, findings, self._costs.context, self._ask.horizon), 0
+        histories, total = Histories(store, findings, self._costs.context, self._request.horizon), 0
         for one in histories.each(self.reading.shard):
             if isinstance(one, Series):
                 total += 1
@@ -191,7 +191,7 @@ class _Forecasting(Job):
         trim()
         return findings, histories, total
 
-    def _reject(self, store: Store, histories: Histories) -> None:
+    def _reject(self, store: PointStore, histories: Histories) -> None:
         """A bad row belongs to no series, so the first shard lists it."""
         rows = store.rejected() if self.reading.shard[0] == 0 else ()
         for some in (rows, histories.each(self.reading.shard) if self._unfit else ()):
@@ -206,7 +206,7 @@ class _Forecasting(Job):
     def _stream(
         self, runner: Runner, histories: Histories, writer: RowWriter, total: int, shown: list[Series]
     ) -> None:
-        tally, ask, traits = self.tally, self._ask, self._costs.model.traits
+        tally, request, traits = self.tally, self._request, self._costs.model.traits
 
         def labelled() -> Iterator[tuple[_Label, Doubles]]:
             for one in islice(self._usable(histories), tally["series"], None):
@@ -215,8 +215,8 @@ class _Forecasting(Job):
 
         saved, limit, escaped = time.monotonic(), self.budget.limit_bytes, tally["escaped"]
         with (
-            self.report.progress(total * ask.horizon, tally["rows"], self.meter, limit) as gauge,
-            closing(runner.run(labelled(), ask, total - tally["series"])) as results,
+            self.report.progress(total * request.horizon, tally["rows"], self.meter, limit) as gauge,
+            closing(runner.run(labelled(), request, total - tally["series"])) as results,
         ):
             for (name, future, points, is_cut, gaps), result in results:
                 with self.stopwatch.stage("write"):
@@ -224,7 +224,9 @@ class _Forecasting(Job):
                         self._panels.append((shown[len(self._panels)], result))
                     writer.write(name, future, result)
                     tokens = -(-points // traits.patch)
-                    tally.update(series=1, rows=ask.horizon, tokens=tokens, truncated=int(is_cut), gaps=gaps)
+                    tally.update(
+                        series=1, rows=request.horizon, tokens=tokens, truncated=int(is_cut), gaps=gaps
+                    )
                     tally["escaped"] = escaped + self.output.escaped
                     if self.output.is_stream or time.monotonic() - saved >= _CHECKPOINT_SECONDS:
                         self.output.checkpoint(dict(tally))
@@ -233,7 +235,7 @@ class _Forecasting(Job):
 
     def _dry_identity(self, source: Source) -> dict[str, Any] | None:
         if identity := self._identity(source):
-            with closing(Store(self.output.folder)) as store:
+            with closing(PointStore(self.output.folder)) as store:
                 identity["rules"] = sorted(self._read(source, store)[0].rules)
         return identity
 
@@ -241,9 +243,14 @@ class _Forecasting(Job):
         """All that the output depends on but the table's `rules`: not the budget, nor the threads."""
         if (inputs := source.identity()) is None:
             return None
-        options, ask, named = asdict(self.reading), self._ask, self._named
+        options, request, named = asdict(self.reading), self._request, self._named
         del options["wanted"], options["keep_columns"], options["skip_bad_rows"]
-        options |= {"horizon": ask.horizon, "quantiles": ask.levels, "samples": ask.samples, "seed": ask.seed}
+        options |= {
+            "horizon": request.horizon,
+            "quantiles": request.levels,
+            "samples": request.samples,
+            "seed": request.seed,
+        }
         options |= {"time_column": named.time, "id_column": named.id, "value_column": named.values}
         options |= {"time_format": named.time_format, "decimal": named.decimal}
         options |= {"context": self._costs.context, "raw_csv": self.flags["raw_csv"], "task": "forecast"}

@@ -6,8 +6,8 @@ from memfit.errors import InputError
 from memfit.estimate.plot import FORMATS
 from memfit.forecast.models.choice import read_forecaster
 from memfit.forecast.models.footprint import Costs
-from memfit.forecast.request import DEFAULT_SAMPLES, MOST_SAMPLES, MOST_STEPS, Ask
-from memfit.forecast.series.columns import Named
+from memfit.forecast.request import DEFAULT_SAMPLES, MOST_SAMPLES, MOST_STEPS, ForecastRequest
+from memfit.forecast.series.columns import ColumnChoice
 from memfit.forecast.series.formats import TimeFormat
 from memfit.job.atomic import refuse_url
 from memfit.job.extras import require_extra
@@ -18,7 +18,7 @@ _WHOLE_NUMBERS = ("threads", "limit", "horizon", "context", "samples", "seed")
 _TEXTS = ("revision", "input_format", "encoding", "device", "time_format", "decimal")
 
 
-def check_flags(flags: Flags) -> tuple[Flags, Named]:
+def check_flags(flags: Flags) -> tuple[Flags, ColumnChoice]:
     """What can be refused before the model is looked for."""
     values = flags["value_column"]
     flags = check_kinds({**flags, "value_column": None, "keep_columns": None}, _WHOLE_NUMBERS, _TEXTS)
@@ -36,7 +36,7 @@ def check_flags(flags: Flags) -> tuple[Flags, Named]:
     if flags["decimal"] not in (None, ".", ","):
         raise InputError(f"--decimal takes . or , and not {flags['decimal']!r}")
     values = name_list(values, "--value-column") or None
-    return flags, Named(
+    return flags, ColumnChoice(
         flags["time_column"], flags["id_column"], values, flags["time_format"], flags["decimal"]
     )
 
@@ -57,5 +57,5 @@ def find_costs(folder: ModelFolder, flags: Flags) -> Costs:
     if samples is not None and not 1 <= samples <= MOST_SAMPLES:
         raise InputError(f"--samples takes a number from 1 to {MOST_SAMPLES:,}")
     levels = traits.levels(flags["quantiles"])
-    ask = Ask(flags["horizon"], levels, samples or DEFAULT_SAMPLES, flags["seed"] or 0)
-    return Costs(model, context or traits.context, ask)
+    request = ForecastRequest(flags["horizon"], levels, samples or DEFAULT_SAMPLES, flags["seed"] or 0)
+    return Costs(model, context or traits.context, request)

@@ -11,7 +11,7 @@ import numpy as np
 
 from memfit.forecast.models.footprint import Costs
 from memfit.forecast.models.forecaster import Doubles
-from memfit.forecast.request import Ask
+from memfit.forecast.request import ForecastRequest
 from memfit.forecast.series.histories import Series
 from memfit.job.atomic import write_atomically
 from memfit.memory.sizes import MIB
@@ -25,20 +25,22 @@ _TICKS: Final = 5
 
 
 def held_bytes(costs: Costs) -> int:
-    return PANELS * 8 * (3 * costs.context + (3 + len(costs.ask.levels)) * costs.ask.horizon)
+    return PANELS * 8 * (3 * costs.context + (3 + len(costs.request.levels)) * costs.request.horizon)
 
 
-def draw(path: Path, model: str, panels: Sequence[tuple[Series, Doubles]], total: int, ask: Ask) -> None:
+def draw(
+    path: Path, model: str, panels: Sequence[tuple[Series, Doubles]], total: int, request: ForecastRequest
+) -> None:
     from matplotlib.figure import Figure
 
     across = 1 if len(panels) < 4 else 2
     down = -(-len(panels) // across)
     figure = Figure(figsize=(12, 1.2 + 2.3 * down), layout="constrained")
     which = f", the first {len(panels)} of {total:,} series" * (total > len(panels))
-    figure.suptitle(f"{model}: {ask.horizon:,} steps ahead{which}", x=0.01, ha="left", parse_math=False)
+    figure.suptitle(f"{model}: {request.horizon:,} steps ahead{which}", x=0.01, ha="left", parse_math=False)
     for at, (series, result) in enumerate(panels, 1):
         axes = figure.add_subplot(down, across, at)
-        _panel(axes, series, result, ask.levels)
+        _panel(axes, series, result, request.levels)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=6, frameon=False)
     image = io.BytesIO()
     with warnings.catch_warnings():

@@ -15,7 +15,7 @@ LARGEST_VALUE: Final = 1e100  # a variance of these still fits a double
 
 
 @dataclass(frozen=True)
-class Ask:
+class ForecastRequest:
     horizon: int
     levels: tuple[float, ...] = ()  # of the quantiles, besides the median
     samples: int = DEFAULT_SAMPLES

@@ -3,33 +3,33 @@
 from typing import Any
 
 from memfit.forecast.models.forecaster import Doubles
-from memfit.forecast.request import Ask
+from memfit.forecast.request import ForecastRequest
 from memfit.forecast.series.future import Future, column_type
 from memfit.forecast.series.gather import Findings
 from memfit.tables.kinds import FLOAT, INT64, STRING
 from memfit.tables.output import Output
-from memfit.tables.rows import ResultColumn, Row, Survey
+from memfit.tables.rows import ResultColumn, Row, Scan
 
 
-def value_columns(ask: Ask) -> list[str]:
-    return ["forecast", *(f"q{level}" for level in ask.levels)]
+def value_columns(request: ForecastRequest) -> list[str]:
+    return ["forecast", *(f"q{level}" for level in request.levels)]
 
 
-def last_column(ask: Ask) -> ResultColumn:
+def last_column(request: ForecastRequest) -> ResultColumn:
     """A writer takes a row's cells and then its result, which here is simply the last of them."""
-    return ResultColumn(value_columns(ask)[-1], "number")
+    return ResultColumn(value_columns(request)[-1], "number")
 
 
 class RowWriter:
-    def __init__(self, output: Output, findings: Findings, ask: Ask) -> None:
+    def __init__(self, output: Output, findings: Findings, request: ForecastRequest) -> None:
         self._output, self._findings = output, findings
         self._columns = {
             "series": INT64 if findings.has_whole_names else STRING,
             "step": INT64,
             "time": column_type(findings.axis, output.is_parquet),
-            **dict.fromkeys(value_columns(ask)[:-1], FLOAT),
+            **dict.fromkeys(value_columns(request)[:-1], FLOAT),
         }
-        self.survey = Survey(None, self._columns)
+        self.scan = Scan(None, self._columns)
 
     def write(self, name: str, future: Future | None, result: Doubles) -> None:
         series = int(name) if self._findings.has_whole_names else name

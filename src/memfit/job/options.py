@@ -8,7 +8,7 @@ from typing import Any
 from memfit.errors import InputError
 from memfit.memory.limits import usable_cores
 from memfit.memory.sizes import KIB, parse_size
-from memfit.tables.rows import DEFAULT_MAX_ROW_BYTES, ReadOptions, Wanted
+from memfit.tables.rows import DEFAULT_MAX_ROW_BYTES, InputColumn, ReadOptions
 
 Flags = Mapping[str, Any]  # by their Python names
 USUAL_LENGTH = 512  # a refusal advises no --max-length below this
@@ -45,7 +45,7 @@ def thread_count(flags: Flags) -> int:
 
 
 def read_options(
-    flags: Flags, wanted: tuple[tuple[Wanted, ...], ...], row_bytes: int = DEFAULT_MAX_ROW_BYTES
+    flags: Flags, wanted: tuple[tuple[InputColumn, ...], ...], row_bytes: int = DEFAULT_MAX_ROW_BYTES
 ) -> ReadOptions:
     """`row_bytes` is the default of --max-row-bytes."""
     limit = flags["max_row_bytes"]

@@ -16,7 +16,7 @@ _Ends = SimpleQueue[BaseException | None]
 
 
 class Pending:
-    """Calls that have been handed to a crew."""
+    """Calls that have been handed to a thread pool."""
 
     def __init__(self, ends: _Ends, count: int) -> None:
         self._ends, self._count, self._process = ends, count, os.getpid()
@@ -31,7 +31,7 @@ class Pending:
             raise error
 
 
-class Crew:
+class ThreadPool:
     """Its threads start with the first calls, and again after `dismiss` or a fork."""
 
     def __init__(self, size: int) -> None:

@@ -21,7 +21,7 @@ def own_pages(size_bytes: int) -> mmap.mmap:
     return pages
 
 
-class Pool:
+class BufferPool:
     """Buffers of one size. One comes back only when the last array or tensor on it is gone."""
 
     def __init__(self, size_bytes: int, most_spare: int) -> None:

@@ -34,7 +34,7 @@ _LABEL_NAMES: Final = ("labels", "label", "label_ids")
 _OFFSET_DTYPES: Final[dict[bool, np.dtype[Any]]] = {False: np.dtype("<i4"), True: np.dtype("<i8")}
 
 
-class Level(NamedTuple):
+class ArrayLevel(NamedTuple):
     """One Arrow array of a column: a list around the next level, or the values themselves."""
 
     node: int  # its place among a record batch's nodes
@@ -44,10 +44,10 @@ class Level(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Column:
+class LoaderColumn:
     name: str
-    lists: tuple[Level, ...]  # outermost first; a string is a list of bytes
-    leaf: Level
+    lists: tuple[ArrayLevel, ...]  # outermost first; a string is a list of bytes
+    leaf: ArrayLevel
     dtype: np.dtype[Any]
     is_text: bool
 
@@ -57,7 +57,7 @@ class Column:
         return bool(self.lists) and not self.is_text
 
     @property
-    def nullable(self) -> Level | None:
+    def nullable(self) -> ArrayLevel | None:
         """The one level at which a null has a meaning: no text, or a token outside every word."""
         return self.lists[-1] if self.is_text else self.leaf if self.name == "word_ids" else None
 
@@ -73,7 +73,7 @@ class Schema:
         self.types = dict(zip(schema.names, schema.types, strict=True))
         self.nodes = self.buffers = 0
         self.views: list[int] = []  # where a view type's buffers, whose number varies, come in
-        self.columns: dict[str, Column] = {}
+        self.columns: dict[str, LoaderColumn] = {}
         for field in schema:
             if column := _describe(field.name, field.type, self.nodes, self.buffers):
                 self.columns[field.name] = column
@@ -89,7 +89,7 @@ class Schema:
         for child in types.children(type):
             self._count(child)
 
-    def choose(self, folder: object, asked: Sequence[str] | None) -> dict[str, Column]:
+    def choose(self, folder: object, asked: Sequence[str] | None) -> dict[str, LoaderColumn]:
         """By the name that each is yielded under."""
         stored = {name: name for name in self.types}
         if label := next((name for name in _LABEL_NAMES if name in stored), None):
@@ -120,7 +120,7 @@ class Schema:
         return {name: self.columns[stored[name]] for name in asked}
 
 
-def lead_column(columns: Mapping[str, Column]) -> Column | None:
+def lead_column(columns: Mapping[str, LoaderColumn]) -> LoaderColumn | None:
     """The column whose values count as tokens."""
     sequences = [column for column in columns.values() if column.is_sequence]
     return min(sequences, key=lambda column: (column.name != "input_ids", column.name), default=None)
@@ -142,16 +142,22 @@ def _stored(type: Any) -> Any:
     return _stored(type.storage_type) if types.is_extension(type) else type
 
 
-def _describe(name: str, type: Any, node: int, buffer: int) -> Column | None:
-    lists: list[Level] = []
+def _describe(name: str, type: Any, node: int, buffer: int) -> LoaderColumn | None:
+    lists: list[ArrayLevel] = []
     while types.is_list(type := _stored(type)) and not types.is_list_view(type):
         if pa.types.is_fixed_size_list(type):
-            lists.append(Level(node, buffer, size=type.list_size))
+            lists.append(ArrayLevel(node, buffer, size=type.list_size))
         else:
-            lists.append(Level(node, buffer, _OFFSET_DTYPES[types.is_large(type)]))
+            lists.append(ArrayLevel(node, buffer, _OFFSET_DTYPES[types.is_large(type)]))
         node, buffer, type = node + 1, buffer + type.num_buffers, type.value_type
     if types.is_text(type) and not types.is_view(type):
-        lists.append(Level(node, buffer, _OFFSET_DTYPES[types.is_large(type)]))
-        return Column(name, tuple(lists), Level(node, buffer + 1), np.dtype(np.uint8), is_text=True)
+        lists.append(ArrayLevel(node, buffer, _OFFSET_DTYPES[types.is_large(type)]))
+        return LoaderColumn(
+            name, tuple(lists), ArrayLevel(node, buffer + 1), np.dtype(np.uint8), is_text=True
+        )
     dtype = np.dtype(np.bool_) if pa.types.is_boolean(type) else types.number_dtype(type)
-    return None if dtype is None else Column(name, tuple(lists), Level(node, buffer), dtype, is_text=False)
+    return (
+        None
+        if dtype is None
+        else LoaderColumn(name, tuple(lists), ArrayLevel(node, buffer), dtype, is_text=False)
+    )

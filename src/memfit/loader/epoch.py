@@ -3,27 +3,29 @@
 import itertools
 from collections.abc import Generator, Iterator
 
-from memfit.loader.buffers import Pool
-from memfit.loader.footprint import SPARE_BATCHES, Way, batch_bytes
-from memfit.loader.gather import Gathered, Gatherer
-from memfit.loader.order import Order
-from memfit.loader.reader import Reader
+from memfit.loader.buffers import BufferPool
+from memfit.loader.footprint import SPARE_BATCHES, LoaderWay, batch_bytes
+from memfit.loader.gather import Collator, Gathered
+from memfit.loader.order import EpochOrder
+from memfit.loader.reader import RangeReader
 from memfit.loader.schedule import Schedule, Visit
-from memfit.loader.source import Source
-from memfit.loader.window import Located, Window
+from memfit.loader.source import LoaderData
+from memfit.loader.window import Located, ShuffleBuffer
 
 
-def run_epoch(source: Source, schedule: Schedule, step: int, way: Way) -> Generator[Gathered, None, None]:
+def run_epoch(
+    source: LoaderData, schedule: Schedule, step: int, way: LoaderWay
+) -> Generator[Gathered, None, None]:
     columns = source.store.columns
     pools = {
-        name: Pool(batch_bytes(source, column), way.ahead + SPARE_BATCHES)
+        name: BufferPool(batch_bytes(source, column), way.ahead + SPARE_BATCHES)
         for name, column in columns.items()
         if not column.is_text
     }
     try:
-        with Reader(source.store) as reader:
-            window = Window(reader, source.extents, source.blocks.most_window_rows)
-            gatherer = Gatherer(window, columns, source.lead, source.padding, pools)
+        with RangeReader(source.store) as reader:
+            window = ShuffleBuffer(reader, source.extents, source.blocks.most_window_rows)
+            gatherer = Collator(window, columns, source.lead, source.padding, pools)
             visits = schedule.visits(step, source.lengths(reader, schedule.order))
             yield from _batches(window, gatherer, schedule.order, visits)
     finally:
@@ -31,7 +33,9 @@ def run_epoch(source: Source, schedule: Schedule, step: int, way: Way) -> Genera
             pool.close()
 
 
-def _batches(window: Window, gatherer: Gatherer, order: Order, visits: Iterator[Visit]) -> Iterator[Gathered]:
+def _batches(
+    window: ShuffleBuffer, gatherer: Collator, order: EpochOrder, visits: Iterator[Visit]
+) -> Iterator[Gathered]:
     def look_ahead(found: list[tuple[Visit, Located]]) -> Iterator[None]:
         """Locates the next window, a stage after each batch of this one."""
         if visit := next(visits, None):

@@ -3,9 +3,9 @@
 import math
 from typing import Final, NamedTuple
 
-from memfit.loader.columns import Column
+from memfit.loader.columns import LoaderColumn
 from memfit.loader.gather import STEP_BYTES
-from memfit.loader.source import Source
+from memfit.loader.source import LoaderData
 from memfit.loader.window import buffer_values
 from memfit.memory.budget import Budget
 from memfit.memory.footprint import Footprint
@@ -26,7 +26,7 @@ _MOST_AHEAD_BYTES: Final = 20 * MIB  # more only pushes the buffers out of the C
 _BUNDLE_BYTES: Final = 4 * MIB
 
 
-class Way(NamedTuple):
+class LoaderWay(NamedTuple):
     bundle: int  # batches handed over together, since waking a thread costs as much as a small batch
     bundles: int
 
@@ -35,7 +35,7 @@ class Way(NamedTuple):
         return self.bundle * self.bundles
 
 
-def batch_bytes(source: Source, column: Column) -> int:
+def batch_bytes(source: LoaderData, column: LoaderColumn) -> int:
     """The most that a column takes in one batch."""
     if not column.is_text:
         return source.most_batch_values(column) * column.yielded_dtype.itemsize
@@ -49,13 +49,13 @@ def batch_bytes(source: Source, column: Column) -> int:
     return 4 * size + _STRING_BYTES * (rows + sum(objects))
 
 
-def plan_loader(source: Source, budget: Budget, pinned: bool) -> Plan[Way]:
+def plan_loader(source: LoaderData, budget: Budget, pinned: bool) -> Plan[LoaderWay]:
     columns = source.store.columns.values()
     batch = sum(batch_bytes(source, column) + _TENSOR_BYTES for column in columns)
     held = {"libraries": _BASE_BYTES, "index": source.store.index_bytes, "window": _window_bytes(source)}
     held["gathering"] = _gathering_bytes(source)
 
-    def cost(way: Way) -> Footprint:
+    def cost(way: LoaderWay) -> Footprint:
         batches = (way.ahead + SPARE_BATCHES) * batch
         # torch's pinned allocator rounds up to a power of two, and keeps what is freed.
         return Footprint({**held, "batches": batches, "pinned batches": 2 * batches if pinned else 0})
@@ -64,11 +64,11 @@ def plan_loader(source: Source, budget: Budget, pinned: bool) -> Plan[Way]:
     for ahead in (64, 32, 16, 8, 4, 2, 1):
         if ahead <= 4 or ahead * batch <= _MOST_AHEAD_BYTES:
             bundle = max(1, min(ahead // 4, round(_BUNDLE_BYTES / batch)))
-            ways.append(Way(bundle, ahead // bundle))
+            ways.append(LoaderWay(bundle, ahead // bundle))
     return make_plan(ways, cost, budget)
 
 
-def _window_bytes(source: Source) -> int:
+def _window_bytes(source: LoaderData) -> int:
     rows = source.blocks.most_window_rows
     total = rows * _ROW_BYTES
     for column, extent in source.extents.items():
@@ -81,7 +81,7 @@ def _window_bytes(source: Source) -> int:
     return total
 
 
-def _gathering_bytes(source: Source) -> int:
+def _gathering_bytes(source: LoaderData) -> int:
     """A batch's masks of padding and of nulls, and rows on their way to being widened."""
     sequences = [column for column in source.extents if column.is_sequence]
     widest = max((8 * math.prod(source.extents[column].longest) for column in sequences), default=0)

@@ -8,9 +8,9 @@ from typing import Any, Final, NamedTuple
 import numpy as np
 
 from memfit.errors import InputError
-from memfit.loader.buffers import Pool
-from memfit.loader.columns import Column, padding_value
-from memfit.loader.window import Window, margin_values
+from memfit.loader.buffers import BufferPool
+from memfit.loader.columns import LoaderColumn, padding_value
+from memfit.loader.window import ShuffleBuffer, margin_values
 from memfit.memory.sizes import KIB
 
 # Rows are copied, then widened, so many bytes at a time: the copy stays in the CPU's cache.
@@ -42,7 +42,7 @@ class _Shape(NamedTuple):
 class _Grid:
     """A column of numbers, or of lists of one length: the window is a table of its rows."""
 
-    def __init__(self, window: Window, column: Column, pool: Pool) -> None:
+    def __init__(self, window: ShuffleBuffer, column: LoaderColumn, pool: BufferPool) -> None:
         self._column, self._pool, self._nulls = column, pool, window.nulls if column.nullable else None
         self._shape, self._dtype = tuple(window.extents[column].longest), column.yielded_dtype
         values, row_values = window.buffers[column], max(1, math.prod(self._shape))
@@ -66,7 +66,7 @@ class _Grid:
 class _Lane:
     """A column of lists that need padding, with all that is the same for every batch worked out once."""
 
-    def __init__(self, window: Window, column: Column, pad: int, pool: Pool) -> None:
+    def __init__(self, window: ShuffleBuffer, column: LoaderColumn, pad: int, pool: BufferPool) -> None:
         extent = window.extents[column]
         self.source = extent.like or column
         self._column, self._pad, self._pool, self._nulls = column, pad, pool, window.nulls
@@ -98,14 +98,14 @@ class _Lane:
         return padded
 
 
-class Gatherer:
+class Collator:
     def __init__(
         self,
-        window: Window,
-        columns: Mapping[str, Column],
-        lead: Column | None,
+        window: ShuffleBuffer,
+        columns: Mapping[str, LoaderColumn],
+        lead: LoaderColumn | None,
         padding: Padding,
-        pools: Mapping[str, Pool],
+        pools: Mapping[str, BufferPool],
     ) -> None:
         self._window, self._columns, self._padding, self._pools = window, columns, padding, pools
         self._lead = lead and (window.extents[lead].like or lead)
@@ -123,7 +123,7 @@ class Gatherer:
         """`begun` holds the batch's first rows, if those were in an earlier window."""
         if begun:
             return self._join([begun, self.gather(rows)])
-        shapes: dict[Column, _Shape] = {}
+        shapes: dict[LoaderColumn, _Shape] = {}
         cells: dict[str, Any] = {}
         for name, column in self._columns.items():
             if grid := self._grids.get(name):
@@ -170,7 +170,7 @@ class Gatherer:
                 cells[name] = whole
         return Gathered(cells, rows, tokens, rows * max(widths) - tokens)
 
-    def _shape(self, column: Column, rows: np.ndarray) -> _Shape:
+    def _shape(self, column: LoaderColumn, rows: np.ndarray) -> _Shape:
         edges = self._window.edges[column][0]
         starts = edges[rows]
         lengths = edges[1:][rows] - starts
@@ -187,7 +187,7 @@ class Gatherer:
         step[width:] = True
         return _Shape(starts, width, lengths, _stretches(step, width, 1)[width - lengths].view(bool))
 
-    def _texts(self, column: Column, rows: np.ndarray) -> list[Any]:
+    def _texts(self, column: LoaderColumn, rows: np.ndarray) -> list[Any]:
         edges, nulls = self._window.edges[column], self._window.nulls[column]
         data = self._window.buffers[column].data
         try:

@@ -12,13 +12,13 @@ import numpy as np
 
 from memfit.errors import InputError, MemfitError
 from memfit.job.extras import require_extra
-from memfit.loader import options as settings
+from memfit.loader import options
 from memfit.loader.epoch import run_epoch
 from memfit.loader.footprint import plan_loader
 from memfit.loader.gather import Gathered
 from memfit.loader.prefetch import Prefetcher
 from memfit.loader.schedule import Schedule
-from memfit.loader.source import Source
+from memfit.loader.source import LoaderData
 from memfit.loader.state import make_state, read_state
 from memfit.memory.budget import resolve_budget
 from memfit.memory.receipt import Receipt
@@ -57,13 +57,13 @@ class Loader:
     ) -> None:
         if find_spec("torch") is None:
             require_extra("torch", "memfit.Loader")
-        self._device = settings.check_device(device)
+        self._device = options.check_device(device)
         started = time.perf_counter()
-        chosen = settings.check_settings(batch_size, max_tokens, shuffle, seed, drop_last, rank, world_size)
+        chosen = options.check_settings(batch_size, max_tokens, shuffle, seed, drop_last, rank, world_size)
         if pad_token_id is not None:
-            pad_token_id = settings.whole_number("pad_token_id", pad_token_id, -(2**31))
-        path, limit = settings.check_folder(folder), resolve_budget(budget, name="budget")
-        self._source = Source(path, settings.check_columns(columns), chosen, pad_token_id)
+            pad_token_id = options.whole_number("pad_token_id", pad_token_id, -(2**31))
+        path, limit = options.check_folder(folder), resolve_budget(budget, name="budget")
+        self._source = LoaderData(path, options.check_columns(columns), chosen, pad_token_id)
         self._plan = plan_loader(self._source, limit, pinned=self._device.type == "cuda")
         self._plan.require_fit(f"a loader of {path}", "budget")
         self._epoch = self._step = 0
@@ -80,7 +80,7 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the next pass. A state just loaded for the same epoch keeps its place."""
-        epoch = settings.whole_number("epoch", epoch, 0)
+        epoch = options.whole_number("epoch", epoch, 0)
         if not (self._resuming and epoch == self._epoch):
             self._move_to(epoch, 0)
 

@@ -17,7 +17,7 @@ _MOST: Final = 2**31 - 1
 
 
 @dataclass(frozen=True)
-class Settings:
+class LoaderOptions:
     """All that decides which rows a batch holds, beside the data and the epoch."""
 
     batch_size: int | None
@@ -43,7 +43,7 @@ def check_settings(
     drop_last: object,
     rank: object,
     world_size: object,
-) -> Settings:
+) -> LoaderOptions:
     if batch_size is not None and max_tokens is not None:
         raise InputError("batch_size and max_tokens each set the size of a batch: give only one")
     if batch_size is None and max_tokens is None:
@@ -51,7 +51,7 @@ def check_settings(
     for name, value in (("shuffle", shuffle), ("drop_last", drop_last)):
         if not isinstance(value, bool | np.bool_):
             raise InputError(f"{name} takes True or False, not {value!r}")
-    return Settings(
+    return LoaderOptions(
         None if batch_size is None else whole_number("batch_size", batch_size, 1),
         None if max_tokens is None else whole_number("max_tokens", max_tokens, 1),
         bool(shuffle),

@@ -43,7 +43,7 @@ class Blocks:
         return np.asarray(blocks * size + blocks * spare // self.count)
 
 
-class Order:
+class EpochOrder:
     def __init__(self, blocks: Blocks, shuffle: bool, seed: int, epoch: int) -> None:
         self.blocks, self.shuffle = blocks, shuffle
         self._key = [*divmod(seed % 2**64, 2**32), *divmod(epoch % 2**64, 2**32)]

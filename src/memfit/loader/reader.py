@@ -7,8 +7,8 @@ from typing import Final, NamedTuple, Self
 import numpy as np
 
 from memfit.errors import InputError
-from memfit.loader.columns import Column, Level
-from memfit.loader.store import Store, advise, reading, stamp
+from memfit.loader.columns import ArrayLevel, LoaderColumn
+from memfit.loader.store import ArrowFolder, advise, reading, stamp
 from memfit.tables.formats.arrow.layout import Damaged
 
 _MOST_OPEN_FILES: Final = 64
@@ -33,10 +33,10 @@ class Spans(NamedTuple):
         return Spans(*(each[self.stops > self.starts] for each in self))
 
 
-class Reader:
+class RangeReader:
     """For one thread. It keeps a few files open until it is closed."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: ArrowFolder) -> None:
         self.store = store
         self._open: dict[int, int] = {}
 
@@ -57,7 +57,7 @@ class Reader:
         starts, stops = np.repeat(starts, counts), np.repeat(stops, counts)
         return Spans(chunks, np.maximum(starts, low) - low, np.minimum(stops, high) - low)
 
-    def descend(self, level: Level, spans: Spans) -> tuple[np.ndarray, Spans]:
+    def descend(self, level: ArrayLevel, spans: Spans) -> tuple[np.ndarray, Spans]:
         """The length of each list in the spans, and the spans of their items."""
         if level.offsets is None:
             return np.full(spans.total, level.size), spans.times(level.size)
@@ -76,13 +76,13 @@ class Reader:
                 raise Damaged("its offsets point outside their lists")
         return lengths, items
 
-    def values(self, column: Column, spans: Spans, into: np.ndarray) -> None:
+    def values(self, column: LoaderColumn, spans: Spans, into: np.ndarray) -> None:
         if column.dtype.kind == "b":
             self._bits(self.store.data_positions(column.leaf, spans.chunks), spans, into)
         else:
             self._read(*self._places(column.leaf, column.dtype.itemsize, spans), into)
 
-    def nulls(self, level: Level, spans: Spans, margin: int) -> np.ndarray | None:
+    def nulls(self, level: ArrayLevel, spans: Spans, margin: int) -> np.ndarray | None:
         """Which items are null, with `margin` more on each side; None if no chunk has one."""
         positions = self.store.validity_positions(level, spans.chunks)
         if (positions < 0).all():
@@ -91,16 +91,16 @@ class Reader:
         self._bits(positions, spans, valid[margin:])
         return np.logical_not(valid, out=valid)
 
-    def expect_offsets(self, level: Level, spans: Spans) -> None:
+    def expect_offsets(self, level: ArrayLevel, spans: Spans) -> None:
         """Has the kernel start reading them all at once, so that a cold disk is not waited for one by one."""
         if level.offsets is not None:
             self._expect(*self._places(level, level.offsets.itemsize, spans._replace(stops=spans.stops + 1)))
 
-    def expect_values(self, column: Column, spans: Spans) -> None:
+    def expect_values(self, column: LoaderColumn, spans: Spans) -> None:
         if column.dtype.kind != "b":
             self._expect(*self._places(column.leaf, column.dtype.itemsize, spans))
 
-    def _places(self, level: Level, width: int, spans: Spans) -> tuple[list[int], list[int], list[int]]:
+    def _places(self, level: ArrayLevel, width: int, spans: Spans) -> tuple[list[int], list[int], list[int]]:
         """Files, positions in them, and sizes in bytes."""
         chunks, starts, stops = spans.filled()
         positions = self.store.data_positions(level, chunks) + starts * width

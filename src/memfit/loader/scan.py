@@ -6,9 +6,9 @@ from typing import Final
 import numpy as np
 
 from memfit.errors import InputError
-from memfit.loader.columns import Column
+from memfit.loader.columns import LoaderColumn
 from memfit.loader.order import Blocks
-from memfit.loader.reader import Reader, Spans
+from memfit.loader.reader import RangeReader, Spans
 
 _BLOCKS_AT_ONCE: Final = 64
 
@@ -21,7 +21,7 @@ class Extent:
     longest: list[int] = field(default_factory=list)
     row_items: list[int] = field(default_factory=list)  # the most in one row
     window_items: list[int] = field(default_factory=list)  # the most that any window of any epoch holds
-    like: Column | None = None  # an earlier column with the same outermost offsets, which are read once
+    like: LoaderColumn | None = None  # an earlier column with the same outermost offsets, which are read once
     is_grid: bool = False  # row n of a chunk starts at n times the one length, so no offset need be read
 
     @property
@@ -30,7 +30,9 @@ class Extent:
 
 
 class _Tally:
-    def __init__(self, column: Column, earlier: list[Column], blocks: Blocks, shuffle: bool) -> None:
+    def __init__(
+        self, column: LoaderColumn, earlier: list[LoaderColumn], blocks: Blocks, shuffle: bool
+    ) -> None:
         depth = len(column.lists)
         self.extent = Extent([2**62] * depth, [0] * depth, [0] * depth, is_grid=True)
         self.alike = list(earlier)
@@ -60,7 +62,7 @@ class _Tally:
         return extent
 
 
-def survey(reader: Reader, blocks: Blocks, shuffle: bool) -> dict[Column, Extent]:
+def scan_offsets(reader: RangeReader, blocks: Blocks, shuffle: bool) -> dict[LoaderColumn, Extent]:
     columns = list(dict.fromkeys(reader.store.columns.values()))
     listed = [column for column in columns if column.lists]
     tallies = {column: _Tally(column, listed[:at], blocks, shuffle) for at, column in enumerate(listed)}
@@ -70,7 +72,7 @@ def survey(reader: Reader, blocks: Blocks, shuffle: bool) -> dict[Column, Extent
         rows = reader.spans(edges[:1], edges[-1:])
         for column in listed:
             reader.expect_offsets(column.lists[0], rows)
-        outermost: dict[Column, tuple[np.ndarray, Spans]] = {}
+        outermost: dict[LoaderColumn, tuple[np.ndarray, Spans]] = {}
         for column, tally in tallies.items():
             spans, row_edges = rows, np.arange(rows.total + 1)
             for depth, level in enumerate(column.lists):

@@ -6,8 +6,8 @@ from typing import Final, NamedTuple, Protocol
 import numpy as np
 
 from memfit.errors import InputError
-from memfit.loader.options import Settings
-from memfit.loader.order import Order
+from memfit.loader.options import LoaderOptions
+from memfit.loader.order import EpochOrder
 
 Lengths = Callable[[int], np.ndarray]  # the tokens in each row of a window
 
@@ -21,20 +21,20 @@ class Visit(NamedTuple):
 
 
 class Schedule(Protocol):
-    order: Order
+    order: EpochOrder
     steps: int
 
     def visits(self, step: int, lengths: Lengths) -> Iterator[Visit]:
         """From `step` to the end of the epoch."""
 
 
-def make_schedule(order: Order, settings: Settings, lengths: Lengths) -> Schedule:
+def make_schedule(order: EpochOrder, settings: LoaderOptions, lengths: Lengths) -> Schedule:
     if settings.max_tokens is not None:
         return ByTokens(order, settings, settings.max_tokens, lengths)
     return ByRows(order, settings)
 
 
-def _cannot_share(rows: int, settings: Settings) -> InputError:
+def _cannot_share(rows: int, settings: LoaderOptions) -> InputError:
     return InputError(
         f"{rows:,} rows cannot give {settings.world_size} ranks the same number of batches unless a row is "
         "repeated or dropped: pass drop_last=True, or use larger batches or fewer ranks"
@@ -44,7 +44,7 @@ def _cannot_share(rows: int, settings: Settings) -> InputError:
 class ByRows:
     """Each rank takes an equal run of the epoch's rows, so it reads only its own windows."""
 
-    def __init__(self, order: Order, settings: Settings) -> None:
+    def __init__(self, order: EpochOrder, settings: LoaderOptions) -> None:
         assert settings.batch_size is not None
         self.order, self._size = order, settings.batch_size
         rows, ranks = order.blocks.rows, settings.world_size
@@ -86,7 +86,7 @@ class ByRows:
 class ByTokens:
     """Each window is cut into batches, and each rank takes an equal run of the epoch's batches."""
 
-    def __init__(self, order: Order, settings: Settings, max_tokens: int, lengths: Lengths) -> None:
+    def __init__(self, order: EpochOrder, settings: LoaderOptions, max_tokens: int, lengths: Lengths) -> None:
         self.order, self._max_tokens = order, max_tokens
         self._counts = [len(self._cut(window, lengths(window))[1]) for window in range(order.blocks.windows)]
         missing = 0 if settings.drop_last else -sum(self._counts) % settings.world_size

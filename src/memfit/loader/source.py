@@ -9,39 +9,39 @@ from typing import Final
 import numpy as np
 
 from memfit.errors import InputError
-from memfit.loader.columns import Column, holds_token_ids, lead_column
+from memfit.loader.columns import LoaderColumn, holds_token_ids, lead_column
 from memfit.loader.gather import Padding
-from memfit.loader.options import Settings
-from memfit.loader.order import Blocks, Order
-from memfit.loader.reader import Reader
-from memfit.loader.scan import survey
+from memfit.loader.options import LoaderOptions
+from memfit.loader.order import Blocks, EpochOrder
+from memfit.loader.reader import RangeReader
+from memfit.loader.scan import scan_offsets
 from memfit.loader.schedule import Lengths, Schedule, make_schedule
-from memfit.loader.store import Store
+from memfit.loader.store import ArrowFolder
 
 _SAMPLED_ROWS: Final = 16
 _SAMPLED_VALUES: Final = 4096
 
 
-class Source:
+class LoaderData:
     def __init__(
-        self, folder: Path, columns: Sequence[str] | None, settings: Settings, pad_token_id: int | None
+        self, folder: Path, columns: Sequence[str] | None, settings: LoaderOptions, pad_token_id: int | None
     ) -> None:
         self.settings = settings
-        self.store = store = Store(folder, columns)
+        self.store = store = ArrowFolder(folder, columns)
         self.lead = lead_column(store.columns)
         self.blocks = Blocks.of(store.rows, store.number_bytes)
-        with Reader(store) as reader:
-            self.extents = survey(reader, self.blocks, settings.shuffle)
+        with RangeReader(store) as reader:
+            self.extents = scan_offsets(reader, self.blocks, settings.shuffle)
             self.checksum = self._checksum(reader)
         self.most_batch_rows = self._most_batch_rows()
         self.padding = self._padding(pad_token_id)
 
     def schedule(self, epoch: int) -> Schedule:
-        order = Order(self.blocks, self.settings.shuffle, self.settings.seed, epoch)
-        with Reader(self.store) as reader:
+        order = EpochOrder(self.blocks, self.settings.shuffle, self.settings.seed, epoch)
+        with RangeReader(self.store) as reader:
             return make_schedule(order, self.settings, self.lengths(reader, order))
 
-    def lengths(self, reader: Reader, order: Order) -> Lengths:
+    def lengths(self, reader: RangeReader, order: EpochOrder) -> Lengths:
         def read(window: int) -> np.ndarray:
             assert self.lead is not None
             rows = reader.spans(*order.ranges(window))
@@ -50,7 +50,7 @@ class Source:
 
         return read
 
-    def most_batch_values(self, column: Column) -> int:
+    def most_batch_values(self, column: LoaderColumn) -> int:
         """Of a column of numbers, padding included."""
         extent, max_tokens = self.extents[column], self.settings.max_tokens
         most = self.most_batch_rows * math.prod(extent.longest)
@@ -97,7 +97,7 @@ class Source:
             )
         return Padding(token_id, left=tokenizer.get("padding_side") == "left")
 
-    def _checksum(self, reader: Reader) -> int:
+    def _checksum(self, reader: RangeReader) -> int:
         """Of the maker's fingerprint, the sizes and a few rows: a copy has the same, and other data not."""
         store = self.store
         checksum = zlib.crc32(ascii((store.fingerprint, store.rows, store.number_bytes)).encode())

@@ -6,12 +6,12 @@ from typing import Any, Final
 
 from memfit.errors import InputError
 from memfit.loader.options import whole_number
-from memfit.loader.source import Source
+from memfit.loader.source import LoaderData
 
 FORMAT_VERSION: Final = 1
 
 
-def make_state(source: Source, epoch: int, step: int) -> dict[str, Any]:
+def make_state(source: LoaderData, epoch: int, step: int) -> dict[str, Any]:
     settings = asdict(source.settings)
     del settings["rank"]  # ranks take equal steps, so one rank's state serves them all
     return {
@@ -25,7 +25,7 @@ def make_state(source: Source, epoch: int, step: int) -> dict[str, Any]:
     }
 
 
-def read_state(source: Source, state: object) -> tuple[int, int]:
+def read_state(source: LoaderData, state: object) -> tuple[int, int]:
     """The epoch and the step, if they mean the same here as where the state was taken."""
     own = make_state(source, 0, 0)
     version = state.get("format_version") if isinstance(state, Mapping) else None

@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 
 from memfit.errors import InputError
-from memfit.loader.columns import Column, Level, Schema
+from memfit.loader.columns import ArrayLevel, LoaderColumn, Schema
 from memfit.tables.formats.arrow.buffers import FileBuffer
 from memfit.tables.formats.arrow.ipc_messages import BATCH, messages, read_schema
 from memfit.tables.formats.arrow.layout import Damaged
@@ -51,7 +51,7 @@ def advise(descriptor: int, advice: str) -> None:
         os.posix_fadvise(descriptor, 0, 0, getattr(os, advice))
 
 
-class Store:
+class ArrowFolder:
     def __init__(self, folder: Path, asked: Sequence[str] | None) -> None:
         self.folder = folder
         self.manifest, self.paths, self.fingerprint = _describe_folder(folder)
@@ -84,15 +84,15 @@ class Store:
     def files(self, chunks: np.ndarray) -> np.ndarray:
         return self._look_up("files", chunks)
 
-    def data_positions(self, level: Level, chunks: np.ndarray) -> np.ndarray:
+    def data_positions(self, level: ArrayLevel, chunks: np.ndarray) -> np.ndarray:
         """Where in its file a level's offsets or values start."""
         return self._look_up(("data", level), chunks)
 
-    def validity_positions(self, level: Level, chunks: np.ndarray) -> np.ndarray:
+    def validity_positions(self, level: ArrayLevel, chunks: np.ndarray) -> np.ndarray:
         """-1 where a chunk has no null."""
         return self._look_up(("validity", level), chunks)
 
-    def item_counts(self, level: Level, chunks: np.ndarray) -> np.ndarray:
+    def item_counts(self, level: ArrayLevel, chunks: np.ndarray) -> np.ndarray:
         """How many items the lists of a level can point at."""
         return self._look_up(("items", level), chunks)
 
@@ -165,7 +165,7 @@ class Store:
         self._keep("first rows", first_rows)
         self.rows += int(rows.sum())
 
-    def _refuse_nulls(self, column: Column, first_row: int, rows: int) -> None:
+    def _refuse_nulls(self, column: LoaderColumn, first_row: int, rows: int) -> None:
         raise InputError(
             f"{self.folder}: the column {column.name!r} has a null among rows {first_row:,} to "
             f"{first_row + rows - 1:,}, which a batch cannot hold: fill or drop those rows, or leave it out "

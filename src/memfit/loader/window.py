@@ -8,8 +8,8 @@ import numpy as np
 
 from memfit.errors import InputError
 from memfit.loader.buffers import own_pages
-from memfit.loader.columns import Column
-from memfit.loader.reader import Reader, Spans
+from memfit.loader.columns import LoaderColumn
+from memfit.loader.reader import RangeReader, Spans
 from memfit.loader.scan import Extent
 
 
@@ -18,29 +18,29 @@ class Located:
     """A window before its values are read."""
 
     # Where each list starts among the items of the next level, and then where the last ends.
-    edges: dict[Column, list[np.ndarray]] = field(default_factory=dict)
-    spans: dict[Column, list[Spans]] = field(default_factory=dict)  # of each level, and of the values
+    edges: dict[LoaderColumn, list[np.ndarray]] = field(default_factory=dict)
+    spans: dict[LoaderColumn, list[Spans]] = field(default_factory=dict)  # of each level, and of the values
 
 
-def margin_values(column: Column, extent: Extent) -> int:
+def margin_values(column: LoaderColumn, extent: Extent) -> int:
     """Rows are copied at the width of their batch, so the first and last read past their ends."""
     return math.prod(extent.longest) if column.is_sequence and extent.is_ragged else 0
 
 
-def buffer_values(column: Column, extent: Extent, window_rows: int) -> int:
+def buffer_values(column: LoaderColumn, extent: Extent, window_rows: int) -> int:
     return (extent.window_items[-1] if column.lists else window_rows) + 2 * margin_values(column, extent)
 
 
-class Window:
-    def __init__(self, reader: Reader, extents: Mapping[Column, Extent], most_rows: int) -> None:
+class ShuffleBuffer:
+    def __init__(self, reader: RangeReader, extents: Mapping[LoaderColumn, Extent], most_rows: int) -> None:
         self._reader, self.extents = reader, extents
         self.buffers = {}
         for column, extent in extents.items():
             count = buffer_values(column, extent, most_rows)
             pages = own_pages(count * column.dtype.itemsize)
             self.buffers[column] = np.frombuffer(pages, column.dtype, count)
-        self.edges: dict[Column, list[np.ndarray]] = {}
-        self.nulls: dict[Column, np.ndarray | None] = {}
+        self.edges: dict[LoaderColumn, list[np.ndarray]] = {}
+        self.nulls: dict[LoaderColumn, np.ndarray | None] = {}
 
     def locate(self, starts: np.ndarray, stops: np.ndarray, located: Located) -> Iterator[None]:
         """Finds the rows' values and has the kernel fetch them, in short stages to run between batches."""

@@ -6,7 +6,7 @@ from typing import Any
 from memfit.memory.allocator import trim
 from memfit.memory.limits import usable_cores
 from memfit.memory.sizes import MIB
-from memfit.predict.footprint import Way, Ways
+from memfit.predict.footprint import PredictWay, PredictWays
 from memfit.predict.tasks.task import Task
 from memfit.runtime.encoder.speed import flops_a_second
 from memfit.tables.output import Output
@@ -20,7 +20,9 @@ _FLOAT_BYTES, _RECORD_BYTES, _TOKENS_AN_ITEM = 13, 90, 20
 _LONGEST_FLOAT_BYTES, _RESULT_BYTES_A_CHARACTER, _CELL_BYTES = 15, 6, 8
 
 
-def estimate_work(ways: Ways, way: Way, source: Source, output: Output | None) -> dict[str, Any]:
+def estimate_work(
+    ways: PredictWays, way: PredictWay, source: Source, output: Output | None
+) -> dict[str, Any]:
     """More keys for the plan. A stream is left unread, so nothing is known of it."""
     task = ways.task
     download = task.model.folder.download_bytes(task.weight_files)
@@ -30,7 +32,7 @@ def estimate_work(ways: Ways, way: Way, source: Source, output: Output | None) -
     task.load_tokenizer()
     trim()
     rows = tokens = flops = cell_bytes = 0
-    for row in islice(source.read(way.ordinary_row_bytes), _SAMPLE_ROWS):
+    for row in islice(source.read(), _SAMPLE_ROWS):
         if isinstance(row, Row):
             rows += 1
             cell_bytes += sum(len(name) + 6 + _spelled_bytes(cell) for name, cell in row.cells.items())
@@ -63,7 +65,7 @@ def size_output(
         return None
     column, total_bytes = task.column, 0
     fixed_bytes = column.dimensions * _LONGEST_FLOAT_BYTES or (task.options.top_k or 5) * _RECORD_BYTES
-    for number, row in enumerate(source.read(max_row_bytes), 1):
+    for number, row in enumerate(source.read(), 1):
         if isinstance(row, Row):
             cell_bytes = sum(map(len, member_pieces(row.cells)))
             growing_bytes = (

@@ -13,13 +13,13 @@ from memfit.models.hub import DOWNLOAD_BYTES
 from memfit.predict.tasks.task import Task
 from memfit.runtime.backend import Backend, Layout
 from memfit.runtime.encoder.backend import EncoderBackend
-from memfit.tables.rows import BYTES_PER_VALUE, HELD_FACTOR, PEAK_FACTOR
+from memfit.tables.rows import BYTES_PER_VALUE, HELD_FACTOR, PEAK_FACTOR, room_for_row, row_room_name
 from memfit.tokenize.tokenizer import TOKENIZING_BYTES
 
 RUNNING = "running"
 
-# A row up to one of these sizes, or up to the row limit, may flow with the others. For a larger one the
-# job drains and frees its buffers, so the room for the largest row costs nothing beside them.
+# A row up to one of these sizes may flow with the others. A larger one is finished before the next row is
+# read, so the plan needs room for only one.
 _ORDINARY_ROW_BYTES = (512 * KIB, 64 * KIB)
 # A wave closes early once its rows and results take this much for each token that it could hold.
 _ROW_BYTES_A_TOKEN = 96
@@ -28,7 +28,7 @@ _SLACK_BYTES = 3 * MIB
 
 
 @dataclass(frozen=True)
-class Way:
+class PredictWay:
     layout: Layout
     ordinary_row_bytes: int
     vector_bytes: int = 0  # of each token, where a task keeps its states
@@ -42,7 +42,7 @@ class Way:
 
 
 @dataclass
-class Ways:
+class PredictWays:
     """Pure arithmetic, once the tokenizer's files have been sized."""
 
     task: Task
@@ -52,21 +52,22 @@ class Ways:
     held: Parts = field(default_factory=dict)  # what the job holds besides the model
     phases: dict[str, Parts] = field(default_factory=dict)  # and what it does when the model is idle
     exact: bool = False  # every way must give the same bits
+    largest_row_bytes: int | None = None  # if the input has been scanned
 
     def __post_init__(self) -> None:
         hub, self._tokenizer = self.task.model.folder.hub, self.task.tokenizer_cost()
         self._downloads = bool(hub and (hub.peak_with_child_bytes or hub.missing(self.task.weight_files)))
-        limit = self.max_row_bytes or _ORDINARY_ROW_BYTES[0]
+        self._row_bytes = limit = self.max_row_bytes or _ORDINARY_ROW_BYTES[0]
+        if self.largest_row_bytes is not None:
+            self._row_bytes = limit = room_for_row(self.largest_row_bytes, limit)
         sizes = sorted({limit, *(min(size, limit) for size in _ORDINARY_ROW_BYTES)}, reverse=True)
         # The sort is stable, so among equally fast ways the one that takes larger rows comes first.
         layouts = sorted(self.backend.layouts(self.threads), key=self.backend.speed, reverse=True)
         if self.exact:  # resident weights are laid out for another order of summing
             layouts = [layout for layout in layouts if not layout.resident] or layouts
-        self.all = [Way(layout, size, self.task.vector_bytes) for layout in layouts for size in sizes]
-        by_size = sorted(self.all, key=lambda way: sum(self._running(way).values()), reverse=True)
-        self._leanest = {way.layout.resident: way for way in by_size}
+        self.all = [PredictWay(layout, size, self.task.vector_bytes) for layout in layouts for size in sizes]
 
-    def plan(self, budget: Budget) -> Plan[Way]:
+    def plan(self, budget: Budget) -> Plan[PredictWay]:
         plan = make_plan(self.all, self.footprint, budget)
         return plan if plan.fits else replace(plan, advice=self._shorter_texts(budget))
 
@@ -89,7 +90,7 @@ class Ways:
             f"{self.task.max_length:,} tokens, and longer texts are {fate}"
         )
 
-    def footprint(self, way: Way) -> Footprint:
+    def footprint(self, way: PredictWay) -> Footprint:
         model = Counter(self.backend.held(way.layout))
         model.update(
             runtime=_SLACK_BYTES,
@@ -105,49 +106,32 @@ class Ways:
         }
         if self._downloads:
             phases["downloading"] = {"download": max(0, DOWNLOAD_BYTES - model.total())}
-        if self.max_row_bytes and way.ordinary_row_bytes < self.max_row_bytes:
-            largest = "room for one row of --max-row-bytes"
-            items = self._items_bytes(self.max_row_bytes)
-            phases["reading or writing a large row"] = {largest: PEAK_FACTOR * self.max_row_bytes + items}
-            phases["running a large row"] = {
-                largest: HELD_FACTOR * self.max_row_bytes + items,
-                **self._running(self._leanest[way.layout.resident]),
-            }
         return Footprint({**self.held, **model}, phases)
 
-    def beside_large_row(self, way: Way, held_bytes: int, peak_bytes: int) -> Way:
-        """The fastest way to run one large row that stays within the plan's peak."""
-        like = [other for other in self._no_larger(way) if other.layout.resident == way.layout.resident]
-        return self._fastest_within(like, peak_bytes - held_bytes - self._items_bytes(held_bytes))
-
-    def leaner(self, way: Way, saving_bytes: int) -> Way:
+    def leaner(self, way: PredictWay, saving_bytes: int) -> PredictWay:
         """The fastest way that runs in at least `saving_bytes` less; failing that, the leanest."""
-        return self._fastest_within(self._no_larger(way), self._running_bytes(way) - saving_bytes)
-
-    def _no_larger(self, way: Way) -> list[Way]:
-        """A running job can give up threads and resident weights, but not take them."""
+        # A running job can give up threads and resident weights, but not take them.
         resident, threads = way.layout.resident, way.layout.threads
-        return [
-            other
-            for other in self.all
-            if other.layout.resident <= resident and other.layout.threads <= threads
-        ]
-
-    def _fastest_within(self, ways: list[Way], room_bytes: int) -> Way:
-        fitting = next((way for way in ways if self._running_bytes(way) <= room_bytes), None)
+        ways = [one for one in self.all if one.layout.resident <= resident and one.layout.threads <= threads]
+        room_bytes = self._running_bytes(way) - saving_bytes
+        fitting = next((one for one in ways if self._running_bytes(one) <= room_bytes), None)
         return fitting or min(ways, key=self._running_bytes)
 
-    def _running_bytes(self, way: Way) -> int:
+    def _running_bytes(self, way: PredictWay) -> int:
         return self.footprint(way).during(RUNNING)
 
-    def _running(self, way: Way) -> dict[str, int]:
+    def _running(self, way: PredictWay) -> dict[str, int]:
         task = self.task
         # One wave runs while the next one fills, and each may be over its allowance by its last row.
         rows = 2 * (way.wave_row_bytes + task.sequence_bytes + task.token_bytes * task.max_length)
+        parts = dict(self.backend.running(way.layout, task))
         if self.max_row_bytes:
-            row_bytes = way.ordinary_row_bytes
-            rows += (2 * HELD_FACTOR + PEAK_FACTOR) * row_bytes + self._items_bytes(row_bytes)
-        return {**self.backend.running(way.layout, task), "rows in flight": rows}
+            ordinary, largest = way.ordinary_row_bytes, self._row_bytes
+            rows += (2 * HELD_FACTOR + PEAK_FACTOR) * ordinary + self._items_bytes(ordinary)
+            if ordinary < largest:
+                room_bytes = PEAK_FACTOR * largest + self._items_bytes(largest)
+                parts[row_room_name(largest, self.max_row_bytes)] = room_bytes
+        return parts | {"rows in flight": rows}
 
     def _items_bytes(self, row_bytes: int) -> int:
         """A result that grows with its row has at most an item for each byte, up to the limit."""

@@ -15,13 +15,13 @@ from memfit.job.options import Flags, read_options, thread_count
 from memfit.memory.allocator import trim
 from memfit.memory.receipt import Receipt
 from memfit.predict.dry_run import estimate_work, size_output
-from memfit.predict.footprint import Ways
+from memfit.predict.footprint import PredictWays
 from memfit.predict.options import check_flags, find_task
-from memfit.predict.pipeline import Finished, Pipeline
+from memfit.predict.pipeline import Pipeline, RowResult
 from memfit.tables.open import open_source
 from memfit.tables.output import open_output
 from memfit.tables.output.csv import escaped_note
-from memfit.tables.rows import BadRow, LargeRowAhead, Row, Source, Survey
+from memfit.tables.rows import BadRow, Row, Scan, Source
 from memfit.tables.scan import count_columns
 
 _CHECKPOINT_SECONDS = 1.0
@@ -69,15 +69,15 @@ class _Prediction(Job):
         # Results on stdout should start at once, so that input is checked only as it is read; unless bad rows
         # are skipped, for most may be bad, and what has been printed cannot be taken back.
         is_checked = not output.is_stream or self.reading.skip_bad_rows
-        survey = source.survey(output.needs_columns) if is_checked else Survey(None)
-        if (columns := count_columns(survey.columns.values())) > source.column_count:
+        scan = source.scan(output.needs_columns) if is_checked else Scan(None)
+        if (columns := count_columns(scan.columns.values())) > source.column_count:
             ways = self._ways(source, columns)  # JSON's rows had more keys than its first ones showed
             plan = ways.plan(self.budget)
             details |= self._backend.describe(plan.way.layout)
             receipt = self.accept(plan, details, task.model.name)
         self.report.note(*source.notes)
         trim()
-        done, earlier = output.start(identity, survey, flags["overwrite"])
+        done, earlier = output.start(identity, scan, flags["overwrite"])
         if done:
             self.tally.update(earlier)
             self._escaped_before = self.tally["escaped"]
@@ -87,7 +87,7 @@ class _Prediction(Job):
         self.stopwatch.switch("load")
         task.model.folder.fetch_weights(task.weight_files, show_progress=self.report.on_terminal)
         with closing(Pipeline(ways, plan, self.meter)) as pipeline:
-            self._stream(pipeline, source, survey.rows, done)
+            self._stream(pipeline, source, scan.rows, done)
         if pipeline.sheds:
             details["after_shedding"] = self._backend.describe(pipeline.way.layout)
             self.report.note("memory came near the budget, so the job went on with smaller buffers")
@@ -99,7 +99,7 @@ class _Prediction(Job):
         self.report.receipt(receipt, "stdout" if output.is_stream else self._target)
         return receipt
 
-    def _ways(self, source: Source, columns: int) -> Ways:
+    def _ways(self, source: Source, columns: int) -> PredictWays:
         task, output = self._task, self.output
         output.expect(columns)
         held = {
@@ -109,7 +109,9 @@ class _Prediction(Job):
                 output, partial(self._output_bytes, source), task.model.folder, task.weight_files
             ),
         }
-        ways = Ways(self._task, self._backend, thread_count(self.flags), self.reading.max_row_bytes, held)
+        ways = PredictWays(
+            self._task, self._backend, thread_count(self.flags), self.reading.max_row_bytes, held
+        )
         ways.phases["finishing"] = {"file buffers": self.output.finish_bytes}
         return ways
 
@@ -129,7 +131,7 @@ class _Prediction(Job):
 
     def _stream(self, pipeline: Pipeline, source: Source, total: int | None, done: int) -> None:
         # A generator would hold a large row while the next is read.
-        rows = map(self._screened, source.read(pipeline.way.ordinary_row_bytes, skip=done))
+        rows = map(self._screened, source.read(skip=done))
         saved = time.monotonic()
         with (
             self.report.progress(total, done, self.meter, self.budget.limit_bytes) as gauge,
@@ -143,10 +145,10 @@ class _Prediction(Job):
                     saved = time.monotonic()
                 gauge.show(done)
 
-    def _screened(self, row: Row | BadRow | LargeRowAhead) -> Row | BadRow | LargeRowAhead:
+    def _screened(self, row: Row | BadRow) -> Row | BadRow:
         return self._task.screened(row) if isinstance(row, Row) else row
 
-    def _write(self, wave: Sequence[Finished]) -> None:
+    def _write(self, wave: Sequence[RowResult]) -> None:
         tally = self.tally
         for finished in wave:
             row = finished.row

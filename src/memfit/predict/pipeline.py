@@ -12,11 +12,11 @@ from memfit.memory.meter import Meter
 from memfit.memory.plan import Plan
 from memfit.memory.receipt import Stopwatch
 from memfit.memory.sizes import MIB
-from memfit.predict.footprint import RUNNING, Way, Ways
+from memfit.predict.footprint import RUNNING, PredictWay, PredictWays
 from memfit.predict.tasks.task import Reading, ResultTooLarge
 from memfit.runtime.backend import Wave
 from memfit.tables.fields import bad_row
-from memfit.tables.rows import BadRow, LargeRowAhead, Row
+from memfit.tables.rows import HELD_FACTOR, BadRow, Row
 from memfit.tokenize.tokenizer import TokenSequence
 
 # Of our own records of a row and of a sequence, and of a sequence's ids for each token.
@@ -25,7 +25,7 @@ _NEAR_BUDGET = 0.97
 
 
 @dataclass(slots=True)
-class Finished:
+class RowResult:
     row: Row | BadRow
     result: Any = None
     tokens: int = 0
@@ -38,7 +38,7 @@ class _Load:
 
     sequences: list[TokenSequence] = field(default_factory=list)
     owners: list[tuple[Reading, Any]] = field(default_factory=list)
-    rows: list[tuple[Finished, Reading | None]] = field(default_factory=list)
+    rows: list[tuple[RowResult, Reading | None]] = field(default_factory=list)
     tokens: int = 0
     held_bytes: int = 0
     wave: Wave | None = None
@@ -47,7 +47,7 @@ class _Load:
 class Pipeline:
     """A loaded task. Each call of `run` is one stream of rows."""
 
-    def __init__(self, ways: Ways, plan: Plan[Way], meter: Meter | None = None) -> None:
+    def __init__(self, ways: PredictWays, plan: Plan[PredictWay], meter: Meter | None = None) -> None:
         self.ways, self.plan, self.meter = ways, plan, meter
         self.way = plan.way
         self.sheds = 0
@@ -65,10 +65,10 @@ class Pipeline:
 
     def run(
         self,
-        rows: Iterable[Row | BadRow | LargeRowAhead],
+        rows: Iterable[Row | BadRow],
         stopwatch: Stopwatch | None = None,
         few: bool = False,
-    ) -> Generator[list[Finished], None, None]:
+    ) -> Generator[list[RowResult], None, None]:
         """The finished rows, a wave at a time. A list is emptied once the next is asked for.
 
         `few` says that the rows are about one wave's worth, which should not be split to start sooner.
@@ -98,30 +98,20 @@ class _Stream:
     def __init__(self, pipeline: Pipeline, stopwatch: Stopwatch, few: bool) -> None:
         self._pipeline, self._stopwatch = pipeline, stopwatch
         self._task, self._runner = pipeline.ways.task, pipeline.runner
-        self._way = pipeline.way  # another one while a large row is held
         self._filling, self._running = _Load(), _Load()
         # The first wave is small, so that the threads start at once.
-        layout = self._way.layout
+        layout = self._pipeline.way.layout
         self._wave_tokens = layout.wave_tokens if few else layout.threads * pipeline.ways.backend.tile_tokens
 
-    def run(self, rows: Iterable[Row | BadRow | LargeRowAhead]) -> Iterator[list[Finished]]:
-        pipeline, large = self._pipeline, False
+    def run(self, rows: Iterable[Row | BadRow]) -> Iterator[list[RowResult]]:
         self._stopwatch.switch("read")
         for row in rows:
-            if isinstance(row, LargeRowAhead):
-                yield from self._drain(release=True)
-                large = True
-            elif large and isinstance(row, Row):
-                peak_bytes = pipeline.plan.footprint.peak_bytes
-                self._use(pipeline.ways.beside_large_row(pipeline.way, row.held_bytes, peak_bytes))
+            held_bytes = row.held_bytes if isinstance(row, Row) else 4 * len(row.raw) + 512
+            if held_bytes <= HELD_FACTOR * self._pipeline.way.ordinary_row_bytes:
+                yield from self._add(row, held_bytes)
+            else:  # the plan has room for one such row
                 yield from self._add(row, held_bytes=0)
-                yield from self._drain(release=True)
-                large = False
-            else:
-                if self._way != pipeline.way:
-                    self._use(pipeline.way)
-                large = False
-                yield from self._add(row, row.held_bytes if isinstance(row, Row) else 4 * len(row.raw) + 512)
+                yield from self._drain()
             del row
             self._stopwatch.switch("read")
         yield from self._drain()
@@ -131,13 +121,9 @@ class _Stream:
             if load.wave:
                 load.wave.cancelled = True
 
-    def _use(self, way: Way) -> None:
-        self._way, self._wave_tokens = way, way.layout.wave_tokens
-        self._runner.release(way.layout)
-
-    def _add(self, row: Row | BadRow, held_bytes: int) -> Iterator[list[Finished]]:
+    def _add(self, row: Row | BadRow, held_bytes: int) -> Iterator[list[RowResult]]:
         self._stopwatch.switch("tokenize")
-        task, finished, reading = self._task, Finished(row), None
+        task, finished, reading = self._task, RowResult(row), None
         if isinstance(row, Row) and None not in row.fields.values():
             reading = task.begin(row.fields, self._pipeline.ways.max_items)
             for sequence, note in reading.sequences():
@@ -158,30 +144,28 @@ class _Stream:
             yield from self._turn()
 
     def _is_heavy(self) -> bool:
-        return self._filling.held_bytes >= self._way.wave_row_bytes
+        return self._filling.held_bytes >= self._pipeline.way.wave_row_bytes
 
-    def _turn(self) -> Iterator[list[Finished]]:
+    def _turn(self) -> Iterator[list[RowResult]]:
         """Start the wave that has filled, and finish the one before it."""
         self._filling.wave = self._runner.submit(self._filling.sequences)
-        self._wave_tokens = self._way.layout.wave_tokens
+        self._wave_tokens = self._pipeline.way.layout.wave_tokens
         yield from self._finish_running()
         self._running, self._filling = self._filling, _Load()
         pipeline = self._pipeline
-        if self._way == pipeline.way and (excess := pipeline.excess_bytes()):
+        if excess := pipeline.excess_bytes():
             # A few MiB more than the excess, or the next wave would find the job just as near.
             leaner = pipeline.ways.leaner(pipeline.way, excess + 4 * MIB)
             if leaner != pipeline.way:
                 pipeline.way, pipeline.sheds = leaner, pipeline.sheds + 1
-                self._use(leaner)
+                self._wave_tokens = leaner.layout.wave_tokens
+                self._runner.release(leaner.layout)
 
-    def _drain(self, release: bool = False) -> Iterator[list[Finished]]:
+    def _drain(self) -> Iterator[list[RowResult]]:
         yield from self._turn()
-        if release:
-            self._stopwatch.switch("model")
-            self._runner.release()
         yield from self._finish_running()
 
-    def _finish_running(self) -> Iterator[list[Finished]]:
+    def _finish_running(self) -> Iterator[list[RowResult]]:
         load = self._running
         if load.wave is None:
             return
@@ -200,7 +184,7 @@ class _Stream:
         finished.clear()
 
 
-def _conclude(finished: Finished, reading: Reading | None) -> Finished:
+def _conclude(finished: RowResult, reading: Reading | None) -> RowResult:
     if reading is not None:
         try:
             finished.result, finished.truncated = reading.result(), reading.truncated

@@ -14,9 +14,9 @@ from memfit.job.options import Flags, thread_count
 from memfit.memory.allocator import trim
 from memfit.memory.budget import resolve_budget
 from memfit.models.folder import Checksums
-from memfit.predict.footprint import Ways
+from memfit.predict.footprint import PredictWays
 from memfit.predict.options import check_flags, find_task
-from memfit.predict.pipeline import Finished, Pipeline
+from memfit.predict.pipeline import Pipeline, RowResult
 from memfit.tables.fields import python_rows
 from memfit.tables.rows import ReadOptions, Row
 
@@ -56,7 +56,7 @@ class Predictor:
                     result = finished.result
                     yield list(result) if task.column.shape == "records" and result is not None else result
 
-    def _count(self, finished: Finished, max_length: int) -> None:
+    def _count(self, finished: RowResult, max_length: int) -> None:
         self.counts["replaced"] += isinstance(finished.row, Row) and finished.row.replaced
         self.counts["truncated"] += finished.truncated
         if finished.truncated and self.counts["truncated"] == 1:
@@ -77,7 +77,7 @@ class Predictor:
         budget, (task, backend) = resolve_budget(self._flags["budget"]), find_task(self._flags)
         folder = task.model.folder
         held = download_in_memory(folder, task.weight_files)
-        ways = Ways(task, backend, thread_count(self._flags), max_row_bytes=None, held=held)
+        ways = PredictWays(task, backend, thread_count(self._flags), max_row_bytes=None, held=held)
         plan = ways.plan(budget)
         plan.require_fit(task.model.name)
         folder.fetch_weights(task.weight_files)

@@ -1,15 +1,17 @@
 """From rows of text to rows of training data: one recipe for each task of `prepare`."""
 
 from memfit.errors import InputError
-from memfit.prepare.ner import Ner
-from memfit.prepare.pack import Pack
-from memfit.prepare.pretrain import Pretrain
-from memfit.prepare.qa import Qa
+from memfit.prepare.ner import NerRecipe
+from memfit.prepare.pack import PackRecipe
+from memfit.prepare.pretrain import PretrainRecipe
+from memfit.prepare.qa import QaRecipe
 from memfit.prepare.recipe import Recipe, RecipeOptions
-from memfit.prepare.text import Text
+from memfit.prepare.text import TextRecipe
 from memfit.tokenize.tokenizer_folder import TokenizerFolder
 
-_RECIPES: dict[str, type[Recipe]] = {recipe.name: recipe for recipe in (Text, Pack, Pretrain, Qa, Ner)}
+_RECIPES: dict[str, type[Recipe]] = {
+    recipe.name: recipe for recipe in (TextRecipe, PackRecipe, PretrainRecipe, QaRecipe, NerRecipe)
+}
 
 
 def make_recipe(name: str, folder: TokenizerFolder, options: RecipeOptions) -> Recipe:

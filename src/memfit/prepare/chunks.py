@@ -10,7 +10,7 @@ from typing import Any
 
 from memfit.memory.sizes import KIB
 from memfit.prepare.tokenizing import Piece
-from memfit.tables.rows import HELD_FACTOR, BadRow, LargeRowAhead, Row
+from memfit.tables.rows import HELD_FACTOR, BadRow, Row
 
 CHUNK_BYTES = 128 * KIB
 _PART_BYTES = 8  # what a part counts for, besides its text
@@ -34,7 +34,7 @@ class Chunk:
 
 
 def chunks(
-    rows: Iterable[Row | BadRow | LargeRowAhead],
+    rows: Iterable[Row | BadRow],
     parts_of: Callable[[Row], Iterable[Part]],
     number: int,
     step: int,
@@ -72,11 +72,10 @@ def chunks(
             chunk.replaced += row.replaced
             if keeps_columns:
                 chunk.size_bytes += row.held_bytes // HELD_FACTOR // 4
-        elif isinstance(row, BadRow):
+        else:
+            assert isinstance(row, BadRow)
             chunk.rejected.append(row)
             chunk.size_bytes += len(row.raw) + 8 * _PART_BYTES
-        else:
-            continue
         number += step
         del row  # a large one must be gone before the next is read
         # Ending where a long row does gives the job a place to resume from.

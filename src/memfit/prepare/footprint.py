@@ -22,7 +22,7 @@ _SLACK_BYTES = 6 * MIB
 
 
 @dataclass(frozen=True)
-class Way:
+class PrepareWay:
     workers: int
     cached_words: int
     max_row_bytes: int
@@ -33,7 +33,7 @@ class Way:
         return 1 + min(self.workers, 3)
 
 
-class Ways:
+class PrepareWays:
     def __init__(self, recipe: Recipe, threads: int, row_limits: list[int], held: Parts, keeps: bool) -> None:
         """`row_limits` come largest first, and a lower one is a last resort."""
         self._recipe, self._held, self._keeps = recipe, held, keeps
@@ -44,9 +44,11 @@ class Ways:
         sizes = [(workers, words) for words in _CACHED_WORDS for workers in counts]
         sizes.sort(key=lambda size: (-min(size[1], 128 * KIB), -size[0]))
         forms = (False, True) if self._tokenizers[False] != self._tokenizers[True] else (False,)
-        self.all = [Way(*size, limit, form) for limit in row_limits for form in forms for size in sizes]
+        self.all = [
+            PrepareWay(*size, limit, form) for limit in row_limits for form in forms for size in sizes
+        ]
 
-    def footprint(self, way: Way) -> Footprint:
+    def footprint(self, way: PrepareWay) -> Footprint:
         recipe, tokenizer = self._recipe, self._tokenizers[way.compact]
         chunk_bytes = CHUNK_BYTES + HELD_FACTOR * SEGMENT_CHARACTERS
         waiting = (_WAITING_FACTOR + 12 * recipe.needs_offsets + 16 * self._keeps) * chunk_bytes

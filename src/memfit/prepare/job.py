@@ -18,14 +18,14 @@ from memfit.memory.receipt import Receipt
 from memfit.memory.sizes import KIB, MIB, format_size
 from memfit.prepare import make_recipe
 from memfit.prepare.description import manifest, stored_options
-from memfit.prepare.footprint import Way, Ways
+from memfit.prepare.footprint import PrepareWay, PrepareWays
 from memfit.prepare.output import PreparedOutput
 from memfit.prepare.recipe import RecipeOptions
 from memfit.prepare.spelled_labels import number_kinds, text_labels
-from memfit.prepare.stream import Stream
+from memfit.prepare.stream import ChunkStream
 from memfit.prepare.tokenizing import BulkTokenizer, own_threads_only
 from memfit.tables.open import open_source
-from memfit.tables.rows import DEFAULT_MAX_ROW_BYTES, BadRow, Row, Source, Survey
+from memfit.tables.rows import DEFAULT_MAX_ROW_BYTES, BadRow, Row, Scan, Source
 from memfit.tokenize.tokenizer import TextTokenizer
 from memfit.tokenize.tokenizer_folder import TokenizerFolder
 
@@ -100,9 +100,9 @@ class _Preparation(Job):
         if self.is_done(output, identity, source.paths):
             details["resumed_rows"] = self.tally["rows"]
             return self.save(self.measured(receipt, self._folder.folder))
-        survey = self._survey(way, source)
+        scan = self._scan(way, source)
         stream = self._load(way, source)
-        done, earlier = output.start(identity, survey, flags["overwrite"])
+        done, earlier = output.start(identity, scan, flags["overwrite"])
         recipe.carried = earlier.pop("carried", [])
         self._keep_numbering(earlier.pop("numbering", None))
         self.tally.update(earlier)
@@ -141,7 +141,7 @@ class _Preparation(Job):
         )
         return self.resources.enter_context(closing(source))
 
-    def _plan(self, source: Source) -> Plan[Way]:
+    def _plan(self, source: Source) -> Plan[PrepareWay]:
         """QA's large default for a row gives way to a tight budget, if no row of the input needs it."""
         limits = [self._reading.max_row_bytes]
         while (
@@ -156,14 +156,14 @@ class _Preparation(Job):
         }
         held |= self.files_in_memory(self._output, lambda: self._most_bytes(source), self._folder.folder)
         while True:
-            ways = Ways(
+            ways = PrepareWays(
                 self._recipe, thread_count(self.flags), limits, held, bool(self._reading.keep_columns)
             )
             plan = make_plan(ways.all, ways.footprint, self.budget)
             limit = plan.way.max_row_bytes
             if not plan.fits or limit == limits[0]:
                 return plan
-            rows = self._open(max_row_bytes=limit, skip_bad_rows=True).read(limit)
+            rows = self._open(max_row_bytes=limit, skip_bad_rows=True).read()
             large = (row for row in rows if isinstance(row, BadRow) and "--max-row-bytes" in row.reason)
             if (row := next(large, None)) is None:
                 return plan
@@ -177,32 +177,32 @@ class _Preparation(Job):
         if not source.is_rereadable:
             return None
         limit, total_bytes = min(self._reading.max_row_bytes, DEFAULT_MAX_ROW_BYTES), MIB
-        for number, row in enumerate(self._open(max_row_bytes=limit, skip_bad_rows=True).read(limit), 1):
+        for number, row in enumerate(self._open(max_row_bytes=limit, skip_bad_rows=True).read(), 1):
             total_bytes += self._recipe.most_bytes(row) if isinstance(row, Row) else _REJECTED_BYTES
             del row
             if total_bytes > self.budget.usable_bytes:
                 return total_bytes * max(number, source.estimate_rows() or 0) // number
         return total_bytes
 
-    def _survey(self, way: Way, source: Source) -> Survey:
+    def _scan(self, way: PrepareWay, source: Source) -> Scan:
         """Only the types of kept columns need a pass over the input, which would take as long as the job."""
         if not self._reading.keep_columns:
-            return Survey(None)
-        survey = source.survey(True)
-        if not (source.is_rereadable and (names := text_labels(survey.columns))):
-            return survey
+            return Scan(None)
+        scan = source.scan(True)
+        if not (source.is_rereadable and (names := text_labels(scan.columns))):
+            return scan
         whole = self._open(shard=(0, 1), skip_bad_rows=True, max_row_bytes=way.max_row_bytes)
-        kinds = number_kinds(whole.read(way.max_row_bytes), names)
+        kinds = number_kinds(whole.read(), names)
         self._number_columns = tuple(kinds)
-        return replace(survey, columns=survey.columns | kinds)
+        return replace(scan, columns=scan.columns | kinds)
 
-    def _load(self, way: Way, source: Source) -> Stream:
+    def _load(self, way: PrepareWay, source: Source) -> ChunkStream:
         recipe = self._recipe
         recipe.plain_text_files = source.plain_text_files
-        if recipe.needs_survey:
+        if recipe.needs_scan:
             whole = self._open(shard=(0, 1), keep_columns=()) if source.is_rereadable else None
-            recipe.survey(
-                whole.read(way.max_row_bytes) if whole else None,
+            recipe.scan(
+                whole.read() if whole else None,
                 Path(self._target),
                 self._reading.skip_bad_rows,
             )
@@ -215,9 +215,9 @@ class _Preparation(Job):
         recipe.load(tokenizer)
         self.report.note(*recipe.notes)
         self.stopwatch.switch("write")
-        return Stream(recipe, self._output, self._reading, way, self.stopwatch, self._number_columns)
+        return ChunkStream(recipe, self._output, self._reading, way, self.stopwatch, self._number_columns)
 
-    def _write(self, stream: Stream, source: Source, done: int, planned_bytes: int) -> None:
+    def _write(self, stream: ChunkStream, source: Source, done: int, planned_bytes: int) -> None:
         output, saved = self._output, time.monotonic()
         total = source.estimate_rows() if self.report.on_terminal else None
         with self.report.progress(total, done, self.meter, self.budget.limit_bytes) as gauge:
@@ -242,11 +242,11 @@ class _Preparation(Job):
         self._recipe.finish(Path(self._target))
         output.publish(dict(self.tally), manifest(self._recipe, self._reading))
 
-    def _estimate(self, way: Way, source: Source) -> dict[str, Any]:
+    def _estimate(self, way: PrepareWay, source: Source) -> dict[str, Any]:
         """From the first rows, while the cache is cold: so the time is on the long side."""
         if not source.is_rereadable or (total := source.estimate_rows()) is None:
             return {}
-        self._output.packaging.begin(self._survey(way, source).columns)
+        self._output.packaging.begin(self._scan(way, source).columns)
         stream = self._load(way, source)
         started, size_bytes = time.perf_counter(), 0
         for chunk, tokens in islice(stream.chunks(source, 0), _SAMPLE_CHUNKS):

@@ -17,7 +17,7 @@ from memfit.prepare.recipe import Made, Recipe, RecipeOptions, Rows
 from memfit.prepare.tokenizing import BulkTokenizer
 from memfit.tables.columns import wanted_columns
 from memfit.tables.fields import bad_row
-from memfit.tables.rows import BadRow, LargeRowAhead, Row, Wanted
+from memfit.tables.rows import BadRow, InputColumn, Row
 from memfit.tokenize.runs import Runs, bounds_of
 from memfit.tokenize.tag_check import TagCheck
 from memfit.tokenize.tags import OUTSIDE
@@ -31,7 +31,7 @@ _MOST_TAG_CHARACTERS = 1 << 20  # of all the distinct tags, each with 48 for its
 _NUMBER = re.compile(r"(-?[0-9]{1,9})(\.0+)?")
 
 
-class Ner(Recipe):
+class NerRecipe(Recipe):
     name = "ner"
     flags = ("word_column", "tag_column", "stride", "labels")
     more_columns: ClassVar = {"labels": "list<int32>", "word_ids": "list<int32>", "example_id": "int64"}
@@ -41,16 +41,16 @@ class Ner(Recipe):
     def __init__(self, folder: TokenizerFolder, options: RecipeOptions) -> None:
         super().__init__(folder, options)
         self._name_labels(options.labels)
-        self.needs_survey = options.labels is None
+        self.needs_scan = options.labels is None
         self._only_tokenizer: str | None = None
 
     @property
-    def wanted(self) -> tuple[tuple[Wanted, ...], ...]:
+    def wanted(self) -> tuple[tuple[InputColumn, ...], ...]:
         """A `ClassLabel`'s numbers stay as they are, unless --labels gives its names another order."""
         options = self.options
         return wanted_columns(options.word_column, options.tag_column, named=options.labels is not None)
 
-    def survey(self, rows: Rows | None, output: Path, skip_bad_rows: bool) -> None:
+    def scan(self, rows: Rows | None, output: Path, skip_bad_rows: bool) -> None:
         """Numbers the tags as a folder beside the output or the model does, if one has all; else by name."""
         named = self.folder.config.optional("id2label", dict) or {}
         known = [str(named.get(str(number))) for number in range(len(named))]
@@ -91,7 +91,7 @@ class Ner(Recipe):
         self._name_labels(names)
 
     def finish(self, output: Path) -> None:
-        """A job that ran at the same time may have put a folder beside this one since the survey."""
+        """A job that ran at the same time may have put a folder beside this one since the scan."""
         if self.options.labels is None and self.labels:
             require_agreement(self.labels, list(neighbours(output, self._only_tokenizer)))
 
@@ -107,7 +107,7 @@ class Ner(Recipe):
     def _most_rows(self, tokens: int) -> tuple[int, int]:
         return self._most_windows(tokens, self.max_length - (self.options.stride or 0))
 
-    def checked(self, rows: Rows) -> Iterator[Row | BadRow | LargeRowAhead]:
+    def checked(self, rows: Rows) -> Iterator[Row | BadRow]:
         for row in rows:
             if isinstance(row, Row) and (fault := self._fault(row)):
                 row = bad_row(row, fault)

@@ -13,7 +13,7 @@ from memfit.tables.rows import Row
 from memfit.tokenize.runs import Runs
 
 
-class Pack(Recipe):
+class PackRecipe(Recipe):
     name = "pack"
     counts = ("empty", "dropped_tokens")
     mixes_rows = True

@@ -27,7 +27,7 @@ _IS_NEXT, _IS_RANDOM = 0, 1
 _Pair = tuple[int, int, int, int, int]  # the start and length of A, those of B, and the label
 
 
-class Pretrain(Recipe):
+class PretrainRecipe(Recipe):
     name = "pretrain"
     texts = 2
     more_columns: ClassVar = {"labels": "list<int32>", "next_sentence_label": "int8"}

@@ -14,14 +14,14 @@ from memfit.prepare.output import Choices, Lists
 from memfit.prepare.recipe import Made, Recipe
 from memfit.prepare.tokenizing import SEGMENT_CHARACTERS, BulkTokenizer
 from memfit.tables.answers import wanted_with_answers
-from memfit.tables.rows import Answer, Row, Wanted
+from memfit.tables.rows import Answer, InputColumn, Row
 from memfit.tokenize.runs import Ints, Runs
 
 _KINDS = ("none", "span", "passage", "yes", "no")
 _UNLABELLED = Answer("none")
 
 
-class Qa(Recipe):
+class QaRecipe(Recipe):
     name = "qa"
     flags = ("question_column", "context_column", "stride")
     texts = 2
@@ -37,7 +37,7 @@ class Qa(Recipe):
     token_bytes = 112
 
     @property
-    def wanted(self) -> tuple[tuple[Wanted, ...], ...]:
+    def wanted(self) -> tuple[tuple[InputColumn, ...], ...]:
         return wanted_with_answers(self._column("question"), self._column("context"))
 
     def load(self, tokenizer: BulkTokenizer) -> None:

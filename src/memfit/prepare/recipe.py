@@ -14,14 +14,14 @@ from memfit.prepare.chunks import Chunk, Part, size_of
 from memfit.prepare.frames import Framed, Stretches, frame
 from memfit.prepare.tokenizing import BulkTokenizer
 from memfit.tables.cost import weigh
-from memfit.tables.rows import DEFAULT_MAX_ROW_BYTES, HELD_FACTOR, BadRow, LargeRowAhead, Row, Wanted
+from memfit.tables.rows import DEFAULT_MAX_ROW_BYTES, HELD_FACTOR, BadRow, InputColumn, Row
 from memfit.tokenize.runs import Ints, Runs
 from memfit.tokenize.tokenizer_files import TokenizerFiles
 from memfit.tokenize.tokenizer_folder import UNLIMITED_TOKENS, TokenizerFolder
 
 # Some prepared rows: their columns, and the input row that each is from, unless the recipe mixes rows.
 Made = tuple[dict[str, Any], Ints]
-Rows = Iterable[Row | BadRow | LargeRowAhead]
+Rows = Iterable[Row | BadRow]
 
 _STORED_BYTES = {"list<int8>": 1, "list<int32>": 4, "list<pair>": 8}  # for each token
 _ROW_BYTES, _SPECIALS = 128, 4  # a row's offsets, numbers and special tokens
@@ -57,7 +57,7 @@ class Recipe(ABC):
     # What making rows takes at the most, for each token of a chunk.
     token_bytes: ClassVar[int] = 48
 
-    needs_survey = False
+    needs_scan = False
     short_characters = -1  # see `chunks`
     plain_text_files: Container[str] = ()
     stride: int | None = None
@@ -80,7 +80,7 @@ class Recipe(ABC):
         self.carried: list[int] = []  # tokens of finished rows that are in no prepared row yet
 
     @property
-    def wanted(self) -> tuple[tuple[Wanted, ...], ...]:
+    def wanted(self) -> tuple[tuple[InputColumn, ...], ...]:
         return ((self._column("text"),),)
 
     @property
@@ -88,8 +88,8 @@ class Recipe(ABC):
         types = {"token_type_ids": "list<int8>"} if self.files.gives_token_types else {}
         return {"input_ids": "list<int32>", **types, "attention_mask": "list<int8>", **self.more_columns}
 
-    def survey(self, rows: Rows | None, output: Path, skip_bad_rows: bool) -> None:  # noqa: B027
-        """Learn what must be known of the whole input, if `needs_survey`. None stands for a stream."""
+    def scan(self, rows: Rows | None, output: Path, skip_bad_rows: bool) -> None:  # noqa: B027
+        """Learn what must be known of the whole input, if `needs_scan`. None stands for a stream."""
 
     def finish(self, output: Path) -> None:  # noqa: B027
         """Refuse what only all the rows together show to be wrong, before the folder appears."""
@@ -141,8 +141,8 @@ class Recipe(ABC):
     def make(self, chunk: Chunk, tokens: Runs) -> Iterator[Made]:
         """`tokens` has a run for each of the chunk's pieces."""
 
-    def _column(self, role: str) -> Wanted:
-        return Wanted(role, getattr(self.options, f"{role}_column") or role, f"--{role}-column")
+    def _column(self, role: str) -> InputColumn:
+        return InputColumn(role, getattr(self.options, f"{role}_column") or role, f"--{role}-column")
 
     def _overlap(self, default: int, spare: int) -> int:
         """`spare` is what a window needs besides the overlap."""

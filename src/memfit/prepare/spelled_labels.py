@@ -7,7 +7,7 @@ from typing import Any
 
 from memfit.prepare.recipe import Rows
 from memfit.tables.kinds import NULL, STRING, Kind, including
-from memfit.tables.rows import BadRow, LargeRowAhead, Row
+from memfit.tables.rows import BadRow, Row
 
 _NAMES = ("labels", "label", "label_ids")
 # A leading zero makes it a code, which a number would respell.
@@ -34,7 +34,7 @@ def number_kinds(rows: Rows, names: list[str]) -> dict[str, Kind]:
     return {name: kind for name, kind in kinds.items() if kind is not NULL}
 
 
-def with_numbers(rows: Rows, names: Collection[str]) -> Iterator[Row | BadRow | LargeRowAhead]:
+def with_numbers(rows: Rows, names: Collection[str]) -> Iterator[Row | BadRow]:
     for row in rows:
         if isinstance(row, Row):
             row.cells = {**row.cells, **{name: _number(row.cells.get(name)) for name in names}}

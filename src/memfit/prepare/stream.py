@@ -6,32 +6,32 @@ from dataclasses import dataclass
 
 from memfit.memory.receipt import Stopwatch
 from memfit.prepare.chunks import CHUNK_BYTES, Chunk, chunks
-from memfit.prepare.footprint import Way
+from memfit.prepare.footprint import PrepareWay
 from memfit.prepare.output import PreparedOutput
 from memfit.prepare.recipe import Recipe
 from memfit.prepare.spelled_labels import with_numbers
-from memfit.prepare.tokenizing import Batch
+from memfit.prepare.tokenizing import PendingTokens
 from memfit.tables.rows import ReadOptions, Source
 from memfit.tokenize.runs import Runs
 
 
 @dataclass(frozen=True)
-class Stream:
+class ChunkStream:
     recipe: Recipe
     output: PreparedOutput
     reading: ReadOptions
-    way: Way
+    way: PrepareWay
     stopwatch: Stopwatch
     number_columns: tuple[str, ...] = ()  # kept ones that the input spells as text
 
     def chunks(self, source: Source, done: int) -> Iterator[tuple[Chunk, Runs]]:
         """Those after the first `done` rows, each with its tokens."""
         recipe, (shard, shards), switch = self.recipe, self.reading.shard, self.stopwatch.switch
-        rows = recipe.checked(source.read(self.way.max_row_bytes, skip=done))
+        rows = recipe.checked(source.read(skip=done))
         if self.number_columns:
             rows = with_numbers(rows, self.number_columns)
         first, keeps = shard + done * shards, bool(self.reading.keep_columns)
-        waiting: deque[tuple[Chunk, Batch]] = deque()
+        waiting: deque[tuple[Chunk, PendingTokens]] = deque()
 
         def oldest() -> tuple[Chunk, Runs]:
             switch("tokenize")

@@ -15,7 +15,7 @@ from memfit.tokenize.tokenizer import CHARACTERS_A_TOKEN
 _KEPT_CHARACTERS = 4 * SEGMENT_CHARACTERS
 
 
-class Text(Recipe):
+class TextRecipe(Recipe):
     name = "text"
 
     def load(self, tokenizer: BulkTokenizer) -> None:

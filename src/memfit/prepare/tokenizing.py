@@ -1,6 +1,6 @@
-"""Tokenizing many texts at once: known words from the cache, and all else on the crew's threads.
+"""Tokenizing many texts at once: known words from the cache, and all else on the pool's threads.
 
-The calling thread does the array work. The crew only calls `tokenizers`, which lets go of the GIL.
+The calling thread does the array work. The thread_pool only calls `tokenizers`, which lets go of the GIL.
 """
 
 import os
@@ -13,7 +13,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from memfit.job.thread_pool import Crew, Pending
+from memfit.job.thread_pool import Pending, ThreadPool
 from memfit.memory.sizes import KIB
 from memfit.tokenize.cuts import find_rule
 from memfit.tokenize.runs import Ints, Runs
@@ -37,7 +37,7 @@ _PROBES = (
 
 
 @dataclass
-class Batch:
+class PendingTokens:
     """Texts that are being tokenized."""
 
     lookup: Lookup | None
@@ -49,20 +49,20 @@ class Batch:
 
 class BulkTokenizer:
     def __init__(self, tokenizer: TextTokenizer, offsets: bool, threads: int, cached_words: int) -> None:
-        self.plain, self._offsets, self._crew = tokenizer, offsets, Crew(threads)
+        self.plain, self._offsets, self._thread_pool = tokenizer, offsets, ThreadPool(threads)
         library, tokenizer.in_threads = tokenizer.library, True
         self.rule = find_rule(library, offsets=offsets)
         self._cache = WordCache(library, self.rule, cached_words, offsets) if self.rule else None
-        self._under_way: deque[Batch] = deque()
+        self._under_way: deque[PendingTokens] = deque()
         self.tally: Counter[str] = Counter()
         if self._cache and not self._agrees_on(_PROBES):
             self.rule = self._cache = None
         self.tally.clear()
 
     def close(self) -> None:
-        self._crew.dismiss()
+        self._thread_pool.dismiss()
 
-    def start(self, pieces: Sequence[Piece], *, repeats: bool = False) -> Batch:
+    def start(self, pieces: Sequence[Piece], *, repeats: bool = False) -> PendingTokens:
         """With `repeats`, equal texts are looked for, and tokenized once."""
         places = None
         if repeats:
@@ -89,12 +89,12 @@ class BulkTokenizer:
             order[[*plain, *ready]] = (len(texts) if lookup else 0) + np.arange(len(plain) + len(ready))
             order = order if places is None else order[places]
         results = [*[Runs.one([])] * len(calls), *ready.values()]
-        batch = Batch(lookup, results, order)
-        batch.pending = self._crew.submit(partial(_store, results, *call) for call in enumerate(calls))
+        batch = PendingTokens(lookup, results, order)
+        batch.pending = self._thread_pool.submit(partial(_store, results, *call) for call in enumerate(calls))
         self._under_way.append(batch)
         return batch
 
-    def finish(self, batch: Batch) -> Runs:
+    def finish(self, batch: PendingTokens) -> Runs:
         """A run for each of its texts."""
         while batch.runs is None:
             self._finish_oldest()

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from memfit.job.thread_pool import Crew, Pending
+from memfit.job.thread_pool import Pending, ThreadPool
 from memfit.memory.footprint import Parts
 from memfit.models.model import Model
 from memfit.models.vectors import WINDOW_WORDS, Lexicon
@@ -55,13 +55,13 @@ class VectorsBackend:
 class _LookUp(Runner):
     def __init__(self, lexicon: Lexicon, width: int, head: Head, layout: Layout) -> None:
         super().__init__(layout)
-        self._lexicon, self._width, self._head, self._crew = lexicon, width, head, Crew(1)
+        self._lexicon, self._width, self._head, self._thread_pool = lexicon, width, head, ThreadPool(1)
 
     def _start(self, wave: Wave) -> Pending:
-        return self._crew.submit([partial(self._run, wave)])
+        return self._thread_pool.submit([partial(self._run, wave)])
 
     def _rest(self, layout: Layout, closing: bool) -> None:
-        self._crew.dismiss()
+        self._thread_pool.dismiss()
         if closing:
             self._lexicon.close()
 

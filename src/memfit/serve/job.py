@@ -20,14 +20,14 @@ from memfit.memory.meter import process_bytes, shared_out_bytes
 from memfit.memory.receipt import Receipt
 from memfit.memory.sizes import format_size, parse_size
 from memfit.models.hub import DOWNLOAD_BYTES
-from memfit.serve.options import ModelSettings, Settings, as_keys, read_settings
+from memfit.serve.options import ServedModelOptions, ServeOptions, as_keys, read_settings
 from memfit.serve.server.log import Log
 from memfit.serve.server.planner import ServerPlan, plan_server
-from memfit.serve.server.processes import Nursery
+from memfit.serve.server.processes import ForkServer
 from memfit.serve.server.profile import Profile
 from memfit.serve.server.supervisor import Supervisor
 
-_NURSERY = "memfit.serve.worker.fork_server"
+_FORK_SERVER = "memfit.serve.worker.fork_server"
 
 
 def run_serve(flags: Flags, *, whole_process: bool) -> Receipt:
@@ -47,7 +47,7 @@ def run_serve(flags: Flags, *, whole_process: bool) -> Receipt:
     _allow_more_files()
     job = _Serving(settings, whole_process, uncounted_bytes)
     job.begin()
-    with closing(job.nursery):
+    with closing(job.fork_server):
         if settings.dry_run:
             return asyncio.run(job.dry_run())
         with bind(settings.host, settings.port) as listener:
@@ -67,11 +67,11 @@ class _Serving(Job):
     counts = ("truncated", "rejected")
     is_one_process = False
 
-    def __init__(self, settings: Settings, whole_process: bool, uncounted_bytes: int) -> None:
+    def __init__(self, settings: ServeOptions, whole_process: bool, uncounted_bytes: int) -> None:
         super().__init__(asdict(settings), whole_process)
         self._settings, self._threads = settings, thread_count(self.flags)
         self._uncounted_bytes = uncounted_bytes
-        self.nursery = Nursery(_NURSERY)
+        self.fork_server = ForkServer(_FORK_SERVER)
 
     async def dry_run(self) -> Receipt:
         receipt = (await self._plan())[2]
@@ -106,7 +106,7 @@ class _Serving(Job):
 
         self.stopwatch.switch("serve")
         supervisor = Supervisor(
-            settings, profiles, plan, self._threads, self.nursery, log, self._uncounted_bytes
+            settings, profiles, plan, self._threads, self.fork_server, log, self._uncounted_bytes
         )
         try:
             metrics = await serve_http(listener, supervisor, is_swollen, log.say)
@@ -125,7 +125,7 @@ class _Serving(Job):
         settings = self._settings
         answers = [await self._ask(model, "describe", dry_run=settings.dry_run) for model in settings.models]
         profiles = [Profile.from_json(answer["profile"]) for answer in answers]
-        baseline = {"the server": self.meter.baseline_bytes, "libraries": answers[0]["nursery_bytes"]}
+        baseline = {"the server": self.meter.baseline_bytes, "libraries": answers[0]["fork_server_bytes"]}
         if held_bytes := sum(answer["download_in_memory_bytes"] for answer in answers):
             baseline["downloads (HF_HOME is held in memory, as tmpfs)"] = held_bytes
         # A download is started by a process that has sized the model, and holds no more than its loader.
@@ -162,12 +162,12 @@ class _Serving(Job):
             one.require_fit(f"the server, on {device},", "--device-budget")
         return profiles, plan, receipt
 
-    async def _ask(self, model: ModelSettings, role: str, **more: Any) -> dict[str, Any]:
+    async def _ask(self, model: ServedModelOptions, role: str, **more: Any) -> dict[str, Any]:
         on_gpu = model.options["device"] != "cpu"
         options = {**model.options, "device_budget": self._settings.device_budget if on_gpu else None}
         request = {"role": role, "options": options, "max_row_bytes": self._settings.max_row_bytes}
         try:
-            return await self.nursery.ask(request | more)
+            return await self.fork_server.ask(request | more)
         except InputError as error:
             prefix = f"{model.name}: " if len(self._settings.models) > 1 else ""
             raise InputError(prefix + as_keys(str(error))) from None

@@ -52,7 +52,7 @@ _MODEL_KEYS: Final[dict[str, Any]] = {
 
 
 @dataclass(frozen=True)
-class ModelSettings:
+class ServedModelOptions:
     name: str
     options: Mapping[str, Any]  # `model`, and the flags of `predict` or `forecast`
     max_workers: int | None
@@ -60,8 +60,8 @@ class ModelSettings:
 
 
 @dataclass(frozen=True)
-class Settings:
-    models: tuple[ModelSettings, ...]
+class ServeOptions:
+    models: tuple[ServedModelOptions, ...]
     host: str = "127.0.0.1"
     port: int = 8080
     api_key: str | None = None
@@ -84,7 +84,7 @@ class Settings:
     batch_timeout_seconds: float = 300
 
 
-def read_settings(flags: Mapping[str, Any]) -> Settings:
+def read_settings(flags: Mapping[str, Any]) -> ServeOptions:
     """A flag that is None, or a switch that is off, was not given."""
     given = {key: flags[key] for key in flags.keys() & _SERVER_KEYS if flags[key] is not None}
     given = {key: _checked(key, value, _SERVER_KEYS, _flag(key)) for key, value in given.items()}
@@ -112,14 +112,14 @@ def read_settings(flags: Mapping[str, Any]) -> Settings:
     models = tuple(_model(name, shared | table) for name, table in tables.items())
     if "device_budget" in chosen and all(model.options["device"] == "cpu" for model in models):
         raise InputError("--device-budget is for a GPU's memory, and every model is on the CPU: use --budget")
-    own = {field.name for field in fields(Settings)}
-    return Settings(models, **{key: value for key, value in chosen.items() if key in own})
+    own = {field.name for field in fields(ServeOptions)}
+    return ServeOptions(models, **{key: value for key, value in chosen.items() if key in own})
 
 
-def _model(name: str, table: dict[str, Any]) -> ModelSettings:
+def _model(name: str, table: dict[str, Any]) -> ServedModelOptions:
     options: dict[str, Any] = {**dict.fromkeys(_MODEL_KEYS), "device": "cpu", "dtype": "float32", **table}
     max_workers, preload = options.pop("max_workers"), options.pop("preload")
-    return ModelSettings(name, options, max_workers, bool(preload))
+    return ServedModelOptions(name, options, max_workers, bool(preload))
 
 
 def _named(models: object) -> Iterable[tuple[str, dict[str, Any]]]:

@@ -7,7 +7,7 @@ from pyspark.sql.types import ArrayType, BinaryType, MapType, StringType, Struct
 
 from memfit.errors import InputError
 from memfit.tables.columns import find_fields, missing_column
-from memfit.tables.rows import Wanted
+from memfit.tables.rows import InputColumn
 
 # Spark NLP's kinds of annotation that have one for each word.
 _OF_WORDS = {"tokens": ("token",), "tags": ("named_entity", "pos", "token")}
@@ -21,7 +21,7 @@ class Frame:
         self.names = [field.name for field in self.fields]
         self.df = df.toDF(*map(place_name, range(len(self.names))))
 
-    def find(self, wanted: Sequence[Sequence[Wanted]]) -> dict[str, int]:
+    def find(self, wanted: Sequence[Sequence[InputColumn]]) -> dict[str, int]:
         """Each role's place."""
         found = find_fields(wanted, self.names, self.name)
         if found is None:

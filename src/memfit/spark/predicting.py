@@ -17,9 +17,9 @@ from memfit.spark.columns import Frame, place_name
 from memfit.spark.keywords import defaults_of, with_defaults
 from memfit.spark.session import ask_executor, bound_batches, executors_of, map_batches, session_of
 from memfit.spark.shipping import address_of
-from memfit.spark.worker import Reading, Request, describe, predict_batches
+from memfit.spark.worker import ModelRequest, RowsRead, describe, predict_batches
 from memfit.tables.columns import find_kept, listed
-from memfit.tables.rows import Wanted
+from memfit.tables.rows import InputColumn
 
 
 def predict(
@@ -42,7 +42,7 @@ def predict(
     flags = check_flags(with_defaults(options, defaults_of(api.load), "memfit.spark.predict"))
     own = {"output_column": output_column, "keep_columns": keep_columns, "max_row_bytes": max_row_bytes}
     reading = read_options(check_flags(defaults_of(api.predict) | own), ())
-    request = Request(
+    request = ModelRequest(
         address_of(spark, model), flags, executors_of(spark), bound_batches(spark), reading.max_row_bytes
     )
     found = ask_executor(spark, partial(describe, request))
@@ -57,7 +57,7 @@ def predict(
             f"{frame.name} already has a column named {result.name!r}: give the result another name with "
             "output_column, or leave that column out with keep_columns"
         )
-    wanted = [[Wanted(**ask) for ask in alternative] for alternative in found["wanted"]]
+    wanted = [[InputColumn(**ask) for ask in alternative] for alternative in found["wanted"]]
     sent, places = [frame.df[place_name(place)] for place in kept], {}
     for role, place in frame.find(wanted).items():
         if found["task"] == "ner" and frame.is_list(place):
@@ -70,7 +70,7 @@ def predict(
             sent.append(column)
     inputs = frame.df.select(sent).toDF(*map(place_name, range(len(sent))))
     schema = StructType([*(frame.fields[place] for place in kept), result])
-    work = partial(predict_batches, request, Reading(places, len(kept), skip_bad_rows))
+    work = partial(predict_batches, request, RowsRead(places, len(kept), skip_bad_rows))
     return map_batches(inputs, work, schema)
 
 

@@ -27,8 +27,8 @@ from memfit.spark.session import bound_batches, executors_of, map_batches, needi
 from memfit.spark.shipping import address_of, is_url, local_path
 from memfit.spark.slots import count_tasks
 from memfit.tables.columns import wanted_columns
-from memfit.tables.rows import Survey
-from memfit.train.options import check_flags, make_recipe
+from memfit.tables.rows import Scan
+from memfit.train.options import check_flags, choose_hyperparameters
 from memfit.train.output import ModelOutput
 from memfit.train.report import describe_dry_run
 
@@ -55,7 +55,7 @@ def train(
         parse_size(flags["budget"], "--budget", percent_of=100)
     frames = {"inputs": df} | {role: flags[role] for role in ROLES[1:] if flags[role] is not None}
     rows = reduce(DataFrame.union, (_lines(frame, role, flags) for role, frame in frames.items()))
-    report, batch_size = Report(flags["quiet"]), make_recipe(flags).batch_size
+    report, batch_size = Report(flags["quiet"]), choose_hyperparameters(flags).batch_size
     tasks = count_tasks(spark, flags["workers"], batch_size)
     if tasks > 1 and batch_size < _FEW_SENTENCES * tasks:
         report.note(
@@ -168,7 +168,7 @@ def _publish(arrived: Path, folder: ModelOutput, overwrite: bool) -> None:
         for entry in (arrived / MODEL).iterdir():
             os.replace(entry, staged / entry.name)
 
-    folder.start(None, Survey(None), overwrite)
+    folder.start(None, Scan(None), overwrite)
     folder.publish({}, fill)
     if (rejected := arrived / f"{MODEL}.rejected").exists():
         shutil.move(rejected, folder.rejected_path)

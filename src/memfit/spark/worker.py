@@ -21,9 +21,9 @@ from memfit.memory.meter import Meter, process_bytes
 from memfit.memory.plan import Plan
 from memfit.memory.sizes import MIB, format_size, round_up
 from memfit.models.folder import Checksums
-from memfit.predict.footprint import Way, Ways
+from memfit.predict.footprint import PredictWay, PredictWays
 from memfit.predict.options import find_task
-from memfit.predict.pipeline import Finished, Pipeline
+from memfit.predict.pipeline import Pipeline, RowResult
 from memfit.spark.room import Room
 from memfit.spark.session import BATCH_SETTING, Batches
 from memfit.spark.shares import Executors
@@ -32,7 +32,7 @@ from memfit.tables.formats.arrow import objects  # noqa: F401 - imported before 
 from memfit.tables.open import open_source
 from memfit.tables.output.builders import builder_for
 from memfit.tables.output.parquet_types import result_type
-from memfit.tables.rows import BadRow, LargeRowAhead, ReadOptions, ResultColumn, Row, Wanted
+from memfit.tables.rows import BadRow, InputColumn, ReadOptions, ResultColumn, Row
 
 # The oldest and the newest batch with rows in flight, and the one that is arriving. Those between them are
 # charged to their rows.
@@ -44,7 +44,7 @@ _GROWTH_BYTES = 6 * MIB
 
 
 @dataclass(frozen=True)
-class Request:
+class ModelRequest:
     """All that the loaded model depends on."""
 
     model: Address
@@ -57,7 +57,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Reading:
+class RowsRead:
     places: Mapping[str, int]  # of each role's column
     kept: int  # the first so many columns go back
     skip_bad_rows: bool
@@ -66,14 +66,14 @@ class Reading:
 @dataclass(frozen=True)
 class _Loaded:
     key: object
-    request: Request
+    request: ModelRequest
     pipeline: Pipeline
 
 
 _loaded: _Loaded | None = None
 
 
-def describe(request: Request) -> Json:
+def describe(request: ModelRequest) -> Json:
     """What the driver needs to know of the task. Raises if it does not fit."""
     pipeline = _reuse(request)
     task = pipeline.ways.task if pipeline else _plan(request)[0].task
@@ -88,7 +88,7 @@ def describe(request: Request) -> Json:
     }
 
 
-def predict_batches(request: Request, reading: Reading, batches: Batches) -> Batches:
+def predict_batches(request: ModelRequest, reading: RowsRead, batches: Batches) -> Batches:
     partition, before_bytes = _Partition(request, reading), process_bytes()
     if (first := next(batches, None)) is not None:  # an empty partition needs no model
         partition.pending.append(first)
@@ -112,12 +112,12 @@ def task_threads(flags: Flags) -> int:
     return threads
 
 
-def _key(request: Request) -> object:
+def _key(request: ModelRequest) -> object:
     pinned = {**request.flags, "threads": task_threads(request.flags)}
     return request.model, pinned, request.executors, request.batch_bytes, request.max_row_bytes
 
 
-def _reuse(request: Request) -> Pipeline | None:
+def _reuse(request: ModelRequest) -> Pipeline | None:
     """Another model is unloaded; so is this one, if other tasks' leavings have used up its room."""
     if _loaded and _loaded.key == _key(request) and not _loaded.pipeline.excess_bytes():
         files = request.commit, request.checksums
@@ -129,7 +129,7 @@ def _reuse(request: Request) -> Pipeline | None:
     return None
 
 
-def _plan(request: Request, arrived_bytes: int = 0) -> tuple[Ways, Plan[Way]]:
+def _plan(request: ModelRequest, arrived_bytes: int = 0) -> tuple[PredictWays, Plan[PredictWay]]:
     """`arrived_bytes` came with the first batch. Counted twice, they would outgrow the named budget."""
     threads = task_threads(request.flags)
     revision = request.commit or request.flags["revision"]
@@ -143,7 +143,7 @@ def _plan(request: Request, arrived_bytes: int = 0) -> tuple[Ways, Plan[Way]]:
         "Spark's batches": BATCHES_HELD * batch_bytes,
         "file buffers": _READING_BYTES + 2 * _OUTPUT_BYTES,
     }
-    ways = Ways(task, backend, threads, request.max_row_bytes, held)
+    ways = PredictWays(task, backend, threads, request.max_row_bytes, held)
     plan = ways.plan(room.budget)
     try:
         named_bytes = plan.smallest_budget_bytes + _GROWTH_BYTES
@@ -153,7 +153,7 @@ def _plan(request: Request, arrived_bytes: int = 0) -> tuple[Ways, Plan[Way]]:
     return ways, plan
 
 
-def _load(request: Request, arrived_bytes: int) -> Pipeline:
+def _load(request: ModelRequest, arrived_bytes: int) -> Pipeline:
     global _loaded
     ways, plan = _plan(request, arrived_bytes)
     ways.task.model.folder.fetch_weights(ways.task.weight_files)
@@ -171,7 +171,7 @@ def _result_type(column: ResultColumn) -> Any:
 class _Partition:
     """Rows flow through the pipeline across batches; the kept columns go back as slices, never copied."""
 
-    def __init__(self, request: Request, reading: Reading) -> None:
+    def __init__(self, request: ModelRequest, reading: RowsRead) -> None:
         self._request, self._reading = request, reading
         self.pending: deque[Any] = deque()  # the batches, from the first row that has no result yet
         self._done = 0
@@ -182,9 +182,9 @@ class _Partition:
             for wave in waves:
                 yield from self._answer(wave)
 
-    def _rows(self, pipeline: Pipeline, batches: Batches) -> Iterator[Row | BadRow | LargeRowAhead]:
+    def _rows(self, pipeline: Pipeline, batches: Batches) -> Iterator[Row | BadRow]:
         places = self._reading.places
-        wanted = tuple(Wanted(role, role, "", words=role == "tokens") for role in places)
+        wanted = tuple(InputColumn(role, role, "", words=role == "tokens") for role in places)
         options = ReadOptions((wanted,), (), max_row_bytes=self._request.max_row_bytes, skip_bad_rows=True)
         batch = self.pending.pop()
         while batch is not None:
@@ -193,7 +193,7 @@ class _Partition:
                 share_bytes = self._weigh(batch, pipeline) // len(batch)
                 fields = pa.RecordBatch.from_arrays(list(map(batch.column, places.values())), list(places))
                 with closing(open_source([fields], options)) as source:
-                    for row in source.read(pipeline.way.ordinary_row_bytes):
+                    for row in source.read():
                         if isinstance(row, Row):
                             row.held_bytes += share_bytes
                             row = pipeline.ways.task.screened(row)
@@ -216,7 +216,7 @@ class _Partition:
             )
         return size_bytes
 
-    def _answer(self, wave: Sequence[Finished]) -> Batches:
+    def _answer(self, wave: Sequence[RowResult]) -> Batches:
         count = size_bytes = 0
         for finished in wave:
             self._done += 1

@@ -11,9 +11,9 @@ from memfit.errors import InputError
 from memfit.tables.columns import find_column, listed
 from memfit.tables.cost import Unusable
 from memfit.tables.kinds import SpelledNumber
-from memfit.tables.rows import Answer, Row, Wanted
+from memfit.tables.rows import Answer, InputColumn, Row
 
-ANSWER: Final = Wanted("answer", "answers", "the name 'answers'")
+ANSWER: Final = InputColumn("answer", "answers", "the name 'answers'")
 NO_ANSWER: Final = Answer("none")
 
 _LIKE_ANSWERS: Final = re.compile(
@@ -27,7 +27,7 @@ _SHAPE: Final = (
 )
 
 
-def wanted_with_answers(question: Wanted, context: Wanted) -> tuple[tuple[Wanted, ...], ...]:
+def wanted_with_answers(question: InputColumn, context: InputColumn) -> tuple[tuple[InputColumn, ...], ...]:
     """For `ReadOptions.wanted`. Where an input has no answers, the field `answer` is absent or None."""
     return (question, context, ANSWER), (question, context)
 

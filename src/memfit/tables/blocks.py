@@ -8,7 +8,7 @@ from memfit.tables.rows import Row
 
 
 @dataclass(frozen=True)
-class Block:
+class RowBlock:
     """Of one input."""
 
     lines: Sequence[int]
@@ -17,7 +17,7 @@ class Block:
     row: Callable[[int], Row]  # by its place in the block
 
 
-def block_of(rows: Sequence[Row]) -> Block:
+def block_of(rows: Sequence[Row]) -> RowBlock:
     names = dict.fromkeys(name for row in rows for name in row.cells)
     lines = [row.line for row in rows]
-    return Block(lines, names, lambda name: [row.cells.get(name) for row in rows], rows.__getitem__)
+    return RowBlock(lines, names, lambda name: [row.cells.get(name) for row in rows], rows.__getitem__)

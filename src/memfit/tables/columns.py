@@ -5,9 +5,9 @@ from itertools import islice
 from typing import Final
 
 from memfit.errors import InputError
-from memfit.tables.rows import Wanted
+from memfit.tables.rows import InputColumn
 
-Alternatives = Sequence[Sequence[Wanted]]
+Alternatives = Sequence[Sequence[InputColumn]]
 
 _INVISIBLE: Final = " \t\r\n\xa0\u200b\ufeff"
 _TAG_COLUMNS: Final = ("tags", "ner_tags", "labels")
@@ -17,10 +17,12 @@ _LISTED_CHARS: Final = 60
 
 def wanted_columns(
     word_column: str | None, tag_column: str | None, named: bool = False
-) -> tuple[tuple[Wanted, ...], ...]:
-    words = Wanted("tokens", word_column or "tokens", "--word-column", words=True)
+) -> tuple[tuple[InputColumn, ...], ...]:
+    words = InputColumn("tokens", word_column or "tokens", "--word-column", words=True)
     names = _TAG_COLUMNS if tag_column is None else (tag_column,)
-    return tuple((words, Wanted("tags", name, "--tag-column", words=True, named=named)) for name in names)
+    return tuple(
+        (words, InputColumn("tags", name, "--tag-column", words=True, named=named)) for name in names
+    )
 
 
 def loosely(name: str) -> str:

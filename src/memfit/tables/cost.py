@@ -25,7 +25,7 @@ class Unusable(Exception):
 @dataclass(frozen=True)
 class Limits:
     max_row_bytes: int
-    large_row_bytes: int
+    large_row_bytes: int = 1 << 62
 
     def ordinary_bytes(self, values: int) -> int:
         """The longest that a row of so many values may be without being announced."""

@@ -16,7 +16,7 @@ from memfit.tables.columns import find_fields, missing_column, takes_words
 from memfit.tables.cost import ROW_BYTES, VALUE_BYTES, Limits, Unusable, weigh
 from memfit.tables.kinds import SpelledNumber
 from memfit.tables.printed_lists import parse_list
-from memfit.tables.rows import HELD_FACTOR, Answer, BadRow, ReadOptions, Row, Wanted
+from memfit.tables.rows import HELD_FACTOR, Answer, BadRow, InputColumn, ReadOptions, Row
 
 _SURROGATE: Final = re.compile("[\ud800-\udfff]")
 _ANSWER_ROLE: Final = ANSWER.role
@@ -108,7 +108,7 @@ def _python_rows(rows: Iterable[object], options: ReadOptions) -> Iterator[Row]:
         del row, item
 
 
-def _python_fields(item: Any, wanted: tuple[tuple[Wanted, ...], ...], place: str) -> dict[str, Any]:
+def _python_fields(item: Any, wanted: tuple[tuple[InputColumn, ...], ...], place: str) -> dict[str, Any]:
     if hasattr(item, "_asdict"):  # a named tuple
         item = item._asdict()
     if hasattr(item, "keys"):  # a mapping, or a row of a pandas table

@@ -1,4 +1,4 @@
-"""All the inputs of a job as one stream of rows: --limit, --shard, bad rows and the survey."""
+"""All the inputs of a job as one stream of rows: --limit, --shard, bad rows and the scan."""
 
 import sys
 from collections.abc import Container, Iterable, Iterator, Sequence
@@ -8,7 +8,7 @@ from typing import Any
 
 from memfit.errors import InputError
 from memfit.tables.answers import ANSWER, mismatch_note
-from memfit.tables.blocks import Block
+from memfit.tables.blocks import RowBlock
 from memfit.tables.columns import listed
 from memfit.tables.cost import Limits, Unusable
 from memfit.tables.fields import bad_row, repair, repair_bytes
@@ -19,7 +19,7 @@ from memfit.tables.listing import Paths
 from memfit.tables.origin import StreamOrigin
 from memfit.tables.rejections import Rejections
 from memfit.tables.row_estimate import estimate_rows
-from memfit.tables.rows import LARGE_ROW_AHEAD, BadRow, LargeRowAhead, ReadOptions, Row, Source, Survey
+from memfit.tables.rows import BadRow, LargeRowAhead, ReadOptions, Row, Scan, Source
 from memfit.tables.scan import ColumnTypes, count_columns
 from memfit.tables.table import Item, Opening
 from memfit.tables.tables import Part, Tables
@@ -57,7 +57,7 @@ class _Inputs:
         self._word_roles = {w.role for alternative in options.wanted for w in alternative if w.words}
         unseen = set(options.keep_columns or ()).difference(tables.spellings)
         self._unseen = unseen and unseen.difference(tables.opened().spellings)
-        self._surveyed_rows: int | None = None
+        self._scanned_rows: int | None = None
         self._wants_answers = any(ANSWER in alternative for alternative in options.wanted)
         self._mismatch: list[str] = []  # a note on the first
         self.blank_lines = 0
@@ -93,13 +93,13 @@ class _Inputs:
     def identity(self) -> Any | None:
         return None if self._tables.has_stream or self._tables.has_object else self._tables.identity()
 
-    def survey(self, need_columns: bool) -> Survey:
+    def scan(self, need_columns: bool, room_bytes: int | None = None) -> Scan:
         if need_columns:
             self._spool_json_streams()
         types = ColumnTypes()
         index, shards = self._options.shard
         limits = Limits(self._options.max_row_bytes, self._options.max_row_bytes)
-        number = rejected = 0
+        number = rejected = largest = 0
         rejections, is_whole = Rejections(), True
         for part in self._tables:
             table = part.table
@@ -125,45 +125,39 @@ class _Inputs:
                     elif number % shards == index:
                         self._refuse_unless_skipped(item, part)
                     number += 1
+                    held = item.held_bytes // 4 if isinstance(item, Row) else len(item.raw)
+                    largest = max(largest, item.size_bytes, held)
                 del item
         columns = types.result()
         if is_whole:
             rejections.refuse_if_most(rejected, number - rejected)
-            self._surveyed_rows = len(range(index, number, shards))
+            self._scanned_rows = len(range(index, number, shards))
             if number:
                 self.check_kept_columns()
         if self._options.keep_columns is not None:
             spellings = self._tables.spellings
             asked = (one for name in self._options.keep_columns for one in (*spellings.get(name, ()), name))
             columns = {name: columns[name] for name in asked if name in columns}
-        return Survey(self._surveyed_rows, columns)
+        limit = self._options.max_row_bytes
+        return Scan(self._scanned_rows, columns, min(largest, limit) if is_whole else limit)
 
-    def read(self, large_row_bytes: int, skip: int = 0) -> Iterator[Item]:
+    def read(self, skip: int = 0) -> Iterator[Row | BadRow]:
         index, shards = self._options.shard
-        limits = Limits(self._options.max_row_bytes, large_row_bytes)
+        limits = Limits(self._options.max_row_bytes, self._options.max_row_bytes)
         due = index + skip * shards  # the number of the next row to give
         word_roles, wants_answers = self._word_roles, self._wants_answers
         number = blank_lines = 0
-        announced = False
-        if self._surveyed_rows is None:
-            for ahead in self._look_for_columns(limits):
-                if not announced:
-                    announced = True
-                    yield ahead
+        if self._scanned_rows is None:
+            list(self._look_for_columns(limits))
         for part in self._tables:
             start = min(max(due - number, 0), part.table.row_count or 0)
             first, number = number, number + start
             for item in self._items(part, limits, number, start):
-                if type(item) is LargeRowAhead:
-                    if not announced:
-                        announced = True
-                        yield item
+                if isinstance(item, LargeRowAhead):
                     continue
                 if number == due:
                     due += shards
                     if type(item) is Row and (extra := repair_bytes(item, word_roles)):
-                        if item.held_bytes + extra > limits.ordinary_held_bytes and not announced:
-                            yield LARGE_ROW_AHEAD
                         item = self._repaired(item, extra, limits)
                     if type(item) is BadRow:
                         self._refuse_unless_skipped(item, part)
@@ -171,7 +165,6 @@ class _Inputs:
                         self._note_mismatch(item)
                     yield item
                 number += 1
-                announced = False
                 del item
             if isinstance(part.table, TextTable):
                 blank_lines += part.table.blank_lines
@@ -184,14 +177,14 @@ class _Inputs:
         if number:
             self.check_kept_columns()
 
-    def read_blocks(self) -> Iterator[Item | Block]:
+    def read_blocks(self) -> Iterator[Row | BadRow | RowBlock]:
         options = self._options
         if (
             not self._tables.opened().all_csv
             or options.wanted
             or (options.limit, options.shard) != (None, (0, 1))
         ):
-            yield from self.read(options.max_row_bytes)
+            yield from self.read()
             return
         for part in self._tables:
             assert isinstance(part.table, CsvTable)
@@ -199,12 +192,13 @@ class _Inputs:
             for item in part.table.blocks():
                 if type(item) is BadRow:
                     self._refuse_unless_skipped(item, part)
-                yield item
+                if not isinstance(item, LargeRowAhead):
+                    yield item
             part.check_unchanged()
 
     def estimate_rows(self) -> int | None:
-        if self._surveyed_rows is not None:
-            return self._surveyed_rows
+        if self._scanned_rows is not None:
+            return self._scanned_rows
         rows = None if self._tables.has_stream else estimate_rows(part.table for part in self._tables)
         index, shards = self._options.shard
         return None if rows is None else len(range(index, min(rows, self._limit), shards))
@@ -247,7 +241,7 @@ class _Inputs:
             part.table.check_columns()
 
     def _look_for_columns(self, limits: Limits) -> Iterator[LargeRowAhead]:
-        """Without a survey, a misnamed JSON key would give a whole file of nulls before the error."""
+        """Without a scan, a misnamed JSON key would give a whole file of nulls before the error."""
         first = self._tables.held[0]
         table = first.table
         if not isinstance(table, JsonTable) or not table.rereadable:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Final, Literal, Protocol
 from memfit.errors import InputError
 
 if TYPE_CHECKING:
-    from memfit.tables.blocks import Block
+    pass
 
 DEFAULT_MAX_ROW_BYTES: Final = 4 << 20
 
@@ -22,9 +22,23 @@ PEAK_FACTOR: Final = 10
 # so a row may hold one for every BYTES_PER_VALUE bytes of the row limit.
 BYTES_PER_VALUE: Final = 32
 
+_ROOM_STEP_BYTES: Final = 64 << 10
+
+
+def room_for_row(size_bytes: int, max_row_bytes: int) -> int:
+    """The size to plan for, in steps so coarse that all ordinary inputs get one plan."""
+    return min(max_row_bytes, (size_bytes // _ROOM_STEP_BYTES + 1) * _ROOM_STEP_BYTES)
+
+
+def row_room_name(size_bytes: int, max_row_bytes: int) -> str:
+    """As a part of a footprint."""
+    return (
+        "room for one row of --max-row-bytes" if size_bytes >= max_row_bytes else "room for the largest row"
+    )
+
 
 @dataclass(frozen=True)
-class Wanted:
+class InputColumn:
     """A column that the task reads."""
 
     role: str  # "text", "tokens", "question", "context" or "query"
@@ -50,7 +64,7 @@ class Answer:
 @dataclass(frozen=True)
 class ReadOptions:
     # Sets of columns that would each do, the preferred one first: `ner` takes text or tokens.
-    wanted: tuple[tuple[Wanted, ...], ...]
+    wanted: tuple[tuple[InputColumn, ...], ...]
     keep_columns: tuple[str, ...] | None = None  # None keeps them all
     input_format: str | None = None
     encoding: str | None = None
@@ -74,6 +88,7 @@ class Row:
     cells: Mapping[str, Any]  # the kept columns, unchanged, under the file's own names
     held_bytes: int  # an upper bound on the memory that this row keeps alive
     replaced: bool = False  # a NUL or a lone surrogate was replaced
+    size_bytes: int = 0  # the smallest row limit that admits it, so reading it takes PEAK_FACTOR times this
 
     @property
     def place(self) -> str:
@@ -89,6 +104,7 @@ class BadRow:
     unit: Literal["line", "row"]
     reason: str  # what is wrong, and the fix
     raw: str  # the row as it stood in the file; only its start, if it is large
+    size_bytes: int = 0  # as for a Row; of one that is over the limit, any number above the limit
 
     @property
     def place(self) -> str:
@@ -110,13 +126,14 @@ LARGE_ROW_AHEAD: Final = LargeRowAhead()
 
 
 @dataclass(frozen=True)
-class Survey:
+class Scan:
     """What one pass over the whole input found, before any work."""
 
     rows: int | None  # in this shard, bad ones included; None for a stream, which is read once
     # The kept columns in order, each with a type that holds all its values: a `pyarrow.DataType`
     # from Arrow sources, else a `files.kinds.Kind`. Empty if the input was not passed over.
     columns: dict[str, Any] = field(default_factory=dict)
+    largest_row_bytes: int = 0  # what a plan must have room for: the row limit, if there is a stream
 
 
 class Source(Protocol):
@@ -132,7 +149,7 @@ class Source(Protocol):
 
     @property
     def column_count(self) -> int:
-        """Of the kept columns and their nested fields, as far as is known before the survey."""
+        """Of the kept columns and their nested fields, as far as is known before the scan."""
 
     @property
     def blank_lines(self) -> int:
@@ -159,19 +176,18 @@ class Source(Protocol):
     def identity(self) -> Any | None:
         """JSON that changes when the content does; None if the input cannot be read twice."""
 
-    def survey(self, need_columns: bool) -> Survey:
+    def scan(self, need_columns: bool, room_bytes: int | None = None) -> Scan:
         """Check every row, count them and settle the columns' types.
 
         A stream is left unread, unless `need_columns` cannot be met without copying it to disk.
+        `room_bytes` is the memory that the pass may take. A row that needs more ends the checking, and is
+        taken to be as large as the row limit, so that no plan within that room fits.
         """
 
-    def read(self, large_row_bytes: int, skip: int = 0) -> Iterator[Row | BadRow | LargeRowAhead]:
-        """This shard's rows after the first `skip`. A bad row raises unless `skip_bad_rows` is on.
+    def read(self, skip: int = 0) -> Iterator[Row | BadRow]:
+        """This shard's rows after the first `skip`. A bad row raises unless `skip_bad_rows` is on."""
 
-        `LARGE_ROW_AHEAD` comes before any row that costs more than a row of `large_row_bytes` may.
-        """
-
-    def read_blocks(self) -> Iterator["Row | BadRow | LargeRowAhead | Block"]:
+    def read_blocks(self) -> Iterator["Row | BadRow | RowBlock"]:
         """As `read`, but a format that can gives many rows at once."""
 
     def estimate_rows(self) -> int | None:

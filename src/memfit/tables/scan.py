@@ -66,7 +66,7 @@ class ColumnTypes:
 
 
 def count_columns(types: Iterable[Any]) -> int:
-    """Of a survey's columns, with the fields that are nested in them."""
+    """Of a scan's columns, with the fields that are nested in them."""
     count = 0
     for type_ in types:
         if isinstance(type_, Kind):

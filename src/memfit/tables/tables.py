@@ -169,7 +169,7 @@ class Tables:
             self.known_columns.update(dict.fromkeys(islice(columns, _KNOWN_COLUMNS)))
         if self._options.keep_columns is not None:
             columns = {name: columns.get(name, NULL) for name in part.kept.values()}
-        with suppress(InputError):  # the survey raises it, if the output needs one set of columns
+        with suppress(InputError):  # the scan raises it, if the output needs one set of columns
             self.kept_types.declare(columns)
 
     def _open(self, source: object, first_stamp: int | None = None) -> Part:

@@ -17,7 +17,7 @@ from memfit.tokenize.compact import CompactTokenizer, front_of
 from memfit.tokenize.tokenizer_classes import ROLES, find_class, named_class
 from memfit.tokenize.tokenizer_cost import TokenizerCost, compact_cost, tokenizer_cost, unigram_cost
 from memfit.tokenize.tokenizer_folder import TokenizerFolder
-from memfit.tokenize.unigram_file import UnigramFile, survey_unigram
+from memfit.tokenize.unigram_file import UnigramFile, scan_unigram
 
 _VOCABULARY_FILES = {"WordPiece": ("vocab.txt",), "BPE": ("vocab.json", "merges.txt")}
 # What transformers' classes give a vocabulary's model, whatever tokenizer.json says.
@@ -83,7 +83,7 @@ class TokenizerFiles:
         """The file, if a `CompactTokenizer` gives exactly its tokens."""
         if self.needs_transformers or self.paths[0].name != "tokenizer.json":
             return None
-        if (file := survey_unigram(self.paths[0])) is None:
+        if (file := scan_unigram(self.paths[0])) is None:
             return None
         by_class = self._kind == "Unigram"
         # T5's class takes no such setting.

@@ -31,7 +31,7 @@ _TAIL_BYTES, _MOST_TRIES = 4 * KIB, 256
 
 
 @dataclass(frozen=True)
-class Block:
+class PieceBlock:
     codes: NDArray[np.uint32]  # the pieces' characters, end to end
     lengths: NDArray[np.intp]
     source: bytes
@@ -61,7 +61,7 @@ class UnigramFile:
             settings: dict[str, Any] = _parse(file.read(self.start) + self.rest)
         return settings
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self) -> Iterator[PieceBlock]:
         return iter(_Entries(self.path, self.start))
 
     @property
@@ -81,7 +81,7 @@ class UnigramFile:
         return len(content) != 1 or not (content.isspace() or content in self.alphabet)
 
 
-def survey_unigram(path: Path) -> UnigramFile | None:
+def scan_unigram(path: Path) -> UnigramFile | None:
     """None unless it is a well-formed Unigram tokenizer whose model `unigram.py` reproduces exactly."""
     if (start := _find_pieces(path)) is None:
         return None
@@ -105,7 +105,7 @@ def _find_pieces(path: Path) -> int | None:
     return key.end() if key and key[1] == b"[" else None
 
 
-def _count(blocks: Iterable[Block]) -> tuple[str, int, int, int, int, int]:
+def _count(blocks: Iterable[PieceBlock]) -> tuple[str, int, int, int, int, int]:
     prefixes, seen = PrefixCounter(), np.zeros(0x110000, bool)
     seen[ord(WORD_START)] = True
     pieces = characters = longest = 0
@@ -119,7 +119,7 @@ def _count(blocks: Iterable[Block]) -> tuple[str, int, int, int, int, int]:
 
 
 def _parse(data: bytes) -> Any:
-    """Not by orjson, whose buffers would double what a survey takes. NaN and Infinity are not JSON."""
+    """Not by orjson, whose buffers would double what a scan takes. NaN and Infinity are not JSON."""
     return json.loads(data.decode(), parse_constant=int)
 
 
@@ -148,7 +148,7 @@ class _Entries:
         self._path, self._start = path, start
         self.rest = b""  # the file from the list's closing bracket on, once that is reached
 
-    def __iter__(self) -> Iterator[Block]:
+    def __iter__(self) -> Iterator[PieceBlock]:
         with self._path.open("rb") as file:
             file.seek(self._start)
             unread = b""
@@ -166,7 +166,7 @@ class _Entries:
                 if set(map(type, pieces)) != {str} or not set(map(type, scores)) <= {int, float}:
                     raise ValueError("its entries are not a piece and a score")
                 codes = np.frombuffer("".join(pieces).encode("utf-32-le"), "<u4")
-                yield Block(codes, np.fromiter(map(len, pieces), np.intp, len(pieces)), source)
+                yield PieceBlock(codes, np.fromiter(map(len, pieces), np.intp, len(pieces)), source)
 
 
 def _whole_entries(data: bytes) -> tuple[list[Any], re.Match[bytes]]:

@@ -20,9 +20,9 @@ from memfit.tables.columns import wanted_columns
 from memfit.tables.listing import Paths
 from memfit.tables.open import open_source
 from memfit.tables.rejections import Rejections
-from memfit.tables.rows import BadRow, Row, Source
+from memfit.tables.rows import BadRow, Source
 from memfit.train.corpus import Corpus, Whole
-from memfit.train.distributed.process_group import Team
+from memfit.train.distributed.process_group import ProcessGroup
 from memfit.train.gold import MOST_LABELS, Gold, too_many_labels
 from memfit.train.scores import unknown_labels_note
 
@@ -40,8 +40,8 @@ class Data:
     numbers that one process would give them.
     """
 
-    def __init__(self, flags: Flags, folder: Path, stack: ExitStack, team: Team) -> None:
-        self._team, self._own_inputs = team, team.ranks.own_inputs
+    def __init__(self, flags: Flags, folder: Path, stack: ExitStack, group: ProcessGroup) -> None:
+        self._group, self._own_inputs = group, group.ranks.own_inputs
         self.reading = read_options(
             flags, wanted_columns(flags["word_column"], flags["tag_column"], named=True)
         )
@@ -52,7 +52,7 @@ class Data:
         piped = sum(any(isinstance(one, str) and one == "-" for one in inputs) for inputs in given.values())
         if piped > 1:
             raise InputError("standard input can be read only once: give - once")
-        if piped and team.size > 1:
+        if piped and group.size > 1:
             raise InputError("several ranks cannot all read standard input: save it, and name the file")
         if self._own_inputs and (self.reading.limit is not None or self.reading.shard != (0, 1)):
             raise InputError("limit and shard do not apply to partitions: choose the rows before training")
@@ -90,28 +90,28 @@ class Data:
         }
         if self._own_inputs:  # a partition's file has a new name each time
             for name, files in found.items():
-                parts = self._team.gather(files and [[file["bytes"], file["crc32"]] for file in files])
+                parts = self._group.gather(files and [[file["bytes"], file["crc32"]] for file in files])
                 found[name] = None if None in parts else parts
         return None if None in found.values() else found
 
     def read(self, show: Callable[[int], None], known: Sequence[str]) -> None:
         """`known` are the labels of the tagger that training goes on from. They come first."""
         labels = {label: number for number, label in enumerate(known)}
-        team, turns = self._team, 1 if self._own_inputs else self._team.size
+        group, turns = self._group, 1 if self._own_inputs else self._group.size
         for role, source in self.sources.items():
             corpus = self._stack.enter_context(closing(Corpus(f"the {role} data", self._folder, labels)))
             self.corpora[role], gold, seen, checksum = corpus, Gold(labels), 0, 0
             earlier_labels, rejections, rejected = len(labels), Rejections(), 0
-            for row in gold.rows(source, self.reading.max_row_bytes, self.reading.skip_bad_rows):
+            for row in gold.rows(source, self.reading.skip_bad_rows):
                 if isinstance(row, BadRow):
                     self._rejected.write(json.dumps(asdict(row)) + "\n")
                     rejections.add(row)
                     rejected += 1
-                elif isinstance(row, Row) and row.fields["tokens"]:
+                elif row.fields["tokens"]:
                     words, entities = row.fields["tokens"], list(gold.spans(row))
                     if turns > 1:
                         checksum = zlib.crc32(f"{chr(0).join(words)}\n{entities}".encode(), checksum)
-                    if seen % turns == team.rank % turns:
+                    if seen % turns == group.rank % turns:
                         corpus.add(words, entities)
                     else:
                         for label, _, _ in entities:
@@ -123,11 +123,11 @@ class Data:
                         raise too_many_labels(row.place)
                     if seen % 1024 == 0:
                         show(seen + sum(corpus.whole.sentences for corpus in self.corpora.values()))
-                        team.check()
+                        group.check()
                 del row
             corpus.seal()
             self.counts["rejected"] += rejected
-            rejections.refuse_if_most(*team.totals(rejected, seen) if self._own_inputs else (rejected, seen))
+            rejections.refuse_if_most(*group.totals(rejected, seen) if self._own_inputs else (rejected, seen))
             labels = self._join(corpus, seen, checksum)
             self._check(corpus, gold, role, earlier_labels)
         for corpus in self.corpora.values():
@@ -137,37 +137,37 @@ class Data:
 
     def _join(self, corpus: Corpus, seen: int, checksum: int) -> dict[str, int]:
         """Tell the corpus which part of the whole it is. Gives the labels of all the ranks so far."""
-        team, labels = self._team, dict[str, int]()
-        counts, checksums = zip(*team.gather([seen, checksum]), strict=True)
+        group, labels = self._group, dict[str, int]()
+        counts, checksums = zip(*group.gather([seen, checksum]), strict=True)
         if self._own_inputs:
-            share = range(sum(counts[: team.rank]), sum(counts[: team.rank + 1]))
+            share = range(sum(counts[: group.rank]), sum(counts[: group.rank + 1]))
         else:
-            share = range(team.rank, seen, team.size)
-            for rank in range(1, team.size):
+            share = range(group.rank, seen, group.size)
+            for rank in range(1, group.size):
                 if (counts[rank], checksums[rank]) != (counts[0], checksums[0]):
                     raise InputError(
                         f"{corpus.name} differs between rank 0 ({counts[0]:,} sentences) and rank {rank} "
                         f"({counts[rank]:,}): every host needs the same files, whole, and takes its own share"
                     )
-        for rank in range(team.size):
-            new = [label for label in corpus.labels if label not in labels] if rank == team.rank else None
-            for label in team.tell(new, rank):
+        for rank in range(group.size):
+            new = [label for label in corpus.labels if label not in labels] if rank == group.rank else None
+            for label in group.broadcast_object(new, rank):
                 labels[label] = len(labels)
             if len(labels) > MOST_LABELS:
                 raise too_many_labels(corpus.name)
-        sentences, words, entities = team.totals(corpus.sentences, corpus.words, corpus.entities)
+        sentences, words, entities = group.totals(corpus.sentences, corpus.words, corpus.entities)
         corpus.join(Whole(sentences, words, entities, share), labels)
         return dict(labels)
 
     def _collect_rejected(self) -> None:
         """The leader gets the rows that the others set aside, and every rank the counts of all."""
-        team, rows = self._team, iter(()) if self._team.leads else map(asdict, self.rejected())
-        while any(parts := team.gather(list(islice(rows, _REJECTED_AT_ONCE)))):
-            if team.leads:
+        group, rows = self._group, iter(()) if self._group.is_leader else map(asdict, self.rejected())
+        while any(parts := group.gather(list(islice(rows, _REJECTED_AT_ONCE)))):
+            if group.is_leader:
                 self._rejected.writelines(json.dumps(row) + "\n" for part in parts for row in part)
         names = "rejected", "replaced"
         self.counts = Counter(
-            dict(zip(names, team.totals(*map(self.counts.__getitem__, names)), strict=True))
+            dict(zip(names, group.totals(*map(self.counts.__getitem__, names)), strict=True))
         )
 
     def rejected(self) -> Iterator[BadRow]:
@@ -180,7 +180,7 @@ class Data:
         return self._stack.enter_context(TemporaryFile("w+", encoding="ascii", dir=self._folder))
 
     def _check(self, corpus: Corpus, gold: Gold, role: str, earlier_labels: int) -> None:
-        whole, schemes = corpus.whole, self._team.gather(corpus.entities and gold.scheme)
+        whole, schemes = corpus.whole, self._group.gather(corpus.entities and gold.scheme)
         if not whole.sentences:
             chosen = role == TRAINING and (self.reading.limit == 0 or self.reading.shard != (0, 1))
             fix = "check --limit and --shard" if chosen else "name a file that has some"

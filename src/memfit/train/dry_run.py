@@ -11,7 +11,7 @@ from memfit.train.data import TRAINING, Data
 from memfit.train.distributed.rank import Rank
 from memfit.train.frozen.cache import existing_above
 from memfit.train.method import Method
-from memfit.train.order import Order
+from memfit.train.order import BatchOrder
 
 
 def check_disk(job: Rank, method: Method, data: Data, output_folder: Path) -> dict[str, Any]:
@@ -19,7 +19,7 @@ def check_disk(job: Rank, method: Method, data: Data, output_folder: Path) -> di
     disk, cache = method.disk(), method.cache
     own_bytes = disk.model_bytes + disk.checkpoint_bytes
     spooled_bytes = sum(corpus.disk_bytes for corpus in data.corpora.values())
-    spooled_bytes, cache_bytes = job.team.totals(spooled_bytes, disk.cache_bytes)
+    spooled_bytes, cache_bytes = job.group.totals(spooled_bytes, disk.cache_bytes)
     host_bytes = job.on_this_host(disk.cache_bytes)
     if disk.cache_is_common:
         cache_bytes = host_bytes = disk.cache_bytes
@@ -27,7 +27,7 @@ def check_disk(job: Rank, method: Method, data: Data, output_folder: Path) -> di
         "disk_bytes": own_bytes + cache_bytes + spooled_bytes,
         "model_bytes": disk.model_bytes,
     }
-    needs = [(output_folder, own_bytes, "name an output on another disk")] * job.team.leads
+    needs = [(output_folder, own_bytes, "name an output on another disk")] * job.group.is_leader
     if cache:
         details |= {"cache": str(cache), "cache_bytes": cache_bytes}
         needs.append((existing_above(cache), host_bytes, "give --cache-dir on another disk"))
@@ -46,14 +46,14 @@ def check_disk(job: Rank, method: Method, data: Data, output_folder: Path) -> di
     return details
 
 
-def estimate_time(job: Rank, method: Method, data: Data, order: Order) -> dict[str, Any]:
-    seconds, epochs = method.estimate(order), method.recipe.epochs
+def estimate_time(job: Rank, method: Method, data: Data, order: BatchOrder) -> dict[str, Any]:
+    seconds, epochs = method.estimate(order), method.hyper.epochs
     words = Counter({role: corpus.words for role, corpus in data.corpora.items()})
     validated = words["validation"] + words[TRAINING] * order.held_out / order.sentences
     epoch = seconds["training"] + validated * seconds["tagging"]
     first = job.stopwatch.stages()["read"] + seconds["preparing"]
     own = first, epoch, words["test"] * seconds["tagging"]
-    first, epoch, testing = map(max, zip(*job.team.gather(own), strict=True))
+    first, epoch, testing = map(max, zip(*job.group.gather(own), strict=True))
     return {
         "estimated_rows": order.trained,
         "epochs": epochs,

@@ -10,9 +10,9 @@ from memfit.job.options import Flags, read_options, thread_count
 from memfit.memory.receipt import Receipt
 from memfit.memory.sizes import KIB
 from memfit.predict.dry_run import estimate_work
-from memfit.predict.footprint import Ways
+from memfit.predict.footprint import PredictWays
 from memfit.predict.options import check_flags, find_task
-from memfit.predict.pipeline import Finished, Pipeline
+from memfit.predict.pipeline import Pipeline, RowResult
 from memfit.predict.tasks.ner import Ner
 from memfit.predict.tasks.tagger import Tagger
 from memfit.predict.tasks.task import TaskOptions
@@ -52,7 +52,7 @@ class _Evaluation(Job):
         held = {"Python and libraries": self.meter.baseline_bytes, "file buffers": source.buffer_bytes}
         held["labels"] = len(task.tags) * _LABEL_BYTES
         held |= self.files_in_memory(None, lambda: None, model.folder, task.weight_files)
-        ways = Ways(task, self._backend, thread_count(self.flags), self.reading.max_row_bytes, held)
+        ways = PredictWays(task, self._backend, thread_count(self.flags), self.reading.max_row_bytes, held)
         plan = ways.plan(self.budget)
         details = {"task": task.name, **self._backend.describe(plan.way.layout)}
         receipt = self.accept(plan, details, model.name)
@@ -63,7 +63,7 @@ class _Evaluation(Job):
 
         self.stopwatch.switch("load")
         model.folder.fetch_weights(task.weight_files, show_progress=self.report.on_terminal)
-        rows = self._gold.rows(source, plan.way.ordinary_row_bytes, self.reading.skip_bad_rows)
+        rows = self._gold.rows(source, self.reading.skip_bad_rows)
         with (
             closing(Pipeline(ways, plan, self.meter)) as pipeline,
             self.report.progress(None, 0, self.meter, self.budget.limit_bytes) as gauge,
@@ -89,7 +89,7 @@ class _Evaluation(Job):
         self.report.receipt(receipt, f"scored {self._gold.scheme}{' tags' * self._gold.scheme.isupper()}")
         return self._scores.as_json(), receipt
 
-    def _count(self, wave: list[Finished]) -> None:
+    def _count(self, wave: list[RowResult]) -> None:
         for finished in wave:
             row = finished.row
             if isinstance(row, BadRow):

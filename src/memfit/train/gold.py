@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from memfit.errors import InputError
 from memfit.tables.fields import bad_row
-from memfit.tables.rows import BadRow, LargeRowAhead, Row, Source
+from memfit.tables.rows import BadRow, Row, Source
 from memfit.tokenize.tag_check import TagCheck
 from memfit.tokenize.tags import Form, Tag, parse_tag, spans
 
@@ -29,11 +29,9 @@ class Gold:
         self._places: dict[str, str] = {}  # by tag: its B, I and so on, if it has one
         self._openings: Counter[str] = Counter()  # the places of entities' first tags
 
-    def rows(
-        self, source: Source, large_row_bytes: int, skip_bad: bool
-    ) -> Iterator[Row | BadRow | LargeRowAhead]:
+    def rows(self, source: Source, skip_bad: bool) -> Iterator[Row | BadRow]:
         """Each `Row` has as many tags as words."""
-        for row in source.read(large_row_bytes):
+        for row in source.read():
             if isinstance(row, Row) and (reason := self._fault(row)):
                 row = bad_row(row, reason)
                 if not skip_bad:

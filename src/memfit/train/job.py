@@ -22,17 +22,17 @@ from memfit.memory.receipt import Receipt
 from memfit.memory.sizes import KIB, MIB
 from memfit.memory.tmpfs import scratch_folder
 from memfit.tables.listing import Paths
-from memfit.tables.rows import PEAK_FACTOR, Survey
+from memfit.tables.rows import PEAK_FACTOR, Scan
 from memfit.train.curve import DRAWING_BYTES, draw
 from memfit.train.data import Data
-from memfit.train.distributed.process_group import ALONE, Ranks, Team, torchrun_ranks
+from memfit.train.distributed.process_group import ALONE, ProcessGroup, Ranks, torchrun_ranks
 from memfit.train.distributed.rank import Rank, Tree
 from memfit.train.dry_run import check_disk, estimate_time
 from memfit.train.frozen.method import OverEncoder, OverVectors
-from memfit.train.loop import Loop, Progress
+from memfit.train.loop import Loop, TrainingProgress
 from memfit.train.method import TRAINING_PHASE, Method
-from memfit.train.options import check_flags, make_recipe
-from memfit.train.order import Order
+from memfit.train.options import check_flags, choose_hyperparameters
+from memfit.train.order import BatchOrder
 from memfit.train.output import CURVE, LOG, SUMMARY, ModelOutput
 from memfit.train.report import describe_dry_run, describe_epoch, describe_test
 
@@ -64,21 +64,21 @@ def run_train(flags: Flags, *, whole_process: bool, ranks: Ranks | None = None) 
 
 def run_rank(flags: Flags, whole_process: bool, ranks: Ranks, tree: Tree | None) -> Receipt:
     with ExitStack() as stack:
-        team = Team(ranks)
+        group = ProcessGroup(ranks)
         if ranks.size > 1:
             require_extra("torch", "training on several ranks")
             from memfit.train.distributed.gloo import joined
 
-            team = stack.enter_context(joined(ranks))
-        job = _Training(flags, whole_process, team, tree)
+            group = stack.enter_context(joined(ranks))
+        job = _Training(flags, whole_process, group, tree)
         stack.enter_context(closing(job.output))
-        return job.run(Data(job.flags, job.spool_folder, stack, team), stack)
+        return job.run(Data(job.flags, job.spool_folder, stack, group), stack)
 
 
 class _Training(Rank):
-    def __init__(self, flags: Flags, whole_process: bool, team: Team, tree: Tree | None) -> None:
-        super().__init__(flags, whole_process, team, tree)
-        self._recipe, self._target = make_recipe(flags), os.fspath(flags["output"])
+    def __init__(self, flags: Flags, whole_process: bool, group: ProcessGroup, tree: Tree | None) -> None:
+        super().__init__(flags, whole_process, group, tree)
+        self._hyper, self._target = choose_hyperparameters(flags), os.fspath(flags["output"])
         self.output, self._draws = ModelOutput(self._target), find_spec("matplotlib") is not None
         self._method = self._choose_method()
 
@@ -89,8 +89,8 @@ class _Training(Rank):
 
     def _choose_method(self) -> Method:
         is_file = Path(self.flags["model"]).expanduser().is_file()
-        if self._recipe.method == "frozen":
-            return (OverVectors if is_file else OverEncoder)(self, self._recipe, self.team)
+        if self._hyper.method == "frozen":
+            return (OverVectors if is_file else OverEncoder)(self, self._hyper, self.group)
         if is_file:
             raise InputError(
                 f"{self.flags['model']} is a file, and word vectors cannot be fine-tuned: leave --method out"
@@ -98,19 +98,19 @@ class _Training(Rank):
         require_extra("torch", "--method finetune")
         from memfit.train.finetune.method import Finetuning
 
-        return Finetuning(self, self._recipe, self.team)
+        return Finetuning(self, self._hyper, self.group)
 
     def run(self, data: Data, stack: ExitStack) -> Receipt:
-        flags, method, output, team = self.flags, self._method, self.output, self.team
+        flags, method, output, group = self.flags, self._method, self.output, self.group
         inputs = Paths(lambda: chain(data.paths, filter(Path.is_file, [Path(flags["model"]).expanduser()])))
         self.begin(Path(self._target), inputs=inputs)
         self._check_places()
         self._check_agreement(data)
         identity = self._identity(data)
-        if team.leads and flags["dry_run"]:
+        if group.is_leader and flags["dry_run"]:
             self.foresee(output, lambda: identity, inputs)
-        is_done = team.leads and not flags["dry_run"] and self.is_done(output, identity, inputs)
-        if finished := team.tell(is_done and [self._earlier_details(), self.tally]):
+        is_done = group.is_leader and not flags["dry_run"] and self.is_done(output, identity, inputs)
+        if finished := group.broadcast_object(is_done and [self._earlier_details(), self.tally]):
             details, self.tally = finished[0], Counter(finished[1])
             sizes = self.whole_budget_bytes, self.tally["smallest_bytes"], self.tally["planned_bytes"]
             return self.save(self.measured(Receipt(*sizes, details | self.place)))
@@ -122,9 +122,9 @@ class _Training(Rank):
         self.stopwatch.switch("plan")
         order = self._order(data)
         plan, details = method.plan(data, self._around(data), output.folder)
-        details |= {"method": self._recipe.method, "tags": 1 + 2 * len(data.labels)}
-        if team.size > 1:
-            details["shares"] = team.gather(
+        details |= {"method": self._hyper.method, "tags": 1 + 2 * len(data.labels)}
+        if group.size > 1:
+            details["shares"] = group.gather(
                 {"sentences": data.training.sentences, "words": data.training.words}
             )
         receipt = self.accept(plan, details, method.name)
@@ -134,17 +134,21 @@ class _Training(Rank):
             details |= estimate_time(self, method, data, order)
             return self.save(receipt)
 
-        done, earlier = team.tell(team.leads and output.start(identity, Survey(None), flags["overwrite"]))
-        progress = Progress(**{field.name: earlier[field.name] for field in fields(Progress) if done})
+        done, earlier = group.broadcast_object(
+            group.is_leader and output.start(identity, Scan(None), flags["overwrite"])
+        )
+        progress = TrainingProgress(
+            **{field.name: earlier[field.name] for field in fields(TrainingProgress) if done}
+        )
         if done:
             details["resumed_rows"] = done
             self.report.note(f"resuming after {done:,} sentences, of {order.trained:,} an epoch")
-        for bad in data.rejected() if team.leads and not done else ():
+        for bad in data.rejected() if group.is_leader and not done else ():
             output.reject(bad)
         with closing(method.open(order, stack)) as learner:
             validation = data.corpora.get("validation")
             loop = Loop(
-                self._recipe,
+                self._hyper,
                 order,
                 data.training,
                 validation,
@@ -152,7 +156,7 @@ class _Training(Rank):
                 output,
                 self.stopwatch,
                 progress,
-                team,
+                group,
             )
             summary = self._train(loop, data)
         rows, best = loop.sentences_done, loop.best_path
@@ -161,7 +165,7 @@ class _Training(Rank):
         trim()
 
         self.stopwatch.switch("write")
-        embedded = team.gather(self.tally.pop("embedded_tokens", 0))
+        embedded = group.gather(self.tally.pop("embedded_tokens", 0))
         details |= _outcome(summary) | {"embedded_tokens": sum(embedded)}
         for share, tokens in zip(details.get("shares", ()), embedded, strict=False):
             share["embedded_tokens"] = tokens
@@ -169,7 +173,7 @@ class _Training(Rank):
         self.tally.update(
             smallest_bytes=receipt.smallest_budget_bytes, planned_bytes=receipt.planned_peak_bytes
         )
-        if team.leads:
+        if group.is_leader:
             output.publish({**asdict(progress), **self.tally}, partial(self._fill, best, summary))
         receipt = self.save(self.measured(receipt, method.folder, held_bytes=method.held_file_bytes))
         self.report.receipt(receipt, self._target)
@@ -177,17 +181,17 @@ class _Training(Rank):
 
     def _train(self, loop: Loop, data: Data) -> dict[str, Any]:
         """Gives the summary that the folder keeps."""
-        recipe, progress, report = self._recipe, loop.progress, self.report
+        hyper, progress, report = self._hyper, loop.progress, self.report
         if not (loop.validation or loop.order.held_out):
             report.note("with no --validation or --validation-split, the last epoch's model is kept")
         report.say(f"training; the log grows in {self.output.log_path}")
-        total = recipe.epochs * loop.order.trained
+        total = hyper.epochs * loop.order.trained
         with report.progress(total, loop.sentences_done, self.meter, self.budget.limit_bytes) as gauge:
             for record in loop.run(gauge.show):
-                gauge.say(describe_epoch(record, recipe.epochs, progress.best_epoch))
+                gauge.say(describe_epoch(record, hyper.epochs, progress.best_epoch))
         if loop.stopped_early:
             report.note(f"stopped early: the validation F1 has not risen for {progress.stale_epochs} epochs")
-        summary = {"version": _VERSION, "model": self._method.name, **asdict(recipe), "labels": data.labels}
+        summary = {"version": _VERSION, "model": self._method.name, **asdict(hyper), "labels": data.labels}
         summary |= {"epochs_run": progress.epochs, "best_epoch": progress.best_epoch}
         if loop.validation or loop.order.held_out:
             summary["validation_f1"] = progress.best_f1
@@ -200,18 +204,18 @@ class _Training(Rank):
         self._method.export(weights, folder)
         (folder / SUMMARY).write_text(json.dumps(summary, indent=1) + "\n")
         if self._draws:
-            title = f"{Path(self._method.name).name}, {self._recipe.method}"
+            title = f"{Path(self._method.name).name}, {self._hyper.method}"
             draw(folder / CURVE, title, folder / LOG, summary["best_epoch"], summary.get("test"))
 
-    def _order(self, data: Data) -> Order:
-        recipe, sentences = self._recipe, data.training.whole.sentences
-        held_out = round(sentences * (recipe.validation_split or 0))
-        if recipe.validation_split and not 0 < held_out < sentences:
+    def _order(self, data: Data) -> BatchOrder:
+        hyper, sentences = self._hyper, data.training.whole.sentences
+        held_out = round(sentences * (hyper.validation_split or 0))
+        if hyper.validation_split and not 0 < held_out < sentences:
             raise InputError(
-                f"--validation-split {recipe.validation_split:g} of {sentences:,} sentences leaves none for "
+                f"--validation-split {hyper.validation_split:g} of {sentences:,} sentences leaves none for "
                 f"{'training' if held_out else 'validation'}: give more sentences, or another share"
             )
-        return Order(sentences, held_out, recipe.batch_size, recipe.seed)
+        return BatchOrder(sentences, held_out, hyper.batch_size, hyper.seed)
 
     def _around(self, data: Data) -> Footprint:
         buffers = max(source.buffer_bytes for source in data.sources.values()) + self.output.buffer_bytes
@@ -219,7 +223,7 @@ class _Training(Rank):
             "Python and libraries": self.own_start_bytes + _SLACK_BYTES,
             "file buffers": buffers,
             "labels": len(data.training.labels) * _LABEL_BYTES,
-            "talking to other ranks": self.team.buffer_bytes,
+            "talking to other ranks": self.group.buffer_bytes,
         }
         phases = {
             "reading": {"room for one row of --max-row-bytes": PEAK_FACTOR * data.reading.max_row_bytes},
@@ -236,20 +240,20 @@ class _Training(Rank):
         return {**inputs, **model, "options": self._options(data)}
 
     def _options(self, data: Data) -> dict[str, Any]:
-        options = asdict(self._recipe) | {name: self.flags[name] for name in _OPTIONS}
+        options = asdict(self._hyper) | {name: self.flags[name] for name in _OPTIONS}
         reading = ("limit", "shard", "max_row_bytes", "delimiter", "escape_char", "column_names")
         return options | {name: getattr(data.reading, name) for name in reading}
 
     def _check_agreement(self, data: Data) -> None:
         """The sentences are compared as they are read."""
-        if self.team.size > 1:
+        if self.group.size > 1:
             options = self._options(data) | {"dry_run": self.flags["dry_run"]}
             options |= {role: role in data.sources for role in ("validation", "test")}
             self.require_same({"model": self._method.contents(), "options": options})
 
     def _earlier_details(self) -> dict[str, Any]:
         summary = json.loads(Path(self._target, SUMMARY).read_bytes())
-        return {"method": self._recipe.method, "resumed_rows": self.tally["rows"], **_outcome(summary)}
+        return {"method": self._hyper.method, "resumed_rows": self.tally["rows"], **_outcome(summary)}
 
     def _check_places(self) -> None:
         target, cache = Path(self._target).resolve(), self._method.cache

@@ -11,7 +11,7 @@ Tagged = Callable[[Sentence, Sequence[int]], None]  # takes a sentence, and the 
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Hyperparameters:
     """The flags that shape the weights, with the method's defaults filled in."""
 
     method: str

@@ -14,9 +14,9 @@ from memfit.memory.meter import process_bytes
 from memfit.memory.receipt import Stopwatch
 from memfit.tokenize.tags import iob2_names, parse_tags, spans
 from memfit.train.corpus import Corpus, Sentence
-from memfit.train.distributed.process_group import Team
-from memfit.train.learner import Learner, Recipe
-from memfit.train.order import Order
+from memfit.train.distributed.process_group import ProcessGroup
+from memfit.train.learner import Hyperparameters, Learner
+from memfit.train.order import BatchOrder
 from memfit.train.output import ModelOutput
 from memfit.train.scores import Scores
 
@@ -25,7 +25,7 @@ _CHECKPOINT_SECONDS, _CHECKPOINT_SPACING = 5.0, 30
 
 
 @dataclass
-class Progress:
+class TrainingProgress:
     step: int = 0  # over all epochs
     epochs: int = 0  # that are finished, and validated
     all_words: int = 0
@@ -50,15 +50,15 @@ class Progress:
 class Loop:
     """Every rank runs it, and keeps the same progress. Only the leader uses the output."""
 
-    recipe: Recipe
-    order: Order
+    hyper: Hyperparameters
+    order: BatchOrder
     corpus: Corpus
     validation: Corpus | None  # unless the order holds some sentences out
     learner: Learner
     output: ModelOutput
     stopwatch: Stopwatch
-    progress: Progress
-    team: Team
+    progress: TrainingProgress
+    group: ProcessGroup
 
     def __post_init__(self) -> None:
         self._due = time.monotonic() + _CHECKPOINT_SECONDS
@@ -74,23 +74,23 @@ class Loop:
 
     @property
     def stopped_early(self) -> bool:
-        patience = self.recipe.patience
+        patience = self.hyper.patience
         return bool(
-            patience and self.progress.stale_epochs >= patience and self.progress.epochs < self.recipe.epochs
+            patience and self.progress.stale_epochs >= patience and self.progress.epochs < self.hyper.epochs
         )
 
     def run(self, show: Callable[[int], None]) -> Iterator[dict[str, Any]]:
         """Yields each epoch's record. At the end the learner holds the model that is kept."""
         progress = self.progress
-        if self.team.leads:
+        if self.group.is_leader:
             with self.output.writing():
                 self.output.work.mkdir(exist_ok=True)
         if progress.saved_step:
             self._restore(self.output.work / progress.checkpoint, whole_state=True)
         else:
             self.learner.follow_leader(whole_state=False)
-        while progress.epochs < self.recipe.epochs and not self.stopped_early:
-            rate = self.recipe.learning_rate / (1 + self.recipe.decay * progress.epochs)
+        while progress.epochs < self.hyper.epochs and not self.stopped_early:
+            rate = self.hyper.learning_rate / (1 + self.hyper.decay * progress.epochs)
             for batch in self.order.batches(
                 progress.epochs, progress.step - progress.epochs * self.order.steps
             ):
@@ -107,15 +107,15 @@ class Loop:
 
         def count(sentence: Sentence, found: Sequence[int]) -> None:
             scores.add(spans(map(tags.__getitem__, sentence.tags)), spans(map(tags.__getitem__, found)))
-            self.team.check()
+            self.group.check()
 
         self.stopwatch.switch("score")
         self.learner.tag(corpus, range(corpus.sentences) if numbers is None else corpus.own(numbers), count)
-        scores.sum_over(self.team, list(corpus.labels))
+        scores.sum_over(self.group, list(corpus.labels))
         return scores.as_json()
 
     def _restore(self, path: Path, whole_state: bool) -> None:
-        if self.team.leads:
+        if self.group.is_leader:
             self.learner.restore(path, whole_state)
         self.learner.follow_leader(whole_state)
 
@@ -127,7 +127,7 @@ class Loop:
         if not math.isfinite(loss):
             raise InputError(
                 f"the loss became {loss} in epoch {progress.epochs + 1}: give a lower --learning-rate "
-                f"than {self.recipe.learning_rate:g}, with --overwrite"
+                f"than {self.hyper.learning_rate:g}, with --overwrite"
             )
         self.learner.update(progress.step, rate, len(batch), words)
         progress.step, progress.all_words = progress.step + 1, progress.all_words + words
@@ -157,7 +157,7 @@ class Loop:
         self.stopwatch.switch("checkpoint")
         if f1 >= progress.best_f1:
             progress.best_epoch, progress.best_f1 = progress.epochs, f1
-        if self.team.leads:
+        if self.group.is_leader:
             if progress.best_epoch == progress.epochs:
                 with self.output.writing():
                     self.learner.save(self.best_path, whole_state=False)
@@ -166,12 +166,12 @@ class Loop:
         return record
 
     def _checkpoint(self) -> None:
-        if not self.team.leads:
+        if not self.group.is_leader:
             return
         self.stopwatch.switch("checkpoint")
         progress, started = self.progress, time.monotonic()
         progress.saved_step = 0  # once training is over, only the best model is needed
-        if self.output.resumes and progress.epochs < self.recipe.epochs and not self.stopped_early:
+        if self.output.resumes and progress.epochs < self.hyper.epochs and not self.stopped_early:
             progress.saved_step = progress.step
             with self.output.writing():
                 self.learner.save(self.output.work / progress.checkpoint, whole_state=True)

@@ -22,10 +22,10 @@ from memfit.predict.tasks.words import Embedding
 from memfit.runtime.choice import describe_model
 from memfit.train.corpus import Corpus
 from memfit.train.data import Data
-from memfit.train.distributed.process_group import Team
+from memfit.train.distributed.process_group import ProcessGroup
 from memfit.train.frozen.cache import existing_above
-from memfit.train.learner import Learner, Recipe
-from memfit.train.order import Order
+from memfit.train.learner import Hyperparameters, Learner
+from memfit.train.order import BatchOrder
 
 TRAINING_PHASE = "training"
 _SAMPLE_SENTENCES, _SAMPLE_WORDS = 300, 512
@@ -49,8 +49,8 @@ class Method(ABC):
     known_labels: Sequence[str] = ()  # of a tagger that training goes on from
     rules: Collection[str] = ()  # as in `Model.rules`
 
-    def __init__(self, job: Job, recipe: Recipe, team: Team) -> None:
-        self.job, self.recipe, self.team = job, recipe, team
+    def __init__(self, job: Job, hyper: Hyperparameters, group: ProcessGroup) -> None:
+        self.job, self.hyper, self.group = job, hyper, group
 
     @abstractmethod
     def identity(self) -> object: ...
@@ -70,7 +70,7 @@ class Method(ABC):
     def _files_in_memory(self, output_folder: Path, weight_files: Sequence[str] = ()) -> Parts:
         """What the job will write to memory-backed file systems, for its plan to hold."""
         disk, parts = self.disk(), {}
-        if self.team.leads and is_in_memory(output_folder):
+        if self.group.is_leader and is_in_memory(output_folder):
             name = f"the model and its checkpoints ({output_folder} is held in memory, as tmpfs)"
             parts[name] = disk.model_bytes + disk.checkpoint_bytes
         if self.cache and disk.cache_bytes and is_in_memory(existing_above(self.cache)):
@@ -84,11 +84,11 @@ class Method(ABC):
         return None
 
     @abstractmethod
-    def estimate(self, order: Order) -> dict[str, float]:
+    def estimate(self, order: BatchOrder) -> dict[str, float]:
         """This rank's seconds: `preparing`, once; `training` for an epoch; and `tagging` for a word."""
 
     @abstractmethod
-    def open(self, order: Order, stack: ExitStack) -> Learner: ...
+    def open(self, order: BatchOrder, stack: ExitStack) -> Learner: ...
 
     @abstractmethod
     def export(self, weights: Path, folder: Path) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from memfit.errors import InputError
 from memfit.job.options import Flags, check_device_flags, check_kinds
-from memfit.train.learner import Recipe
+from memfit.train.learner import Hyperparameters
 
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "frozen": {"epochs": 10, "batch_size": 16, "learning_rate": 0.002, "decay": 0.05, "dropout": 0.5},
@@ -54,8 +54,8 @@ def check_flags(flags: Flags) -> Flags:
     return flags
 
 
-def make_recipe(flags: Flags) -> Recipe:
-    given = {field.name: flags[field.name] for field in fields(Recipe)}
+def choose_hyperparameters(flags: Flags) -> Hyperparameters:
+    given = {field.name: flags[field.name] for field in fields(Hyperparameters)}
     chosen: dict[str, Any] = {
         name: _DEFAULTS[flags["method"]].get(name) if value is None else value
         for name, value in given.items()
@@ -66,4 +66,4 @@ def make_recipe(flags: Flags) -> Recipe:
         if name in _RANGES and name not in _WHOLE_NUMBERS and value is not None
     }
     chosen["seed"] = flags["seed"] or 0
-    return Recipe(**chosen)
+    return Hyperparameters(**chosen)

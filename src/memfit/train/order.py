@@ -28,7 +28,7 @@ def permute(places: Places, size: int, seed: tuple[int, ...]) -> Places:
 
 
 @dataclass(frozen=True)
-class Order:
+class BatchOrder:
     """The logical batches. They are the same whatever the budget, and however many processes share them."""
 
     sentences: int

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from memfit.train.distributed.process_group import Team
+from memfit.train.distributed.process_group import ProcessGroup
 from memfit.train.gold import Span
 
 _FIGURES = ("precision", "recall", "f1")
@@ -30,10 +30,10 @@ class Scores:
             self._found[candidate[0]] += 1
             candidate = next(found, None)
 
-    def sum_over(self, team: Team, labels: Sequence[str]) -> None:
+    def sum_over(self, group: ProcessGroup, labels: Sequence[str]) -> None:
         counters = self._right, self._found, self.marked
         table = np.array([[counter[label] for label in labels] for counter in counters], np.int64)
-        team.sum(table)
+        group.all_reduce(table)
         for counter, counts in zip(counters, table.tolist(), strict=True):
             counter.clear()
             counter.update({label: count for label, count in zip(labels, counts, strict=True) if count})

@@ -16,7 +16,7 @@ _SCORE_FLOATS: Final = 128 << 10  # worked on at a time, so that they stay in th
 
 
 @dataclass(frozen=True)
-class Group:
+class SeriesGroup:
     """Neighbouring series with the same number of tokens."""
 
     first: int  # series
@@ -34,16 +34,16 @@ class Group:
         return part.reshape(self.count, self.length, *(shape or rows.shape[1:]))
 
 
-def group_lengths(lengths: Sequence[int]) -> list[Group]:
+def group_lengths(lengths: Sequence[int]) -> list[SeriesGroup]:
     groups, first, start = [], 0, 0
     for length, alike in groupby(lengths):
         count = len(list(alike))
-        groups.append(Group(first, count, start, length))
+        groups.append(SeriesGroup(first, count, start, length))
         first, start = first + count, start + count * length
     return groups
 
 
-def keep_last(work: Workspace, groups: Sequence[Group], states: Floats, tokens: int) -> Floats:
+def keep_last(work: Workspace, groups: Sequence[SeriesGroup], states: Floats, tokens: int) -> Floats:
     """Moves each series' last `tokens` to the leading rows of `states`, and gives those."""
     with work.frame():
         ends = work.take(sum(group.count for group in groups), tokens, states.shape[1])
@@ -92,7 +92,12 @@ class Rotation:
     """Rotary positions for the rows of one pass. It takes `head_width` floats a row."""
 
     def __init__(
-        self, work: Workspace, groups: Sequence[Group], starts: Sequence[int], head_width: int, base: float
+        self,
+        work: Workspace,
+        groups: Sequence[SeriesGroup],
+        starts: Sequence[int],
+        head_width: int,
+        base: float,
     ) -> None:
         """`starts` has the position of each group's first token."""
         positions = np.concatenate(

@@ -9,7 +9,7 @@ from memfit.forecast.models.attention import attend, score_floats
 from memfit.forecast.models.chronos import Chronos, Packed
 from memfit.forecast.models.forecaster import FEWEST_ROWS, Doubles, require
 from memfit.forecast.models.workspace import Workspace
-from memfit.forecast.request import Ask, Traits
+from memfit.forecast.request import ForecastRequest, Traits
 from memfit.models.settings import Settings
 from memfit.models.weights import Floats
 
@@ -49,7 +49,7 @@ class ChronosBolt(Chronos):
     def future_tokens(self, steps: int) -> int:
         return 0
 
-    def scratch_floats(self, rows: int, longest: int, ask: Ask) -> int:
+    def scratch_floats(self, rows: int, longest: int, request: ForecastRequest) -> int:
         joined, outputs = self.heads * self.head_width, len(self.levels) * self.traits.pass_steps
         encoding = rows * (self.width + max(3 * joined, self.inner)) + score_floats(longest)
         a_series = (2 + self.heads) * self.width + joined + self.inner + 2 * outputs

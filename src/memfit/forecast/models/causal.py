@@ -7,8 +7,8 @@ import numpy as np
 
 from memfit.forecast.models.attention import (
     HIDDEN,
-    Group,
     Rotation,
+    SeriesGroup,
     attend,
     group_lengths,
     keep_last,
@@ -17,7 +17,7 @@ from memfit.forecast.models.attention import (
 from memfit.forecast.models.forecaster import Doubles, Forecaster, require
 from memfit.forecast.models.parameters import Tensors
 from memfit.forecast.models.workspace import Workspace
-from memfit.forecast.request import Ask
+from memfit.forecast.request import ForecastRequest
 from memfit.models.settings import Settings
 from memfit.models.weights import Floats
 
@@ -43,7 +43,9 @@ class Past:
     def extend(self, tokens: int) -> None:
         """The next pass has so many tokens of every series."""
         self.seen = [seen + group.length for seen, group in zip(self.seen, self.groups, strict=True)]
-        self.groups = [Group(group.first, group.count, group.first * tokens, tokens) for group in self.groups]
+        self.groups = [
+            SeriesGroup(group.first, group.count, group.first * tokens, tokens) for group in self.groups
+        ]
 
 
 class Causal(Forecaster):
@@ -73,11 +75,11 @@ class Causal(Forecaster):
             tensors.norm(f"{layer}.norm2", self.width, bias=True)
         tensors.norm("model.norm", self.width, bias=True)
 
-    def later_tokens(self, ask: Ask) -> int:
-        return (self.traits.passes(ask.horizon) - 1) * self.pass_steps // self.patch
+    def later_tokens(self, request: ForecastRequest) -> int:
+        return (self.traits.passes(request.horizon) - 1) * self.pass_steps // self.patch
 
-    def past_floats(self, rows: int, ask: Ask) -> int:
-        return rows * self.layers * 2 * self.width if self.later_tokens(ask) else 0
+    def past_floats(self, rows: int, request: ForecastRequest) -> int:
+        return rows * self.layers * 2 * self.width if self.later_tokens(request) else 0
 
     def pass_floats(self, rows: int, longest: int) -> int:
         """From the patches to the end of `advance`."""

@@ -7,11 +7,11 @@ from typing import Final
 
 import numpy as np
 
-from memfit.forecast.models.attention import HIDDEN, Group, group_lengths
+from memfit.forecast.models.attention import HIDDEN, SeriesGroup, group_lengths
 from memfit.forecast.models.forecaster import FEWEST_ROWS, Doubles, Forecaster, require
 from memfit.forecast.models.parameters import Tensors
 from memfit.forecast.models.workspace import Workspace
-from memfit.forecast.request import Ask
+from memfit.forecast.request import ForecastRequest
 from memfit.models.settings import Settings
 from memfit.models.weights import Floats
 
@@ -22,7 +22,7 @@ _FLAT_SCALE: Final = 1e-5
 class Packed:
     """A tile's series, with a row for each token."""
 
-    groups: list[Group]
+    groups: list[SeriesGroup]
     patches: Floats  # [row, (time,) values and whether each is known, point]
     masks: list[Floats | None]  # for each group, if a patch has no known point
 
@@ -81,26 +81,28 @@ class Chronos(Forecaster):
     def pool(self, by_path: Doubles) -> Doubles:
         """[level, step] from [path, level, step]."""
 
-    def rows(self, points: int, ask: Ask) -> int:
+    def rows(self, points: int, request: ForecastRequest) -> int:
         traits = self.traits
-        longest = min(traits.context, points + (traits.passes(ask.horizon) - 1) * traits.pass_steps)
-        return max(FEWEST_ROWS, self._tokens(longest, min(ask.horizon, traits.pass_steps)))
+        longest = min(traits.context, points + (traits.passes(request.horizon) - 1) * traits.pass_steps)
+        return max(FEWEST_ROWS, self._tokens(longest, min(request.horizon, traits.pass_steps)))
 
-    def series_bytes(self, ask: Ask) -> int:
-        return 8 * len(self.levels) * min(ask.horizon, self.traits.pass_steps)
+    def series_bytes(self, request: ForecastRequest) -> int:
+        return 8 * len(self.levels) * min(request.horizon, self.traits.pass_steps)
 
-    def spare_bytes(self, ask: Ask) -> int:
-        floats = 4 * self.traits.context + 3 * len(self.levels) * ask.horizon
-        if ask.horizon > self.traits.pass_steps:
+    def spare_bytes(self, request: ForecastRequest) -> int:
+        floats = 4 * self.traits.context + 3 * len(self.levels) * request.horizon
+        if request.horizon > self.traits.pass_steps:
             floats += len(self.paths) * (
                 3 * self.traits.context + 6 * len(self.levels) * self.traits.pass_steps
             )
         return 8 * floats
 
-    def forecast(self, work: Workspace, histories: Sequence[Doubles], ask: Ask) -> list[Doubles]:
-        firsts = self._pass(work, histories, min(ask.horizon, self.traits.pass_steps))
+    def forecast(
+        self, work: Workspace, histories: Sequence[Doubles], request: ForecastRequest
+    ) -> list[Doubles]:
+        firsts = self._pass(work, histories, min(request.horizon, self.traits.pass_steps))
         return [
-            self._between((0.5, *ask.levels), self._unroll(work, history, first, ask.horizon))
+            self._between((0.5, *request.levels), self._unroll(work, history, first, request.horizon))
             for history, first in zip(histories, firsts, strict=True)
         ]
 

@@ -8,7 +8,7 @@ from memfit.forecast.models.attention import Rotation, attend, keep_last, score_
 from memfit.forecast.models.chronos import Chronos, Packed
 from memfit.forecast.models.forecaster import Doubles, require
 from memfit.forecast.models.workspace import Workspace
-from memfit.forecast.request import Ask, Traits
+from memfit.forecast.request import ForecastRequest, Traits
 from memfit.models.settings import Settings
 from memfit.models.weights import Floats
 
@@ -41,7 +41,7 @@ class Chronos2(Chronos):
     def future_tokens(self, steps: int) -> int:
         return -(-steps // self.patch)
 
-    def scratch_floats(self, rows: int, longest: int, ask: Ask) -> int:
+    def scratch_floats(self, rows: int, longest: int, request: ForecastRequest) -> int:
         a_row = self.width + max(
             4 * self.heads * self.head_width, self.inner + 2 * len(self.levels) * self.patch
         )

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Final
 
 from memfit.forecast.models.forecaster import Forecaster
-from memfit.forecast.request import Ask
+from memfit.forecast.request import ForecastRequest
 from memfit.memory.footprint import Parts
 from memfit.memory.sizes import MIB
 
@@ -42,15 +42,15 @@ class Layout:
 
 @dataclass(frozen=True)
 class Costs:
-    """For histories of up to `context` points, and asks no larger than `ask`."""
+    """For histories of up to `context` points, and asks no larger than `request`."""
 
     model: Forecaster
     context: int
-    ask: Ask
+    request: ForecastRequest
 
     @property
     def longest(self) -> int:
-        return self.model.rows(self.context, self.ask)
+        return self.model.rows(self.context, self.request)
 
     def layouts(self, threads: int) -> list[Layout]:
         """Fastest first."""
@@ -60,11 +60,11 @@ class Costs:
         return sorted(every, key=lambda layout: (-layout.speed, layout.threads))
 
     def scratch_floats(self, layout: Layout) -> int:
-        return self.model.scratch_floats(layout.rows, self.longest, self.ask)
+        return self.model.scratch_floats(layout.rows, self.longest, self.request)
 
     def most_series(self, layout: Layout) -> int:
         """In one tile."""
-        return layout.rows // self.model.rows(1, self.ask)
+        return layout.rows // self.model.rows(1, self.request)
 
     def held(self, layout: Layout) -> Parts:
         return {"runtime": _RUNTIME_BYTES, "weights": self.model.tensors.held_bytes(layout.resident)}
@@ -73,10 +73,14 @@ class Costs:
         return {"weights": self.model.tensors.loading_bytes(layout.resident)}
 
     def running(self, layout: Layout) -> Parts:
-        model, ask, series = self.model, self.ask, self.most_series(layout)
-        a_thread = 4 * self.scratch_floats(layout) + series * model.series_bytes(ask) + model.spare_bytes(ask)
+        model, request, series = self.model, self.request, self.most_series(layout)
+        a_thread = (
+            4 * self.scratch_floats(layout)
+            + series * model.series_bytes(request)
+            + model.spare_bytes(request)
+        )
         histories = min(series * self.context, (layout.rows + series) * model.traits.patch)
-        results = 2 * series * (1 + len(ask.levels)) * ask.horizon
+        results = 2 * series * (1 + len(request.levels)) * request.horizon
         return {
             "weights": 0 if layout.resident else layout.threads * 4 * model.tensors.largest_floats,
             "activations": layout.threads * (a_thread + _THREAD_BYTES),

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from memfit.errors import InputError
 from memfit.forecast.models.parameters import Tensors
 from memfit.forecast.models.workspace import Workspace
-from memfit.forecast.request import Ask, Traits
+from memfit.forecast.request import ForecastRequest, Traits
 from memfit.models.settings import Settings
 
 Doubles = NDArray[np.float64]
@@ -31,24 +31,26 @@ class Forecaster(ABC):
     token_flops: int
 
     @abstractmethod
-    def rows(self, points: int, ask: Ask) -> int:
+    def rows(self, points: int, request: ForecastRequest) -> int:
         """The room that a series takes in a tile, in tokens."""
 
     @abstractmethod
-    def scratch_floats(self, rows: int, longest: int, ask: Ask) -> int:
+    def scratch_floats(self, rows: int, longest: int, request: ForecastRequest) -> int:
         """The most that a tile of `rows` takes from its workspace, if no series has more than `longest`."""
 
     @abstractmethod
-    def series_bytes(self, ask: Ask) -> int:
+    def series_bytes(self, request: ForecastRequest) -> int:
         """What `forecast` holds outside the workspace for each series, apart from history and result."""
 
     @abstractmethod
-    def spare_bytes(self, ask: Ask) -> int:
+    def spare_bytes(self, request: ForecastRequest) -> int:
         """And what it holds there for one series at a time."""
 
     @abstractmethod
-    def forecast(self, work: Workspace, histories: Sequence[Doubles], ask: Ask) -> list[Doubles]:
-        """For each history, the median and then `ask.levels`, as [1 + levels, horizon].
+    def forecast(
+        self, work: Workspace, histories: Sequence[Doubles], request: ForecastRequest
+    ) -> list[Doubles]:
+        """For each history, the median and then `request.levels`, as [1 + levels, horizon].
 
         Histories come shortest first. Each starts with a number, varies, and has NaN for its gaps.
         """

@@ -63,7 +63,7 @@ def _product(bias: bool) -> list[Node]:
     return [Node("Gemm", ("x", "weight", "bias")[: 2 + bias], "y", {"transB": 1})]
 
 
-class Parameters:
+class ForecasterWeights:
     """Shared by all threads. It closes `weights`."""
 
     def __init__(self, tensors: Tensors, weights: Weights, resident: bool) -> None:

@@ -13,10 +13,10 @@ import numpy as np
 from memfit.errors import MemfitError
 from memfit.forecast.models.footprint import Costs, Layout
 from memfit.forecast.models.forecaster import Doubles
-from memfit.forecast.models.parameters import Parameters
+from memfit.forecast.models.parameters import ForecasterWeights
 from memfit.forecast.models.workspace import Workspace
-from memfit.forecast.request import Ask
-from memfit.job.thread_pool import Crew, Pending
+from memfit.forecast.request import ForecastRequest
+from memfit.job.thread_pool import Pending, ThreadPool
 from memfit.models.folder import ModelFolder
 from memfit.models.weights import Weights
 from memfit.runtime.tagger.blas import one_blas_thread
@@ -40,8 +40,8 @@ class Runner:
     ) -> None:
         self._folder = folder
         self.costs, self._model, self._layout = costs, costs.model, layout
-        self._parameters = Parameters(costs.model.tensors, weights, layout.resident)
-        self._crew = Crew(layout.threads)
+        self._parameters = ForecasterWeights(costs.model.tensors, weights, layout.resident)
+        self._thread_pool = ThreadPool(layout.threads)
         floats = costs.scratch_floats(layout)
         self._workspaces = [Workspace(self._parameters, floats, layout.rows) for _ in range(layout.threads)]
         self._free: SimpleQueue[Workspace] = SimpleQueue()
@@ -49,7 +49,7 @@ class Runner:
             self._free.put(workspace)
 
     def run(
-        self, series: Iterable[tuple[Label, Doubles]], ask: Ask, count: int
+        self, series: Iterable[tuple[Label, Doubles]], request: ForecastRequest, count: int
     ) -> Generator[tuple[Label, Doubles], None, None]:
         """Each label with its median and quantiles. A history has a number, and fits the planned context.
 
@@ -58,8 +58,8 @@ class Runner:
         flying: deque[tuple[_Tile[Label], Pending]] = deque()
         with one_blas_thread():
             try:
-                for tile in self._tiles(series, ask, -(-count // self._layout.threads)):
-                    flying.append((tile, self._crew.submit([partial(self._forecast, tile, ask)])))
+                for tile in self._tiles(series, request, -(-count // self._layout.threads)):
+                    flying.append((tile, self._thread_pool.submit([partial(self._forecast, tile, request)])))
                     if len(flying) == self._layout.tiles:
                         yield from self._land(flying)
                 while flying:
@@ -70,16 +70,18 @@ class Runner:
     def close(self) -> None:
         for workspace in self._workspaces:
             workspace.abandoned = True
-        self._crew.dismiss()
+        self._thread_pool.dismiss()
         self._parameters.close()
 
-    def _tiles(self, series: Iterable[tuple[Label, Doubles]], ask: Ask, most: int) -> Iterator[_Tile[Label]]:
+    def _tiles(
+        self, series: Iterable[tuple[Label, Doubles]], request: ForecastRequest, most: int
+    ) -> Iterator[_Tile[Label]]:
         tile = _Tile[Label]()
         for label, history in series:
             history = history[
                 np.argmax(~np.isnan(history)) :
             ].copy()  # a view would keep what it was cut from
-            rows = self._model.rows(len(history), ask)
+            rows = self._model.rows(len(history), request)
             if tile.labels and (tile.rows + rows > self._layout.rows or len(tile.labels) >= most):
                 yield tile
                 tile = _Tile()
@@ -103,23 +105,23 @@ class Runner:
             return
         for workspace in self._workspaces:
             workspace.abandoned = True
-        self._crew.dismiss()
+        self._thread_pool.dismiss()
         for workspace in self._workspaces:
             workspace.abandoned = False
 
-    def _forecast(self, tile: _Tile[Label], ask: Ask) -> None:
+    def _forecast(self, tile: _Tile[Label], request: ForecastRequest) -> None:
         histories, ranges = tile.histories, {}
         for at, history in enumerate(histories):
             if extent := np.nanmax(history) - np.nanmin(history):
                 ranges[at] = extent
             else:  # it cannot be scaled, and there is nothing to learn from it
-                tile.results[at] = np.full((1 + len(ask.levels), ask.horizon), history[0])
+                tile.results[at] = np.full((1 + len(request.levels), request.horizon), history[0])
         if not ranges:
             return
         order, work = sorted(ranges, key=lambda at: len(histories[at])), self._free.get()
         try:
             with work.frame(), np.errstate(all="ignore"):
-                found = self._model.forecast(work, [histories[at] for at in order], ask)
+                found = self._model.forecast(work, [histories[at] for at in order], request)
         finally:
             self._free.put(work)
         for at, result in zip(order, found, strict=True):

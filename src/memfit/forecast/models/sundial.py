@@ -9,7 +9,7 @@ import numpy as np
 from memfit.forecast.models.causal import CONTEXT, Causal, Past, fill_gaps
 from memfit.forecast.models.forecaster import FEWEST_ROWS, Doubles
 from memfit.forecast.models.workspace import Workspace
-from memfit.forecast.request import DEFAULT_SAMPLES, Ask, Traits
+from memfit.forecast.request import DEFAULT_SAMPLES, ForecastRequest, Traits
 from memfit.models.settings import Settings
 from memfit.models.weights import Floats
 
@@ -49,43 +49,50 @@ class Sundial(Causal):
         tensors.linear(f"{_NET}.final_layer.adaLN_modulation.1", width, 2 * width, bias=True)
         tensors.linear(f"{_NET}.final_layer.linear", width, points, bias=True, looped=True)
 
-    def rows(self, points: int, ask: Ask) -> int:
-        return max(FEWEST_ROWS, self._steps, ask.samples, -(-points // self.patch) + self.later_tokens(ask))
+    def rows(self, points: int, request: ForecastRequest) -> int:
+        return max(
+            FEWEST_ROWS, self._steps, request.samples, -(-points // self.patch) + self.later_tokens(request)
+        )
 
-    def scratch_floats(self, rows: int, longest: int, ask: Ask) -> int:
+    def scratch_floats(self, rows: int, longest: int, request: ForecastRequest) -> int:
         steering = rows * self.width * (3 * self._depth + 4) + self._steps * (3 * self.width + _TIME_WIDTH)
         flowing = rows * (3 * self.pass_steps + 4 * self.width)
         lasts = 2 * (rows // FEWEST_ROWS) * self.width
-        return self.past_floats(rows, ask) + lasts + max(self.pass_floats(rows, longest), steering + flowing)
-
-    def series_bytes(self, ask: Ask) -> int:
-        return 4 * ask.samples * ask.horizon + 8 * (2 * CONTEXT + self.pass_steps)
-
-    def spare_bytes(self, ask: Ask) -> int:
-        return 8 * (
-            4 * CONTEXT + (2 * ask.samples + 4 * len(ask.levels) + 4) * max(ask.horizon, self.pass_steps)
+        return (
+            self.past_floats(rows, request) + lasts + max(self.pass_floats(rows, longest), steering + flowing)
         )
 
-    def forecast(self, work: Workspace, histories: Sequence[Doubles], ask: Ask) -> list[Doubles]:
+    def series_bytes(self, request: ForecastRequest) -> int:
+        return 4 * request.samples * request.horizon + 8 * (2 * CONTEXT + self.pass_steps)
+
+    def spare_bytes(self, request: ForecastRequest) -> int:
+        return 8 * (
+            4 * CONTEXT
+            + (2 * request.samples + 4 * len(request.levels) + 4) * max(request.horizon, self.pass_steps)
+        )
+
+    def forecast(
+        self, work: Workspace, histories: Sequence[Doubles], request: ForecastRequest
+    ) -> list[Doubles]:
         """As in the makers' `generate`, a series is scaled once, and each pass goes on from a median."""
         filled, steps = list(map(fill_gaps, histories)), self.pass_steps
         scales = [(one.mean(), one.std() + _SPREAD_EPSILON) for one in filled]
-        sources = [noise_source(one, ask.seed) for one in filled]
+        sources = [noise_source(one, request.seed) for one in filled]
         fresh = [(one - middle) / spread for one, (middle, spread) in zip(filled, scales, strict=True)]
-        past = Past(work, self, [-(-len(one) // self.patch) for one in fresh], self.later_tokens(ask))
-        paths = np.empty((len(fresh), ask.samples, ask.horizon), np.float32)
+        past = Past(work, self, [-(-len(one) // self.patch) for one in fresh], self.later_tokens(request))
+        paths = np.empty((len(fresh), request.samples, request.horizon), np.float32)
         last = work.take(len(fresh), self.width)
-        for start in range(0, ask.horizon, steps):
+        for start in range(0, request.horizon, steps):
             with work.frame():
                 last[:] = self.advance(work, past, self._embed(work, fresh))
             with work.frame():
-                drawn = self._draw(work, last, sources, ask.samples)
-                paths[:, :, start : start + steps] = drawn[:, :, : ask.horizon - start]
+                drawn = self._draw(work, last, sources, request.samples)
+                paths[:, :, start : start + steps] = drawn[:, :, : request.horizon - start]
                 # torch's median of an even number is the lower of the middle two.
-                fresh = [np.sort(one, axis=0)[(ask.samples - 1) // 2].astype(np.float64) for one in drawn]
+                fresh = [np.sort(one, axis=0)[(request.samples - 1) // 2].astype(np.float64) for one in drawn]
             past.extend(steps // self.patch)
         return [
-            np.quantile(one.astype(np.float64), (0.5, *ask.levels), axis=0) * spread + middle
+            np.quantile(one.astype(np.float64), (0.5, *request.levels), axis=0) * spread + middle
             for one, (middle, spread) in zip(paths, scales, strict=True)
         ]
 

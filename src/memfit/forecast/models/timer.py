@@ -7,7 +7,7 @@ import numpy as np
 from memfit.forecast.models.causal import CONTEXT, Causal, Past, fill_gaps
 from memfit.forecast.models.forecaster import FEWEST_ROWS, Doubles
 from memfit.forecast.models.workspace import Workspace
-from memfit.forecast.request import Ask, Traits
+from memfit.forecast.request import ForecastRequest, Traits
 from memfit.models.settings import Settings
 
 
@@ -22,26 +22,28 @@ class Timer(Causal):
         self.tensors.linear("model.embed_layer.emb", self.patch, self.width)
         self.tensors.linear("lm_heads.0", self.width, self.pass_steps)
 
-    def rows(self, points: int, ask: Ask) -> int:
-        return max(FEWEST_ROWS, max(1, points // self.patch) + self.later_tokens(ask))
+    def rows(self, points: int, request: ForecastRequest) -> int:
+        return max(FEWEST_ROWS, max(1, points // self.patch) + self.later_tokens(request))
 
-    def scratch_floats(self, rows: int, longest: int, ask: Ask) -> int:
+    def scratch_floats(self, rows: int, longest: int, request: ForecastRequest) -> int:
         head = rows // FEWEST_ROWS * self.pass_steps
-        return self.past_floats(rows, ask) + self.pass_floats(rows, longest) + head
+        return self.past_floats(rows, request) + self.pass_floats(rows, longest) + head
 
-    def series_bytes(self, ask: Ask) -> int:
-        return 8 * (self.traits.context + ask.horizon + 2 * self.pass_steps)
+    def series_bytes(self, request: ForecastRequest) -> int:
+        return 8 * (self.traits.context + request.horizon + 2 * self.pass_steps)
 
-    def spare_bytes(self, ask: Ask) -> int:
+    def spare_bytes(self, request: ForecastRequest) -> int:
         return 8 * 4 * self.traits.context
 
-    def forecast(self, work: Workspace, histories: Sequence[Doubles], ask: Ask) -> list[Doubles]:
+    def forecast(
+        self, work: Workspace, histories: Sequence[Doubles], request: ForecastRequest
+    ) -> list[Doubles]:
         """As in the makers' `generate`, each pass scales only the points that are new to it."""
         patch, steps = self.patch, self.pass_steps
         fresh = [fill_gaps(one)[len(one) % patch if len(one) > patch else 0 :] for one in histories]
-        past = Past(work, self, [-(-len(one) // patch) for one in fresh], self.later_tokens(ask))
-        found = np.empty((len(fresh), self.traits.passes(ask.horizon) * steps))
-        for start in range(0, ask.horizon, steps):
+        past = Past(work, self, [-(-len(one) // patch) for one in fresh], self.later_tokens(request))
+        found = np.empty((len(fresh), self.traits.passes(request.horizon) * steps))
+        for start in range(0, request.horizon, steps):
             middles = np.array([one.mean() for one in fresh])
             spreads = np.array([one.std(ddof=1) if np.ptp(one) else 0 for one in fresh])
             with work.frame():
@@ -56,4 +58,4 @@ class Timer(Causal):
                 )
             fresh = list(found[:, start : start + steps])
             past.extend(steps // patch)
-        return list(found[:, None, : ask.horizon])
+        return list(found[:, None, : request.horizon])

@@ -8,7 +8,7 @@ from typing import Final
 import numpy as np
 
 from memfit.errors import MemfitError
-from memfit.forecast.models.parameters import Parameters
+from memfit.forecast.models.parameters import ForecasterWeights
 from memfit.models.weights import Floats
 from memfit.runtime.kernels.onnx_runtime import allocate
 
@@ -23,7 +23,7 @@ class Abandoned(MemfitError):
 class Workspace:
     """A stack of arrays in one buffer. Nothing large is allocated elsewhere, so the plan is its size."""
 
-    def __init__(self, parameters: Parameters, floats: int, rows: int) -> None:
+    def __init__(self, parameters: ForecasterWeights, floats: int, rows: int) -> None:
         """`rows` is the most that a tile has."""
         self.rows, self.abandoned = rows, False
         self._parameters, self._buffer, self._used = parameters, allocate(floats + _ALIGNING_FLOATS), 0

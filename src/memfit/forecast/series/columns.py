@@ -7,9 +7,9 @@ from typing import Any, Final
 
 from memfit.errors import InputError
 from memfit.forecast.series.formats import TimeFormat
-from memfit.forecast.series.packed import Numbers
+from memfit.forecast.series.packed import PackedDates
 from memfit.forecast.series.times import MICROS, NUMBER, Stamp, is_clock, is_date, read_time
-from memfit.tables.blocks import Block
+from memfit.tables.blocks import RowBlock
 from memfit.tables.columns import find_column, listed, loosely
 from memfit.tables.cost import Unusable
 
@@ -25,7 +25,7 @@ _SAMPLE_ROWS: Final = 8
 
 
 @dataclass(frozen=True)
-class Named:
+class ColumnChoice:
     """What the flags say."""
 
     time: str | None = None
@@ -36,7 +36,7 @@ class Named:
 
 
 @dataclass(frozen=True)
-class Columns:
+class SeriesColumns:
     """Under one input's own names."""
 
     time: str | None
@@ -45,7 +45,7 @@ class Columns:
     values: tuple[str, ...] | None  # None: all the others
     indexes: tuple[str, ...] = ()
 
-    def times(self, block: Block) -> list[Any]:
+    def times(self, block: RowBlock) -> list[Any]:
         dates = block.column(self.time or "")
         if self.clock is None:
             return dates
@@ -59,7 +59,7 @@ class Columns:
         return list(self.values or (name for name in names if name not in others))
 
 
-def find_columns(named: Named, block: Block) -> Columns:
+def find_columns(named: ColumnChoice, block: RowBlock) -> SeriesColumns:
     """From an input's first rows."""
     cells, where = block.row(0).cells, block.row(0).file
     format = TimeFormat(named.time_format) if named.time_format else None
@@ -90,7 +90,7 @@ def find_columns(named: Named, block: Block) -> Columns:
     clock = clocks[0] if time and clocks else None
     if clock and not _is_dated(f"{cells[time or '']} {cells[clock]}", format):
         clock = None
-    columns = Columns(time, clock, id_column, values or None, indexes)
+    columns = SeriesColumns(time, clock, id_column, values or None, indexes)
     series = columns.series_among(cells)
     if not series:
         raise InputError(f"{where} has no column of values; its columns are {listed(cells)}")
@@ -100,7 +100,7 @@ def find_columns(named: Named, block: Block) -> Columns:
         raise InputError(
             f"{where}: with --id-column, name the one column of values with --value-column: {listed(series)}"
         )
-    return Columns(time, clock, id_column, tuple(series))
+    return SeriesColumns(time, clock, id_column, tuple(series))
 
 
 def _stamp(cell: Any, read: Callable[[Any], Stamp] = read_time) -> Stamp | None:
@@ -116,7 +116,7 @@ def _is_dated(cell: Any, format: TimeFormat | None) -> bool:
 
 
 def _find_time(
-    block: Block, names: list[str], indexes: tuple[str, ...], format: TimeFormat | None
+    block: RowBlock, names: list[str], indexes: tuple[str, ...], format: TimeFormat | None
 ) -> str | None:
     """A heading decides, then what the cells hold."""
     where, by_name = block.row(0).file, {loosely(name): name for name in reversed(names)}
@@ -142,7 +142,7 @@ def _find_time(
     return next(iter((*dated, *usual, *indexes)), None)
 
 
-def _refuse_untimed(block: Block, free: list[str], named: Named) -> None:
+def _refuse_untimed(block: RowBlock, free: list[str], named: ColumnChoice) -> None:
     """With no time column rows are taken in order, unless the table shows that it has another layout."""
     where, (first, *others) = block.row(0).file, block.names
     if named.time_format:
@@ -178,7 +178,7 @@ def _may_be_times(cells: list[Any], heading: str) -> bool:
     order = list(numbers)
     if len(cells) < 3 or len(order) < 2 or sorted(order) not in (order, order[::-1]):
         return False
-    found = Numbers(order, heading)
+    found = PackedDates(order, heading)
     return found.spell_dates or (found.is_even and (found.are_years or bool(found.per_second)))
 
 

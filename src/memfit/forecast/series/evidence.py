@@ -14,7 +14,7 @@ from memfit.errors import InputError
 from memfit.forecast.series.axis import TIME, Axis, Kind, split_digits
 from memfit.forecast.series.formats import AS_NUMBER, TimeFormat
 from memfit.forecast.series.orders import may_end_in_day
-from memfit.forecast.series.packed import Numbers, names_weeks
+from memfit.forecast.series.packed import PackedDates, names_weeks
 from memfit.forecast.series.times import (
     EITHER,
     MICROS,
@@ -117,7 +117,7 @@ class TimeReader:
         if not self._kind:
             return Axis("none")
         if "a number" in seen:
-            return self._number_axis(Numbers(self._numbers, heading), notes, rules)
+            return self._number_axis(PackedDates(self._numbers, heading), notes, rules)
         if not self._format and names_weeks(heading) and re.fullmatch(r"\d{4}[-/]\d\d?", self._example):
             raise self._ambiguous("a date", "a month or a week", [f"%Y{self._example[4]}%{x}" for x in "mV"])
         kind: Kind = "instant" if self._zones else "local" if "clock" in seen else "date"
@@ -125,7 +125,7 @@ class TimeReader:
         self._check_years()
         return Axis(kind, self._is_month_first(), zone=zone, lost_zeros=self._has_lost_zeros())
 
-    def _number_axis(self, numbers: Numbers, notes: list[str], rules: set[str]) -> Axis:
+    def _number_axis(self, numbers: PackedDates, notes: list[str], rules: set[str]) -> Axis:
         seen, digits = self._first, max(self._digits, default=0)
         if "fraction" in seen and self._largest >= (1 << 62) // MICROS:
             raise InputError(f"the times are too large to have fractions, as {seen['fraction']} has")

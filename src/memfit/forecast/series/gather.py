@@ -1,4 +1,4 @@
-"""One pass over a table's rows, which leaves its points in a `Store`."""
+"""One pass over a table's rows, which leaves its points in a `PointStore`."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -12,19 +12,19 @@ from numpy.typing import NDArray
 
 from memfit.errors import InputError
 from memfit.forecast.series.axis import TIME_FIELDS, Axis
-from memfit.forecast.series.columns import Columns, Named, find_columns
+from memfit.forecast.series.columns import ColumnChoice, SeriesColumns, find_columns
 from memfit.forecast.series.evidence import TimeReader
 from memfit.forecast.series.formats import TimeFormat
 from memfit.forecast.series.labels import as_seen
-from memfit.forecast.series.store import POINT, Points, Store, as_stored
+from memfit.forecast.series.store import POINT, Points, PointStore, as_stored
 from memfit.forecast.series.values import NumberReader
 from memfit.memory.sizes import MIB
-from memfit.tables.blocks import Block, block_of
+from memfit.tables.blocks import RowBlock, block_of
 from memfit.tables.columns import listed, loosely
 from memfit.tables.cost import Unusable
 from memfit.tables.fields import bad_row
 from memfit.tables.rejections import Rejections
-from memfit.tables.rows import BadRow, LargeRowAhead, Row
+from memfit.tables.rows import BadRow, Row
 
 _BATCH_BYTES: Final = MIB  # of rows, before they become arrays
 _BLOCK_CELLS: Final = 65_536
@@ -54,7 +54,7 @@ class Findings:
 
 
 class Gatherer:
-    def __init__(self, named: Named, store: Store, skip_bad_rows: bool) -> None:
+    def __init__(self, named: ColumnChoice, store: PointStore, skip_bad_rows: bool) -> None:
         self._named, self._store, self._skip = named, store, skip_bad_rows
         self._times = TimeReader(TimeFormat(named.time_format) if named.time_format else None)
         self._numbers = NumberReader(named.decimal)
@@ -67,8 +67,8 @@ class Gatherer:
         self._has_whole_names = named.id is not None
         self._rejections, self._rejected, self._usable = Rejections(), 0, 0
 
-    def gather(self, items: Iterable[Row | BadRow | LargeRowAhead | Block], has_semicolons: bool) -> Findings:
-        columns: Columns | None = None
+    def gather(self, items: Iterable[Row | BadRow | RowBlock], has_semicolons: bool) -> Findings:
+        columns: SeriesColumns | None = None
         file = None
         for block in self._blocks(items):
             if (first := block.row(0)).file != file:
@@ -99,7 +99,7 @@ class Gatherer:
         factors, is_long = self._numbers.factors(has_semicolons, notes), self._named.id is not None
         return Findings(axis, factors, is_long, self._has_whole_names, notes, self._rules)
 
-    def _blocks(self, items: Iterable[Row | BadRow | LargeRowAhead | Block]) -> Iterator[Block]:
+    def _blocks(self, items: Iterable[Row | BadRow | RowBlock]) -> Iterator[RowBlock]:
         rows: list[Row] = []
         held_bytes = 0
         for item in items:
@@ -109,14 +109,14 @@ class Gatherer:
             if type(item) is Row:
                 rows.append(item)
                 held_bytes += item.held_bytes
-            elif isinstance(item, Block):
+            elif isinstance(item, RowBlock):
                 yield item
             elif isinstance(item, BadRow):
                 self._reject(item)
         if rows:
             yield from _in_blocks(rows)
 
-    def _take(self, columns: Columns, block: Block) -> None:
+    def _take(self, columns: SeriesColumns, block: RowBlock) -> None:
         series = columns.series_among(block.names)
         if len(series) > _MOST_COLUMNS:
             raise InputError(
@@ -168,7 +168,9 @@ class Gatherer:
                 "series with --value-column; for a long table give --id-column"
             )
 
-    def _read_times(self, columns: Columns, block: Block, points: Points, faults: dict[int, str]) -> None:
+    def _read_times(
+        self, columns: SeriesColumns, block: RowBlock, points: Points, faults: dict[int, str]
+    ) -> None:
         if columns.time is None:
             points["clock"] = self._rows + np.arange(len(block.lines))
             self._rows += len(block.lines)
@@ -178,7 +180,9 @@ class Gatherer:
         for name, _ in TIME_FIELDS:
             points[name] = times[name]
 
-    def _read_values(self, series: list[str], block: Block, points: Points, faults: dict[int, str]) -> None:
+    def _read_values(
+        self, series: list[str], block: RowBlock, points: Points, faults: dict[int, str]
+    ) -> None:
         cells = list(chain.from_iterable(map(block.column, series)))
         values = self._numbers.read_all(cells)
         words, untimed = Counter[int](), set(faults)
@@ -206,7 +210,7 @@ class Gatherer:
             return ": mend it, or leave it empty"
         return ": mend it, or choose the columns with --value-column; for a long table give --id-column"
 
-    def _read_ids(self, column: str, block: Block, faults: dict[int, str]) -> list[str]:
+    def _read_ids(self, column: str, block: RowBlock, faults: dict[int, str]) -> list[str]:
         cells = block.column(column)
         names = ["" if cell is None else str(cell).strip() for cell in cells]
         if not all(names) or max(map(len, names)) > _LONGEST_NAME:
@@ -235,7 +239,7 @@ class Gatherer:
         self._names, self._waiting_points, self._name_bytes = {}, 0, 0
 
 
-def _in_blocks(rows: list[Row]) -> Iterator[Block]:
+def _in_blocks(rows: list[Row]) -> Iterator[RowBlock]:
     """JSON rows may each have keys of their own, and a block has every key in every row."""
     whole = block_of(rows)
     step = max(1, _BLOCK_CELLS // max(1, len(whole.names)))

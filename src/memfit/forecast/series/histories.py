@@ -12,7 +12,7 @@ from memfit.forecast.series.axis import Ticks
 from memfit.forecast.series.future import Future
 from memfit.forecast.series.gather import Findings
 from memfit.forecast.series.steps import Grid, Uneven, find_epoch_grid, find_grid
-from memfit.forecast.series.store import PIECE_POINTS, POINT, Points, Store
+from memfit.forecast.series.store import PIECE_POINTS, POINT, Points, PointStore
 from memfit.forecast.series.times import DAY
 from memfit.forecast.series.zones import Zones, offsets_at
 from memfit.memory.sizes import MIB
@@ -50,7 +50,7 @@ class _Timing:
 
 
 class Histories:
-    def __init__(self, store: Store, findings: Findings, context: int, horizon: int) -> None:
+    def __init__(self, store: PointStore, findings: Findings, context: int, horizon: int) -> None:
         self._store, self._findings, self._axis = store, findings, findings.axis
         self._context, self._ahead = context, np.arange(1, horizon + 1)
         self._zones = Zones(findings.axis.zone, findings.notes)

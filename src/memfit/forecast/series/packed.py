@@ -41,7 +41,7 @@ def _words(heading: str) -> set[str]:
     return set(re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", heading).lower()))
 
 
-class Numbers:
+class PackedDates:
     """Some of a column's distinct numbers, in millionths, and its heading."""
 
     def __init__(self, millionths: Collection[int], heading: str) -> None:
@@ -66,11 +66,13 @@ class Numbers:
         if self.is_counter or self._low < 0 or (self.are_years and self._words == {"year"}):
             return []
         is_named = bool(self._words & (_PARTS if self.are_years else _DATES))
-        is_telling = is_named or digits >= 6 or self._has_fractions
+        is_evidence = is_named or digits >= 6 or self._has_fractions
         formats = [
             format
             for format in (_WITH_FRACTIONS if self._has_fractions else _WHOLE.get(digits, "")).split()
-            if (self._fit(format, _MISTYPED) if self._roll_over(format) else is_telling and self._fit(format))
+            if (
+                self._fit(format, _MISTYPED) if self._roll_over(format) else is_evidence and self._fit(format)
+            )
         ]
         if self._low // 100 == self._high // 100 and not self._has_fractions:
             # Only the year of such a date would change, and it goes on as a counter does.

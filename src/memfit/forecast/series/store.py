@@ -42,7 +42,7 @@ _ADD_SERIES: Final = """
 """
 
 
-class Store:
+class PointStore:
     """A scratch database with no name on disk. No query of it sorts, so it needs no other file."""
 
     def __init__(self, folder: Path | None) -> None:

@@ -13,7 +13,7 @@ from memfit.predict.tasks.task import Reading, ResultTooLarge, Task, TaskOptions
 from memfit.predict.tasks.word_breaks import is_punctuation, without_punctuation, word_runs
 from memfit.runtime.encoder.dense import inner_row_bytes
 from memfit.runtime.tiles import Tile
-from memfit.tables.rows import ResultColumn, Wanted
+from memfit.tables.rows import InputColumn, ResultColumn
 from memfit.tokenize.tags import Tag, continues, has_newer_spelling, parse_tags
 from memfit.tokenize.tokenizer import END, FIRST, ID, START, Tokens, TokenSequence
 from memfit.tokenize.windows import Window, windows
@@ -25,15 +25,15 @@ ENTITIES = ResultColumn("entities", "records", fields=_FIELDS)
 _SPLIT_AT_MARKS = ("bert", "distilbert", "electra", "gpt2", "mpnet", "roberta")
 
 
-def text_or_words(options: TaskOptions) -> tuple[tuple[Wanted, ...], ...]:
+def text_or_words(options: TaskOptions) -> tuple[tuple[InputColumn, ...], ...]:
     """What a tagger reads."""
     column = options.text_column
     if options.word_column is not None:
         if column is not None:
             raise InputError("--text-column and --word-column both name what is tagged: give one of them")
-        return ((Wanted("tokens", options.word_column, "--word-column", words=True),),)
-    text = Wanted("text", "text" if column is None else column, "--text-column")
-    words = Wanted("tokens", "tokens", text.flag, words=True)
+        return ((InputColumn("tokens", options.word_column, "--word-column", words=True),),)
+    text = InputColumn("text", "text" if column is None else column, "--text-column")
+    words = InputColumn("tokens", "tokens", text.flag, words=True)
     return ((text,), (words,)) if column is None else ((words if column == words.column else text,),)
 
 

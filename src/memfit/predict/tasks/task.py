@@ -15,7 +15,7 @@ from memfit.models.weights import Floats, Weights
 from memfit.runtime.encoder.dense import Dense, dense_bytes
 from memfit.runtime.tiles import Tile
 from memfit.tables.fields import bad_row
-from memfit.tables.rows import BadRow, ResultColumn, Row, Wanted
+from memfit.tables.rows import BadRow, InputColumn, ResultColumn, Row
 from memfit.tokenize.tokenizer import TextTokenizer, TokenSequence
 from memfit.tokenize.tokenizer_cost import TokenizerCost
 from memfit.tokenize.tokenizer_files import TokenizerFiles
@@ -91,7 +91,7 @@ class Task(ABC):
     flags: ClassVar[tuple[str, ...]]  # the options that it takes, besides max_length
 
     column: ResultColumn
-    wanted: tuple[tuple[Wanted, ...], ...]
+    wanted: tuple[tuple[InputColumn, ...], ...]
     dense_specs: Sequence[DenseSpec] = ()
     first_token_only = mean_of_layers = False
     lowercase = False
@@ -148,9 +148,9 @@ class Task(ABC):
     def _default_length(self) -> int:
         return self.tokenizer_files.max_length
 
-    def _wanted(self, role: str) -> Wanted:
+    def _wanted(self, role: str) -> InputColumn:
         column = getattr(self.options, f"{role}_column")
-        return Wanted(role, role if column is None else column, f"--{role}-column")
+        return InputColumn(role, role if column is None else column, f"--{role}-column")
 
     def _overlap(self) -> int:
         """For tasks that cover a long text by windows."""

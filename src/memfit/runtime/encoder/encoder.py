@@ -9,7 +9,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from memfit.job.thread_pool import Call, Crew, Pending
+from memfit.job.thread_pool import Call, Pending, ThreadPool
 from memfit.memory.allocator import trim
 from memfit.models.weights import Floats, Weights
 from memfit.runtime.backend import Head, Layout, Runner, Wave
@@ -56,7 +56,7 @@ class Encoder(Runner):
         self._attention = Attention(costs, weights)
         self._resident: list[Layer] = []
         self._streaming: tuple[Arrays, Products] | None = None
-        self._workers, self._conductor = Crew(layout.threads), Crew(1)
+        self._workers, self._conductor = ThreadPool(layout.threads), ThreadPool(1)
         self._local = threading.local()
         if layout.resident:
             buffer = self._layers.buffer()
@@ -79,7 +79,7 @@ class Encoder(Runner):
     def _rest(self, layout: Layout, closing: bool) -> None:
         self._conductor.dismiss()
         self._workers.dismiss()
-        self._workers, self._local, self._streaming = Crew(layout.threads), threading.local(), None
+        self._workers, self._local, self._streaming = ThreadPool(layout.threads), threading.local(), None
         if closing or not layout.resident:
             self._resident = []
         if closing:

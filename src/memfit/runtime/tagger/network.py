@@ -27,7 +27,7 @@ from memfit.runtime.tagger.spelling import (
     CHARACTER_ROWS,
     MOST_CHARACTERS,
     WINDOW,
-    Spelling,
+    CharacterFeatures,
     shorten,
 )
 
@@ -127,7 +127,7 @@ class Pass:
         np.maximum(projected, 0, out=projected)
         words = [word for sentence in sentences for word in sentence]
         spelled = [shorten(words[at]) for at in packing.order.tolist()]
-        self._spelling = Spelling(
+        self._spelling = CharacterFeatures(
             spelled, weights["characters.table"], weights["characters.filters"], scratch
         )
 

@@ -34,7 +34,7 @@ def _casing(word: str) -> tuple[bool, ...]:
     )
 
 
-class Spelling:
+class CharacterFeatures:
     """`features` has a row for each word: the filters' largest values, then the casing."""
 
     def __init__(self, words: Sequence[str], table: Floats, filters: Floats, scratch: Scratch) -> None:

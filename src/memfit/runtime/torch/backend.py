@@ -15,7 +15,7 @@ from memfit.models.model import Model
 from memfit.runtime.backend import Head, Layout, Runner
 from memfit.runtime.torch.runner import TorchRunner, check_device, quiet_transformers
 from memfit.runtime.torch.tracing import configs, cuda_cache
-from memfit.runtime.torch.tracing.job import Job
+from memfit.runtime.torch.tracing.job import TorchJob
 from memfit.runtime.torch.tracing.loading import worst_checkpoint
 from memfit.runtime.torch.tracing.tracer import trace_job
 
@@ -33,7 +33,7 @@ _RUNTIME_BYTES, _THREAD_BYTES = 40 * MIB, 12 * MIB
 _SETTLED_MARGIN, _UNSETTLED_MARGIN = 1.15, 2.5
 
 
-def margin(job: Job) -> float:
+def margin(job: TorchJob) -> float:
     """How many times its traced size a tensor is planned at."""
     return _SETTLED_MARGIN if is_settled() and not job.on_cuda else _UNSETTLED_MARGIN
 
@@ -77,7 +77,7 @@ class TransformersBackend:
             task = {"rerank": "classify", "embed": embed, "fill-mask": "one-mask"}.get(task, task)
             # A decoder's classifier finds the last token by the padding id, and without one takes one text.
             lone = task == "classify" and config.get_text_config().pad_token_id is None
-            self._job = job = Job(task, 1 if lone else 2, max_length, dtype=dtype, device=device)
+            self._job = job = TorchJob(task, 1 if lone else 2, max_length, dtype=dtype, device=device)
             self._checkpoint = worst_checkpoint(config, job, model.tensor_shapes())
             self._trace = trace_job(config, job, self._checkpoint.untied)
             short = trace_job(config, replace(job, length=min(_SHORT_TOKENS, max_length)))

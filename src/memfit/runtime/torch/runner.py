@@ -17,13 +17,13 @@ import torch
 from transformers.utils import logging
 
 from memfit.errors import InputError, MemfitError
-from memfit.job.thread_pool import Crew, Pending
+from memfit.job.thread_pool import Pending, ThreadPool
 from memfit.memory.allocator import is_settled, trim
 from memfit.runtime.backend import Head, Layout, Runner, Wave
 from memfit.runtime.tiles import Group, Tile
 from memfit.runtime.torch.tracing.configs import first_line
 from memfit.runtime.torch.tracing.cuda_cache import CONTEXT_BYTES
-from memfit.runtime.torch.tracing.job import Job
+from memfit.runtime.torch.tracing.job import TorchJob
 from memfit.runtime.torch.tracing.program import at_positions, closing_token, load, narrow_output
 from memfit.runtime.torch.unmap import unmap_weights
 
@@ -74,13 +74,13 @@ class TorchRunner(Runner):
         self,
         folder: Path,
         config: Any,
-        job: Job,
+        job: TorchJob,
         head: Head,
         layout: Layout,
         rows: Callable[[Layout, int], int],
     ) -> None:
         super().__init__(layout)
-        self._job, self._head, self._rows_at_once, self._crew = job, head, rows, Crew(1)
+        self._job, self._head, self._rows_at_once, self._thread_pool = job, head, rows, ThreadPool(1)
         try:
             with quiet_transformers():
                 model, report = load(folder, job, config=config, output_loading_info=True)
@@ -102,10 +102,10 @@ class TorchRunner(Runner):
         self._takes_types = "token_type_ids" in inspect.signature(model.forward).parameters
 
     def _start(self, wave: Wave) -> Pending:
-        return self._crew.submit([partial(self._run, wave, self.layout)])
+        return self._thread_pool.submit([partial(self._run, wave, self.layout)])
 
     def _rest(self, layout: Layout, closing: bool) -> None:
-        self._crew.dismiss()
+        self._thread_pool.dismiss()
         if closing:
             self._model = None
 

@@ -8,13 +8,13 @@ import orjson
 
 from memfit.errors import InputError
 from memfit.memory.sizes import format_size
-from memfit.serve.options import Settings, as_keys
+from memfit.serve.options import ServeOptions, as_keys
 from memfit.serve.server.planner import BODY_BYTES_A_VALUE
 from memfit.serve.server.refusals import Empty, Malformed, Refusal, TooLarge
 from memfit.tables.cost import Unusable
 from memfit.tables.fields import python_rows
 from memfit.tables.formats.json_text import parse_quickly
-from memfit.tables.rows import ReadOptions, Wanted
+from memfit.tables.rows import InputColumn, ReadOptions
 
 Document = dict[str, Any]
 
@@ -30,7 +30,7 @@ _WORDS: Final = {
 }
 
 
-def parse(body: bytearray, settings: Settings) -> Document:
+def parse(body: bytearray, settings: ServeOptions) -> Document:
     """It empties `body`."""
     depth, most = 0, max(_FEWEST_MARKS, settings.max_body_bytes // BODY_BYTES_A_VALUE)
     for count, mark in enumerate(_MARKS.finditer(body)):
@@ -105,12 +105,14 @@ def texts(value: Any, key: str, *, in_pair: bool = False) -> list[str]:
     return found
 
 
-def check_count(items: list[Any], settings: Settings) -> None:
+def check_count(items: list[Any], settings: ServeOptions) -> None:
     if len(items) > settings.max_inputs:
         raise Refusal(f"{len(items):,} inputs are too many: send at most {settings.max_inputs:,} at a time")
 
 
-def encode_rows(items: list[Any], wanted: tuple[tuple[Wanted, ...], ...], settings: Settings) -> list[bytes]:
+def encode_rows(
+    items: list[Any], wanted: tuple[tuple[InputColumn, ...], ...], settings: ServeOptions
+) -> list[bytes]:
     """Each row's fields as a JSON object, read as `predict` reads them. It empties `items`."""
     check_count(items, settings)
     for number, item in enumerate(items, 1):  # a string of words is JSON that has yet to be parsed
@@ -132,7 +134,7 @@ def encode_rows(items: list[Any], wanted: tuple[tuple[Wanted, ...], ...], settin
     return encoded
 
 
-def check_size(values: Collection[Any], place: str, settings: Settings) -> None:
+def check_size(values: Collection[Any], place: str, settings: ServeOptions) -> None:
     size = 0
     for value in values:
         if isinstance(value, list):
@@ -143,5 +145,5 @@ def check_size(values: Collection[Any], place: str, settings: Settings) -> None:
         raise _too_long(place, settings)
 
 
-def _too_long(place: str, settings: Settings) -> Refusal:
+def _too_long(place: str, settings: ServeOptions) -> Refusal:
     return TooLarge(f"{place} is over the limit of {format_size(settings.max_row_bytes)}: split it")

@@ -10,11 +10,11 @@ import orjson
 
 from memfit.serve.http import native, tei
 from memfit.serve.http.bodies import Document, choice, encode_rows, optional, refuse_others, required, texts
-from memfit.serve.http.orders import Catalog, Order, Protocol, as_list, in_path, listed
+from memfit.serve.http.orders import Catalog, Protocol, Submission, as_list, in_path, listed
 from memfit.serve.server.batcher import Request
 from memfit.serve.server.pool import Pool
 from memfit.serve.server.refusals import Refusal
-from memfit.tables.rows import Wanted
+from memfit.tables.rows import InputColumn
 
 _RENAMED: Final = {
     "doc_stride": "stride",
@@ -24,7 +24,7 @@ _RENAMED: Final = {
     "handle_impossible_answer": "allow_no_answer",
 }
 _EVERY_LABEL: Final = 1 << 30
-_PAIR: Final = ((Wanted("query", "text", ""), Wanted("text", "text_pair", "")),)
+_PAIR: Final = ((InputColumn("query", "text", ""), InputColumn("text", "text_pair", "")),)
 _THEIR_KEYS: Final = {
     "ner": {b'{"label":': b'{"entity_group":', b',"text":': b',"word":'},
     "qa": {b'{"text":': b'{"answer":'},
@@ -36,7 +36,7 @@ def _default(catalog: Catalog, _: Mapping[str, str]) -> Pool:
     return next(iter(catalog.doing("embed") or catalog.pools.values()))
 
 
-def _read(catalog: Catalog, pool: Pool, document: Document) -> Order:
+def _read(catalog: Catalog, pool: Pool, document: Document) -> Submission:
     task, inputs = pool.profile.task, document.get("inputs")
     if task == "forecast":  # that client has no such task
         return native.PREDICT.read(catalog, pool, document)
@@ -67,8 +67,8 @@ def _read(catalog: Catalog, pool: Pool, document: Document) -> Order:
         )
     rows = encode_rows(items, wanted, catalog.settings)
     if task == "classify":
-        return Order(pool, rows, as_list, options)
-    return Order(pool, rows, partial(_renamed, _THEIR_KEYS.get(task, {}), is_batch), options)
+        return Submission(pool, rows, as_list, options)
+    return Submission(pool, rows, partial(_renamed, _THEIR_KEYS.get(task, {}), is_batch), options)
 
 
 def _own_options(given: dict[str, Any], pool: Pool) -> dict[str, Any]:
@@ -104,7 +104,7 @@ def _renamed(names: Mapping[bytes, bytes], is_batch: bool, request: Request) -> 
     return listed(map(rename, request.results)) if is_batch else map(rename, request.results)
 
 
-def _read_similarity(catalog: Catalog, pool: Pool, document: Document) -> Order:
+def _read_similarity(catalog: Catalog, pool: Pool, document: Document) -> Submission:
     source, others = (required(document["inputs"], key) for key in ("source_sentence", "sentences"))
     refuse_others(document["inputs"], ("source_sentence", "sentences"), "inputs")
     if not isinstance(source, str):

@@ -6,7 +6,7 @@ from typing import Any, Final
 import orjson
 
 from memfit.serve.http.bodies import Document, encode_rows, optional, required
-from memfit.serve.http.orders import Catalog, Order, Protocol, in_path, listed
+from memfit.serve.http.orders import Catalog, Protocol, Submission, in_path, listed
 from memfit.serve.http.series import encode_series, settle_options
 from memfit.serve.server.pool import Pool
 from memfit.serve.server.refusals import Refusal
@@ -49,7 +49,7 @@ def _check_labels(labels: Collection[Any], is_own: bool) -> None:
         raise Refusal(f"labels take more than {_LABELS_BYTES:,} bytes in all: send fewer, or shorter ones")
 
 
-def _read(catalog: Catalog, pool: Pool, document: Document) -> Order:
+def _read(catalog: Catalog, pool: Pool, document: Document) -> Submission:
     inputs = required(document, "inputs")
     if unknown := sorted(document.keys() - {"inputs", "parameters"}):
         raise Refusal(f"the body has {unknown[0][:100]!r}: it takes inputs, and an object of parameters")
@@ -60,7 +60,7 @@ def _read(catalog: Catalog, pool: Pool, document: Document) -> Order:
         rows = encode_series(inputs, pool.profile.max_length, catalog.settings)
     else:
         rows = encode_rows(inputs, pool.profile.wanted, catalog.settings)
-    return Order(pool, rows, lambda request: listed(request.results, b'{"results":', b"}"), options)
+    return Submission(pool, rows, lambda request: listed(request.results, b'{"results":', b"}"), options)
 
 
 PREDICT: Final = Protocol(in_path, _read)

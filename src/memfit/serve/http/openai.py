@@ -8,7 +8,7 @@ from typing import Any, Final
 import orjson
 
 from memfit.serve.http.bodies import Document, choice, encode_rows, optional, refuse_others, required, texts
-from memfit.serve.http.orders import Catalog, Order, Protocol, first_of, listed
+from memfit.serve.http.orders import Catalog, Protocol, Submission, first_of, listed
 from memfit.serve.http.tei import TEXT
 from memfit.serve.server.batcher import Request
 from memfit.serve.server.pool import Pool
@@ -26,7 +26,7 @@ def _refuse_token_ids(body: bytearray) -> None:
         )
 
 
-def _read(catalog: Catalog, pool: Pool, document: Document) -> Order:
+def _read(catalog: Catalog, pool: Pool, document: Document) -> Submission:
     inputs, pool = required(document, "input"), catalog.chosen(document, pool, ["embed"])
     # `user` only tells OpenAI whom to blame for abuse.
     refuse_others(document, ("input", "model", "dimensions", "encoding_format", "user"))
@@ -36,7 +36,7 @@ def _read(catalog: Catalog, pool: Pool, document: Document) -> Order:
     if choice(document, "encoding_format", ("float", "base64")) == "base64":
         options["base64"] = True
     rows = encode_rows(texts(inputs, "input"), TEXT, catalog.settings)
-    return Order(pool, rows, partial(_render, pool.name), options)
+    return Submission(pool, rows, partial(_render, pool.name), options)
 
 
 def _render(name: str, request: Request) -> Iterable[bytes]:

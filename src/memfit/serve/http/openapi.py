@@ -4,7 +4,7 @@ from typing import Any, Final
 
 from memfit.forecast.request import MOST_LEVELS
 from memfit.serve.http.native import PARAMETERS
-from memfit.serve.options import Settings
+from memfit.serve.options import ServeOptions
 
 Schema = dict[str, Any]
 
@@ -55,7 +55,7 @@ def _post(summary: str, body: Schema, answer: Schema, named: bool = False) -> Sc
     return operation
 
 
-def _predictions(settings: Settings) -> dict[str, Schema]:
+def _predictions(settings: ServeOptions) -> dict[str, Schema]:
     most = {"maxItems": settings.max_inputs}
     texts = _either(_STRING, _list(_STRING, minItems=1, **most))
     shared: Schema = {
@@ -152,7 +152,7 @@ def _readings() -> dict[str, Schema]:
     }
 
 
-def document(settings: Settings, version: str) -> Schema:
+def document(settings: ServeOptions, version: str) -> Schema:
     paths: dict[str, Schema] = {path: {"post": one} for path, one in _predictions(settings).items()}
     for path, one in _readings().items():
         paths.setdefault(path, {})["get"] = one

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from memfit.serve.http.bodies import Document, optional
-from memfit.serve.options import Settings
+from memfit.serve.options import ServeOptions
 from memfit.serve.server.batcher import Request
 from memfit.serve.server.pool import Pool
 from memfit.serve.server.refusals import Failed, Unknown
@@ -14,7 +14,7 @@ Render = Callable[[Request], Iterable[bytes]]
 
 
 @dataclass(frozen=True)
-class Order:
+class Submission:
     """It must not keep the parsed body alive, which can be many times the size of its rows."""
 
     pool: Pool
@@ -29,13 +29,13 @@ class Protocol:
     """`find` names the model before the body is read, so that a full queue refuses at once."""
 
     find: Callable[["Catalog", Mapping[str, str]], Pool]
-    read: Callable[["Catalog", Pool, Document], Order]
+    read: Callable[["Catalog", Pool, Document], Submission]
     glance: Callable[[bytearray], None] | None = None  # may refuse a body before it is parsed
     may_choose: bool = False  # the body may name any model of the same task
 
 
 class Catalog:
-    def __init__(self, pools: Mapping[str, Pool], settings: Settings) -> None:
+    def __init__(self, pools: Mapping[str, Pool], settings: ServeOptions) -> None:
         self.pools, self.settings = pools, settings
 
     def lookup(self, name: str) -> Pool | None:

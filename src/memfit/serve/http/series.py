@@ -7,7 +7,7 @@ from typing import Any, Final
 from memfit.errors import InputError
 from memfit.forecast.request import LARGEST_VALUE
 from memfit.serve.http.bodies import check_count
-from memfit.serve.options import Settings, as_keys
+from memfit.serve.options import ServeOptions, as_keys
 from memfit.serve.server.profile import Forecasting
 from memfit.serve.server.refusals import Refusal
 
@@ -28,7 +28,7 @@ def settle_options(given: dict[str, Any], forecasting: Forecasting) -> dict[str,
     return {"horizon": horizon, "quantiles": levels, "seed": given.get("seed", forecasting.seed)}
 
 
-def encode_series(items: list[Any], context: int, settings: Settings) -> list[bytes]:
+def encode_series(items: list[Any], context: int, settings: ServeOptions) -> list[bytes]:
     """A gap is NaN, and a null row is empty. One point beyond `context` shows that a row was cut."""
     check_count(items, settings)
     rows = []

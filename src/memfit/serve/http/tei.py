@@ -16,14 +16,14 @@ from memfit.serve.http.bodies import (
     required,
     texts,
 )
-from memfit.serve.http.orders import Catalog, Order, Protocol, as_list, as_one, first_of, listed
+from memfit.serve.http.orders import Catalog, Protocol, Submission, as_list, as_one, first_of, listed
 from memfit.serve.server.batcher import Request
 from memfit.serve.server.pool import Pool
 from memfit.serve.server.refusals import Empty, Refusal
-from memfit.tables.rows import Wanted
+from memfit.tables.rows import InputColumn
 
-TEXT: Final = ((Wanted("text", "text", ""),),)
-_SINGLE_OR_PAIR: Final = ((Wanted("query", "query", ""), *TEXT[0]), TEXT[0])
+TEXT: Final = ((InputColumn("text", "text", ""),),)
+_SINGLE_OR_PAIR: Final = ((InputColumn("query", "query", ""), *TEXT[0]), TEXT[0])
 _CUTTING: Final = ("truncate", "truncation_direction")
 # What each task's route takes beside its texts.
 PARAMETERS: Final = {
@@ -55,7 +55,7 @@ def lift_parameters(document: Document) -> None:
     document |= {key: value for key, value in parameters.items() if value is not None}
 
 
-def read_embed(catalog: Catalog, pool: Pool, document: Document) -> Order:
+def read_embed(catalog: Catalog, pool: Pool, document: Document) -> Submission:
     if document.get("prompt") is not None:
         raise Refusal("this route takes only prompt_name: prompt is a parameter of /models/NAME/predict")
     inputs = required(document, "inputs")
@@ -68,10 +68,10 @@ def read_embed(catalog: Catalog, pool: Pool, document: Document) -> Order:
         **{"unit" if optional(document, "normalize", bool, True) else "raw": True},
     )
     rows = encode_rows(texts(inputs, "inputs"), TEXT, catalog.settings)
-    return Order(pool, rows, as_list, options)
+    return Submission(pool, rows, as_list, options)
 
 
-def _read_predict(catalog: Catalog, pool: Pool, document: Document) -> Order:
+def _read_predict(catalog: Catalog, pool: Pool, document: Document) -> Submission:
     inputs = required(document, "inputs")
     refuse_others(document, ("inputs", "raw_scores", *_CUTTING))
     is_batch = isinstance(inputs, list) and bool(inputs) and isinstance(inputs[0], list)
@@ -86,10 +86,12 @@ def _read_predict(catalog: Catalog, pool: Pool, document: Document) -> Order:
         items.append(dict(zip(("query", "text")[-len(parts) :], parts, strict=True)))
     options = _options(document, raw_scores=optional(document, "raw_scores", bool))
     rows = encode_rows(items, _SINGLE_OR_PAIR, catalog.settings)
-    return Order(pool, rows, as_list if is_batch else as_one, options | {"top_k": len(pool.profile.labels)})
+    return Submission(
+        pool, rows, as_list if is_batch else as_one, options | {"top_k": len(pool.profile.labels)}
+    )
 
 
-def read_rerank(catalog: Catalog, pool: Pool, document: Document) -> Order:
+def read_rerank(catalog: Catalog, pool: Pool, document: Document) -> Submission:
     query, candidates = required(document, "query"), required(document, "texts")
     refuse_others(document, ("query", "texts", *PARAMETERS["rerank"]))
     if not isinstance(query, str) or not isinstance(candidates, list):
@@ -104,7 +106,7 @@ def read_rerank(catalog: Catalog, pool: Pool, document: Document) -> Order:
         raise Refusal("top_n 0 keeps no text: give 1 or more, or leave it out")
     render = partial(_ranked, optional(document, "return_text", bool, False), top_n)
     rows = encode_rows(texts(candidates, "texts", in_pair=True), TEXT, catalog.settings)
-    return Order(pool, rows, render, options, common)
+    return Submission(pool, rows, render, options, common)
 
 
 def _ranked(with_text: bool, top_n: int | None, request: Request) -> Iterable[bytes]:
@@ -144,10 +146,10 @@ def describe(catalog: Catalog, pool: Pool, version: str, max_requests: int) -> d
     }
 
 
-def _route(read: Callable[[Catalog, Pool, Document], Order], *tasks: str) -> Protocol:
+def _route(read: Callable[[Catalog, Pool, Document], Submission], *tasks: str) -> Protocol:
     """text-embeddings-inference has one model. Here a body may name one of several."""
 
-    def read_chosen(catalog: Catalog, pool: Pool, document: Document) -> Order:
+    def read_chosen(catalog: Catalog, pool: Pool, document: Document) -> Submission:
         lift_parameters(document)
         pool = catalog.chosen(document, pool, tasks)
         document.pop("model", None)

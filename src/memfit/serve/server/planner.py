@@ -9,8 +9,8 @@ from memfit.memory.budget import Budget
 from memfit.memory.footprint import Footprint, Parts
 from memfit.memory.plan import Plan, make_plan
 from memfit.memory.sizes import KIB, MIB, format_size
-from memfit.serve.options import ModelSettings, Settings
-from memfit.serve.server.profile import Profile, Way
+from memfit.serve.options import ServedModelOptions, ServeOptions
+from memfit.serve.server.profile import PoolWay, Profile
 
 HOST: Final = "cpu"
 Memory = Counter[str]  # bytes, by device
@@ -30,7 +30,7 @@ _MOST_SPARE_QUEUE_BYTES: Final = 128 * MIB
 
 @dataclass(frozen=True)
 class PoolPlan:
-    way: Way
+    way: PoolWay
     device: str
     workers: int
     why: str = ""
@@ -59,7 +59,7 @@ class ServerPlan:
 
 
 def plan_server(
-    settings: Settings,
+    settings: ServeOptions,
     profiles: Sequence[Profile],
     budget: Budget,
     device_budgets: Mapping[str, Budget],
@@ -67,7 +67,7 @@ def plan_server(
     baseline: Parts,
     start_up_bytes: int = 0,
 ) -> ServerPlan:
-    """`baseline` is the server's process, then the nursery. `start_up_bytes` is taken before any pool."""
+    """`baseline` is the server's process, then the fork server. `start_up_bytes` is taken before any pool."""
     least_queue = _largest_request_bytes(settings, profiles) + FLOOR_BYTES * len(profiles)
     named = list(zip(settings.models, profiles, strict=True))
     leanest = {model.name: min(_pools(profile), key=lambda pool: pool.peak[HOST]) for model, profile in named}
@@ -106,7 +106,7 @@ def plan_server(
 
 
 def _choose_ways(
-    named: Sequence[tuple[ModelSettings, Profile]],
+    named: Sequence[tuple[ServedModelOptions, Profile]],
     leanest: Mapping[str, PoolPlan],
     room: Memory,
     together: bool,
@@ -148,7 +148,7 @@ def _pools(profile: Profile) -> list[PoolPlan]:
     return [PoolPlan(way, profile.device, 1) for way in profile.ways]
 
 
-def _largest_request_bytes(settings: Settings, profiles: Sequence[Profile]) -> int:
+def _largest_request_bytes(settings: ServeOptions, profiles: Sequence[Profile]) -> int:
     """So that the stated limits hold at every budget."""
     row_bytes = settings.max_body_bytes // settings.max_inputs + 32  # a string gains the name of its column
     result_bytes = max(profile.result_bytes(row_bytes, profile.sizing({})) for profile in profiles)
@@ -160,7 +160,7 @@ def _largest_request_bytes(settings: Settings, profiles: Sequence[Profile]) -> i
     )
 
 
-def _connection_counts(settings: Settings, budget: Budget) -> list[int]:
+def _connection_counts(settings: ServeOptions, budget: Budget) -> list[int]:
     affordable = int(_CONNECTIONS_SHARE * budget.usable_bytes / CONNECTION_BYTES)
     fewest = min(_FEWEST_CONNECTIONS, settings.max_connections)
     return [max(fewest, min(affordable, settings.max_connections)), fewest]

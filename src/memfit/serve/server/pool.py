@@ -9,11 +9,11 @@ from typing import Any, Final
 
 from memfit.errors import MemfitError
 from memfit.memory.sizes import format_size
-from memfit.serve.options import ModelSettings, Settings
+from memfit.serve.options import ServedModelOptions, ServeOptions
 from memfit.serve.server.batcher import Batch, Batcher, Request
 from memfit.serve.server.log import Log
 from memfit.serve.server.planner import Memory, PoolPlan
-from memfit.serve.server.processes import Child, Gone, Nursery
+from memfit.serve.server.processes import Child, ForkServer, Gone
 from memfit.serve.server.profile import Profile
 from memfit.serve.server.refusals import Failed, Overloaded
 from memfit.serve.server.wire import Header
@@ -49,16 +49,16 @@ class Worker:
 class Pool:
     def __init__(
         self,
-        model: ModelSettings,
+        model: ServedModelOptions,
         profile: Profile,
         plan: PoolPlan,
-        settings: Settings,
-        nursery: Nursery,
+        settings: ServeOptions,
+        fork_server: ForkServer,
         changed: Callable[[], None],
         log: Log,
     ) -> None:
         self.name, self.model, self.profile, self.plan = model.name, model, profile, plan
-        self._settings, self._nursery, self._changed, self._log = settings, nursery, changed, log
+        self._settings, self._fork_server, self._changed, self._log = settings, fork_server, changed, log
         self.batcher = Batcher(settings.max_row_bytes)
         self.loader: Child | None = None
         self.workers: list[Worker] = []
@@ -129,7 +129,7 @@ class Pool:
         options["device_budget"] = self.plan.way.device_bytes or None
         request: Header = {"options": options, "max_row_bytes": self._settings.max_row_bytes}
         request |= {"role": "load", "way": self.plan.way.weights, "checksums": self.profile.checksums}
-        self.loader = self._nursery.fork(request)
+        self.loader = self._fork_server.fork(request)
         self.wanted = max(1, self.wanted)
         self._spawn(self._tend_loader(self.loader))
 

@@ -1,7 +1,7 @@
 """The server's handles on its processes.
 
-The nursery has done the imports. It forks a loader for each model, and a loader forks that model's workers.
-Each has a socket to the server, whose end of file says that the process and its memory are gone.
+The fork server has done the imports. It forks a loader for each model, and a loader forks that model's
+workers. Each has a socket to the server, whose end of file says that the process and its memory are gone.
 """
 
 import asyncio
@@ -110,7 +110,7 @@ def _stat(folder: Path) -> list[bytes]:
     return (folder / "stat").read_bytes().rpartition(b")")[2].split()
 
 
-class Nursery(Parent):
+class ForkServer(Parent):
     """Started when it is first needed, and again if it has died."""
 
     def __init__(self, module: str) -> None:

@@ -8,7 +8,7 @@ import orjson
 
 from memfit.forecast.request import MOST_LEVELS, Traits
 from memfit.memory.sizes import MIB
-from memfit.tables.rows import BYTES_PER_VALUE, Wanted
+from memfit.tables.rows import BYTES_PER_VALUE, InputColumn
 
 # A batch closes once its results could take this much; one row's may take more.
 REPLY_BYTES: Final = MIB // 2
@@ -24,7 +24,7 @@ _HYPOTHESIS_BYTES: Final = 32  # a template and a label, usually
 
 
 @dataclass(frozen=True)
-class Way:
+class PoolWay:
     """One way to hold a model. Its workers are forked from one loader, and share that loader's pages."""
 
     weights: str
@@ -61,7 +61,7 @@ class Sizing:
 class Profile:
     task: str
     device: str
-    wanted: tuple[tuple[Wanted, ...], ...]
+    wanted: tuple[tuple[InputColumn, ...], ...]
     max_length: int
     has_windows: bool  # a long text is covered, not cut
     labels: tuple[str, ...]
@@ -70,7 +70,7 @@ class Profile:
     width: int  # of an embedding
     pooling: str
     flops_a_token: int
-    ways: tuple[Way, ...]
+    ways: tuple[PoolWay, ...]
     commit: str | None = None
     checksums: dict[str, int | None] | None = None  # of the planned files, which every loader must find again
     download_bytes: int | None = None  # None once the weights are here
@@ -80,8 +80,8 @@ class Profile:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
-        wanted = tuple(tuple(Wanted(**one) for one in alternative) for alternative in fields["wanted"])
-        ways = tuple(Way(**way) for way in fields["ways"])
+        wanted = tuple(tuple(InputColumn(**one) for one in alternative) for alternative in fields["wanted"])
+        ways = tuple(PoolWay(**way) for way in fields["ways"])
         if forecasting := fields["forecasting"]:
             own = {"traits": Traits(**forecasting["traits"]), "levels": tuple(forecasting["levels"])}
             forecasting = Forecasting(**forecasting | own)

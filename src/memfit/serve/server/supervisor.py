@@ -9,11 +9,11 @@ from functools import partial
 from typing import Final
 
 from memfit.memory.meter import shared_out_bytes
-from memfit.serve.options import Settings
+from memfit.serve.options import ServeOptions
 from memfit.serve.server.log import Log
 from memfit.serve.server.planner import Memory, ServerPlan
 from memfit.serve.server.pool import Pool
-from memfit.serve.server.processes import Nursery
+from memfit.serve.server.processes import ForkServer
 from memfit.serve.server.profile import Profile
 
 _WATCH_SECONDS: Final = 0.25
@@ -26,19 +26,21 @@ _FRESH_SECONDS, _SAMPLE_SECONDS = 0.5, 5.0
 class Supervisor:
     def __init__(
         self,
-        settings: Settings,
+        settings: ServeOptions,
         profiles: Sequence[Profile],
         plan: ServerPlan,
         threads: int,
-        nursery: Nursery,
+        fork_server: ForkServer,
         log: Log,
         uncounted_bytes: int = 0,
     ) -> None:
         """`uncounted_bytes` is the part of this process that is a caller's own."""
         self.settings, self.plan, self._threads = settings, plan, threads
-        self._nursery, self._log, self._uncounted_bytes = nursery, log, uncounted_bytes
+        self._fork_server, self._log, self._uncounted_bytes = fork_server, log, uncounted_bytes
         self.pools = {
-            model.name: Pool(model, profile, plan.pools[model.name], settings, nursery, self._changed, log)
+            model.name: Pool(
+                model, profile, plan.pools[model.name], settings, fork_server, self._changed, log
+            )
             for model, profile in zip(settings.models, profiles, strict=True)
         }
         self.preloading: list[Pool] = []
@@ -81,7 +83,7 @@ class Supervisor:
     def used_bytes(self, fresh: bool = False) -> int:
         """As the kernel counts the whole tree, with shared pages counted once."""
         if fresh or time.monotonic() - self._measured_at > _FRESH_SECONDS:
-            pids = [os.getpid(), self._nursery.pid]
+            pids = [os.getpid(), self._fork_server.pid]
             for pool in self.pools.values():
                 pids += [pool.loader.pid if pool.loader else None, *(one.child.pid for one in pool.workers)]
             self._used_bytes = max(0, sum(map(shared_out_bytes, filter(None, pids))) - self._uncounted_bytes)

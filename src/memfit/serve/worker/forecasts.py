@@ -12,14 +12,14 @@ from memfit.errors import InputError
 from memfit.forecast.models.footprint import Layout
 from memfit.forecast.models.runner import Runner
 from memfit.forecast.options import find_costs
-from memfit.forecast.request import MOST_LEVELS, Ask
+from memfit.forecast.request import MOST_LEVELS, ForecastRequest
 from memfit.job.options import check_device_flags
 from memfit.models.folder import ModelFolder
 from memfit.models.weights import Weights
 from memfit.predict.tasks.task import TaskOptions
 from memfit.serve.server.profile import Forecasting, Profile
 from memfit.serve.worker.served import Holding, Served, refuse_keys
-from memfit.serve.worker.worker import Piece, Worker
+from memfit.serve.worker.worker import RequestPart, WorkerLoop
 
 _MAX_HORIZON = 2880
 _TILE_ROWS = 512
@@ -34,13 +34,15 @@ class ServedForecaster(Served):
         if options["task"] not in (None, "forecast") or options["dtype"] != "float32":
             raise InputError(f"{folder.name} is a forecaster, and runs in float32: leave out task and dtype")
         refuse_keys(options, _TEXT_KEYS, "forecast")
-        ask = usual.ask
-        if ask.horizon > most:
+        request = usual.request
+        if request.horizon > most:
             raise InputError(f"horizon is above max_horizon, which is {most:,}: raise that")
         self.folder, self.weight_files = folder, folder.weight_files()
-        self._forecasting = Forecasting(usual.model.traits, most, options["horizon"], ask.levels, ask.seed)
+        self._forecasting = Forecasting(
+            usual.model.traits, most, options["horizon"], request.levels, request.seed
+        )
         levels = () if usual.model.traits.lowest_level is None else (0.5,) * MOST_LEVELS
-        self._costs = replace(usual, ask=replace(ask, horizon=most, levels=levels))
+        self._costs = replace(usual, request=replace(request, horizon=most, levels=levels))
         rows = max(_TILE_ROWS, self._costs.longest)
         self._layouts = {one.weights: one for one in (Layout(True, 1, rows), Layout(False, 1, rows))}
 
@@ -76,37 +78,39 @@ class ServedForecaster(Served):
             for weights, layout in self._layouts.items()
         ]
 
-    def load(self, weights: str) -> Worker:
+    def load(self, weights: str) -> WorkerLoop:
         files = Weights(self.folder.fetch_weights(self.weight_files))
         return _ForecastWorker(
             self.folder.name, Runner(self._costs, self._layouts[weights], files, self.folder)
         )
 
 
-class _ForecastWorker(Worker):
+class _ForecastWorker(WorkerLoop):
     def __init__(self, model_name: str, runner: Runner) -> None:
         super().__init__(model_name)
-        self._runner, self._ask = runner, replace(runner.costs.ask, horizon=1, levels=())
+        self._runner, self._request = runner, replace(runner.costs.request, horizon=1, levels=())
 
     def warm_up(self) -> None:
-        self.run([Piece({}, {}, 0, [memoryview(np.arange(2.0).tobytes())])])
+        self.run([RequestPart({}, {}, 0, [memoryview(np.arange(2.0).tobytes())])])
 
     def take(self, options: dict[str, Any]) -> None:
         """The server has checked them."""
-        self._ask = Ask(options["horizon"], tuple(options["quantiles"]), self._ask.samples, options["seed"])
+        self._request = ForecastRequest(
+            options["horizon"], tuple(options["quantiles"]), self._request.samples, options["seed"]
+        )
 
-    def run(self, group: list[Piece]) -> None:
-        ask, costs = self._ask, self._runner.costs
+    def run(self, group: list[RequestPart]) -> None:
+        request, costs = self._request, self._runner.costs
         for piece in group:
             piece.results = [b"null"] * len(piece.rows)
         places = [(piece, at) for piece in group for at, row in enumerate(piece.rows) if row]
         series = (((piece, at), np.frombuffer(piece.rows[at])[-costs.context :]) for piece, at in places)
-        with closing(self._runner.run(series, ask, len(places))) as results:
+        with closing(self._runner.run(series, request, len(places))) as results:
             for (piece, at), result in results:
                 median, *others = np.ascontiguousarray(result)
                 found = {
                     "forecast": median,
-                    "quantiles": dict(zip(map(str, ask.levels), others, strict=True)),
+                    "quantiles": dict(zip(map(str, request.levels), others, strict=True)),
                 }
                 spelled = orjson.dumps(found, option=orjson.OPT_SERIALIZE_NUMPY)
                 piece.results[at] = bytes(memoryview(spelled))  # orjson leaves room to spare in its own

@@ -1,4 +1,4 @@
-"""What a child of the nursery does with a model: size it, fetch it, or load it and fork its workers."""
+"""What a child of the fork server does with a model: size it, fetch it, or load it and fork its workers."""
 
 from dataclasses import asdict, replace
 from functools import partial
@@ -8,7 +8,7 @@ from memfit.job.job import download_in_memory
 from memfit.memory.meter import process_bytes
 from memfit.memory.sizes import MIB
 from memfit.models.folder import ModelFolder
-from memfit.serve.server.profile import Profile, Way
+from memfit.serve.server.profile import PoolWay, Profile
 from memfit.serve.server.wire import Channel, Header
 from memfit.serve.worker.forecasts import ServedForecaster
 from memfit.serve.worker.forking import Role, fork_on_request
@@ -48,7 +48,7 @@ def describe(channel: Channel, request: Header) -> None:
         checksums=None if request["dry_run"] else folder.checksums(),
     )
     sizes = {
-        "nursery_bytes": request["inherited"]["VmRSS"],
+        "fork_server_bytes": request["inherited"]["VmRSS"],
         "download_in_memory_bytes": sum(download_in_memory(folder, served.weight_files).values()),
     }
     channel.send({"profile": asdict(found), **sizes})
@@ -62,7 +62,7 @@ def _device_free_bytes(device: str) -> int | None:
     return check_device(device)
 
 
-def _way(holding: Holding, found: Profile, max_row_bytes: int, added: dict[str, int]) -> Way:
+def _way(holding: Holding, found: Profile, max_row_bytes: int, added: dict[str, int]) -> PoolWay:
     shared, loading = (
         holding.shared_bytes + added["RssAnon"] + added["RssFile"] + _FORK_BYTES,
         holding.loading_bytes,
@@ -72,7 +72,7 @@ def _way(holding: Holding, found: Profile, max_row_bytes: int, added: dict[str, 
     worker = holding.worker_bytes + messages + _FORK_BYTES + int(_FORK_SHARE * added["RssAnon"])
     if holding.device_bytes:  # CUDA does not survive a fork, so each worker loads the model for itself
         shared, loading, worker = _FORK_BYTES, 0, shared + loading + worker
-    return Way(
+    return PoolWay(
         holding.weights, shared, loading, worker, holding.device_bytes, holding.batch_tokens, holding.speed
     )
 

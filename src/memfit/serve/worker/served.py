@@ -8,7 +8,7 @@ from typing import Any
 from memfit.errors import InputError
 from memfit.models.folder import ModelFolder
 from memfit.serve.server.profile import Profile
-from memfit.serve.worker.worker import Worker
+from memfit.serve.worker.worker import WorkerLoop
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Served(ABC):
     def holdings(self) -> list[Holding]: ...
 
     @abstractmethod
-    def load(self, weights: str) -> Worker:
+    def load(self, weights: str) -> WorkerLoop:
         """`weights` names one of the holdings."""
 
 

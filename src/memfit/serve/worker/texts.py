@@ -12,16 +12,16 @@ from memfit.errors import InputError, MemfitError
 from memfit.job.children import error_as_json
 from memfit.memory.plan import Plan
 from memfit.models.vectors import VectorsSpec
-from memfit.predict.footprint import RUNNING, Way, Ways
+from memfit.predict.footprint import RUNNING, PredictWay, PredictWays
 from memfit.predict.options import check_flags, find_task
-from memfit.predict.pipeline import Finished, Pipeline
+from memfit.predict.pipeline import Pipeline, RowResult
 from memfit.predict.tasks.embed import Embed, normalize
 from memfit.predict.tasks.fill_mask import FillMask
 from memfit.predict.tasks.task import TaskOptions
 from memfit.serve.options import FORECAST_KEYS
 from memfit.serve.server.profile import Profile
 from memfit.serve.worker.served import Holding, Served, refuse_keys
-from memfit.serve.worker.worker import Piece, Worker
+from memfit.serve.worker.worker import RequestPart, WorkerLoop
 from memfit.tables.output.spelling import as_json
 from memfit.tables.rows import HELD_FACTOR, BadRow, Row
 from memfit.tokenize.tokenizer import TOKENIZING_BYTES
@@ -41,11 +41,11 @@ class ServedTask(Served):
         task, backend = find_task(check_flags(options))
         refuse_keys(options, FORECAST_KEYS, task.name)
         self.folder, self.weight_files = task.model.folder, task.weight_files
-        self._device, self._ways = options["device"], Ways(task, backend, 1, max_row_bytes)
+        self._device, self._ways = options["device"], PredictWays(task, backend, 1, max_row_bytes)
         offered = [way for way in self._ways.all if way.ordinary_row_bytes == max_row_bytes]
         if self._device == "cpu":
             offered.sort(key=lambda way: abs(way.layout.wave_tokens - _WAVE_TOKENS))
-        self._offered: dict[str, Way] = {}  # by how each holds its weights
+        self._offered: dict[str, PredictWay] = {}  # by how each holds its weights
         for way in offered:
             self._offered.setdefault(backend.describe(way.layout)["weights"], way)
 
@@ -79,7 +79,7 @@ class ServedTask(Served):
         )
         return [self._holding(weights, way, piece_bytes) for weights, way in self._offered.items()]
 
-    def _holding(self, weights: str, way: Way, piece_bytes: int) -> Holding:
+    def _holding(self, weights: str, way: PredictWay, piece_bytes: int) -> Holding:
         """What tokenizing takes is each worker's own. Loading counts on the room of a compact one's piece."""
         ways, backend = self._ways, self._ways.backend
         footprint = ways.footprint(way)
@@ -96,14 +96,14 @@ class ServedTask(Served):
             device_bytes=backend.describe(way.layout).get("planned_device_bytes", 0),
         )
 
-    def load(self, weights: str) -> Worker:
+    def load(self, weights: str) -> WorkerLoop:
         way = self._offered[weights]
         footprint = self._ways.footprint(way)
         plan = Plan(way, footprint, footprint.peak_bytes, footprint.peak_bytes)
         return _TaskWorker(Pipeline(self._ways, plan))
 
 
-class _TaskWorker(Worker):
+class _TaskWorker(WorkerLoop):
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline, self._task = pipeline, pipeline.ways.task
         super().__init__(self._task.model.name)
@@ -114,7 +114,7 @@ class _TaskWorker(Worker):
     def warm_up(self) -> None:
         text = self._task.example_text
         row = {wanted.role: [text] if wanted.words else text for wanted in self._task.wanted[0]}
-        self.run([Piece({}, {}, 0, [memoryview(orjson.dumps(row))])])
+        self.run([RequestPart({}, {}, 0, [memoryview(orjson.dumps(row))])])
 
     def take(self, options: dict[str, Any]) -> None:
         if options == self._options:
@@ -128,7 +128,7 @@ class _TaskWorker(Worker):
         self._task.vary(replace(self._defaults, **own), options.get("raw", False))
         self._options = options
 
-    def run(self, group: list[Piece]) -> None:
+    def run(self, group: list[RequestPart]) -> None:
         owners = (piece for piece in group for _ in piece.rows)
         try:
             with closing(self._pipeline.run(self._rows(group), few=True)) as waves:
@@ -140,14 +140,14 @@ class _TaskWorker(Worker):
             self._pipeline.runner.release()  # which waits for what was still running
             raise
 
-    def _rows(self, group: list[Piece]) -> Iterator[Row | BadRow]:
+    def _rows(self, group: list[RequestPart]) -> Iterator[Row | BadRow]:
         for piece in group:
             for number, raw in enumerate(piece.rows, piece.start + 1):
                 values = piece.common | orjson.loads(raw)
                 held_bytes = HELD_FACTOR * len(raw) + 64 * len(values.get("tokens") or ()) + 384
                 yield self._task.screened(Row("the input", number, "row", values, {}, held_bytes))
 
-    def _record(self, piece: Piece, finished: Finished) -> None:
+    def _record(self, piece: RequestPart, finished: RowResult) -> None:
         row, result, options = finished.row, finished.result, piece.options
         if isinstance(row, BadRow):
             piece.error = error_as_json(InputError(f"input {row.line}: {row.reason}"))

@@ -21,7 +21,7 @@ _REPORT_SECONDS = 1.0  # between signs of life, and between looks at its own mem
 
 
 @dataclass
-class Piece:
+class RequestPart:
     options: dict[str, Any]
     common: dict[str, str]
     start: int
@@ -32,7 +32,7 @@ class Piece:
     error: Header | None = None
 
 
-class Worker(ABC):
+class WorkerLoop(ABC):
     """It is made in the loader, and each forked process then calls `work`."""
 
     def __init__(self, model_name: str) -> None:
@@ -49,7 +49,7 @@ class Worker(ABC):
         """Those of the coming rows. An `InputError` is the request's fault."""
 
     @abstractmethod
-    def run(self, group: list[Piece]) -> None:
+    def run(self, group: list[RequestPart]) -> None:
         """Give each piece its results or its error. What is raised is the model's fault."""
 
     def work(self, folder: ModelFolder, channel: Channel, _: Header) -> None:
@@ -69,9 +69,9 @@ class Worker(ABC):
 
     def _answer(self, header: Header, payload: bytes) -> None:
         self._heard_at, rest = time.monotonic(), memoryview(payload)
-        pieces, alike = [], dict[bytes, list[Piece]]()
+        pieces, alike = [], dict[bytes, list[RequestPart]]()
         for described in header["pieces"]:
-            piece = Piece(described["options"], described["common"], described["start"], [])
+            piece = RequestPart(described["options"], described["common"], described["start"], [])
             for size in described["sizes"]:
                 piece.rows.append(rest[:size])
                 rest = rest[size:]
@@ -92,7 +92,7 @@ class Worker(ABC):
         reply = {"outcomes": outcomes, "counts": counts, "private_bytes": self._private_bytes}
         self._channel.send(reply, (result for piece in good for result in piece.results))
 
-    def _attempt(self, group: list[Piece]) -> None:
+    def _attempt(self, group: list[RequestPart]) -> None:
         """An error is kept to the request that caused it."""
         try:
             self.take(group[0].options)

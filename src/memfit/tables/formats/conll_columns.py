@@ -9,7 +9,7 @@ from typing import Final
 
 from memfit.errors import InputError
 from memfit.tables.columns import Alternatives, listed, loosely
-from memfit.tables.rows import Wanted
+from memfit.tables.rows import InputColumn
 
 TAG: Final = re.compile(rb"(?:[OoBI]|[BIESLUM][-_]\S+|[bi]-\S+|[BI]:\w+|[^\s=|]+[-_][BIESLU])\Z")
 NOT_A_WORD: Final = re.compile(rb"\d+[-.]\d+\Z")  # CoNLL-U's ranges and empty nodes
@@ -43,26 +43,26 @@ class TagColumn:
         return next((value for key, _, value in pairs if key == self.key), b"O") if self.key else cell
 
 
-def chosen_columns(wanted: Alternatives) -> dict[str, Wanted]:
+def chosen_columns(wanted: Alternatives) -> dict[str, InputColumn]:
     """By role: the columns of words and of tags that a flag has named."""
     first = wanted[0] if wanted else ()
     return {ask.role: ask for ask in first if ask.role in ("tokens", "tags") and ask.column != ask.role}
 
 
-def heading_role(name: str, chosen: dict[str, Wanted]) -> str | None:
+def heading_role(name: str, chosen: dict[str, InputColumn]) -> str | None:
     named = (role for role, ask in chosen.items() if loosely(ask.column) == name and not name.isdecimal())
     return next(named, None) or next((role for role, rule in _HEADINGS.items() if rule.fullmatch(name)), None)
 
 
 @dataclass
-class Columns:
+class ConllColumns:
     """The cells of a file's first lines."""
 
     values: list[list[bytes]]  # by column
     headings: tuple[str, ...]  # none, or one for each column
     starts: set[int]  # the first row, and those after a blank line
     is_regular: bool  # nearly every line has these columns
-    chosen: dict[str, Wanted]
+    chosen: dict[str, InputColumn]
 
     @cached_property
     def is_numbered(self) -> bool:

@@ -10,7 +10,7 @@ from itertools import islice
 from typing import Any, Final
 
 from memfit.tables.columns import has_columns, loosely, takes_words
-from memfit.tables.formats.conll_columns import MOSTLY, TAG, Columns, chosen_columns, heading_role
+from memfit.tables.formats.conll_columns import MOSTLY, TAG, ConllColumns, chosen_columns, heading_role
 from memfit.tables.formats.text_input import Sample
 from memfit.tables.rows import ReadOptions
 
@@ -25,7 +25,7 @@ _DECLARED: Final = re.compile(rb"#\s*global\.columns\s*=")  # CoNLL-U Plus
 
 
 @dataclass(frozen=True)
-class Layout:
+class ConllDialect:
     separator: bytes | None  # None for any run of spaces
     quoted: bool  # as in CSV
     escape_char: str | None
@@ -66,13 +66,13 @@ class Layout:
         return None
 
 
-def find_layout(sample: Sample, options: ReadOptions) -> tuple[Layout, Columns]:
+def find_layout(sample: Sample, options: ReadOptions) -> tuple[ConllDialect, ConllColumns]:
     """The separator is the one that gives a heading or a column of tags; failing that, tabs or spaces."""
     lines = [line.rstrip(b"\r\n") for line in islice(sample.lines(), _SAMPLE_LINES)]
     separators = [options.delimiter.encode().strip(b" ") or None] if options.delimiter else [*_SEPARATORS]
     found = []
     for separator in separators:
-        layout = Layout(separator, separator not in (b"\t", None), options.escape_char)
+        layout = ConllDialect(separator, separator not in (b"\t", None), options.escape_char)
         layout, columns = _under(layout, lines, options)
         if separator and layout.width == 1 and not options.delimiter:
             continue
@@ -95,7 +95,9 @@ def is_conll(sample: Sample, options: ReadOptions) -> bool:
     )
 
 
-def _under(layout: Layout, lines: list[bytes], options: ReadOptions) -> tuple[Layout, Columns]:
+def _under(
+    layout: ConllDialect, lines: list[bytes], options: ReadOptions
+) -> tuple[ConllDialect, ConllColumns]:
     headings = tuple(map(loosely, options.column_names or ()))
     if not headings:
         layout, headings = _find_heading(layout, lines, options)
@@ -127,12 +129,14 @@ def _under(layout: Layout, lines: list[bytes], options: ReadOptions) -> tuple[La
     if len(headings) == layout.width - 1 and layout.heading:  # R gives its row names no heading
         headings = ("", *headings) if all(map(bytes.isdigit, values[0])) else headings
     chosen = chosen_columns(options.wanted)
-    return layout, Columns(
+    return layout, ConllColumns(
         values, headings if len(headings) == layout.width else (), starts, is_regular, chosen
     )
 
 
-def _find_heading(layout: Layout, lines: list[bytes], options: ReadOptions) -> tuple[Layout, tuple[str, ...]]:
+def _find_heading(
+    layout: ConllDialect, lines: list[bytes], options: ReadOptions
+) -> tuple[ConllDialect, tuple[str, ...]]:
     """The line that names the words or the tags. A title may stand above it, but no tagged word."""
     chosen, is_first = chosen_columns(options.wanted), True
     for number, line in enumerate(lines[:_MAX_TITLE_LINES], 1):

@@ -8,7 +8,7 @@ from sys import getsizeof
 from typing import Final
 
 from memfit.errors import InputError
-from memfit.tables.blocks import Block
+from memfit.tables.blocks import RowBlock
 from memfit.tables.cost import BLOCK_BYTES, ROW_BYTES, Limits, excerpt, release, tidy
 from memfit.tables.encoding import NOT_UTF8
 from memfit.tables.formats.csv_header import Header
@@ -58,7 +58,7 @@ class CsvPass:
         yield from self._rows(to_the_end=True)
         self._table.trailing_blank_lines = self._blanks - self._counted_blanks
 
-    def blocks(self) -> Iterator[Item | Block]:
+    def blocks(self) -> Iterator[Item | RowBlock]:
         self._pass_header()
         while True:
             lines, size = [], 0
@@ -75,7 +75,7 @@ class CsvPass:
                 yield from self._rows(to_the_end=False)
         self._table.trailing_blank_lines = self._blanks - self._counted_blanks
 
-    def _block(self, lines: list[bytes]) -> Block | None:
+    def _block(self, lines: list[bytes]) -> RowBlock | None:
         """Unless a line has a quote, is blank, long or not UTF-8, or has another number of cells."""
         header, width, first = self._header, self._width, self._line + 1
         data = b"".join(lines).replace(b"\r\n", b"\n")
@@ -97,7 +97,7 @@ class CsvPass:
             return None
         self._line += len(lines)
         self._count_blanks()
-        return Block(
+        return RowBlock(
             range(first, self._line + 1),
             self._index,
             lambda name: cells[self._index[name] :: width],

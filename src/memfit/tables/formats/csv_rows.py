@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Final
 
 from memfit.errors import InputError
-from memfit.tables.blocks import Block
+from memfit.tables.blocks import RowBlock
 from memfit.tables.cost import VALUE_BYTES, Limits
 from memfit.tables.formats.csv_header import Header, find_header
 from memfit.tables.formats.csv_pass import CsvPass
@@ -54,7 +54,7 @@ class CsvTable(TextTable):
         limits = Limits(self.options.max_row_bytes, large_row_bytes)
         return CsvPass(self, self.header, self.text.chunks(), limits).rows()
 
-    def blocks(self) -> Iterator[Item | Block]:
+    def blocks(self) -> Iterator[Item | RowBlock]:
         """The same rows, with runs of plain lines as blocks."""
         if self.header is None:
             return iter(())
@@ -78,7 +78,7 @@ class CsvTable(TextTable):
                 if item is LARGE_ROW_AHEAD:
                     return header  # it cannot be read before the plan has made room for it
                 for at in range(width, len(names)):
-                    if isinstance(item, Block):
+                    if isinstance(item, RowBlock):
                         width = at + 1 if "".join(item.column(names[at])).strip() else width
                     elif isinstance(item, Row) and item.cells[names[at]].strip():
                         width = at + 1

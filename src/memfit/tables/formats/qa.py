@@ -13,7 +13,7 @@ from memfit.tables.columns import Alternatives, has_columns, loosely
 from memfit.tables.cost import BLOCK_BYTES, ROW_BYTES, VALUE_BYTES, Limits, Unusable, excerpt, weigh
 from memfit.tables.formats.json_cursor import Broken, Cursor
 from memfit.tables.formats.qa_annotated import NaturalQuestions, Tydi
-from memfit.tables.formats.qa_formats import Format, Mrqa, Squad, member
+from memfit.tables.formats.qa_formats import Mrqa, QaFormat, Squad, member
 from memfit.tables.formats.qa_records import TITLE_BUFFER_BYTES, WHOLE_BUFFER_BYTES, Record, Records
 from memfit.tables.formats.text_input import Sample, TextInput, TextTable
 from memfit.tables.rows import LARGE_ROW_AHEAD, BadRow, LargeRowAhead, ReadOptions, Row
@@ -56,7 +56,7 @@ def find_qa_format(text: TextInput, sample: Sample, wanted: Alternatives) -> str
 
 
 class QaTable(TextTable):
-    def __init__(self, text: TextInput, sample: Sample, options: ReadOptions, format: Format) -> None:
+    def __init__(self, text: TextInput, sample: Sample, options: ReadOptions, format: QaFormat) -> None:
         super().__init__(text, sample, options)
         self.columns = format.columns
         self._format = format

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Final, Literal, NamedTuple
 
 from memfit.tables.answers import NO_ANSWER
 from memfit.tables.cost import Unusable
-from memfit.tables.formats.qa_formats import Format, Members, columns_of, member
+from memfit.tables.formats.qa_formats import Members, QaFormat, columns_of, member
 from memfit.tables.rows import Answer
 
 _CONTINUATIONS: Final = bytes(range(0x80, 0xC0))
@@ -24,7 +24,7 @@ class _Label(NamedTuple):
         return 0 if self.spans else 1 if self.yes_no != "NONE" else 2 if self.passage else 3
 
 
-class _Annotated(Format):
+class _Annotated(QaFormat):
     """A whole article for each question, and an answer from each of several annotators."""
 
     def answer(self, record: Members, entry: Members, context: str) -> Answer | None:

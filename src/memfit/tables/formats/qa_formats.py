@@ -41,7 +41,7 @@ def columns_of(*names: str) -> dict[str, Kind]:
     return {name: _ANSWERS if name == "answers" else STRING for name in names}
 
 
-class Format:
+class QaFormat:
     """A record is one context with its questions, each of which is an `entry`."""
 
     columns: ClassVar[Mapping[str, Kind]]
@@ -81,7 +81,7 @@ class Format:
         raise Unusable(f"its {key!r} is not a string: put it in quotes")
 
 
-class Squad(Format):
+class Squad(QaFormat):
     columns = columns_of("id", "title", "context", "question", "answers")
     marks = frozenset({"data", "paragraphs"})
     keys = frozenset({"id", "title", "context", "qas", "question", "answers", "answer", "is_impossible"})

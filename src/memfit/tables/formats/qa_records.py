@@ -11,7 +11,7 @@ from memfit.tables.formats import json_text
 from memfit.tables.formats.json_cursor import Broken, Cursor, TooFar
 from memfit.tables.formats.lines import pieces
 from memfit.tables.formats.qa_annotated import joined_tokens
-from memfit.tables.formats.qa_formats import Format, Members
+from memfit.tables.formats.qa_formats import Members, QaFormat
 from memfit.tables.rows import HELD_FACTOR, LARGE_ROW_AHEAD, LargeRowAhead
 
 # A record within both of these is parsed at once, inside the buffer. A larger one is walked, and
@@ -43,7 +43,7 @@ class Records:
     """One reading of a file. `line`, `article` and `paragraph` say where the latest record is."""
 
     def __init__(
-        self, format: Format, limits: Limits, titles: bool, on_lost_title: Callable[[], None]
+        self, format: QaFormat, limits: Limits, titles: bool, on_lost_title: Callable[[], None]
     ) -> None:
         self.line = self.article = self.paragraph = 0
         self._format = format

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Protocol, TypeAlias
 
 from memfit.errors import InputError, MemfitError
-from memfit.tables.rows import BadRow, ResultColumn, Row, Survey
+from memfit.tables.rows import BadRow, ResultColumn, Row, Scan
 
 Json: TypeAlias = dict[str, Any]
 Emit: TypeAlias = Callable[[bytes], object]
@@ -24,7 +24,7 @@ class Output(Protocol):
 
     @property
     def needs_columns(self) -> bool:
-        """Whether `start` needs `Survey.columns`."""
+        """Whether `start` needs `Scan.columns`."""
 
     @property
     def writes_columns(self) -> bool:
@@ -35,7 +35,7 @@ class Output(Protocol):
 
     @property
     def is_parquet(self) -> bool:
-        """Whether `Survey.columns` may have Arrow's types."""
+        """Whether `Scan.columns` may have Arrow's types."""
 
     @property
     def folder(self) -> Path | None:
@@ -73,7 +73,7 @@ class Output(Protocol):
     def check(self, identity: Json | None, overwrite: bool, inputs: Iterable[Path]) -> Json | None:
         """Refuse an output that may not be written. Gives the tally if this job has nothing left to do."""
 
-    def start(self, identity: Json | None, survey: Survey, overwrite: bool) -> tuple[int, Json]:
+    def start(self, identity: Json | None, scan: Scan, overwrite: bool) -> tuple[int, Json]:
         """Lock the output. Gives the rows already done and the tally saved with them."""
 
     def write(self, row: Row, result: Any) -> None: ...

@@ -19,7 +19,7 @@ from memfit.tables.output.place import Place
 from memfit.tables.output.spelling import as_json
 from memfit.tables.output.spool import Spool, is_intact
 from memfit.tables.output.state import Finished, Progress, State, remove
-from memfit.tables.rows import BadRow, Row, Survey
+from memfit.tables.rows import BadRow, Row, Scan
 
 
 class DurableOutput:
@@ -70,11 +70,11 @@ class DurableOutput:
             raise InputError(f"cannot write {self._place.name}: {error.strerror}") from error
         return None
 
-    def start(self, identity: Json | None, survey: Survey, overwrite: bool) -> tuple[int, Json]:
+    def start(self, identity: Json | None, scan: Scan, overwrite: bool) -> tuple[int, Json]:
         format, state = self._format, self._state
-        format.begin(survey.columns)
+        format.begin(scan.columns)
         self._identity = _as_saved(identity)
-        columns = survey.columns if format.needs_columns else None
+        columns = scan.columns if format.needs_columns else None
         self._layout = zlib.crc32(ascii((type(format).__name__, format.layout, columns)).encode())
         with self._writing():
             self._place.refuse_unusable()

@@ -8,7 +8,7 @@ from typing import Any, Final
 from memfit.errors import InputError
 from memfit.tables.output.contract import Json, Style, explain
 from memfit.tables.output.jsonl import JsonLines
-from memfit.tables.rows import BadRow, Row, Survey
+from memfit.tables.rows import BadRow, Row, Scan
 
 _BUFFER_BYTES: Final = 64 << 10
 
@@ -39,8 +39,8 @@ class StandardOutput:
     def check(self, identity: Json | None, overwrite: bool, inputs: Iterable[Path]) -> Json | None:
         return None
 
-    def start(self, identity: Json | None, survey: Survey, overwrite: bool) -> tuple[int, Json]:
-        self._format.begin(survey.columns)
+    def start(self, identity: Json | None, scan: Scan, overwrite: bool) -> tuple[int, Json]:
+        self._format.begin(scan.columns)
         sys.stdout.flush()
         return 0, {}
 

@@ -1,4 +1,4 @@
-"""A team over torch.distributed's gloo.
+"""A process group over torch.distributed's gloo.
 
 A rank may rightly wait hours for another that has more to embed, so the work itself has no timeout. Instead a
 thread of each rank keeps a pulse with the others, on connections of its own. The pulse notices a rank that
@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from memfit.errors import MemfitError
 from memfit.job.children import error_as_json, error_from_json
 from memfit.memory.sizes import MIB
-from memfit.train.distributed.process_group import Ranks, Team
+from memfit.train.distributed.process_group import ProcessGroup, Ranks
 from memfit.train.distributed.rendezvous import connect
 
 SILENT_SECONDS = 60.0
@@ -35,44 +35,44 @@ class LostRank(MemfitError):
 
 
 @contextmanager
-def joined(ranks: Ranks) -> Iterator[Team]:
+def joined(ranks: Ranks) -> Iterator[ProcessGroup]:
     """The block ends well on every rank, or on none."""
     store, groups = connect(ranks, {"pulse": SILENT_SECONDS, "work": _FOREVER.total_seconds()})
-    team = _Working(ranks, *groups)
+    group = _Working(ranks, *groups)
     try:
-        yield team
+        yield group
     except BaseException as error:
-        team.leave(error)
+        group.leave(error)
         raise
     else:
-        team.leave(None)
-        team.check()
+        group.leave(None)
+        group.check()
     finally:
-        team.close()
+        group.close()
         del store, groups
 
 
-class _Gloo(Team):
-    def __init__(self, ranks: Ranks, group: Any) -> None:
+class _Gloo(ProcessGroup):
+    def __init__(self, ranks: Ranks, backend: Any) -> None:
         super().__init__(ranks)
-        self._group = group
+        self._backend = backend
 
-    def sum(self, values: NDArray[Any]) -> None:
+    def all_reduce(self, values: NDArray[Any]) -> None:
         if values.size:
-            self._run(self._group.allreduce, [torch.from_numpy(values)])
+            self._run(self._backend.allreduce, [torch.from_numpy(values)])
 
-    def spread(self, values: NDArray[Any], source: int = 0) -> None:
+    def broadcast(self, values: NDArray[Any], source: int = 0) -> None:
         if values.size:
-            self._run(self._group.broadcast, torch.from_numpy(values), source)
+            self._run(self._backend.broadcast, torch.from_numpy(values), source)
 
     def hang_up(self) -> None:
         """End whatever is waiting. gloo has no call for it, but a timeout closes all its connections."""
         for other in set(range(self.size)) - {self.rank}:
             with suppress(RuntimeError):
-                self._group.recv([torch.zeros(1)], other, 1).wait(timedelta(milliseconds=1))
+                self._backend.recv([torch.zeros(1)], other, 1).wait(timedelta(milliseconds=1))
 
     def close(self) -> None:
-        self._group = None
+        self._backend = None
 
     def _run(self, start: Callable[..., Any], *arguments: object) -> None:
         start(*arguments).wait()
@@ -81,8 +81,8 @@ class _Gloo(Team):
 class _Working(_Gloo):
     buffer_bytes = 12 * MIB  # gloo's code, its threads, and the pieces of a sum
 
-    def __init__(self, ranks: Ranks, pulse: Any, group: Any) -> None:
-        super().__init__(ranks, group)
+    def __init__(self, ranks: Ranks, pulse: Any, backend: Any) -> None:
+        super().__init__(ranks, backend)
         self._pulse = _Gloo(ranks, pulse)
         self._ending: SimpleQueue[MemfitError | None] = SimpleQueue()
         self._verdict: MemfitError | None = None
@@ -94,9 +94,9 @@ class _Working(_Gloo):
         if self._swaps(values):
             self._coming.append(self._receive(values.reshape(-1)[: _INBOX_BYTES // values.itemsize]))
 
-    def sum(self, values: NDArray[Any]) -> None:
+    def all_reduce(self, values: NDArray[Any]) -> None:
         if not self._swaps(values):
-            super().sum(values)
+            super().all_reduce(values)
             return
         # Two ranks just swap their numbers: as many bytes as gloo's ring sends, in 60% of its time.
         # A signal cannot end these waits, but only gradients are so large, and the ranks are then in step.
@@ -104,7 +104,7 @@ class _Working(_Gloo):
         for own in (flat[start : start + count] for start in range(0, len(flat), count)):
             coming = self._coming.pop() if self._coming else self._receive(own)
             with self._failures():
-                self._group.send([torch.from_numpy(own)], 1 - self.rank, 0).wait(_FOREVER)
+                self._backend.send([torch.from_numpy(own)], 1 - self.rank, 0).wait(_FOREVER)
                 coming.wait(_FOREVER)
             own += self._inbox[: own.nbytes].view(own.dtype)
 
@@ -114,7 +114,7 @@ class _Working(_Gloo):
     def _receive(self, like: NDArray[Any]) -> Any:
         room = torch.from_numpy(self._inbox[: like.nbytes].view(like.dtype))
         with self._failures():
-            return self._group.recv([room], 1 - self.rank, 0)
+            return self._backend.recv([room], 1 - self.rank, 0)
 
     def check(self) -> None:
         if self._verdict:
@@ -159,12 +159,12 @@ class _Working(_Gloo):
                     own = _FAILED if error else _FINISHED
                 states = np.zeros(self.size, np.int32)
                 states[self.rank] = own
-                self._pulse.sum(states)
+                self._pulse.all_reduce(states)
                 if (states == _FINISHED).all():
                     return
                 if (states == _FAILED).any():
                     source = int(states.argmax())
-                    told = self._pulse.tell(error and error_as_json(error), source)
+                    told = self._pulse.broadcast_object(error and error_as_json(error), source)
                     self._verdict = error_from_json(told, f"rank {source}: ")
                     break
         except RuntimeError:

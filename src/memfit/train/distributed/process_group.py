@@ -43,40 +43,40 @@ def torchrun_ranks() -> Ranks | None:
     return Ranks(rank, size, local_rank=local_rank, local_size=max(1, local_size)) if size > 1 else None
 
 
-class Team:
+class ProcessGroup:
     """This class is a rank that is alone. Where there are more, all make the same calls in the same order."""
 
     buffer_bytes = 0
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks, self.rank, self.size = ranks, ranks.rank, ranks.size
-        self.leads = ranks.rank == 0  # it alone writes, and reads checkpoints
+        self.is_leader = ranks.rank == 0  # it alone writes, and reads checkpoints
 
-    def sum(self, values: NDArray[Any]) -> None:
+    def all_reduce(self, values: NDArray[Any]) -> None:
         """In place. Every rank gets the same bits."""
 
     def expect(self, values: NDArray[Any]) -> None:
         """Say that the next call will sum `values`: a rank that is ahead may then send its part early."""
 
-    def spread(self, values: NDArray[Any], source: int = 0) -> None:
+    def broadcast(self, values: NDArray[Any], source: int = 0) -> None:
         """Overwrite `values` with those of one rank."""
 
     def check(self) -> None:
         """Raise if another rank has failed. For long work; unlike the other calls, it does not wait."""
 
-    def tell(self, value: Any, source: int = 0) -> Any:
+    def broadcast_object(self, value: Any, source: int = 0) -> Any:
         """One rank's value, as JSON carries it."""
         text = np.frombuffer(bytearray(json.dumps(value if source == self.rank else 0).encode()), np.uint8)
         length = np.array([len(text)], np.int64)
-        self.spread(length, source)
+        self.broadcast(length, source)
         if source != self.rank:
             text = np.empty(length[0], np.uint8)
-        self.spread(text, source)
+        self.broadcast(text, source)
         return json.loads(text.tobytes())
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, which should be small."""
-        return [self.tell(value, source) for source in range(self.size)]
+        return [self.broadcast_object(value, source) for source in range(self.size)]
 
     def own_seed(self, *seed: int) -> np.random.SeedSequence:
         """A stream of random numbers that no other rank draws."""
@@ -84,9 +84,9 @@ class Team:
 
     def totals(self, *counts: int) -> list[int]:
         values = np.array(counts, np.int64)
-        self.sum(values)
+        self.all_reduce(values)
         sums: list[int] = values.tolist()
         return sums
 
 
-ALONE = Team(Ranks(0, 1))
+ALONE = ProcessGroup(Ranks(0, 1))

@@ -22,7 +22,7 @@ from memfit.memory.receipt import Receipt
 from memfit.memory.sizes import round_up
 from memfit.models.folder import ModelFolder
 from memfit.tables.output.changes import what_changed
-from memfit.train.distributed.process_group import Team
+from memfit.train.distributed.process_group import ProcessGroup
 
 
 @dataclass(frozen=True)
@@ -50,9 +50,9 @@ class Tree:
 class Rank(Job):
     """Only the leader prints, and writes the receipt."""
 
-    def __init__(self, flags: Flags, whole_process: bool, team: Team, tree: Tree | None) -> None:
-        self.team, self._tree, ranks = team, tree, team.ranks
-        own: dict[str, Any] = {} if team.leads else {"quiet": True, "receipt": None}
+    def __init__(self, flags: Flags, whole_process: bool, group: ProcessGroup, tree: Tree | None) -> None:
+        self.group, self._tree, ranks = group, tree, group.ranks
+        own: dict[str, Any] = {} if group.is_leader else {"quiet": True, "receipt": None}
         if ranks.local_size > 1:
             cores = flags["threads"] if tree and flags["threads"] else usable_cores()
             if tree or not flags["threads"]:
@@ -70,7 +70,7 @@ class Rank(Job):
                 self.budget, limit_bytes=limit, available_bytes=available and available // ranks.local_size
             )
         self.whole_budget_bytes = (tree.budget if tree else self.budget).limit_bytes
-        self.place = {"rank": team.rank, "ranks": team.size} if team.size > 1 else {}
+        self.place = {"rank": group.rank, "ranks": group.size} if group.size > 1 else {}
 
     def begin(self, *files: Path, inputs: Iterable[Path] = ()) -> None:
         super().begin(*files, inputs=inputs)
@@ -82,8 +82,8 @@ class Rank(Job):
         return self.meter.baseline_bytes + (self._tree.copied_bytes if self._tree else 0)
 
     def require_same(self, facts: dict[str, Any]) -> None:
-        leaders, own = self.team.tell(facts), json.loads(json.dumps(facts))
-        for rank, change in enumerate(self.team.gather(what_changed(leaders, own))):
+        leaders, own = self.group.broadcast_object(facts), json.loads(json.dumps(facts))
+        for rank, change in enumerate(self.group.gather(what_changed(leaders, own))):
             if change:
                 raise InputError(
                     f"from rank 0 to rank {rank}, {change} changed: give every rank the same flags, and "
@@ -93,16 +93,16 @@ class Rank(Job):
     def on_this_host(self, count: int) -> int:
         """The sum over the ranks that run here."""
         name = socket.gethostname()
-        return sum(theirs for host, theirs in self.team.gather([name, count]) if host == name)
+        return sum(theirs for host, theirs in self.group.gather([name, count]) if host == name)
 
     def accept(self, plan: Plan[Any], details: dict[str, Any], name: str) -> Receipt:
         """All the ranks go on, or all refuse, and name a budget that is enough for any of them."""
-        size, tree = self.team.size, self._tree
+        size, tree = self.group.size, self._tree
         if size == 1:
             return super().accept(plan, details, name)
         plans = [
             Plan(None, Footprint(parts), budget_bytes, smallest_bytes, shortage=shortage)
-            for parts, budget_bytes, smallest_bytes, shortage in self.team.gather(
+            for parts, budget_bytes, smallest_bytes, shortage in self.group.gather(
                 [plan.footprint.peak_parts, plan.budget_bytes, plan.smallest_budget_bytes, plan.shortage]
             )
         ]
@@ -147,8 +147,8 @@ class Rank(Job):
         if self._tree:
             # What a rank shares is counted once, so its peak is put in terms of its share now.
             peak_bytes += self._tree.inherited_bytes - process_bytes() + shared_out_bytes(os.getpid())
-            peak_bytes += shared_out_bytes(os.getppid()) // self.team.size
-        peaks = self.team.gather(peak_bytes)
+            peak_bytes += shared_out_bytes(os.getppid()) // self.group.size
+        peaks = self.group.gather(peak_bytes)
         for share, theirs in zip(receipt.plan.get("shares", ()), peaks, strict=False):
             share["measured_peak_bytes"] = theirs
         return replace(receipt, measured_peak_bytes=sum(peaks) if self._tree else max(peaks))

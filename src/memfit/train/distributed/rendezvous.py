@@ -13,7 +13,7 @@ import torch.distributed
 from memfit.errors import MemfitError
 from memfit.train.distributed.process_group import Ranks
 
-MEETING_SECONDS = 300.0
+RENDEZVOUS_SECONDS = 300.0
 _POLL_SECONDS = 0.01
 dist: Any = torch.distributed  # its names depend on how torch was built
 _GLOO: Any = getattr(dist, "ProcessGroupGloo", None)
@@ -47,7 +47,7 @@ def connect(ranks: Ranks, timeouts: dict[str, float]) -> tuple[Any, list[Any]]:
 
 
 def _open_store(ranks: Ranks) -> Any:
-    timeout = timedelta(seconds=MEETING_SECONDS)
+    timeout = timedelta(seconds=RENDEZVOUS_SECONDS)
     if ranks.file:
         store = dist.FileStore(ranks.file, -1)
         store.set_timeout(timeout)
@@ -80,14 +80,14 @@ def _device(ranks: Ranks) -> Any:
 
 
 def _roll_call(store: Any, ranks: Ranks) -> str:
-    """A name for this meeting alone: a launcher's store keeps the keys of earlier jobs and attempts."""
-    name, deadline = secrets.token_hex(8), time.monotonic() + MEETING_SECONDS
+    """A name for this rendezvous alone: a launcher's store keeps the keys of earlier jobs and attempts."""
+    name, deadline = secrets.token_hex(8), time.monotonic() + RENDEZVOUS_SECONDS
 
     def wait(absent: Callable[[], list[int]]) -> None:
         while missing := absent():
             if time.monotonic() > deadline:
                 raise MemfitError(
-                    f"rank {missing[0]} of {ranks.size} did not join within {MEETING_SECONDS:g} s: every "
+                    f"rank {missing[0]} of {ranks.size} did not join within {RENDEZVOUS_SECONDS:g} s: every "
                     "rank must run the same training job (--workers 1 trains in one process alone)"
                 )
             time.sleep(_POLL_SECONDS)

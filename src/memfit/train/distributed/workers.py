@@ -88,7 +88,7 @@ def _is_stream(name: str) -> bool:
     return name == "-" or is_descriptor(path) or (path.exists() and not (path.is_file() or path.is_dir()))
 
 
-def _meeting_file(size: int) -> str:
+def _rendezvous_file(size: int) -> str:
     """In memory, and known to have room: torch never stops reading a record that a full disk cut short."""
     descriptor = os.memfd_create("memfit-ranks")
     try:
@@ -108,7 +108,7 @@ def _supervise(flags: Flags, run_rank: RunRank) -> Receipt:
     tree = Tree(budget, size, process_bytes(), _COPIED_BYTES[flags["method"]])
     if tree.part.limit_bytes < _STARTING_BYTES[flags["method"]]:
         size = 2
-    ranks = Ranks(0, size, "127.0.0.1", file=_meeting_file(size), local_size=tree.workers)
+    ranks = Ranks(0, size, "127.0.0.1", file=_rendezvous_file(size), local_size=tree.workers)
     children: dict[int, tuple[int, socket.socket]] = {}  # by rank, until they have been waited for
     try:
         for rank in range(size):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from memfit.runtime.torch.backend import margin
 from memfit.runtime.torch.tracing.configs import build_empty
-from memfit.runtime.torch.tracing.job import Job
+from memfit.runtime.torch.tracing.job import TorchJob
 from memfit.runtime.torch.tracing.loading import Headers, worst_checkpoint
 from memfit.runtime.torch.tracing.trace import Trace
 from memfit.runtime.torch.tracing.tracer import trace_job
@@ -22,7 +22,7 @@ _KEPT, _WITH_HOLES = 1.25, 2.5
 _REUSING_TOKENS = 512  # the plan has room for a micro-batch several times over, and more would gain little
 
 
-class Way(NamedTuple):
+class FinetuneWay(NamedTuple):
     room_bytes: int  # for a micro-batch's activations
     kept_bytes: int = 0  # see `Heap`
     holes_bytes: int = 0
@@ -42,11 +42,11 @@ class FinetuneCosts:
     sequence_bytes: int
     checkpointed_bytes: int | None  # for one of the longest inputs; None if the model cannot do that
     token_flops: int
-    job: Job
+    job: TorchJob
     mapped_bytes: int = 0  # of the checkpoint's files, which may stay beside the weights
     loading_bytes: int = 0
 
-    def ways(self) -> list[Way]:
+    def ways(self) -> list[FinetuneWay]:
         """The fastest first. Reusing freed memory gains more than a larger micro-batch does."""
         most, least = max(_MOST_TOKENS[self.job.on_cuda], self.job.length), self.job.length
         longest = self.sequence_bytes + least * self.token_bytes
@@ -55,24 +55,24 @@ class FinetuneCosts:
             self.sequence_bytes + tokens * self.token_bytes for tokens in sizes if tokens >= _FEWEST_TOKENS
         }
         floor = longest if self.checkpointed_bytes is None else min(longest, self.checkpointed_bytes)
-        ways = sorted(map(Way, {floor, *(room for room in rooms if room > floor)}), reverse=True)
+        ways = sorted(map(FinetuneWay, {floor, *(room for room in rooms if room > floor)}), reverse=True)
         if not self.job.on_cuda:
             room = self.sequence_bytes + max(_REUSING_TOKENS, least) * self.token_bytes
             traced = room / margin(self.job)
-            ways.insert(0, Way(room, int(_KEPT * traced), max(0, int(_WITH_HOLES * traced) - room)))
+            ways.insert(0, FinetuneWay(room, int(_KEPT * traced), max(0, int(_WITH_HOLES * traced) - room)))
         return ways
 
-    def on_threads(self, ways: list[Way], most: int) -> list[Way]:
+    def on_threads(self, ways: list[FinetuneWay], most: int) -> list[FinetuneWay]:
         """Each way on each number of threads, the fastest first."""
 
-        def speed(way: Way) -> float:
+        def speed(way: FinetuneWay) -> float:
             tokens = max(1, self.tokens_at_once(way))
             return way.threads * way.share_of_products * tokens / (tokens + PADDING_TOKENS)
 
         every = (way._replace(threads=threads) for threads in range(most, 0, -1) for way in ways)
         return sorted(every, key=speed, reverse=True)
 
-    def tokens_at_once(self, way: Way) -> int:
+    def tokens_at_once(self, way: FinetuneWay) -> int:
         return (way.room_bytes - self.sequence_bytes) // self.token_bytes
 
     def rows_at_once(self, room_bytes: int, length: int) -> int:
@@ -84,7 +84,7 @@ def trace_costs(
     config: Any, headers: Headers | None, max_length: int, device: str, pads_inside: bool
 ) -> FinetuneCosts:
     """`pads_inside`: the model may pad every input to a block, so a short one has a cost of its own."""
-    job = Job("ner", 1, max_length, mode="training", optimizer="sgd", device=device)
+    job = TorchJob("ner", 1, max_length, mode="training", optimizer="sgd", device=device)
     stored = worst_checkpoint(config, job, headers)
     empty, trace = build_empty(config, "ner", "float32", stored.untied), trace_job(config, job, stored.untied)
 

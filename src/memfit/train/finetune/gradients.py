@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from memfit.memory.sizes import MIB
 from memfit.runtime.encoder.footprint import aligned
-from memfit.train.distributed.process_group import Team
+from memfit.train.distributed.process_group import ProcessGroup
 
 PIECE_BYTES = 4 * MIB  # of a tensor that must be copied to be sent to other ranks
 
@@ -54,13 +54,13 @@ class Gradients:
         if self._table is not None:
             self._used[:] = 0
 
-    def sum_over(self, team: Team) -> None:
-        exchange(self._dense, team.sum)
+    def sum_over(self, group: ProcessGroup) -> None:
+        exchange(self._dense, group.all_reduce)
         if self._table is not None:
-            team.sum(self._used)
+            group.all_reduce(self._used)
         for rows in self._rows():
             piece = self._table[rows]
-            exchange(piece, team.sum)
+            exchange(piece, group.all_reduce)
             self._table[rows] = piece
 
     def norm(self) -> float:

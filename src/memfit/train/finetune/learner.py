@@ -19,15 +19,15 @@ from memfit.predict.tasks.heads import has_head
 from memfit.predict.tasks.words import Embedding
 from memfit.runtime.torch.runner import cpu_kernels, quiet_transformers
 from memfit.runtime.torch.tracing.configs import first_line
-from memfit.runtime.torch.tracing.job import Job
+from memfit.runtime.torch.tracing.job import TorchJob
 from memfit.runtime.torch.tracing.program import load
 from memfit.runtime.torch.unmap import unmap_weights
 from memfit.tokenize.tags import iob2_sources
 from memfit.train.corpus import Corpus, Sentence
-from memfit.train.distributed.process_group import Team
+from memfit.train.distributed.process_group import ProcessGroup
 from memfit.train.finetune.gradients import Gradients, exchange
 from memfit.train.finetune.heap import Heap
-from memfit.train.finetune.windows import PADDING_TOKENS, SORTED_TOKENS, Window, evened, take
+from memfit.train.finetune.windows import PADDING_TOKENS, SORTED_TOKENS, Example, evened, take
 from memfit.train.learner import Tagged
 
 _WARM_UP, _WEIGHT_DECAY, _LARGEST_NORM = 0.1, 0.01, 1.0
@@ -40,16 +40,16 @@ class FinetuneLearner:
         self,
         task: Embedding,
         config: Any,
-        job: Job,
+        job: TorchJob,
         corpus: Corpus,
         seed: int,
         steps: int,
         threads: int,
         rows_at_once: Callable[[int], int],
         kept_bytes: int,
-        team: Team,
+        group: ProcessGroup,
     ) -> None:
-        self._team = team
+        self._group = group
         self._task, self._corpus, self._device = task, corpus, job.device
         self._seed, self._steps, self._rows_at_once = seed, steps, rows_at_once
         self._pads = isinstance(task.model.spec, EncoderSpec)  # in others, padding may reach the results
@@ -86,13 +86,13 @@ class FinetuneLearner:
 
     def gradient(self, batch: Sequence[int], step: int) -> tuple[float, int]:
         self._model.train()
-        torch.manual_seed(int(self._team.own_seed(self._seed, step).generate_state(1)[0]))
+        torch.manual_seed(int(self._group.own_seed(self._seed, step).generate_state(1)[0]))
         self._gradients.clear()
         loss, words = 0.0, 0
         sentences = map(self._corpus.__getitem__, self._corpus.own(batch))
         own = (window for one in sentences for window in self._windows(one, one.tags))
         for windows in self._micro_batches(
-            evened(own, self._team, self._pads) if self._team.size > 1 else own
+            evened(own, self._group, self._pads) if self._group.size > 1 else own
         ):
             for part in self._switches:
                 part.gradient_checkpointing = not self._rows_at_once(len(windows[0].ids))
@@ -102,12 +102,12 @@ class FinetuneLearner:
             )
             total.backward()  # type: ignore[no-untyped-call]
             loss, words = loss + total.item(), words + len(tags)
-        return self._sum_over_ranks(loss, words) if self._team.size > 1 else (loss, words)
+        return self._sum_over_ranks(loss, words) if self._group.size > 1 else (loss, words)
 
     def _sum_over_ranks(self, loss: float, words: int) -> tuple[float, int]:
         counts = np.array([loss, words])
-        self._team.sum(counts)
-        self._gradients.sum_over(self._team)
+        self._group.all_reduce(counts)
+        self._gradients.sum_over(self._group)
         return float(counts[0]), int(counts[1])
 
     def update(self, step: int, rate: float, sentences: int, words: int) -> None:
@@ -158,8 +158,8 @@ class FinetuneLearner:
                     tensor.copy_(torch.from_numpy(saved.read(name, tuple(tensor.shape))))
 
     def follow_leader(self, whole_state: bool) -> None:
-        for tensor in self._tensors(whole_state).values() if self._team.size > 1 else ():
-            exchange(tensor, self._team.spread)
+        for tensor in self._tensors(whole_state).values() if self._group.size > 1 else ():
+            exchange(tensor, self._group.broadcast)
 
     def close(self) -> None:
         del self._gradients
@@ -178,14 +178,14 @@ class FinetuneLearner:
             }
         return tensors
 
-    def _windows(self, sentence: Sentence, tags: NDArray[Any]) -> Iterator[Window]:
+    def _windows(self, sentence: Sentence, tags: NDArray[Any]) -> Iterator[Example]:
         """Each word belongs to the window in which its first token is most central. A window may get none."""
         for sequence, note in self._task.word_sequences([sentence.words]):
             if count := len(note.firsts):
-                yield Window(sequence.ids, note.kept.start + note.firsts, tags[:count])
+                yield Example(sequence.ids, note.kept.start + note.firsts, tags[:count])
                 tags = tags[count:]
 
-    def _micro_batches(self, windows: Iterator[Window]) -> Iterator[list[Window]]:
+    def _micro_batches(self, windows: Iterator[Example]) -> Iterator[list[Example]]:
         while waiting := take(windows, SORTED_TOKENS):
             waiting.sort(key=lambda window: -len(window.ids))
             while waiting:
@@ -198,7 +198,7 @@ class FinetuneLearner:
                 del waiting[:count]
                 self._heap.tidy()
 
-    def _logits(self, windows: list[Window]) -> torch.Tensor:
+    def _logits(self, windows: list[Example]) -> torch.Tensor:
         """A row for each word."""
         ids = np.full(
             (len(windows), len(windows[0].ids)), getattr(self._model.config, "pad_token_id", None) or 0
@@ -214,7 +214,7 @@ class FinetuneLearner:
         return logits.flatten(0, 1).index_select(0, words)
 
 
-def _load(source: Model, config: Any, job: Job) -> Any:
+def _load(source: Model, config: Any, job: TorchJob) -> Any:
     folder = source.config_path.parent
     with closing(source.open_weights()) as weights:  # which checks the files, with clear errors
         try:

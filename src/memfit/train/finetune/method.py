@@ -28,11 +28,11 @@ from memfit.runtime.torch.tracing import configs, cuda_cache
 from memfit.tokenize.tags import iob2_names
 from memfit.tokenize.tokenizer import TOKENIZING_BYTES
 from memfit.train.data import Data
-from memfit.train.distributed.process_group import Team
-from memfit.train.finetune.footprint import Way, trace_costs
+from memfit.train.distributed.process_group import ProcessGroup
+from memfit.train.finetune.footprint import FinetuneWay, trace_costs
 from memfit.train.finetune.gradients import PIECE_BYTES
 from memfit.train.finetune.learner import FinetuneLearner, head_rows
-from memfit.train.learner import Learner, Recipe
+from memfit.train.learner import Hyperparameters, Learner
 from memfit.train.method import (
     TRAINING_PHASE,
     Disk,
@@ -42,7 +42,7 @@ from memfit.train.method import (
     link_file,
     sample_lengths,
 )
-from memfit.train.order import Order
+from memfit.train.order import BatchOrder
 
 # The kernels' code and the autograd engine, and the matrix library's buffers for each thread.
 # `benchmarks/train.py finetune` shows how far plans are from measured peaks.
@@ -52,8 +52,8 @@ _NO_PREFIX_SPACE = re.compile(rb'("pre_tokenizer"\s*:\s*\{[^{}]*"add_prefix_spac
 
 
 class Finetuning(Method):
-    def __init__(self, job: Job, recipe: Recipe, team: Team) -> None:
-        super().__init__(job, recipe, team)
+    def __init__(self, job: Job, hyper: Hyperparameters, group: ProcessGroup) -> None:
+        super().__init__(job, hyper, group)
         self._free_bytes = check_device(job.flags["device"])
         self._task = embedding_task(job, "cpu")
         model = self._task.model
@@ -71,11 +71,11 @@ class Finetuning(Method):
             config.get_text_config().use_cache = False
             for name, value in config.to_dict().items():
                 if (
-                    recipe.dropout is not None
+                    hyper.dropout is not None
                     and ("dropout" in name or "pdrop" in name)
                     and type(value) in (int, float)
                 ):
-                    setattr(config, name, recipe.dropout)
+                    setattr(config, name, hyper.dropout)
             config.architectures = [type(configs.build_empty(config, "ner", "float32")).__name__]
 
     def identity(self) -> object:
@@ -103,7 +103,7 @@ class Finetuning(Method):
             # Tracing has imported more of torch.
             "runtime": max(0, job.meter.used_bytes() - before) + _RUNTIME_BYTES,
         }
-        if self.team.size > 1:
+        if self.group.size > 1:
             held["talking to other ranks"] += 2 * PIECE_BYTES
         phases = {**around.phases, "loading the tokenizer": {"tokenizer": tokenizer.loading_bytes}}
         phases["downloading"] = {"download": DOWNLOAD_BYTES}
@@ -123,7 +123,7 @@ class Finetuning(Method):
             details = {"device_budget_bytes": limit, "planned_device_bytes": on_device.footprint.peak_bytes}
             ways, held["CUDA's libraries"] = [on_device.way], cuda_cache.HOST_LIBRARY_BYTES
 
-        def footprint(way: Way) -> Footprint:
+        def footprint(way: FinetuneWay) -> Footprint:
             # For a GPU the weights only pass through the host.
             tensors = {} if costs.job.on_cuda else dict(self._tensors(way))
             tensors["weights"] = costs.weights_bytes + costs.mapped_bytes
@@ -148,7 +148,7 @@ class Finetuning(Method):
         )
         return plan, details
 
-    def _tensors(self, way: Way) -> Parts:
+    def _tensors(self, way: FinetuneWay) -> Parts:
         size = self._costs.weights_bytes
         return {
             "weights": size,
@@ -164,14 +164,14 @@ class Finetuning(Method):
     def download_bytes(self) -> int | None:
         return self._task.model.folder.download_bytes(self._task.weight_files)
 
-    def estimate(self, order: Order) -> dict[str, float]:
+    def estimate(self, order: BatchOrder) -> dict[str, float]:
         corpus, costs = self._data.training, self._costs
         self._task.load_tokenizer()
         lengths, words = sample_lengths(self._task, corpus)
         rate = self._way.share_of_products * self._flops_a_second()
         word_seconds = sum(lengths) / words * costs.token_flops / rate
         updates = 0 if costs.job.on_cuda else order.steps * costs.weights_bytes / _WEIGHT_BYTES_A_SECOND
-        if self.team.size > 1:
+        if self.group.size > 1:
             updates += order.steps * costs.weights_bytes * self._exchange_seconds_a_byte()
         training = word_seconds * corpus.words * order.trained / order.sentences + updates
         return {"preparing": 0, "training": training, "tagging": word_seconds / 3}
@@ -180,7 +180,7 @@ class Finetuning(Method):
         piece, timings = torch.zeros(PIECE_BYTES // 4).numpy(), []
         for _ in range(5):
             started = time.perf_counter()
-            self.team.sum(piece)
+            self.group.all_reduce(piece)
             timings.append(time.perf_counter() - started)
         return sorted(timings)[2] / PIECE_BYTES
 
@@ -194,14 +194,14 @@ class Finetuning(Method):
                 timings.append(time.perf_counter() - started)
         return 2 * side**3 / sorted(timings)[3]
 
-    def open(self, order: Order, stack: ExitStack) -> Learner:
+    def open(self, order: BatchOrder, stack: ExitStack) -> Learner:
         job, task, costs = self.job, self._task, self._costs
         job.stopwatch.switch("load")
         task.model.folder.fetch_weights(task.weight_files, show_progress=job.report.on_terminal)
         task.load_tokenizer()
         trim()
-        steps, rows = self.recipe.epochs * order.steps, partial(costs.rows_at_once, self._way.room_bytes)
-        corpus, seed = self._data.training, self.recipe.seed
+        steps, rows = self.hyper.epochs * order.steps, partial(costs.rows_at_once, self._way.room_bytes)
+        corpus, seed = self._data.training, self.hyper.seed
         return FinetuneLearner(
             task,
             self._config,
@@ -212,7 +212,7 @@ class Finetuning(Method):
             self._way.threads,
             rows,
             self._way.kept_bytes,
-            self.team,
+            self.group,
         )
 
     def export(self, weights: Path, folder: Path) -> None:

@@ -7,20 +7,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from memfit.train.distributed.process_group import Team
+from memfit.train.distributed.process_group import ProcessGroup
 
 SORTED_TOKENS = 16384  # so many wait, to be grouped by length
 PADDING_TOKENS = 48  # a micro-batch of its own costs about as much as this much padding
 
 
 @dataclass(frozen=True, slots=True)
-class Window:
+class Example:
     ids: NDArray[np.int32]
     places: NDArray[Any]  # of the words' first tokens
     tags: NDArray[Any]  # a view of the sentence's: the true ones in training, and else those to fill in
 
 
-def take(windows: Iterator[Window], tokens: int) -> list[Window]:
+def take(windows: Iterator[Example], tokens: int) -> list[Example]:
     """The next ones, until they have so many tokens."""
     taken = []
     while tokens > 0 and (window := next(windows, None)):
@@ -29,34 +29,34 @@ def take(windows: Iterator[Window], tokens: int) -> list[Window]:
     return taken
 
 
-def evened(windows: Iterator[Window], team: Team, pads: bool) -> Iterator[Window]:
+def evened(windows: Iterator[Example], group: ProcessGroup, pads: bool) -> Iterator[Example]:
     """The ranks pool their windows, and each takes a run of like lengths and of equal cost.
 
     Chance gives one rank more of a small batch than another, and each all the lengths. Of a large batch only
     the start is pooled, which bounds the memory.
     """
-    pooled = _pool(take(windows, SORTED_TOKENS // team.size), team)
+    pooled = _pool(take(windows, SORTED_TOKENS // group.size), group)
     pooled.sort(key=lambda window: -len(window.ids))
     costs = _costs([len(window.ids) for window in pooled], PADDING_TOKENS * pads)
-    owners = (np.cumsum(costs) - costs / 2) * team.size // max(1, costs.sum())
-    yield from (window for window, owner in zip(pooled, owners, strict=True) if owner == team.rank)
+    owners = (np.cumsum(costs) - costs / 2) * group.size // max(1, costs.sum())
+    yield from (window for window, owner in zip(pooled, owners, strict=True) if owner == group.rank)
     yield from windows
 
 
-def _pool(own: list[Window], team: Team) -> list[Window]:
+def _pool(own: list[Example], group: ProcessGroup) -> list[Example]:
     """Each rank fills its stretch of an array of zeros, so the sum is all of them."""
     parts = [part for one in own for part in ([len(one.ids), len(one.tags)], one.ids, one.places, one.tags)]
-    sizes = np.zeros(team.size, np.int64)
-    sizes[team.rank] = sum(map(len, parts))
-    team.sum(sizes)
-    flat, start = np.zeros(sizes.sum(), np.int32), sizes[: team.rank].sum()
+    sizes = np.zeros(group.size, np.int64)
+    sizes[group.rank] = sum(map(len, parts))
+    group.all_reduce(sizes)
+    flat, start = np.zeros(sizes.sum(), np.int32), sizes[: group.rank].sum()
     if parts:
-        flat[start : start + sizes[team.rank]] = np.concatenate(parts)
-    team.sum(flat)
+        flat[start : start + sizes[group.rank]] = np.concatenate(parts)
+    group.all_reduce(flat)
     pooled = []
     while len(flat):
         ids, places, tags, flat = np.split(flat[2:], np.cumsum(flat[[0, 1, 1]]))
-        pooled.append(Window(ids, places, tags))
+        pooled.append(Example(ids, places, tags))
     return pooled
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from memfit.job.thread_pool import Call, Crew
+from memfit.job.thread_pool import Call, ThreadPool
 from memfit.memory.footprint import Parts
 from memfit.memory.sizes import MIB
 from memfit.models.saving import save_floats
@@ -28,9 +28,9 @@ from memfit.runtime.tagger.network import (
 from memfit.runtime.tagger.packing import Places, Scratch
 from memfit.runtime.tagger.spelling import shorten
 from memfit.train.corpus import Corpus, Sentence
-from memfit.train.distributed.process_group import ALONE, Team
+from memfit.train.distributed.process_group import ALONE, ProcessGroup
 from memfit.train.frozen.adam import Adam
-from memfit.train.learner import Recipe, Tagged
+from memfit.train.learner import Hyperparameters, Tagged
 
 # Fills an array with the vectors of some words, given the first one's place in its corpus.
 Vectors = Callable[[int, list[str], Floats], None]
@@ -56,15 +56,15 @@ class FrozenLearner:
     def __init__(
         self,
         shape: TaggerShape,
-        recipe: Recipe,
+        hyper: Hyperparameters,
         corpus: Corpus,
         vectors: Mapping[Corpus, Vectors],
         threads: int,
-        team: Team = ALONE,
+        group: ProcessGroup = ALONE,
     ) -> None:
-        self._team = team
-        self._shape, self._recipe, self._corpus, self._vectors = shape, recipe, corpus, vectors
-        self._crew = Crew(1) if threads > 1 else None
+        self._group = group
+        self._shape, self._hyper, self._corpus, self._vectors = shape, hyper, corpus, vectors
+        self._thread_pool = ThreadPool(1) if threads > 1 else None
         self._weights, self._average = Parameters(shape), Parameters(shape)
         self._message = allocate(parameter_floats(shape) + _COUNTS)  # so that a step is one exchange
         self.gradients, self._part = Parameters(shape, self._message[:-_COUNTS]), Parameters(shape)
@@ -77,11 +77,11 @@ class FrozenLearner:
 
     def gradient(self, batch: Sequence[int], step: int) -> tuple[float, int]:
         loss, words = 0.0, 0
-        self._team.expect(self._message)
+        self._group.expect(self._message)
         dropout = None
-        if self._recipe.dropout:
-            seed = self._team.own_seed(self._recipe.seed, _DROPPING, step)
-            dropout = Dropout(self._recipe.dropout, np.random.default_rng(seed))
+        if self._hyper.dropout:
+            seed = self._group.own_seed(self._hyper.seed, _DROPPING, step)
+            dropout = Dropout(self._hyper.dropout, np.random.default_rng(seed))
         for pieces, vectors in self._passes(batch):
             sentences, tags = zip(*pieces, strict=True)
             run = Pass(
@@ -91,12 +91,12 @@ class FrozenLearner:
             if words:
                 self.gradients.flat += self._part.flat
             words += len(vectors)
-        if self._team.size == 1:
+        if self._group.size == 1:
             return loss, words
         if not words:
             self.gradients.flat.fill(0)
         self._message[-_COUNTS:] = loss, *divmod(words, _DIGIT)
-        self._team.sum(self._message)
+        self._group.all_reduce(self._message)
         loss, high, low = self._message[-_COUNTS:].tolist()
         return loss, int(high) * _DIGIT + int(low)
 
@@ -131,13 +131,13 @@ class FrozenLearner:
 
     def follow_leader(self, whole_state: bool) -> None:
         for values in self._tensors(whole_state).values():
-            self._team.spread(values)
+            self._group.broadcast(values)
         if not whole_state:
             self._weights.flat[:] = self._average.flat
 
     def close(self) -> None:
-        if self._crew:
-            self._crew.dismiss()
+        if self._thread_pool:
+            self._thread_pool.dismiss()
 
     def _tensors(self, whole_state: bool) -> dict[str, Floats]:
         model = {"standard.mean": self._standard.mean, "standard.scale": self._standard.scale}
@@ -145,10 +145,10 @@ class FrozenLearner:
         return model | self._average.named | (state if whole_state else {})
 
     def _share(self, calls: Sequence[Call]) -> None:
-        if self._crew is None:
+        if self._thread_pool is None:
             in_turn(calls)
             return
-        theirs = self._crew.submit([partial(in_turn, calls[1::2])])
+        theirs = self._thread_pool.submit([partial(in_turn, calls[1::2])])
         try:
             in_turn(calls[::2])
         finally:
@@ -181,15 +181,15 @@ class FrozenLearner:
             sums[0] += vectors.sum(axis=0, dtype=np.float64)
             sums[1] += np.square(vectors, out=vectors).sum(axis=0, dtype=np.float64)
             count += len(vectors)
-        self._team.sum(sums)
-        (count,) = self._team.totals(count)
+        self._group.all_reduce(sums)
+        (count,) = self._group.totals(count)
         mean, variance = sums[0] / count, np.maximum(sums[1] / count - (sums[0] / count) ** 2, 0)
         # A number that hardly varies here is not blown up, in case it does in other texts.
         scale = (variance + 0.01 * (variance.mean() or 1)) ** -0.5
         return Standard(mean.astype(np.float32), scale.astype(np.float32))
 
     def _start_weights(self) -> None:
-        chance, weights = np.random.default_rng((self._recipe.seed, _STARTING)), self._weights
+        chance, weights = np.random.default_rng((self._hyper.seed, _STARTING)), self._weights
         for name, values in weights.named.items():
             if not (name.endswith("bias") or name.startswith("crf.")):
                 chance.standard_normal(dtype=np.float32, out=values)

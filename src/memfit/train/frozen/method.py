@@ -24,21 +24,20 @@ from memfit.models.tagger import TaggerShape, TaggerSpec
 from memfit.models.vectors import LEXICON_BYTES, WINDOW_WORDS, Lexicon, describe_vectors
 from memfit.models.vectors_text import VectorsText
 from memfit.models.weights import Floats, Weights
-from memfit.predict.footprint import Ways
+from memfit.predict.footprint import PredictWays
 from memfit.predict.pipeline import Pipeline
 from memfit.runtime.choice import make_backend
 from memfit.runtime.encoder.speed import flops_a_second
 from memfit.runtime.tagger.network import parameter_floats
-from memfit.tables.cost import ROW_BYTES, weigh
 from memfit.tables.identity import describe
 from memfit.tables.output.contract import explain
-from memfit.tables.rows import LARGE_ROW_AHEAD, LargeRowAhead, Row
+from memfit.tables.rows import HELD_FACTOR, Row
 from memfit.train.corpus import Corpus
 from memfit.train.data import Data
-from memfit.train.distributed.process_group import Team
+from memfit.train.distributed.process_group import ProcessGroup
 from memfit.train.frozen.cache import VectorCache, cache_root, entry_folder, filling
 from memfit.train.frozen.learner import MOST_THREADS, FrozenLearner, Vectors, frozen_parts
-from memfit.train.learner import Learner, Recipe
+from memfit.train.learner import Hyperparameters, Learner
 from memfit.train.method import (
     TRAINING_PHASE,
     Disk,
@@ -48,7 +47,7 @@ from memfit.train.method import (
     link_file,
     sample_lengths,
 )
-from memfit.train.order import Order
+from memfit.train.order import BatchOrder
 
 _COMMIT_SECONDS = 5.0
 _TIMED_STEPS, _TIMED_SENTENCES = 12, 32
@@ -61,8 +60,8 @@ class _Frozen(Method):
     _width: int
     _max_length: int
 
-    def __init__(self, job: Job, recipe: Recipe, team: Team) -> None:
-        super().__init__(job, recipe, team)
+    def __init__(self, job: Job, hyper: Hyperparameters, group: ProcessGroup) -> None:
+        super().__init__(job, hyper, group)
         self.cache = cache_root(job.flags["cache_dir"])
         self._threads = 1  # the tagger's
 
@@ -85,14 +84,14 @@ class _Frozen(Method):
         head_bytes = 4 * parameter_floats(self._shape)
         return Disk(encoder_bytes + head_bytes, 10 * head_bytes, cache_bytes)
 
-    def estimate(self, order: Order) -> dict[str, float]:
+    def estimate(self, order: BatchOrder) -> dict[str, float]:
         """The tagger is timed on real batches. Its speed does not depend on the vectors."""
         corpus, rates = self._data.training, []
         ones = {corpus: lambda first, words, out: out.fill(1)}
         with closing(self._learner(ones)) as learner:
             for step, batch in enumerate(islice(order.batches(0), _TIMED_STEPS)):
                 started = time.perf_counter()
-                words = learner.gradient(batch[: _TIMED_SENTENCES * self.team.size], step)[1]
+                words = learner.gradient(batch[: _TIMED_SENTENCES * self.group.size], step)[1]
                 learner.update(step, 0.0, len(batch), words)
                 rates.append((time.perf_counter() - started) / words)
         trim()
@@ -101,17 +100,17 @@ class _Frozen(Method):
         return {
             "preparing": self._preparing_seconds(),
             "training": training,
-            "tagging": word_seconds * self.team.size * _TAGGING_SHARE,
+            "tagging": word_seconds * self.group.size * _TAGGING_SHARE,
         }
 
-    def open(self, order: Order, stack: ExitStack) -> Learner:
+    def open(self, order: BatchOrder, stack: ExitStack) -> Learner:
         vectors = self._prepare(stack)
         trim()
         self.job.stopwatch.switch("load")
         return self._learner(vectors)
 
     def _learner(self, vectors: Mapping[Corpus, Vectors]) -> FrozenLearner:
-        return FrozenLearner(self._shape, self.recipe, self._data.training, vectors, self._threads, self.team)
+        return FrozenLearner(self._shape, self.hyper, self._data.training, vectors, self._threads, self.group)
 
     def export(self, weights: Path, folder: Path) -> None:
         link_file(weights, folder / tagger.WEIGHTS)
@@ -142,8 +141,8 @@ class _Frozen(Method):
 class OverEncoder(_Frozen):
     """Every sentence goes through the encoder once, into the cache; then the encoder's memory is given up."""
 
-    def __init__(self, job: Job, recipe: Recipe, team: Team) -> None:
-        super().__init__(job, recipe, team)
+    def __init__(self, job: Job, hyper: Hyperparameters, group: ProcessGroup) -> None:
+        super().__init__(job, hyper, group)
         device = job.flags["device"]
         self._task = task = embedding_task(job, device)
         self._backend = make_backend(
@@ -167,7 +166,7 @@ class OverEncoder(_Frozen):
             VectorCache(self.cache, encoder, corpus, self._width) for corpus in data.corpora.values()
         ]
         held = {**around.held, **self._files_in_memory(output_folder, self._task.weight_files)}
-        self._ways = Ways(self._task, self._backend, threads, data.row_bytes, held, phases, exact=True)
+        self._ways = PredictWays(self._task, self._backend, threads, data.row_bytes, held, phases, exact=True)
         self._plan = self._with_more_threads(self._ways.plan(self.job.budget))
         details = self._backend.describe(self._plan.way.layout)
         details["summary"] = (
@@ -214,9 +213,9 @@ class OverEncoder(_Frozen):
 
     def _fill(self, pipeline: Pipeline, cache: VectorCache, done: int) -> None:
         job, corpus = self.job, cache.corpus
-        share = f"this rank's share of {corpus.name}" if self.team.size > 1 else corpus.name
+        share = f"this rank's share of {corpus.name}" if self.group.size > 1 else corpus.name
         job.report.say(f"embedding {share} into {cache.folder}")
-        rows, saved = _rows(corpus, done, pipeline.way.ordinary_row_bytes), time.monotonic()
+        rows, saved = _rows(corpus, done), time.monotonic()
         with (
             cache.appending(done) as (self._task.sink, commit),
             job.report.progress(corpus.sentences, done, job.meter, job.budget.limit_bytes) as gauge,
@@ -229,7 +228,7 @@ class OverEncoder(_Frozen):
                     commit(done)
                     saved = time.monotonic()
                 gauge.show(done)
-                self.team.check()
+                self.group.check()
 
     def _encoder_files(self) -> list[Path | None]:
         model = self._task.model
@@ -237,21 +236,17 @@ class OverEncoder(_Frozen):
         return [*settings, *model.folder.fetch_weights(model.weight_files)]
 
 
-def _rows(corpus: Corpus, start: int, ordinary_bytes: int) -> Iterator[Row | LargeRowAhead]:
+def _rows(corpus: Corpus, start: int) -> Iterator[Row]:
     for number in range(start, corpus.sentences):
-        if corpus.row_bytes_of(number) > ordinary_bytes:
-            yield LARGE_ROW_AHEAD
-        row = Row(corpus.name, number + 1, "row", {"tokens": corpus[number].words}, {}, ROW_BYTES)
-        row.held_bytes += weigh(row.fields["tokens"])
-        yield row
-        del row
+        held_bytes = HELD_FACTOR * corpus.row_bytes_of(number)
+        yield Row(corpus.name, number + 1, "row", {"tokens": corpus[number].words}, {}, held_bytes)
 
 
 class OverVectors(_Frozen):
     """The text file is converted once, into the cache. Words are then looked up on disk as they come."""
 
-    def __init__(self, job: Job, recipe: Recipe, team: Team) -> None:
-        super().__init__(job, recipe, team)
+    def __init__(self, job: Job, hyper: Hyperparameters, group: ProcessGroup) -> None:
+        super().__init__(job, hyper, group)
         for flag, usual in (("revision", None), ("max_length", None), ("device", "cpu")):
             if job.flags[flag] != usual:
                 raise InputError(f"--{flag.replace('_', '-')} does not apply to word vectors: leave it out")
@@ -304,7 +299,7 @@ class OverVectors(_Frozen):
                     self._text.convert(self._entry, gauge.show)
         lexicon, corpus = stack.enter_context(closing(self._lexicon())), self._data.training
         found = [lexicon.rows(corpus[number].words[:100]) > 0 for number in corpus.sample(500)]
-        known, words = self.team.totals(sum(int(row.sum()) for row in found), sum(map(len, found)))
+        known, words = self.group.totals(sum(int(row.sum()) for row in found), sum(map(len, found)))
         job.report.note(f"{self.name} has vectors for about {known / words:.0%} of the training words")
 
         def read(first_word: int, words: list[str], out: Floats) -> None:

@@ -11,7 +11,7 @@ import transformers
 from memfit.memory.allocator import trim
 from memfit.memory.meter import process_bytes
 from memfit.runtime.torch.tracing import program
-from memfit.runtime.torch.tracing.job import MODEL_CLASSES, Job
+from memfit.runtime.torch.tracing.job import MODEL_CLASSES, TorchJob
 
 _WIDTH, _VOCABULARY = 64, 128
 
@@ -22,7 +22,7 @@ class Baseline:
     running_bytes: int  # and with the code and buffers that a job's kernels bring in
 
 
-def measure_baseline(job: Job) -> Baseline:
+def measure_baseline(job: TorchJob) -> Baseline:
     """Call it once the real model's classes are imported, and before the tracer is."""
     tiny = replace(job, batch_size=2, length=32, device="cpu", allocations=1, new_tokens=job.new_tokens and 2)
     for task in MODEL_CLASSES:

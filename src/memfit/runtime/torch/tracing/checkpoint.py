@@ -26,7 +26,7 @@ def stored_bytes(dtype: str, elements: int) -> int:
 
 
 @dataclass(frozen=True, slots=True)
-class Source:
+class TensorOrigin:
     """How a checkpoint holds one of a model's tensors."""
 
     dtype: str | None  # None if it is unknown, and so whichever costs the most
@@ -48,12 +48,12 @@ class Source:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    sources: Mapping[str, Source]  # by the model's names; a tensor that has none is made afresh
+    sources: Mapping[str, TensorOrigin]  # by the model's names; a tensor that has none is made afresh
     untied: frozenset[str] = frozenset()  # tensors that the config ties, and that are loaded on their own
     unused: Sequence[tuple[str, int]] = ()  # the file and the size of each run of tensors that is not loaded
     spans: Sequence[int] = (SMALLEST_SPAN,)  # what one touch maps, at sampled places
 
-    def _stored(self, trace: Trace) -> Iterator[tuple[Weight, Source]]:
+    def _stored(self, trace: Trace) -> Iterator[tuple[Weight, TensorOrigin]]:
         return ((each, self.sources[each.name]) for each in trace.weights if each.name in self.sources)
 
     def _made_bytes(self, trace: Trace) -> int:

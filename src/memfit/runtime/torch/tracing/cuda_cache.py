@@ -5,7 +5,7 @@ from itertools import chain
 from memfit.memory.sizes import MIB, round_up
 from memfit.runtime.torch.tracing.holes import Holes
 from memfit.runtime.torch.tracing.job import STEPS
-from memfit.runtime.torch.tracing.trace import Block, Trace
+from memfit.runtime.torch.tracing.trace import Allocation, Trace
 
 # The context, the kernels loaded into it and cuBLAS's workspace; and, on the host, what the driver and
 # CUDA's libraries add to a process. Both depend on the card and the versions. They are round, high figures.
@@ -19,9 +19,9 @@ _GRAIN, _SMALL, _SMALL_SEGMENT, _MEDIUM, _MEDIUM_SEGMENT = 512, MIB, 2 * MIB, 10
 def reserved_bytes(trace: Trace) -> int:
     """With the weights. The allocator keeps every segment, so the end is also the peak."""
     pools = {True: Holes(), False: Holes()}  # small blocks have segments of their own
-    places: dict[Block, tuple[int, int]] = {}
+    places: dict[Allocation, tuple[int, int]] = {}
     reserved = segments = 0
-    weights = ((Block(weight.size_bytes), True) for weight in trace.weights)
+    weights = ((Allocation(weight.size_bytes), True) for weight in trace.weights)
     for block, taken in chain(weights, trace.repeated(STEPS)):
         size = round_up(block.size_bytes, _GRAIN)
         small = size <= _SMALL

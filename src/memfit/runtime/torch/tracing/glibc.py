@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from memfit.memory.sizes import KIB, MIB
 from memfit.runtime.torch.tracing.holes import Holes
 from memfit.runtime.torch.tracing.job import STEPS
-from memfit.runtime.torch.tracing.trace import Block, Event, Trace
+from memfit.runtime.torch.tracing.trace import Allocation, Event, Trace
 
 _FIRST_THRESHOLD, _LAST_THRESHOLD = 128 * KIB, 32 * MIB
 _SLIVER_BYTES = 96
@@ -36,7 +36,7 @@ class _Heap:
         self._chance, self._holes = chance, Holes()
         self._top = self._mapped = 0
         self._threshold = _FIRST_THRESHOLD
-        self._starts: dict[Block, int] = {}
+        self._starts: dict[Allocation, int] = {}
         self._slivers: list[tuple[float, int]] = []  # when each occupied one is freed, and its start
 
     def replay(self, events: Iterable[Event]) -> int:
@@ -52,7 +52,7 @@ class _Heap:
                 self._free(block, now)
         return peak
 
-    def _take(self, block: Block) -> None:
+    def _take(self, block: Allocation) -> None:
         size = block.size_bytes + _SLIVER_BYTES
         if hole := self._holes.take(size):
             self._holes.give(hole[0] + size, hole[1])
@@ -63,7 +63,7 @@ class _Heap:
             self._starts[block] = self._holes.take_ending_at(self._top)
             self._top = self._starts[block] + size
 
-    def _free(self, block: Block, now: int) -> None:
+    def _free(self, block: Allocation, now: int) -> None:
         if block not in self._starts:
             self._mapped -= block.size_bytes
             if self._threshold <= block.size_bytes < _LAST_THRESHOLD:

@@ -20,7 +20,7 @@ PARTS = ("runtime", "weights", "activations", "gradients", "optimizer", "allocat
 
 
 @dataclass(frozen=True)
-class Job:
+class TorchJob:
     """Loads a model, then takes `STEPS` steps on full batches of random tokens."""
 
     task: str

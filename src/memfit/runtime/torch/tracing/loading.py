@@ -24,11 +24,11 @@ from memfit.runtime.torch.tracing.checkpoint import (
     SMALLEST_SPAN,
     STORED_AS,
     Checkpoint,
-    Source,
+    TensorOrigin,
     stored_bytes,
 )
 from memfit.runtime.torch.tracing.configs import build_empty
-from memfit.runtime.torch.tracing.job import Job
+from memfit.runtime.torch.tracing.job import TorchJob
 
 Headers = Mapping[str, tuple[str, Sequence[int], str]]  # each stored tensor's dtype, shape and file
 
@@ -36,7 +36,7 @@ _FEWEST_SAMPLES, _MOST_SAMPLES = 48, 256
 _SAMPLE_BYTES = 4 * KIB
 
 
-def worst_checkpoint(config: Any, job: Job, headers: Headers | None) -> Checkpoint:
+def worst_checkpoint(config: Any, job: TorchJob, headers: Headers | None) -> Checkpoint:
     """The most that it can cost, whatever its values are; with no headers, whatever it holds.
 
     Tensors that the config ties count apart if both are stored: only the later versions of transformers
@@ -46,7 +46,7 @@ def worst_checkpoint(config: Any, job: Job, headers: Headers | None) -> Checkpoi
     return _assume(model, None, untied=True) if headers is None else _match(model, headers, lambda *_: False)
 
 
-def likely_checkpoint(config: Any, job: Job, headers: Headers, paths: Sequence[Path]) -> Checkpoint:
+def likely_checkpoint(config: Any, job: TorchJob, headers: Headers, paths: Sequence[Path]) -> Checkpoint:
     """If the files are on this machine, with what samples of them show."""
     if not paths:
         return worst_checkpoint(config, job, headers)
@@ -55,13 +55,13 @@ def likely_checkpoint(config: Any, job: Job, headers: Headers, paths: Sequence[P
         return replace(_match(_build(config, job), headers, partial(_look_equal, weights)), spans=spans)
 
 
-def described_checkpoint(config: Any, job: Job, *, untied: bool) -> Checkpoint:
+def described_checkpoint(config: Any, job: TorchJob, *, untied: bool) -> Checkpoint:
     """One that has the config's dtype. Configs are often wrong about ties, T5's on purpose."""
     dtype = STORED_AS.get(str(config.dtype).removeprefix("torch."), "F32")
     return _assume(_build(config, job), dtype, untied)
 
 
-def _build(config: Any, job: Job) -> Any:
+def _build(config: Any, job: TorchJob) -> Any:
     return build_empty(deepcopy(config), job.task, job.dtype)
 
 
@@ -76,7 +76,7 @@ def _assume(model: Any, dtype: str | None, untied: bool) -> Checkpoint:
     ties = model.all_tied_weights_keys if untied else {}
     compared = {*ties, *ties.values()}
     sources = {
-        name: Source(
+        name: TensorOrigin(
             dtype if tensor.is_floating_point() else "I64",
             rearranged=any(rule.rename_source_key(name)[1] for rule in saving),
             compared=name in compared,
@@ -106,12 +106,12 @@ def _destinations(model: Any, headers: Headers) -> Iterator[tuple[str, str, bool
 
 
 def _match(model: Any, headers: Headers, are_equal: Callable[[str, str], bool]) -> Checkpoint:
-    sources: dict[str, Source] = {}
+    sources: dict[str, TensorOrigin] = {}
     stored_names: dict[str, str] = {}
     loaded, untied = set(), set()
     for stored, name, rearranged in _destinations(model, headers):
         dtype, _, file = headers[stored]
-        sources[name], stored_names[name] = Source(dtype, file, rearranged), stored
+        sources[name], stored_names[name] = TensorOrigin(dtype, file, rearranged), stored
         loaded.add(stored)
     ties = defaultdict(list)
     for target, origin in model.all_tied_weights_keys.items():

@@ -7,7 +7,7 @@ from memfit.memory.sizes import MIB, round_up
 from memfit.runtime.torch.tracing import cuda_cache
 from memfit.runtime.torch.tracing.checkpoint import Checkpoint
 from memfit.runtime.torch.tracing.glibc import heap_peaks
-from memfit.runtime.torch.tracing.job import PARTS, Job
+from memfit.runtime.torch.tracing.job import PARTS, TorchJob
 from memfit.runtime.torch.tracing.trace import Trace
 
 # What a safe limit adds to the runtime and to the tensors, and how many times the worst replay's waste it
@@ -29,7 +29,9 @@ class Peak:
         return sum(self.parts.values())
 
 
-def host_peak(job: Job, trace: Trace, checkpoint: Checkpoint, loaded_bytes: int, running_bytes: int) -> Peak:
+def host_peak(
+    job: TorchJob, trace: Trace, checkpoint: Checkpoint, loaded_bytes: int, running_bytes: int
+) -> Peak:
     """The last two are the runtime's own size once a model is loaded, and while it runs."""
     loading = {"runtime": loaded_bytes, "weights": checkpoint.loading_bytes(trace)}
     loading_doubt = checkpoint.loading_bytes(trace, at_most=True) - loading["weights"]
@@ -52,7 +54,7 @@ def host_peak(job: Job, trace: Trace, checkpoint: Checkpoint, loaded_bytes: int,
     return _highest([(loading, loading_doubt), (running, doubt)], sum(request.values()))
 
 
-def device_peak(job: Job, trace: Trace) -> Peak:
+def device_peak(job: TorchJob, trace: Trace) -> Peak:
     tensors = trace.peak_parts()
     live, reserved = sum(tensors.values()), cuda_cache.reserved_bytes(trace)
     request = {**tensors, "allocator": reserved - trace.weights_bytes - live}

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import transformers
 
-from memfit.runtime.torch.tracing.job import MODEL_CLASSES, OPTIMIZERS, STEPS, Job
+from memfit.runtime.torch.tracing.job import MODEL_CLASSES, OPTIMIZERS, STEPS, TorchJob
 
 _FIRST_ORDINARY_ID = 5
 # Tasks of memfit's own: the encoder alone, of a model that also has a decoder; and a masked LM that scores
@@ -23,12 +23,12 @@ def model_class(task: str) -> Any:
     return getattr(transformers, (MODEL_CLASSES | _OWN_CLASSES)[task])
 
 
-def load(folder: str | Path, job: Job, **options: Any) -> Any:
+def load(folder: str | Path, job: TorchJob, **options: Any) -> Any:
     safely = {"use_safetensors": True, "trust_remote_code": False, "local_files_only": True}
     return model_class(job.task).from_pretrained(folder, dtype=getattr(torch, job.dtype), **safely, **options)
 
 
-def prepare(model: Any, job: Job) -> Any:
+def prepare(model: Any, job: TorchJob) -> Any:
     """All that is done to a model between loading it and its first step."""
     if job.task == "one-mask":
         narrow_output(model, lambda: (torch.zeros(job.batch_size, dtype=torch.long), job.length))
@@ -63,17 +63,17 @@ def at_positions(values: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
     return values[torch.arange(len(positions), device=values.device), positions.to(values.device)]
 
 
-def make_optimizer(model: Any, job: Job, **options: bool) -> Any:
+def make_optimizer(model: Any, job: TorchJob, **options: bool) -> Any:
     return getattr(torch.optim, OPTIMIZERS[job.optimizer])(model.parameters(), lr=1e-5, **options)
 
 
-def closing_token(config: Any, job: Job) -> int | None:
+def closing_token(config: Any, job: TorchJob) -> int | None:
     """BART and T5 classify a text by its end token, and want as many in each text of a batch."""
     end = config.eos_token_id if job.task == "classify" and config.is_encoder_decoder else None
     return end if isinstance(end, int) else None
 
 
-def make_batch(model: Any, job: Job, device: str) -> dict[str, torch.Tensor]:
+def make_batch(model: Any, job: TorchJob, device: str) -> dict[str, torch.Tensor]:
     vocabulary = model.config.get_text_config().vocab_size
     ids = torch.randint(_FIRST_ORDINARY_ID, vocabulary, (job.batch_size, job.length), device=device)
     if (end := closing_token(model.config, job)) is not None:
@@ -94,19 +94,19 @@ def make_batch(model: Any, job: Job, device: str) -> dict[str, torch.Tensor]:
     return batch
 
 
-def precision(job: Job, device: str, **options: Any) -> AbstractContextManager[Any]:
+def precision(job: TorchJob, device: str, **options: Any) -> AbstractContextManager[Any]:
     if job.autocast is None:
         return nullcontext()
     return torch.autocast(torch.device(device).type, getattr(torch, job.autocast), **options)
 
 
-def backward(model: Any, job: Job, device: str) -> None:
+def backward(model: Any, job: TorchJob, device: str) -> None:
     with precision(job, device):
         loss = model(**make_batch(model, job, device)).loss
     loss.backward()
 
 
-def run(model: Any, job: Job) -> None:
+def run(model: Any, job: TorchJob) -> None:
     """Run the job for real, on a loaded model."""
     model = prepare(model.to(job.device), job)
     if job.trains:

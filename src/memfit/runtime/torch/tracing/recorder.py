@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import flop_registry
 
-from memfit.runtime.torch.tracing.trace import Block, Trace, Weight
+from memfit.runtime.torch.tracing.trace import Allocation, Trace, Weight
 from memfit.runtime.torch.tracing.workspace import adds_in_place, fake_twin, workspace_bytes
 
 
@@ -44,7 +44,7 @@ class Recorder(TorchDispatchMode):
             real_elements,
             on_cuda,
         )
-        self._live: dict[int, tuple[Block, Any]] = {}
+        self._live: dict[int, tuple[Allocation, Any]] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.namespace in ("prim", "profiler"):
@@ -63,7 +63,7 @@ class Recorder(TorchDispatchMode):
                 known.add(storage_key(tensor))
                 self._take(tensor, reused[0] if reused else None)
         if not self._on_cuda:
-            hidden = [Block(size, self.part) for size in workspace_bytes(func, args, outputs) if size]
+            hidden = [Allocation(size, self.part) for size in workspace_bytes(func, args, outputs) if size]
             self.trace.events += [(block, taken) for taken in (True, False) for block in hidden]
         return result
 
@@ -93,10 +93,10 @@ class Recorder(TorchDispatchMode):
                 else:
                     weight.used_whole = True
 
-    def _take(self, tensor: torch.Tensor, block: Block | None) -> None:
+    def _take(self, tensor: torch.Tensor, block: Allocation | None) -> None:
         storage = tensor.untyped_storage()
         if block is None:
-            block = Block(storage.nbytes(), self.part)
+            block = Allocation(storage.nbytes(), self.part)
             self.trace.events.append((block, True))
         key = storage_key(tensor)
         self._live[key] = block, weakref.ref(storage, lambda _: self._free(key))

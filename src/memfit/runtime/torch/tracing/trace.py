@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 
 @dataclass(eq=False, slots=True)
-class Block:
+class Allocation:
     """One tensor's storage."""
 
     size_bytes: int
@@ -13,7 +13,7 @@ class Block:
     kept: bool = False  # from the first step on, as an optimizer's state is
 
 
-Event = tuple[Block, bool]  # True where the block is taken, False where it is freed
+Event = tuple[Allocation, bool]  # True where the block is taken, False where it is freed
 
 
 @dataclass(slots=True)

@@ -16,7 +16,7 @@ from transformers import Cache
 from memfit.errors import InputError
 from memfit.runtime.torch.tracing import program
 from memfit.runtime.torch.tracing.configs import build_empty, first_line
-from memfit.runtime.torch.tracing.job import Job
+from memfit.runtime.torch.tracing.job import TorchJob
 from memfit.runtime.torch.tracing.recorder import Recorder, storage_key
 from memfit.runtime.torch.tracing.trace import Trace, Weight
 
@@ -27,7 +27,7 @@ _DECODING_STEPS = 3
 _UNCACHED = {"cache_enabled": False}
 
 
-def trace_job(config: Any, job: Job, untied: Iterable[str] = ()) -> Trace:
+def trace_job(config: Any, job: TorchJob, untied: Iterable[str] = ()) -> Trace:
     fakes = FakeTensorMode(allow_non_fake_inputs=True)
     model = build_empty(copy.deepcopy(config), job.task, job.dtype, untied)
     names = {id(tensor): name for name, tensor in model.state_dict(keep_vars=True).items()}
@@ -85,13 +85,13 @@ def _give_fake_weights(model: Any, fakes: FakeTensorMode, names: dict[int, str])
     return weights
 
 
-def _infer(model: Any, job: Job, recorder: Recorder) -> None:
+def _infer(model: Any, job: TorchJob, recorder: Recorder) -> None:
     # Not inference_mode, under which operators such as `matmul` would hide the copies that they make.
     with torch.no_grad(), program.precision(job, "cpu", **_UNCACHED):
         model(**program.make_batch(model, job, "cpu"))
 
 
-def _train(model: Any, job: Job, recorder: Recorder) -> object:
+def _train(model: Any, job: TorchJob, recorder: Recorder) -> object:
     optimizer = program.make_optimizer(model, job, foreach=job.on_cuda)
     for _ in range(min(job.accumulation, 2)):
         program.backward(model, job, "cpu")
@@ -102,7 +102,7 @@ def _train(model: Any, job: Job, recorder: Recorder) -> object:
     return optimizer
 
 
-def _generate(model: Any, job: Job, recorder: Recorder) -> None:
+def _generate(model: Any, job: TorchJob, recorder: Recorder) -> None:
     """What `generate` does, which cannot itself be traced: it reads the tokens that it picks."""
     assert job.new_tokens
     with torch.no_grad(), program.precision(job, "cpu", **_UNCACHED):

@@ -16,7 +16,7 @@ from memfit.errors import InputError
 from memfit.tables.formats.arrow import types
 from memfit.tables.formats.arrow.class_names import class_names, named
 from memfit.tables.formats.arrow.columns import Column
-from memfit.tables.formats.arrow.layout import Damaged, Layout, layout_of
+from memfit.tables.formats.arrow.layout import ArrayBuffers, Damaged, layout_of
 from memfit.tables.formats.arrow.nested import column_for, is_readable
 from memfit.tables.rows import BYTES_PER_VALUE, LARGE_ROW_AHEAD, BadRow, ReadOptions, Row
 from memfit.tables.table import Item, Selection
@@ -94,7 +94,7 @@ class ArrowTable(ABC):
                 + _LEVELS_BYTES * sum(map(pa.types.is_dictionary, kinds))
             )
 
-    def column(self, name: str, layout: Layout) -> Column:
+    def column(self, name: str, layout: ArrayBuffers) -> Column:
         return column_for(layout, self.columns[name], as_text=name in self.selection.fields.values())
 
     def run_of(self, batch: Any) -> Run:

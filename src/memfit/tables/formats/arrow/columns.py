@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from memfit.tables.formats.arrow import types
 from memfit.tables.formats.arrow.cells import Clock, Moment
-from memfit.tables.formats.arrow.layout import Damaged, Layout, read, read_bits, read_numbers
+from memfit.tables.formats.arrow.layout import ArrayBuffers, Damaged, read, read_bits, read_numbers
 from memfit.tables.kinds import SpelledNumber
 
 _VIEW: Final = struct.Struct("<i4sii")
@@ -26,7 +26,7 @@ _INT64: Final = np.dtype("<i8")
 
 
 class Column(ABC):
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: ArrayBuffers) -> None:
         self.layout = layout
         self.offset = layout.offset
         self._offset_dtype = _INT64 if types.is_large(layout.type) else _INT32
@@ -140,7 +140,7 @@ class Booleans(Fixed):
 
 
 class Numbers(Fixed):
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: ArrayBuffers) -> None:
         super().__init__(layout)
         self._dtype = types.number_dtype(layout.type) or np.dtype(f"<i{layout.type.bit_width // 8}")
 
@@ -168,7 +168,7 @@ class Moments(Numbers):
 class Texts(Column):
     """Strings, or with `decode` off, bytes. Raises UnicodeDecodeError."""
 
-    def __init__(self, layout: Layout, decode: bool) -> None:
+    def __init__(self, layout: ArrayBuffers, decode: bool) -> None:
         super().__init__(layout)
         self._decode = decode
 

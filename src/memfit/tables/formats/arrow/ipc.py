@@ -14,7 +14,7 @@ from memfit.tables.formats.arrow import types
 from memfit.tables.formats.arrow.base import ArrowTable, Run
 from memfit.tables.formats.arrow.buffers import FileBuffer, compressed_buffer
 from memfit.tables.formats.arrow.ipc_messages import BATCH, DICTIONARY, SCHEMA, Flat, messages, read_schema
-from memfit.tables.formats.arrow.layout import Buffer, Damaged, Layout
+from memfit.tables.formats.arrow.layout import ArrayBuffers, Buffer, Damaged
 from memfit.tables.rows import ReadOptions
 
 _CODECS: Final = ("lz4", "zstd")
@@ -23,7 +23,7 @@ _BUFFER_OBJECT_BYTES: Final = 300
 
 class _Batch(NamedTuple):
     length: int
-    layouts: dict[str, Layout]
+    layouts: dict[str, ArrayBuffers]
     held_bytes: int  # once every buffer of the selected columns has been read, dictionaries included
 
 
@@ -93,7 +93,7 @@ class _Field(NamedTuple):
 @dataclass
 class _Dictionary:
     values: _Field
-    parts: list[Layout]
+    parts: list[ArrayBuffers]
     held_bytes: int = 0
 
 
@@ -127,7 +127,7 @@ class _Cursor:
         self._dictionaries = dictionaries
         self.held_bytes = 0
 
-    def take(self, field: _Field, in_order: bool = True) -> Layout:
+    def take(self, field: _Field, in_order: bool = True) -> ArrayBuffers:
         type = field.type
         length, nulls = _next(self._nodes)
         validity = None
@@ -140,7 +140,7 @@ class _Cursor:
         children = [self.take(child, in_order and not types.is_list_view(type)) for child in field.children]
         if field.dictionary_id is not None and field.is_read:
             children = list(self._dictionaries[field.dictionary_id].parts)
-        return Layout(type, length, 0, validity if nulls > 0 else None, buffers, children)
+        return ArrayBuffers(type, length, 0, validity if nulls > 0 else None, buffers, children)
 
     def _buffer(self, is_read: bool, in_order: bool) -> Buffer:
         stored = self._body.part(*_next(self._spans))

@@ -20,16 +20,18 @@ class Buffer(Protocol):
 
 
 @dataclass(slots=True)
-class Layout:
+class ArrayBuffers:
     type: Any  # never an extension type, but the type that stores it
     length: int
     offset: int
     validity: Buffer | None  # None if no value is null
     buffers: Sequence[Buffer]  # the rest, in Arrow's order
-    children: Sequence["Layout"]  # a struct's start at its offset; a dictionary's are its values, in parts
+    children: Sequence[
+        "ArrayBuffers"
+    ]  # a struct's start at its offset; a dictionary's are its values, in parts
 
 
-def layout_of(array: Any, wrap: Callable[[Any], Buffer] = memoryview) -> Layout:
+def layout_of(array: Any, wrap: Callable[[Any], Buffer] = memoryview) -> ArrayBuffers:
     """No byte of the array's data is touched."""
     type = array.type
     if types.is_extension(type):
@@ -41,7 +43,7 @@ def layout_of(array: Any, wrap: Callable[[Any], Buffer] = memoryview) -> Layout:
     else:
         children = [array.values] if type.num_fields else []
     validity, *buffers = array.buffers()[: None if types.is_view(type) else type.num_buffers]
-    return Layout(
+    return ArrayBuffers(
         type,
         len(array),
         array.offset,

@@ -12,7 +12,7 @@ import pyarrow as pa
 from memfit.tables.formats.arrow import columns, types
 from memfit.tables.formats.arrow.cells import Level, Levels
 from memfit.tables.formats.arrow.columns import Column
-from memfit.tables.formats.arrow.layout import Damaged, Layout
+from memfit.tables.formats.arrow.layout import ArrayBuffers, Damaged
 
 # A dictionary this small is a set of categories: it is decoded once, and keeps its order in the output.
 _MOST_LEVELS: Final = 1024
@@ -20,7 +20,7 @@ _MOST_LEVEL_BYTES: Final = 32 << 10
 _LIVING_LEVELS: Final = WeakValueDictionary[tuple[str, ...], Levels]()
 
 
-def column_for(layout: Layout, declared: Any, as_text: bool = False) -> Column:
+def column_for(layout: ArrayBuffers, declared: Any, as_text: bool = False) -> Column:
     """`declared` is the type with its extensions. With `as_text`, binary values are read as UTF-8."""
     if types.is_extension(declared):
         if declared.extension_name == "arrow.uuid":
@@ -65,7 +65,7 @@ def is_readable(type: Any) -> bool:
 class _Lists(Column):
     """A list of numbers with no null among them is a numpy array, at a tenth of a list's memory."""
 
-    def __init__(self, layout: Layout, items: Column) -> None:
+    def __init__(self, layout: ArrayBuffers, items: Column) -> None:
         super().__init__(layout)
         self._items = items
         self._numbers = items if type(items) is columns.Numbers else None
@@ -130,7 +130,7 @@ class _Maps(_Lists):
 
 
 class _Structs(Column):
-    def __init__(self, layout: Layout, fields: list[Column]) -> None:
+    def __init__(self, layout: ArrayBuffers, fields: list[Column]) -> None:
         super().__init__(layout)
         self._fields = fields
         self._names = [field.name for field in layout.type]
@@ -147,7 +147,7 @@ class _Structs(Column):
 
 
 class _Dictionary(Column):
-    def __init__(self, layout: Layout, parts: list[Column]) -> None:
+    def __init__(self, layout: ArrayBuffers, parts: list[Column]) -> None:
         super().__init__(layout)
         self._indices = columns.Numbers(dataclasses.replace(layout, type=layout.type.index_type))
         self._parts = parts

@@ -11,7 +11,7 @@ from memfit.tables.formats.arrow import types
 from memfit.tables.formats.arrow.buffers import FileBuffer
 from memfit.tables.formats.arrow.parquet_pages import (
     BY_DICTIONARY,
-    Chunk,
+    ColumnChunk,
     Opened,
     Page,
     longest_string,
@@ -41,7 +41,9 @@ class ChunkCost:
     proven_row: tuple[int, int, int]  # (bytes, first, last): one of those rows has at least that many
 
 
-def chunk_cost(file: FileBuffer, chunk: Chunk, leaf: Any, type: Any, rows: int, as_plain: bool) -> ChunkCost:
+def chunk_cost(
+    file: FileBuffer, chunk: ColumnChunk, leaf: Any, type: Any, rows: int, as_plain: bool
+) -> ChunkCost:
     """`leaf` describes the column as Parquet stores it, and `type` is its type in the Arrow schema."""
     is_text = leaf.physical_type == "BYTE_ARRAY"
     is_categorical = pa.types.is_dictionary(type)

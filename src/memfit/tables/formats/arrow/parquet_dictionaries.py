@@ -14,13 +14,13 @@ import pyarrow.parquet as pq
 from memfit.tables.formats.arrow import types
 from memfit.tables.formats.arrow.buffers import FileBuffer
 from memfit.tables.formats.arrow.layout import read
-from memfit.tables.formats.arrow.parquet_pages import BY_DICTIONARY, Chunk, pages
+from memfit.tables.formats.arrow.parquet_pages import BY_DICTIONARY, ColumnChunk, pages
 
 _SCHEMA_KEY: Final = b"ARROW:schema"
 _MOST_ENCODED_BYTES: Final = 64 << 10  # more than any set of categories that keeps its order in the output
 
 
-def is_large_dictionary(file: FileBuffer, chunk: Chunk, type: Any) -> bool:
+def is_large_dictionary(file: FileBuffer, chunk: ColumnChunk, type: Any) -> bool:
     if not pa.types.is_dictionary(type):
         return False
     sizes = (

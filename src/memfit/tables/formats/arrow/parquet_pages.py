@@ -25,7 +25,7 @@ _CODECS: Final = {1: "snappy", 2: "gzip", 4: "brotli", 6: "zstd", 7: "lz4_raw"}
 _BITS: Final = [bytes(byte >> bit & 1 for bit in range(8)) for byte in range(256)]
 
 
-class Chunk(NamedTuple):
+class ColumnChunk(NamedTuple):
     """One leaf column of one row group."""
 
     start: int
@@ -52,7 +52,7 @@ class Opened(NamedTuple):
     data: bytes | memoryview
 
 
-def row_groups(file: FileBuffer) -> Iterator[tuple[int, list[Chunk]]]:
+def row_groups(file: FileBuffer) -> Iterator[tuple[int, list[ColumnChunk]]]:
     """Each group's rows and chunks. pyarrow's `RowGroupMetaData.column` aborts the process on some damage."""
     footer_bytes = int.from_bytes(read(file, file.length - 8, file.length - 4), "little")
     try:
@@ -61,13 +61,13 @@ def row_groups(file: FileBuffer) -> Iterator[tuple[int, list[Chunk]]]:
             for column in group[1]:
                 data_at, dictionary_at = column[3][9], column[3].get(11, 0)
                 start = dictionary_at if 0 < dictionary_at < data_at else data_at
-                chunks.append(Chunk(int(start), int(column[3][5]), int(column[3][4])))
+                chunks.append(ColumnChunk(int(start), int(column[3][5]), int(column[3][4])))
             yield int(group[3]), chunks
     except (KeyError, TypeError) as error:
         raise Damaged("its footer cannot be read") from error
 
 
-def pages(file: FileBuffer, chunk: Chunk) -> Iterator[Page]:
+def pages(file: FileBuffer, chunk: ColumnChunk) -> Iterator[Page]:
     at, left = chunk.start, chunk.values
     while left > 0:
         thrift = Thrift(file, at)

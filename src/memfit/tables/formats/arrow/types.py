@@ -100,7 +100,7 @@ def count_nodes(type: Any) -> int:
 
 
 def arrow_type(kind: Any) -> Any:
-    """The Arrow type of a surveyed column."""
+    """The Arrow type of a scanned column."""
     if not isinstance(kind, Kind):
         return kind
     if kind.item:
