@@ -201,7 +201,7 @@ def test_a_job_stopped_again_and_again_writes_the_same_bytes(tmp_path, monkeypat
     monkeypatch.setattr(PreparedOutput, "advance", advance_or_crash)
     for left[0] in (2, 4, 3, 0):
         with monkeypatch.context() as patch, pytest.raises(Crash):
-            patch.setattr("memfit.tables.output.durable.move_into_place", crash)
+            patch.setattr("memfit.job.output.durable.move_into_place", crash)
             memfit.prepare(BERT, source, tmp_path / "out", **options)
         assert not (tmp_path / "out").exists()
     resumed = memfit.prepare(BERT, source, tmp_path / "out", threads=1, **options)

@@ -86,7 +86,7 @@ def copy(inputs, target, options=OPTIONS):
     source = open_source(inputs, options)
     output = open_output(str(target), ResultColumn("score", "number"))
     try:
-        output.start({"job": 1}, source.scan(output.needs_columns), overwrite=False)
+        output.start({"job": 1}, source.scan(output.needs_columns).columns, overwrite=False)
         for row in source.read(1 << 16):
             if isinstance(row, Row):
                 output.write(row, 0.5)

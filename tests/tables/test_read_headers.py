@@ -10,7 +10,7 @@ import pytest
 from files.test_read_support import TEXT, cells, read, texts, write
 
 from memfit.errors import InputError
-from memfit.job.options import read_options
+from memfit.job.flags import read_options
 from memfit.tables.rows import InputColumn
 
 

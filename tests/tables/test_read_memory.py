@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from memfit.tables.rows import DEFAULT_MAX_ROW_BYTES, HELD_FACTOR, PEAK_FACTOR
+from memfit.tables.options import DEFAULT_MAX_ROW_BYTES
+from memfit.tables.rows import HELD_FACTOR, PEAK_FACTOR
 
 pytestmark = pytest.mark.skipif(not os.path.exists("/proc/self/clear_refs"), reason="needs Linux")
 

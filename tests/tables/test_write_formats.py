@@ -19,7 +19,7 @@ from memfit.errors import InputError
 from memfit.job.atomic import write_atomically
 from memfit.tables import kinds
 from memfit.tables.output import open_output, parquet
-from memfit.tables.rows import BadRow, ResultColumn, Row, Scan
+from memfit.tables.rows import BadRow, ResultColumn, Row
 
 VECTOR = ResultColumn("embedding", "vector", 3)
 SCORE = ResultColumn("score", "number")
@@ -47,7 +47,7 @@ def write(target, column, rows, held_bytes=100, **options):
             columns[name] = kinds.including(columns.get(name, kinds.NULL), value)
     output = open_output(str(target), column, **options)
     try:
-        output.start(None, Scan(len(rows), columns if output.needs_columns else {}), overwrite=True)
+        output.start(None, columns if output.needs_columns else {}, overwrite=True)
         for line, row in enumerate(rows, 1):
             if row is BAD:
                 output.reject(BAD)

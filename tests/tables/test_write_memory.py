@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 
 from memfit.tables import kinds
+from memfit.tables.options import DEFAULT_MAX_ROW_BYTES
 from memfit.tables.output import open_output
-from memfit.tables.rows import DEFAULT_MAX_ROW_BYTES, HELD_FACTOR, PEAK_FACTOR, ResultColumn, Row, Scan
+from memfit.tables.rows import HELD_FACTOR, PEAK_FACTOR, ResultColumn, Row
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -93,7 +94,7 @@ def write_and_report(target, case):
     found = {"planned_mib": output.buffer_bytes / MIB, "planned_finish_mib": output.finish_bytes / MIB}
 
     before, started = restart_peak(), time.process_time()
-    output.start({"job": 1}, Scan(rows, dict.fromkeys(names, kinds.STRING)), overwrite=False)
+    output.start({"job": 1}, dict.fromkeys(names, kinds.STRING), overwrite=False)
     for number in range(rows):
         if case == "large":  # four bytes a character in memory, and up to six in JSON
             text = '😀\1"a' + "\1" * (DEFAULT_MAX_ROW_BYTES - 8)

@@ -13,13 +13,13 @@ import pytest
 from memfit.errors import InputError
 from memfit.tables import kinds
 from memfit.tables.output import open_output
-from memfit.tables.rows import BadRow, ResultColumn, Row, Scan
+from memfit.tables.rows import BadRow, ResultColumn, Row
 
 JOB = {"input": ("a.csv", 1), "model": "bert", "options": {"max_length": 128}}
 ROWS = 300
 NAMES = ["out.jsonl", "out.csv", "out.npy", "out.parquet", "out/"]
 COLUMN = ResultColumn("embedding", "vector", 64)
-SURVEY = Scan(ROWS, {"id": kinds.INT64})
+COLUMNS = {"id": kinds.INT64}
 GOOD = [number for number in range(ROWS) if number % 70 != 1]
 
 
@@ -34,7 +34,7 @@ def run(target, identity=JOB, overwrite=False, stop_at=None, inputs=(), rejects=
         if (tally := output.check(identity, overwrite, inputs)) is not None:
             assert tally == {"rows": ROWS}
             return None
-        done, tally = output.start(identity, SURVEY, overwrite)
+        done, tally = output.start(identity, COLUMNS, overwrite)
         assert tally == ({"rows": done} if done else {})
         for number in range(done, ROWS):
             if number == stop_at:
@@ -170,7 +170,7 @@ def test_an_output_that_was_touched_or_removed(path):
 
 def test_an_output_that_appears_meanwhile_is_not_replaced(path):
     output = open_output(str(path), COLUMN)
-    output.start(JOB, SURVEY, overwrite=False)
+    output.start(JOB, COLUMNS, overwrite=False)
     path.write_text("mine")
     with pytest.raises(InputError, match="something else wrote"):
         output.finish({})
@@ -190,7 +190,7 @@ def test_damaged_state_starts_again(path, name, damage):
 
 def test_a_checkpoint_after_a_failed_write_saves_no_part_of_a_row(path):
     output = open_output(str(path), COLUMN)
-    output.start(JOB, SURVEY, overwrite=False)
+    output.start(JOB, COLUMNS, overwrite=False)
     output.write(Row("a.csv", 0, "line", {}, {"id": 0}, 100), None)
     with pytest.raises(ValueError, match="shape"):
         output.write(Row("a.csv", 1, "line", {}, {"id": 1}, 100), np.zeros(3))
@@ -210,8 +210,8 @@ def test_a_job_with_no_identity_leaves_no_state(path):
 def test_a_second_job_is_refused(path):
     first, second = open_output(str(path), COLUMN), open_output(str(path), COLUMN)
     second.check(JOB, True, [])
-    first.start(JOB, SURVEY, overwrite=False)
-    for attempt in (lambda: second.start(JOB, SURVEY, overwrite=True), lambda: run(path, overwrite=True)):
+    first.start(JOB, COLUMNS, overwrite=False)
+    for attempt in (lambda: second.start(JOB, COLUMNS, overwrite=True), lambda: run(path, overwrite=True)):
         with pytest.raises(InputError, match="another memfit job"):
             attempt()
     second.close()

@@ -15,7 +15,7 @@ from memfit.estimate.result import Estimate
 from memfit.job.atomic import check_writable
 from memfit.job.children import Json, ask_child
 from memfit.job.extras import require_extra
-from memfit.job.options import Flags, check_device_flags, check_kinds
+from memfit.job.flags import Flags, check_device_flags, check_kinds
 from memfit.memory.limits import available_bytes
 from memfit.memory.sizes import MIB, format_size, parse_size
 from memfit.models.folder import WEIGHTS_INDEX, ModelFolder

@@ -27,8 +27,8 @@ from memfit.forecast.series.gather import Findings, Gatherer
 from memfit.forecast.series.histories import Histories, Series
 from memfit.forecast.series.store import PointStore
 from memfit.job.atomic import check_writable
+from memfit.job.flags import Flags, read_options, thread_count
 from memfit.job.job import Job, input_list
-from memfit.job.options import Flags, read_options, thread_count
 from memfit.memory.allocator import trim
 from memfit.memory.plan import make_plan
 from memfit.memory.receipt import Receipt
@@ -128,7 +128,7 @@ class _Forecasting(Job):
         identity: dict[str, Any] | None,
         details: dict[str, Any],
     ) -> None:
-        done, earlier = self.output.start(identity, writer.scan, self.flags["overwrite"])
+        done, earlier = self.output.start(identity, writer.scan.columns, self.flags["overwrite"])
         if done:
             self.tally.update(earlier)
             details["resumed_rows"] = self.tally["rows"]

@@ -11,7 +11,7 @@ from memfit.forecast.series.columns import ColumnChoice
 from memfit.forecast.series.formats import TimeFormat
 from memfit.job.atomic import refuse_url
 from memfit.job.extras import require_extra
-from memfit.job.options import Flags, check_device_flags, check_kinds, name_list
+from memfit.job.flags import Flags, check_device_flags, check_kinds, name_list
 from memfit.models.folder import ModelFolder
 
 _WHOLE_NUMBERS = ("threads", "limit", "horizon", "context", "samples", "seed")

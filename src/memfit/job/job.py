@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from memfit.errors import InputError
 from memfit.job.atomic import check_writable, write_atomically
-from memfit.job.options import Flags, thread_count
+from memfit.job.flags import Flags, thread_count
 from memfit.job.report import Report, describe_dry_run
 from memfit.memory.budget import resolve_budget
 from memfit.memory.footprint import Parts
@@ -24,8 +24,8 @@ from memfit.models.folder import ModelFolder
 from memfit.tables.rejections import Rejections
 
 if TYPE_CHECKING:  # they import numpy, which a server's own process does without
+    from memfit.job.output.durable import DurableOutput
     from memfit.tables.output import Output
-    from memfit.tables.output.durable import DurableOutput
 
 _STREAMED_OUTPUT_BYTES = 16 * MIB
 _RARE_COUNTS = ("blank_lines", "escaped")  # of some formats alone, and left out of a receipt when 0

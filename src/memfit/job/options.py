@@ -1,118 +1,219 @@
-"""Checks that every job makes on its flags, as they come from the command line or from Python."""
+"""How an option is declared, and those that most jobs take.
 
+An option is one field of a frozen dataclass. Its flag, its key in a TOML file and its keyword on Spark all
+come from that field. The first line of a class's docstring heads its flags in --help.
+"""
+
+import math
+import os
 import re
-from collections.abc import Collection, Mapping, Sequence
-from numbers import Integral
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import MISSING, dataclass, field, fields
+from numbers import Integral, Real
+from typing import Any, Literal, Self, TypeVar
 
 from memfit.errors import InputError
 from memfit.memory.limits import usable_cores
-from memfit.memory.sizes import KIB, parse_size
-from memfit.tables.rows import DEFAULT_MAX_ROW_BYTES, InputColumn, ReadOptions
 
-Flags = Mapping[str, Any]  # by their Python names
+Path = str | os.PathLike[str]
+Size = str | int
+_Part = TypeVar("_Part", bound="Options")
+
 USUAL_LENGTH = 512  # a refusal advises no --max-length below this
 
-_MOST_THREADS = 1024
+
+@dataclass(frozen=True)
+class ValueType:
+    """`check` takes a value and its flag, and gives the value in its one plain form."""
+
+    check: Callable[[Any, str], Any]
+    metavar: str = "NAME"
+    from_text: Callable[[str], object] = str
+    form: Literal["value", "switch", "on or off", "repeated", "joined"] = "value"
 
 
-def check_kinds(flags: Flags, whole_numbers: Sequence[str], texts: Sequence[str]) -> dict[str, Any]:
-    """The flags, with numpy's integers made Python's."""
-    checked = dict(flags)
-    for name, value in flags.items():
-        flag = f"--{name.replace('_', '-')}"
-        if value is not None and name in whole_numbers:
-            if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < 0:
-                raise InputError(f"{flag} takes a whole number that is not negative, not {value!r}")
-            checked[name] = int(value)
-        if value is not None and (name in texts or name.endswith("_column")) and not _is_text(value):
-            raise InputError(f"{flag} takes text, not {value!r}")
-    if checked.get("threads") is not None and not 1 <= checked["threads"] <= _MOST_THREADS:
-        raise InputError(f"--threads takes a number from 1 to {_MOST_THREADS}, or can be left out")
-    return checked
+@dataclass(frozen=True)
+class Declaration:
+    type: ValueType
+    help: str
+    metavar: str
+    count: Literal["flag", "one", "some", "any"]  # on a command line: a flag, or so many arguments
 
 
-def check_device_flags(flags: Flags) -> None:
-    if not re.fullmatch(r"cpu|cuda(:[0-9]{1,2})?", str(flags["device"])):
-        raise InputError(f"--device {flags['device']!r} is not a device: give cpu, cuda or cuda:N")
-    if flags["device_budget"] is not None and flags["device"] == "cpu":
-        raise InputError("--device-budget is for a GPU's memory, and the job runs on the CPU: use --budget")
-
-
-def thread_count(flags: Flags) -> int:
-    threads: int = flags["threads"] or usable_cores()
-    return threads
-
-
-def read_options(
-    flags: Flags, wanted: tuple[tuple[InputColumn, ...], ...], row_bytes: int = DEFAULT_MAX_ROW_BYTES
-) -> ReadOptions:
-    """`row_bytes` is the default of --max-row-bytes."""
-    limit = flags["max_row_bytes"]
-    if isinstance(limit, str) and limit.isascii() and limit.isdecimal():
-        limit += "B"  # the flag's name gives the unit
-    max_row_bytes = row_bytes if limit is None else parse_size(limit, "--max-row-bytes")
-    if max_row_bytes < KIB // 4:
-        raise InputError(f"--max-row-bytes {flags['max_row_bytes']} is too small for a row: give 256 or more")
-    options = ReadOptions(
-        wanted=wanted,
-        keep_columns=name_list(flags["keep_columns"], "--keep-columns"),
-        input_format=flags["input_format"],
-        encoding=flags["encoding"],
-        delimiter=_character(flags["delimiter"], "--delimiter", {"tab": "\t", "\\t": "\t", "space": " "}),
-        escape_char=_character(flags["escape_char"], "--escape-char", {"none": "", "\\\\": "\\"}),
-        column_names=_column_names(flags["column_names"]),
-        limit=flags["limit"],
-        shard=_shard(flags["shard"]),
-        max_row_bytes=max_row_bytes,
-        skip_bad_rows=flags["skip_bad_rows"],
+def option(default: Any, type: ValueType, help: str, metavar: str = "") -> Any:
+    """A field that is a flag. With `MISSING` for a default, it must be given."""
+    return field(
+        default=default, metadata={"option": Declaration(type, help, metavar or type.metavar, "flag")}
     )
-    if options.escape_char and options.escape_char in (options.delimiter or ",;\t|"):
-        raise InputError(f"--escape-char {options.escape_char!r} could separate cells too: give another")
-    return options
 
 
-def name_list(names: object, flag: str) -> tuple[str, ...] | None:
+def argument(metavar: str, help: str, count: Literal["one", "some", "any"] = "one") -> Any:
+    """A field that a command takes by its position."""
+    return field(metadata={"option": Declaration(AS_GIVEN, help, metavar, count)})
+
+
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    @classmethod
+    def declarations(cls) -> dict[str, Declaration]:
+        return {one.name: one.metadata["option"] for one in fields(cls) if one.metadata}
+
+    @classmethod
+    def parse(cls, given: Mapping[str, object]) -> Self:
+        """From what a user gave, by name. None stands for the default, and other names are passed over."""
+        values = {}
+        for one in fields(cls):
+            if (value := given.get(one.name)) is not None:
+                values[one.name] = one.metadata["option"].type.check(value, flag_of(one.name))
+            elif one.default is MISSING:
+                raise InputError(f"{one.name} must be given")
+        options = cls(**values)
+        options.check()
+        return options
+
+    def check(self) -> None:
+        """Refuses options that do not go together. Each class calls its parents' first."""
+
+    def part(self, kind: type[_Part]) -> _Part:
+        """Those of these options that `kind` has too."""
+        own = vars(self)
+        return kind(**{one.name: own[one.name] for one in fields(kind) if one.name in own})
+
+
+def _text(value: object, flag: str) -> str:
+    # Bytes on a command line that are not UTF-8 arrive as lone surrogates.
+    if not isinstance(value, str) or re.search("[\ud800-\udfff]", value):
+        raise InputError(f"{flag} takes text, not {value!r}")
+    return value
+
+
+def _switch(value: object, flag: str) -> bool:
+    if value not in (True, False):
+        raise InputError(f"{flag} takes True or False, not {value!r}")
+    return bool(value)
+
+
+def _path(value: object, flag: str) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise InputError(f"{flag} takes a path, not {value!r}")
+    return os.fsdecode(value)
+
+
+def _names(names: object, flag: str) -> tuple[str, ...]:
     if isinstance(names, str):
         names = [name.strip() for name in names.split(",") if name.strip()]
-    if names is not None and not (isinstance(names, Collection) and all(isinstance(n, str) for n in names)):
+    if not (isinstance(names, Collection) and all(isinstance(name, str) for name in names)):
         raise InputError(f"{flag} takes names, not {names!r}")
-    return None if names is None else tuple(dict.fromkeys(names))
+    return tuple(dict.fromkeys(_text(name, flag) for name in names))
 
 
-def _column_names(given: Any) -> tuple[str, ...] | None:
-    names = name_list(given, "--column-names")
-    # A name that was dropped would give its column's cells to the next.
-    if names is not None and not 0 < len(names) == len(given.split(",") if isinstance(given, str) else given):
-        raise InputError(f"--column-names takes a different name for each column, not {given!r}")
-    return names
+def _device(value: object, flag: str) -> str:
+    if not re.fullmatch(r"cpu|cuda(:[0-9]{1,2})?", name := _text(value, flag)):
+        raise InputError(f"{flag} {value!r} is not a device: give cpu, cuda or cuda:N")
+    return name
 
 
-def _character(given: object, flag: str, spelled: Mapping[str, str]) -> str | None:
-    if isinstance(given, str) and given.lower() in spelled:
-        return spelled[given.lower()]
-    if given is None or (
-        isinstance(given, str) and re.fullmatch(r'[^0-9A-Za-z\r\n\0"\x80-\U0010ffff]', given)
-    ):
-        return given
-    raise InputError(
-        f"{flag} takes one ASCII sign other than a quote, or {next(iter(spelled))}; not {given!r}"
+def whole_number(least: int = 0, most: float = math.inf, metavar: str = "N") -> ValueType:
+    def check(value: object, flag: str) -> int:
+        if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < 0:
+            raise InputError(f"{flag} takes a whole number that is not negative, not {value!r}")
+        if not least <= int(value) <= most:
+            span = f"from {least:,} to {most:,}" if most < math.inf else f"of {least:,} or more"
+            raise InputError(f"{flag} takes a number {span}, not {value!r}")
+        return int(value)
+
+    return ValueType(check, metavar, int)
+
+
+def real_number(least: float, most: float, span: str, metavar: str) -> ValueType:
+    """`span` says the range in words."""
+
+    def check(value: object, flag: str) -> float:
+        if not isinstance(value, Real) or isinstance(value, bool) or not least <= float(value) <= most:
+            raise InputError(f"{flag} takes a number {span}, not {value!r}")
+        return float(value)
+
+    return ValueType(check, metavar, float)
+
+
+def one_of(*choices: str) -> ValueType:
+    def check(value: object, flag: str) -> object:
+        if value not in choices:
+            raise InputError(f"{flag} {value!r} is not one of {', '.join(choices)}")
+        return value
+
+    return ValueType(check)
+
+
+AS_GIVEN = ValueType(lambda value, flag: value)  # it is checked where it is used
+TEXT = ValueType(_text)
+PATH = ValueType(_path, "FILE")
+SIZE = ValueType(AS_GIVEN.check, "SIZE")  # a share depends on the memory that is there when the job starts
+NAMES = ValueType(_names, "A,B")
+SWITCH = ValueType(_switch, form="switch")
+ON_OR_OFF = ValueType(_switch, form="on or off")
+DEVICE = ValueType(_device)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions(Options):
+    """model"""
+
+    model: Path = argument("MODEL", "a Hugging Face name or a local folder, with safetensors weights")
+    revision: str | None = option(None, TEXT, "a hub model's branch, tag or commit")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BudgetOptions(Options):
+    """memory and speed"""
+
+    budget: Size | None = option(
+        None,
+        SIZE,
+        "peak memory of the whole command: 512MiB, 2GB, 40% (default: MEMFIT_BUDGET, else 80% of what is "
+        "available)",
     )
+    threads: int | None = option(None, whole_number(1, 1024), "default: the cores that the CPU quota allows")
+
+    @property
+    def thread_count(self) -> int:
+        return self.threads or usable_cores()
 
 
-def _shard(shard: str | tuple[int, int] | None) -> tuple[int, int]:
-    if shard is None:
-        return 0, 1
-    spelled = "/".join(map(str, shard)) if isinstance(shard, tuple | list) else str(shard)
-    match = re.fullmatch(r"\s*([0-9]{1,9})\s*/\s*([0-9]{1,9})\s*", spelled)
-    if not match or int(match[1]) >= int(match[2]):
-        raise InputError(f"--shard {spelled} should be I/N with I from 0 to N-1, such as 0/4")
-    return int(match[1]), int(match[2])
+@dataclass(frozen=True, kw_only=True)
+class DeviceOptions(Options):
+    """memory and speed"""
+
+    device: str = option("cpu", DEVICE, "cpu (the default), cuda or cuda:N")
+    device_budget: Size | None = option(None, SIZE, "peak memory on the GPU (default: 80% of what is free)")
+
+    def check(self) -> None:
+        super().check()
+        if self.device_budget is not None and self.device == "cpu":
+            raise InputError(
+                "--device-budget is for a GPU's memory, and the job runs on the CPU: use --budget"
+            )
 
 
-def _is_text(value: object) -> bool:
-    # Bytes on a command line that are not UTF-8 arrive as lone surrogates.
-    return isinstance(value, str) and not re.search("[\ud800-\udfff]", value)
+@dataclass(frozen=True, kw_only=True)
+class JobOptions(BudgetOptions):
+    """reports"""
+
+    dry_run: bool = option(False, SWITCH, "print the plan and what it would take; run nothing")
+    receipt: str | None = option(None, PATH, "write planned and measured memory and the timings, as JSON")
+    quiet: bool = option(False, SWITCH, "print no notes and no progress")
+
+
+@dataclass(frozen=True, kw_only=True)
+class WritingOptions(JobOptions):
+    """output"""
+
+    output: str = option(MISSING, PATH, "the folder to write", "FOLDER")
+    overwrite: bool = option(False, SWITCH, "replace an output that exists")
 
 
 def advise_shorter(max_length: int, setting: str = "--max-length") -> str:

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from memfit.errors import InputError
+from memfit.job.flags import Flags, read_options, thread_count
 from memfit.job.job import Job, input_list
-from memfit.job.options import Flags, read_options, thread_count
 from memfit.memory.allocator import trim
 from memfit.memory.receipt import Receipt
 from memfit.predict.dry_run import estimate_work, size_output
@@ -77,7 +77,7 @@ class _Prediction(Job):
             receipt = self.accept(plan, details, task.model.name)
         self.report.note(*source.notes)
         trim()
-        done, earlier = output.start(identity, scan, flags["overwrite"])
+        done, earlier = output.start(identity, scan.columns, flags["overwrite"])
         if done:
             self.tally.update(earlier)
             self._escaped_before = self.tally["escaped"]

@@ -4,7 +4,7 @@ from dataclasses import fields
 from functools import partial
 
 from memfit.errors import InputError
-from memfit.job.options import Flags, check_device_flags, check_kinds, name_list
+from memfit.job.flags import Flags, check_device_flags, check_kinds, name_list
 from memfit.models.model import Model
 from memfit.predict.tasks import make_task
 from memfit.predict.tasks.heads import has_head

@@ -9,8 +9,8 @@ from types import TracebackType
 from typing import Any, Self
 
 from memfit.errors import MemfitError
+from memfit.job.flags import Flags, thread_count
 from memfit.job.job import Job, download_in_memory
-from memfit.job.options import Flags, thread_count
 from memfit.memory.allocator import trim
 from memfit.memory.budget import resolve_budget
 from memfit.models.folder import Checksums

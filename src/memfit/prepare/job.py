@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from memfit.errors import InputError
+from memfit.job.flags import Flags, check_kinds, name_list, read_options, thread_count
 from memfit.job.job import Job, input_list
-from memfit.job.options import Flags, check_kinds, name_list, read_options, thread_count
 from memfit.memory.allocator import trim
 from memfit.memory.plan import Plan, make_plan
 from memfit.memory.receipt import Receipt
@@ -25,7 +25,8 @@ from memfit.prepare.spelled_labels import number_kinds, text_labels
 from memfit.prepare.stream import ChunkStream
 from memfit.prepare.tokenizing import BulkTokenizer, own_threads_only
 from memfit.tables.open import open_source
-from memfit.tables.rows import DEFAULT_MAX_ROW_BYTES, BadRow, Row, Scan, Source
+from memfit.tables.options import DEFAULT_MAX_ROW_BYTES
+from memfit.tables.rows import BadRow, Row, Scan, Source
 from memfit.tokenize.tokenizer import TextTokenizer
 from memfit.tokenize.tokenizer_folder import TokenizerFolder
 
@@ -102,7 +103,7 @@ class _Preparation(Job):
             return self.save(self.measured(receipt, self._folder.folder))
         scan = self._scan(way, source)
         stream = self._load(way, source)
-        done, earlier = output.start(identity, scan, flags["overwrite"])
+        done, earlier = output.start(identity, scan.columns, flags["overwrite"])
         recipe.carried = earlier.pop("carried", [])
         self._keep_numbering(earlier.pop("numbering", None))
         self.tally.update(earlier)

@@ -15,13 +15,13 @@ from numpy.typing import NDArray
 
 from memfit.errors import InputError
 from memfit.job.atomic import sync
+from memfit.job.output.durable import DurableOutput
+from memfit.job.output.packaging import Json, Packaging
+from memfit.job.output.place import Place
+from memfit.job.output.spool import Mark
 from memfit.tables.formats.arrow import types
 from memfit.tables.manifest import FORMAT_VERSION, MANIFEST_NAME
 from memfit.tables.output.builders import Builder, builder_for
-from memfit.tables.output.contract import Json, Packaging
-from memfit.tables.output.durable import DurableOutput
-from memfit.tables.output.place import Place
-from memfit.tables.output.spool import Mark
 from memfit.tables.rows import Row
 
 _END_OF_STREAM: Final = b"\xff\xff\xff\xff\0\0\0\0"

@@ -14,7 +14,8 @@ from memfit.prepare.chunks import Chunk, Part, size_of
 from memfit.prepare.frames import Framed, Stretches, frame
 from memfit.prepare.tokenizing import BulkTokenizer
 from memfit.tables.cost import weigh
-from memfit.tables.rows import DEFAULT_MAX_ROW_BYTES, HELD_FACTOR, BadRow, InputColumn, Row
+from memfit.tables.options import DEFAULT_MAX_ROW_BYTES
+from memfit.tables.rows import HELD_FACTOR, BadRow, InputColumn, Row
 from memfit.tokenize.runs import Ints, Runs
 from memfit.tokenize.tokenizer_files import TokenizerFiles
 from memfit.tokenize.tokenizer_folder import UNLIMITED_TOKENS, TokenizerFolder

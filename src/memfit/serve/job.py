@@ -11,8 +11,8 @@ from typing import Any
 
 from memfit.errors import InputError, MemfitError
 from memfit.job.extras import require_extra
+from memfit.job.flags import Flags, advise_shorter, thread_count
 from memfit.job.job import Job
-from memfit.job.options import Flags, advise_shorter, thread_count
 from memfit.job.report import describe_download, describe_memory
 from memfit.memory.allocator import trim
 from memfit.memory.budget import Budget

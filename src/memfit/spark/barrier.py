@@ -19,6 +19,7 @@ from pyspark import BarrierTaskContext
 from memfit.errors import InputError, MemfitError
 from memfit.job.atomic import write_atomically
 from memfit.job.children import Json, ask_child, error_as_json
+from memfit.job.output.packaging import explain
 from memfit.memory.allocator import trim
 from memfit.memory.meter import process_bytes
 from memfit.memory.sizes import MIB, round_up
@@ -29,7 +30,6 @@ from memfit.spark.shipping import Address
 from memfit.spark.worker import BATCHES_HELD, task_threads, unload
 from memfit.tables.formats.arrow.columns import Numbers, Texts
 from memfit.tables.formats.arrow.layout import layout_of
-from memfit.tables.output.contract import explain
 
 ROLES = ("inputs", "validation", "test")
 # A task gives its outcome; and the first, if it cannot write the output itself, the pieces of its files.

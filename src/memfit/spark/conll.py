@@ -14,8 +14,8 @@ from pyspark.sql import DataFrame, SparkSession, functions
 
 from memfit import api
 from memfit.errors import InputError
+from memfit.job.flags import check_kinds, read_options
 from memfit.job.job import input_list
-from memfit.job.options import check_kinds, read_options
 from memfit.spark.keywords import defaults_of
 from memfit.spark.session import Batches, bound_batches, classic, map_batches
 from memfit.tables.columns import find_fields, wanted_columns

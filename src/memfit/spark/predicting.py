@@ -11,7 +11,7 @@ from pyspark.sql.types import StructField, StructType
 
 from memfit import api
 from memfit.errors import InputError
-from memfit.job.options import read_options
+from memfit.job.flags import read_options
 from memfit.predict.options import check_flags
 from memfit.spark.columns import Frame, place_name
 from memfit.spark.keywords import defaults_of, with_defaults

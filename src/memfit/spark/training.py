@@ -15,8 +15,8 @@ from pyspark.sql import DataFrame, Row, functions
 from memfit import api
 from memfit.errors import InputError
 from memfit.job.children import Json, plain_option, raise_first_cause
+from memfit.job.flags import Flags, read_options
 from memfit.job.job import save_receipt
-from memfit.job.options import Flags, read_options
 from memfit.job.report import Report
 from memfit.memory.receipt import Receipt
 from memfit.memory.sizes import parse_size
@@ -27,7 +27,6 @@ from memfit.spark.session import bound_batches, executors_of, map_batches, needi
 from memfit.spark.shipping import address_of, is_url, local_path
 from memfit.spark.slots import count_tasks
 from memfit.tables.columns import wanted_columns
-from memfit.tables.rows import Scan
 from memfit.train.options import check_flags, choose_hyperparameters
 from memfit.train.output import ModelOutput
 from memfit.train.report import describe_dry_run
@@ -168,7 +167,7 @@ def _publish(arrived: Path, folder: ModelOutput, overwrite: bool) -> None:
         for entry in (arrived / MODEL).iterdir():
             os.replace(entry, staged / entry.name)
 
-    folder.start(None, Scan(None), overwrite)
+    folder.start(None, {}, overwrite)
     folder.publish({}, fill)
     if (rejected := arrived / f"{MODEL}.rejected").exists():
         shutil.move(rejected, folder.rejected_path)

@@ -15,7 +15,7 @@ from pyspark.sql.types import StructField
 
 from memfit.errors import DoesNotFit, InputError
 from memfit.job.children import Json
-from memfit.job.options import Flags
+from memfit.job.flags import Flags
 from memfit.memory.allocator import trim
 from memfit.memory.meter import Meter, process_bytes
 from memfit.memory.plan import Plan

@@ -1,10 +1,8 @@
 """Notices that an input has changed: between runs by its content, and during one by its stat."""
 
-import json
 import os
 import zlib
 from collections.abc import Iterable
-from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any, Final
 
@@ -12,7 +10,6 @@ from memfit.tables.origin import unreadable
 
 _BLOCK_BYTES: Final = 256 << 10
 _START_BYTES: Final = 16 << 20
-_NAMED_FILES: Final = 100
 
 
 def describe(path: Path, whole: bool) -> dict[str, Any]:
@@ -31,24 +28,6 @@ def describe(path: Path, whole: bool) -> dict[str, Any]:
     if done < status.st_size:
         facts["modified_ns"] = status.st_mtime_ns
     return facts
-
-
-def condense(files: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The first files' descriptions, and one for all the others: an identity is saved every second."""
-    files = iter(files)
-    named = list(islice(files, _NAMED_FILES))
-    count = size_bytes = checksum = 0
-    for facts in files:
-        count, size_bytes = count + 1, size_bytes + facts["bytes"]
-        checksum = zlib.crc32(json.dumps(facts).encode(), checksum)
-    return named + [{"files": count, "bytes": size_bytes, "crc32": checksum}] * bool(count)
-
-
-def first_change(old: list[dict[str, Any]], new: list[dict[str, Any]]) -> str:
-    """Which file differs between two condensed lists that are not equal."""
-    before, after = next(pair for pair in zip_longest(old, new) if pair[0] != pair[1])
-    facts = before if after is None or (after in old and before) else after  # a file is gone
-    return str(facts.get("name", f"a file after the first {_NAMED_FILES}"))
 
 
 def stamp(paths: Iterable[Path]) -> int | None:

@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Final, Literal, Protocol
 
 from memfit.errors import InputError
+from memfit.tables.options import FormatOptions
 
 if TYPE_CHECKING:
-    pass
-
-DEFAULT_MAX_ROW_BYTES: Final = 4 << 20
+    from memfit.tables.blocks import RowBlock
 
 # A row of N bytes, as UTF-8, holds at most HELD_FACTOR * N once read: one emoji makes Python keep
 # four bytes for every character of a string. While it is being read or written, the row and all
@@ -62,19 +61,19 @@ class Answer:
 
 
 @dataclass(frozen=True)
-class ReadOptions:
+class ReadOptions(FormatOptions):
     # Sets of columns that would each do, the preferred one first: `ner` takes text or tokens.
     wanted: tuple[tuple[InputColumn, ...], ...]
     keep_columns: tuple[str, ...] | None = None  # None keeps them all
-    input_format: str | None = None
-    encoding: str | None = None
-    delimiter: str | None = None
-    escape_char: str | None = None  # "" says that there is none
-    column_names: tuple[str, ...] | None = None  # of a table that has no header
-    limit: int | None = None
-    shard: tuple[int, int] = (0, 1)  # rows whose number is shard[0] modulo shard[1]
-    max_row_bytes: int = DEFAULT_MAX_ROW_BYTES
-    skip_bad_rows: bool = False
+
+    @classmethod
+    def of(
+        cls,
+        options: FormatOptions,
+        wanted: tuple[tuple[InputColumn, ...], ...],
+        keep_columns: tuple[str, ...] | None,
+    ) -> "ReadOptions":
+        return cls(wanted, keep_columns, **vars(options.part(FormatOptions)))
 
 
 @dataclass(slots=True)

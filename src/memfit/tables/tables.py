@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Final
 
 from memfit.errors import InputError
+from memfit.job.output.changes import condense
 from memfit.memory.sizes import MIB
 from memfit.tables.answers import ANSWER, answers_column
 from memfit.tables.columns import find_fields, find_kept, missing_column, takes_words
@@ -16,7 +17,7 @@ from memfit.tables.formats.csv_rows import CsvTable
 from memfit.tables.formats.json_rows import JsonTable
 from memfit.tables.formats.plain import PlainTable
 from memfit.tables.formats.text_input import TextTable
-from memfit.tables.identity import condense, describe, stamp
+from memfit.tables.identity import describe, stamp
 from memfit.tables.inputs import Opener
 from memfit.tables.kinds import NULL
 from memfit.tables.listing import Listing

@@ -13,8 +13,8 @@ from tempfile import TemporaryFile
 from typing import IO, Any
 
 from memfit.errors import InputError
+from memfit.job.flags import Flags, read_options
 from memfit.job.job import input_list
-from memfit.job.options import Flags, read_options
 from memfit.memory.sizes import KIB, round_up
 from memfit.tables.columns import wanted_columns
 from memfit.tables.listing import Paths

@@ -5,8 +5,8 @@ from dataclasses import fields
 from typing import Any
 
 from memfit.errors import InputError
+from memfit.job.flags import Flags, read_options, thread_count
 from memfit.job.job import Job, input_list
-from memfit.job.options import Flags, read_options, thread_count
 from memfit.memory.receipt import Receipt
 from memfit.memory.sizes import KIB
 from memfit.predict.dry_run import estimate_work

@@ -14,7 +14,7 @@ from typing import Any
 
 from memfit.errors import InputError
 from memfit.job.extras import require_extra
-from memfit.job.options import Flags
+from memfit.job.flags import Flags
 from memfit.job.report import Report
 from memfit.memory.allocator import trim
 from memfit.memory.footprint import Footprint
@@ -22,7 +22,7 @@ from memfit.memory.receipt import Receipt
 from memfit.memory.sizes import KIB, MIB
 from memfit.memory.tmpfs import scratch_folder
 from memfit.tables.listing import Paths
-from memfit.tables.rows import PEAK_FACTOR, Scan
+from memfit.tables.rows import PEAK_FACTOR
 from memfit.train.curve import DRAWING_BYTES, draw
 from memfit.train.data import Data
 from memfit.train.distributed.process_group import ALONE, ProcessGroup, Ranks, torchrun_ranks
@@ -135,7 +135,7 @@ class _Training(Rank):
             return self.save(receipt)
 
         done, earlier = group.broadcast_object(
-            group.is_leader and output.start(identity, Scan(None), flags["overwrite"])
+            group.is_leader and output.start(identity, {}, flags["overwrite"])
         )
         progress = TrainingProgress(
             **{field.name: earlier[field.name] for field in fields(TrainingProgress) if done}

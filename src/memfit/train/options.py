@@ -6,7 +6,7 @@ from numbers import Real
 from typing import Any
 
 from memfit.errors import InputError
-from memfit.job.options import Flags, check_device_flags, check_kinds
+from memfit.job.flags import Flags, check_device_flags, check_kinds
 from memfit.train.learner import Hyperparameters
 
 _DEFAULTS: dict[str, dict[str, Any]] = {

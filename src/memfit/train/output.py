@@ -14,13 +14,13 @@ from pathlib import Path
 
 from memfit.errors import InputError
 from memfit.job.atomic import sync
+from memfit.job.output.durable import DurableOutput
+from memfit.job.output.packaging import Json, Packaging
+from memfit.job.output.place import Place
+from memfit.job.output.state import Progress, State, remove
 from memfit.models import tagger
 from memfit.models.folder import TOKENIZER_FILES
 from memfit.models.weights import Weights
-from memfit.tables.output.contract import Json, Packaging
-from memfit.tables.output.durable import DurableOutput
-from memfit.tables.output.place import Place
-from memfit.tables.output.state import Progress, State, remove
 
 LOG, SUMMARY, CURVE = "log.jsonl", "training.json", "curve.png"
 _OWN = (LOG, SUMMARY, CURVE, tagger.SETTINGS, tagger.WEIGHTS, tagger.ENCODER, "model.safetensors")

@@ -13,7 +13,7 @@ from memfit.forecast.models.footprint import Layout
 from memfit.forecast.models.runner import Runner
 from memfit.forecast.options import find_costs
 from memfit.forecast.request import MOST_LEVELS, ForecastRequest
-from memfit.job.options import check_device_flags
+from memfit.job.flags import check_device_flags
 from memfit.models.folder import ModelFolder
 from memfit.models.weights import Weights
 from memfit.predict.tasks.task import TaskOptions

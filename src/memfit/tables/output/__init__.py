@@ -8,7 +8,7 @@ from typing import Final
 from memfit.errors import InputError
 from memfit.job.atomic import refuse_url
 from memfit.tables.output.contract import Format, Output, Style
-from memfit.tables.output.durable import RowOutput
+from memfit.tables.output.file import RowOutput
 from memfit.tables.output.stdout import StandardOutput
 from memfit.tables.rows import ResultColumn
 

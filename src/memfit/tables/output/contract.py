@@ -1,18 +1,14 @@
 """What a job asks of an output, and what an output asks of a file format."""
 
-import errno
-import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Protocol, TypeAlias
+from typing import Any, Protocol
 
-from memfit.errors import InputError, MemfitError
-from memfit.tables.rows import BadRow, ResultColumn, Row, Scan
-
-Json: TypeAlias = dict[str, Any]
-Emit: TypeAlias = Callable[[bytes], object]
+from memfit.errors import InputError
+from memfit.job.output.packaging import Emit, Json, Packaging
+from memfit.tables.rows import BadRow, ResultColumn, Row
 
 
 class Output(Protocol):
@@ -24,7 +20,7 @@ class Output(Protocol):
 
     @property
     def needs_columns(self) -> bool:
-        """Whether `start` needs `Scan.columns`."""
+        """Whether `start` needs `columns`."""
 
     @property
     def writes_columns(self) -> bool:
@@ -35,7 +31,7 @@ class Output(Protocol):
 
     @property
     def is_parquet(self) -> bool:
-        """Whether `Scan.columns` may have Arrow's types."""
+        """Whether `columns` may have Arrow's types."""
 
     @property
     def folder(self) -> Path | None:
@@ -73,7 +69,7 @@ class Output(Protocol):
     def check(self, identity: Json | None, overwrite: bool, inputs: Iterable[Path]) -> Json | None:
         """Refuse an output that may not be written. Gives the tally if this job has nothing left to do."""
 
-    def start(self, identity: Json | None, scan: Scan, overwrite: bool) -> tuple[int, Json]:
+    def start(self, identity: Json | None, columns: Mapping[str, Any], overwrite: bool) -> tuple[int, Json]:
         """Lock the output. Gives the rows already done and the tally saved with them."""
 
     def write(self, row: Row, result: Any) -> None: ...
@@ -95,44 +91,6 @@ class Output(Protocol):
 class Style:
     result: ResultColumn
     raw_csv: bool = False
-
-
-class Packaging:
-    """Turns an append-only spool into the finished output."""
-
-    needs_columns: ClassVar[bool] = False
-    writes_columns: ClassVar[bool] = True
-    is_folder: ClassVar[bool] = False
-    is_parquet: ClassVar[bool] = False
-    is_part: ClassVar[bool] = False  # whether reading a folder that holds it would read it
-    reserved_bytes: ClassVar[int] = 0  # at the spool's start, for `stage` to fill in
-    copies: ClassVar[int] = 1  # of the rows, on disk at once
-
-    # The spool's buffer, a piece of a row, and library pages first touched by writing.
-    # tests/tables/test_write_memory.py prints what is measured against these (pytest -s).
-    buffer_bytes = finish_bytes = 1 << 20
-
-    @property
-    def layout(self) -> object:
-        """What a spool's bytes depend on, besides the class, the columns and the job."""
-        return None
-
-    def begin(self, columns: Mapping[str, Any]) -> None:
-        """Take the kept columns' types."""
-
-    def header(self) -> bytes:
-        """The start of a new spool."""
-        return b""
-
-    def skip(self, emit: Emit) -> None:
-        """Stand in for a rejected row."""
-
-    def flush(self, emit: Emit) -> None:
-        """Emit the rows that are held back."""
-
-    def stage(self, spool: Path, staged: Path, rows: int) -> Path:
-        """The finished output, on disk: the spool itself or `staged`. The spool must stay resumable."""
-        return spool
 
 
 class Format(Packaging, ABC):
@@ -166,12 +124,3 @@ def refuse_clash(result: ResultColumn, names: Container[str], row: Row | None = 
             f"{row.place if row else 'the input'} already has a column named {result.name!r}: give the "
             "result another name with --output-column, or leave that column out with --keep-columns"
         )
-
-
-def explain(error: OSError, name: str, resumable: bool) -> MemfitError:
-    """A failed write, in the user's terms."""
-    cause = os.strerror(error.errno) if error.errno else str(error)
-    again = "run the same command again" + (": it resumes where it stopped" if resumable else "")
-    if error.errno in (errno.ENOSPC, errno.EFBIG, errno.EDQUOT):
-        return MemfitError(f"the disk is full, writing {name} ({cause}). Free some space and {again}")
-    return MemfitError(f"cannot write {name} ({cause}). Mend that and {again}")

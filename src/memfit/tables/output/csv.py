@@ -6,7 +6,8 @@ from typing import Any, Final
 
 import numpy as np
 
-from memfit.tables.output.contract import Emit, Format, Style
+from memfit.job.output.packaging import Emit
+from memfit.tables.output.contract import Format, Style
 from memfit.tables.output.spelling import WHOLE_ROW_BYTES, as_json, is_long, settle, text_pieces, utf8
 from memfit.tables.rows import Row
 

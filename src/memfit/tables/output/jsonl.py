@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from memfit.tables.output.contract import Emit, Format, refuse_clash
+from memfit.job.output.packaging import Emit
+from memfit.tables.output.contract import Format, refuse_clash
 from memfit.tables.output.spelling import (
     WHOLE_ROW_BYTES,
     as_json,

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from memfit.errors import InputError
-from memfit.tables.output.contract import Emit, Format, Style
+from memfit.job.output.packaging import Emit
+from memfit.tables.output.contract import Format, Style
 from memfit.tables.output.spelling import settle
 from memfit.tables.rows import Row
 

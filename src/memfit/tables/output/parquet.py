@@ -15,12 +15,13 @@ import pyarrow.parquet as pq
 
 from memfit.errors import InputError
 from memfit.job.atomic import sync
+from memfit.job.output.packaging import Emit
+from memfit.job.output.place import PART_NAME
 from memfit.tables.formats.arrow.types import POOL, arrow_type, count_nodes, default_pool_hoards
 from memfit.tables.output.builders import Builder, builder_for
-from memfit.tables.output.contract import Emit, Format, Style
+from memfit.tables.output.contract import Format, Style
 from memfit.tables.output.parquet_footer import Segments
 from memfit.tables.output.parquet_types import result_type, stored_type
-from memfit.tables.output.place import PART_NAME
 from memfit.tables.output.spelling import settle
 from memfit.tables.rows import Row
 

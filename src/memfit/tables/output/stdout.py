@@ -1,14 +1,15 @@
 """JSON lines on standard output. What has gone down a pipe cannot be resumed or taken back."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Final
 
 from memfit.errors import InputError
-from memfit.tables.output.contract import Json, Style, explain
+from memfit.job.output.packaging import Json, explain
+from memfit.tables.output.contract import Style
 from memfit.tables.output.jsonl import JsonLines
-from memfit.tables.rows import BadRow, Row, Scan
+from memfit.tables.rows import BadRow, Row
 
 _BUFFER_BYTES: Final = 64 << 10
 
@@ -39,8 +40,8 @@ class StandardOutput:
     def check(self, identity: Json | None, overwrite: bool, inputs: Iterable[Path]) -> Json | None:
         return None
 
-    def start(self, identity: Json | None, scan: Scan, overwrite: bool) -> tuple[int, Json]:
-        self._format.begin(scan.columns)
+    def start(self, identity: Json | None, columns: Mapping[str, Any], overwrite: bool) -> tuple[int, Json]:
+        self._format.begin(columns)
         sys.stdout.flush()
         return 0, {}
 

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from memfit.errors import InputError
+from memfit.job.flags import Flags
 from memfit.job.job import Job
-from memfit.job.options import Flags
+from memfit.job.output.changes import what_changed
 from memfit.memory.budget import Budget
 from memfit.memory.footprint import Footprint
 from memfit.memory.limits import usable_cores
@@ -21,7 +22,6 @@ from memfit.memory.plan import Plan
 from memfit.memory.receipt import Receipt
 from memfit.memory.sizes import round_up
 from memfit.models.folder import ModelFolder
-from memfit.tables.output.changes import what_changed
 from memfit.train.distributed.process_group import ProcessGroup
 
 

@@ -29,8 +29,8 @@ from memfit.job.children import (
     plain_option,
     raise_first_cause,
 )
+from memfit.job.flags import Flags
 from memfit.job.job import input_list
-from memfit.job.options import Flags
 from memfit.memory.budget import resolve_budget
 from memfit.memory.meter import process_bytes
 from memfit.memory.receipt import Receipt

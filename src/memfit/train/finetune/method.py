@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from memfit.errors import InputError
+from memfit.job.flags import advise_shorter, thread_count
 from memfit.job.job import Job
-from memfit.job.options import advise_shorter, thread_count
 from memfit.memory.allocator import trim
 from memfit.memory.budget import Budget
 from memfit.memory.footprint import Footprint, Parts

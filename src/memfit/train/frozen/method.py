@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from memfit.errors import InputError
+from memfit.job.flags import thread_count
 from memfit.job.job import Job
-from memfit.job.options import thread_count
+from memfit.job.output.packaging import explain
 from memfit.memory.allocator import trim
 from memfit.memory.footprint import Footprint, Parts
 from memfit.memory.limits import usable_cores
@@ -30,7 +31,6 @@ from memfit.runtime.choice import make_backend
 from memfit.runtime.encoder.speed import flops_a_second
 from memfit.runtime.tagger.network import parameter_floats
 from memfit.tables.identity import describe
-from memfit.tables.output.contract import explain
 from memfit.tables.rows import HELD_FACTOR, Row
 from memfit.train.corpus import Corpus
 from memfit.train.data import Data

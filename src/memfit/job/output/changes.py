@@ -1,10 +1,33 @@
 """What differs between two jobs' identities: their inputs, models and options."""
 
 import codecs
+import json
+import zlib
+from collections.abc import Iterable
+from itertools import islice, zip_longest
 from typing import Any, TypeGuard
 
-from memfit.tables.identity import condense, first_change
-from memfit.tables.output.contract import Json
+from memfit.job.output.packaging import Json
+
+_NAMED_FILES = 100
+
+
+def condense(files: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The first files' descriptions, and one for all the others: an identity is saved every second."""
+    files = iter(files)
+    named = list(islice(files, _NAMED_FILES))
+    count = size_bytes = checksum = 0
+    for facts in files:
+        count, size_bytes = count + 1, size_bytes + facts["bytes"]
+        checksum = zlib.crc32(json.dumps(facts).encode(), checksum)
+    return named + [{"files": count, "bytes": size_bytes, "crc32": checksum}] * bool(count)
+
+
+def _first_change(old: list[dict[str, Any]], new: list[dict[str, Any]]) -> str:
+    """Which file differs between two condensed lists that are not equal."""
+    before, after = next(pair for pair in zip_longest(old, new) if pair[0] != pair[1])
+    facts = before if after is None or (after in old and before) else after  # a file is gone
+    return str(facts.get("name", f"a file after the first {_NAMED_FILES}"))
 
 
 def what_changed(old: Json, new: Json) -> str:
@@ -20,7 +43,7 @@ def what_changed(old: Json, new: Json) -> str:
                 if before.get(option) != after.get(option)
             ]
         elif before != after and _is_files(before) and _is_files(after):
-            changes.append(f"the {key} ({first_change(before, after)})")
+            changes.append(f"the {key} ({_first_change(before, after)})")
         elif before != after:
             changes.append("the way that memfit runs this model" if key == "rules" else f"the {key}")
     return " and ".join(changes)

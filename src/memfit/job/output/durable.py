@@ -5,21 +5,28 @@ import json
 import os
 import shutil
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from memfit.errors import InputError, MemfitError
 from memfit.job.atomic import move_into_place, replacing
+from memfit.job.output.changes import from_version_1, what_changed
+from memfit.job.output.packaging import Json, Packaging, explain
+from memfit.job.output.place import Place
+from memfit.job.output.spool import Spool, is_intact
+from memfit.job.output.state import Finished, Progress, State, remove
 from memfit.memory.sizes import format_size
-from memfit.tables.output.changes import from_version_1, what_changed
-from memfit.tables.output.contract import Format, Json, Packaging, explain
-from memfit.tables.output.place import Place
-from memfit.tables.output.spelling import as_json
-from memfit.tables.output.spool import Spool, is_intact
-from memfit.tables.output.state import Finished, Progress, State, remove
-from memfit.tables.rows import BadRow, Row, Scan
+
+
+class Rejected(Protocol):
+    """A row that a job sets aside."""
+
+    file: str
+    line: int
+    reason: str
+    raw: str
 
 
 class DurableOutput:
@@ -70,12 +77,12 @@ class DurableOutput:
             raise InputError(f"cannot write {self._place.name}: {error.strerror}") from error
         return None
 
-    def start(self, identity: Json | None, scan: Scan, overwrite: bool) -> tuple[int, Json]:
+    def start(self, identity: Json | None, columns: Mapping[str, Any], overwrite: bool) -> tuple[int, Json]:
         format, state = self._format, self._state
-        format.begin(scan.columns)
+        format.begin(columns)
         self._identity = _as_saved(identity)
-        columns = scan.columns if format.needs_columns else None
-        self._layout = zlib.crc32(ascii((type(format).__name__, format.layout, columns)).encode())
+        typed = columns if format.needs_columns else None
+        self._layout = zlib.crc32(ascii((type(format).__name__, format.layout, typed)).encode())
         with self._writing():
             self._place.refuse_unusable()
             state.lock(self._place.name)
@@ -104,10 +111,11 @@ class DurableOutput:
             self._rows = self._saved_rows = progress.rows
             return progress.rows, progress.tally
 
-    def reject(self, bad: BadRow) -> None:
+    def reject(self, bad: Rejected) -> None:
         with self._writing():
             record = {"file": bad.file, "line": bad.line, "reason": bad.reason, "raw": bad.raw}
-            self._rejected.append(as_json(record) + b"\n")
+            line = json.dumps(record, ensure_ascii=False, separators=(",", ":")) + "\n"
+            self._rejected.append(line.encode(errors="backslashreplace"))  # JSON's escape for a surrogate
             self._format.skip(self._spool.append)
             self._rows += 1
 
@@ -231,32 +239,6 @@ class DurableOutput:
             yield
         except OSError as error:
             raise explain(error, self._place.name, self._identity is not None) from error
-        self._torn = torn
-
-
-class RowOutput(DurableOutput):
-    """With a row for each row of the input."""
-
-    _format: Format
-
-    @property
-    def escaped(self) -> int:
-        return self._format.escaped
-
-    def expect(self, columns: int) -> None:
-        self._format.expect(columns)
-
-    def disk_bytes(self, rows: int, cell_bytes: int, result_bytes: int) -> int:
-        return self._format.disk_bytes(rows, cell_bytes, result_bytes)
-
-    def write(self, row: Row, result: Any) -> None:
-        # `_writing`, spelled out: a context manager would double the time that a row takes.
-        torn, self._torn = self._torn, True
-        try:
-            self._format.write(row, result, self._spool.append)
-        except OSError as error:
-            raise explain(error, self._place.name, self._identity is not None) from error
-        self._rows += 1
         self._torn = torn
 
 

@@ -8,10 +8,10 @@
 
 import contextlib
 import errno
+import fcntl
 import json
 import os
 import shutil
-import sys
 import zlib
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -19,11 +19,8 @@ from typing import Any, Final
 
 from memfit.errors import InputError
 from memfit.job.atomic import replacing
-from memfit.tables.output.contract import Json
-from memfit.tables.output.spool import Mark, reaches
-
-if sys.platform != "win32":
-    import fcntl
+from memfit.job.output.packaging import Json
+from memfit.job.output.spool import Mark, reaches
 
 _VERSION: Final = 2  # `changes.py` reads the identities of version 1
 _MAX_NAME_BYTES: Final = 200
@@ -136,8 +133,6 @@ def remove(path: Path) -> None:
 
 
 def _take(descriptor: int, name: str) -> None:
-    if sys.platform == "win32":
-        return
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
