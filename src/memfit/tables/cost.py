@@ -51,6 +51,22 @@ class Limits:
         )
 
 
+def row_size(stored_bytes: int, held_bytes: int) -> int:
+    """For `Row.size_bytes`: a row that grows much when it is parsed counts as larger than it is stored."""
+    return max(stored_bytes, (held_bytes - _SPARE_BYTES) // HELD_FACTOR)
+
+
+def too_large(limit_bytes: int, size_bytes: int = 0) -> str:
+    """Why a row is refused. Give `size_bytes` where it is the row's values, not its length, that are over."""
+    limit = _size(limit_bytes)
+    if not size_bytes:
+        return f"the row is over the limit of {limit}: raise --max-row-bytes"
+    return (
+        f"its values need more memory than the row limit of {limit} allows: "
+        f"raise --max-row-bytes to {-(-size_bytes >> 20)}MiB"
+    )
+
+
 def weigh(value: Any, depth: int = 0) -> int:
     """The memory that a parsed value keeps alive."""
     size = getsizeof(value) + BLOCK_BYTES
