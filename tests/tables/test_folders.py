@@ -7,8 +7,8 @@ import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from files.test_arrow_inputs import opened, save, texts
-from files.test_read_support import TEXT
+from tables.test_arrow_inputs import opened, save, texts
+from tables.test_read_support import TEXT
 
 import memfit
 from memfit.errors import InputError

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 import safetensors
 import safetensors.numpy
-from files.test_read_qa import GOLD, generate
-from files.test_read_support import NER, TEXT, write
+from tables.test_read_qa import GOLD, generate
+from tables.test_read_support import NER, TEXT, write
 
 from memfit.errors import InputError
 from memfit.models.weights import Weights

@@ -9,7 +9,7 @@ import sys
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from files.test_read_support import QA, TEXT, texts, write
+from tables.test_read_support import QA, TEXT, texts, write
 
 from memfit.errors import InputError
 from memfit.tables import listing, tables

@@ -5,7 +5,7 @@ import random
 from contextlib import closing
 
 import pytest
-from files.test_read_support import NER, TEXT, read, texts, write
+from tables.test_read_support import NER, TEXT, read, texts, write
 
 from memfit.errors import InputError
 from memfit.tables.encoding import as_utf8

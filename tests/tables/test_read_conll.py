@@ -1,5 +1,5 @@
 import pytest
-from files.test_read_support import NER, cells, read, texts, write
+from tables.test_read_support import NER, cells, read, texts, write
 
 from memfit.errors import InputError
 

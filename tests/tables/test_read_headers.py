@@ -7,7 +7,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-from files.test_read_support import TEXT, cells, read, texts, write
+from tables.test_read_support import TEXT, cells, read, texts, write
 
 from memfit.errors import InputError
 from memfit.job.flags import read_options

@@ -2,7 +2,7 @@ import json
 import random
 
 import pytest
-from files.test_read_support import NER, QA, TEXT, cells, read, texts, write
+from tables.test_read_support import NER, QA, TEXT, cells, read, texts, write
 
 from memfit.errors import InputError
 from memfit.tables.open import open_source

@@ -8,7 +8,7 @@ import sys
 
 import pyarrow as pa
 import pytest
-from files.test_read_support import QA, read, write
+from tables.test_read_support import QA, read, write
 
 from memfit.errors import InputError
 from memfit.tables import origin

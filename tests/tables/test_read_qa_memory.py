@@ -5,8 +5,8 @@ import json
 import os
 
 import pytest
-from files import test_read_memory
-from files.test_read_memory import LIMIT, probe
+from tables import test_read_memory
+from tables.test_read_memory import LIMIT, probe
 
 from memfit.tables.rows import HELD_FACTOR, PEAK_FACTOR
 

@@ -7,7 +7,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from files.test_read_support import QA, read, write
+from tables.test_read_support import QA, read, write
 
 from memfit.errors import InputError
 from memfit.tables.answers import located, wanted_with_answers

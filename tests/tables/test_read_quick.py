@@ -5,7 +5,7 @@ import io
 import json
 import random
 
-from files.test_read_support import read, texts, write
+from tables.test_read_support import read, texts, write
 
 
 def test_csv_lines_with_quotes(tmp_path):

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
-from files.test_read_support import NER, QA, TEXT, read, texts, write
+from tables.test_read_support import NER, QA, TEXT, read, texts, write
 
 import memfit
 from memfit.errors import InputError

@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pandas
 import pytest
-from files.test_read_support import NER, read, write
+from tables.test_read_support import NER, read, write
 
 from memfit.errors import InputError
 from memfit.tables.columns import wanted_columns
