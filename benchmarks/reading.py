@@ -32,7 +32,7 @@ def best_seconds(work: Callable[..., object], *arguments: object) -> float:
 
 def read(path: Path, wanted: tuple[tuple[InputColumn, ...], ...]) -> None:
     source = open_source([path], ReadOptions(wanted, keep_columns=()))
-    for _ in source.read(1 << 20):
+    for _ in source.read():
         pass
     source.close()
 

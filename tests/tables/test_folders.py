@@ -119,7 +119,7 @@ def test_a_table_that_keeps_deleted_rows_is_refused_from_above_and_within(tmp_pa
 
 def named(*inputs):
     source = open_source(inputs, ReadOptions(TEXT))
-    return [row.fields["text"] for row in source.read(1 << 16)], source.notes
+    return [row.fields["text"] for row in source.read()], source.notes
 
 
 def test_a_codec_may_end_a_parts_name_and_a_link_to_a_part_is_not_another(tmp_path):

@@ -12,8 +12,10 @@ import pytest
 from tables.test_read_support import QA, TEXT, texts, write
 
 from memfit.errors import InputError
+from memfit.job.output.changes import _first_change as first_change
+from memfit.job.output.changes import condense
 from memfit.tables import listing, tables
-from memfit.tables.identity import condense, describe, first_change
+from memfit.tables.identity import describe
 from memfit.tables.listing import Listing
 from memfit.tables.open import open_source
 from memfit.tables.patterns import matches
@@ -80,10 +82,10 @@ def test_files_that_are_opened_for_each_pass(many, tmp_path):
     scan = source.scan(True)
     assert (scan.rows, len(scan.columns), source.column_count) == (30, 11, 11)
     assert [f"{tmp_path}/{name}" in source.plain_text_files for name in ("27.txt", "28.csv")] == [True, False]
-    assert (len(list(source.read(1 << 16))), source.blank_lines) == (30, 10)
+    assert (len(list(source.read())), source.blank_lines) == (30, 10)
     write(tmp_path, "27.txt", "rewritten")
     with pytest.raises(InputError, match=r"27\.txt changed while it was being read"):
-        list(source.read(1 << 16))
+        list(source.read())
     write(tmp_path, "28.csv", "other,columns\n1,2\n")
     with pytest.raises(InputError, match=r"28\.csv has no column 'text'"):
         open_source([pattern], ReadOptions(TEXT)).scan(False)
@@ -115,13 +117,13 @@ def test_the_identity_of_many_files_is_small_and_follows_each(many, tmp_path):
 
 PASSES = """
 import sys
-from memfit.tables.rows import ReadOptions, Wanted
+from memfit.tables.rows import InputColumn, ReadOptions
 from memfit.tables.open import open_source
 from memfit.memory.meter import process_bytes
 
-source = open_source(sys.argv[1:], ReadOptions(((Wanted("text", "text", ""),),)))
+source = open_source(sys.argv[1:], ReadOptions(((InputColumn("text", "text", ""),),)))
 source.identity()
-print(sum(1 for _ in source.read(1 << 16)), process_bytes("VmHWM"))
+print(sum(1 for _ in source.read()), process_bytes("VmHWM"))
 """
 
 

@@ -13,7 +13,7 @@ import memfit
 from memfit.errors import InputError
 from memfit.tables.fields import python_rows
 from memfit.tables.open import open_source
-from memfit.tables.rows import LARGE_ROW_AHEAD, ReadOptions, Row
+from memfit.tables.rows import ReadOptions, Row
 
 
 @contextmanager
@@ -135,7 +135,7 @@ def test_a_stream_yields_rows_as_they_arrive():
     with pipe(b'{"text": "a"}\n', then=done) as path:
         source = open_source([path], ReadOptions(TEXT))
         assert (source.scan(False).rows, source.identity(), source.estimate_rows()) == (None, None, None)
-        rows = source.read(1 << 20)
+        rows = source.read()
         assert next(rows).fields == {"text": "a"}
         done.set()
         assert list(rows) == []
@@ -147,7 +147,7 @@ def test_a_json_stream_is_spooled_to_learn_its_columns(tmp_path):
         source = open_source([path], ReadOptions(TEXT), tmp_path)
         scan = source.scan(need_columns=True)
         assert (scan.rows, list(scan.columns)) == (30_001, ["text", "late"])
-        assert sum(1 for _ in source.read(1 << 20)) == 30_001
+        assert sum(1 for _ in source.read()) == 30_001
         assert (source.identity(), os.listdir(tmp_path)) == (None, [])
         source.close()
 
@@ -161,7 +161,7 @@ def test_identity_follows_the_content(tmp_path):
 
 def test_a_file_that_changes_while_it_is_read_is_noticed(tmp_path):
     path = write(tmp_path, "a.txt", "a\nb\n")
-    rows = open_source([path], ReadOptions(TEXT)).read(1 << 20)
+    rows = open_source([path], ReadOptions(TEXT)).read()
     next(rows)
     path.write_text("a\nb\nc\n")
     with pytest.raises(InputError, match="changed while it was being read"):
@@ -178,7 +178,7 @@ def test_many_files_are_not_held_open(tmp_path):
     for number in range(200):
         write(tmp_path, f"{number:03}.csv", f"text\n{number}\n")
     before = len(os.listdir("/dev/fd"))
-    rows = open_source([f"{tmp_path}/*"], ReadOptions(TEXT)).read(1 << 20)
+    rows = open_source([f"{tmp_path}/*"], ReadOptions(TEXT)).read()
     assert [next(rows).fields["text"] for _ in range(150)] == [str(number) for number in range(150)]
     assert len(os.listdir("/dev/fd")) <= before + 1
 
@@ -192,21 +192,13 @@ ROWS = {
 
 
 @pytest.mark.parametrize("name", ROWS)
-def test_only_large_rows_are_announced(name, tmp_path):
-    header, row = ROWS[name]
-    path = write(tmp_path, name, header + "".join(row.format("a" * size) for size in (9, 50_000, 9)))
-    items = list(open_source([path], ReadOptions(NER)).read(10_000))
-    assert [item is LARGE_ROW_AHEAD for item in items] == [False, True, False, False]
-
-
-@pytest.mark.parametrize("name", ROWS)
 @pytest.mark.parametrize("text", ["ab", "a" * 300, "é" * 300, "a" * 300 + "😀"], ids=range(4))
 def test_held_bytes_is_an_upper_bound_and_a_close_one(name, text, tmp_path):
     header, row = ROWS[name]
     source = open_source([write(tmp_path, name, header + row.format(text) * 1000)], ReadOptions(NER))
     gc.collect()
     tracemalloc.start()
-    rows = [row for row in source.read(1 << 20) if isinstance(row, Row)]
+    rows = [row for row in source.read() if isinstance(row, Row)]
     traced = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert traced <= sum(row.held_bytes for row in rows) <= 1.5 * traced
@@ -239,3 +231,24 @@ def test_python_rows_is_lazy():
     rows = iter(["a", "b"])
     next(python_rows(rows, ReadOptions(TEXT)))
     assert list(rows) == ["b"]
+
+
+def test_the_scan_finds_the_largest_row_of_any_shard_and_a_stream_may_have_any(tmp_path):
+    path = write(tmp_path, "a.txt", "a\n" + "b" * 300_000 + "\nc\n")
+    assert 300_000 <= open_source([path], ReadOptions(TEXT, shard=(0, 2))).scan(False).largest_row_bytes < 1e6
+    assert open_source([path], ReadOptions(TEXT, limit=1)).scan(False).largest_row_bytes < 1000
+    options = ReadOptions(TEXT, max_row_bytes=9000, skip_bad_rows=True)
+    assert open_source([path], options).scan(False).largest_row_bytes == 9000
+    with pipe(b"a\n") as stream:
+        assert open_source([stream], options).scan(False).largest_row_bytes == 9000
+
+
+@pytest.mark.parametrize("name", ROWS)
+def test_a_row_that_the_scan_has_no_room_for_is_no_error(name, tmp_path):
+    header, row = ROWS[name]
+    path = write(tmp_path, name, header + row.format("a") + row.format("a" * (5 << 20)))
+    source = open_source([path], ReadOptions(NER, max_row_bytes=16 << 20))
+    assert source.scan(True, room_bytes=30 << 20).largest_row_bytes == 16 << 20
+    assert 5 << 20 <= source.scan(True, room_bytes=80 << 20).largest_row_bytes < 6 << 20
+    with pytest.raises(InputError, match="--max-row-bytes"):
+        open_source([path], ReadOptions(NER)).scan(True, room_bytes=30 << 20)

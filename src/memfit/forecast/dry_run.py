@@ -10,8 +10,9 @@ from memfit.forecast.series.store import POINT
 from memfit.memory.limits import usable_cores
 from memfit.runtime.encoder.speed import flops_a_second
 from memfit.tables.blocks import block_of
+from memfit.tables.open import Source
 from memfit.tables.output import Output
-from memfit.tables.rows import Row, Source
+from memfit.tables.rows import Row
 
 _SAMPLE_ROWS: Final = 50_000
 _NUMBER_BYTES, _OTHER_BYTES = 20, 60  # of a row as JSON

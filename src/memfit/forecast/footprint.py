@@ -12,8 +12,9 @@ from memfit.forecast.series.store import STORE_BYTES
 from memfit.memory.footprint import Footprint, Parts
 from memfit.memory.sizes import KIB, MIB
 from memfit.models.hub import DOWNLOAD_BYTES
+from memfit.tables.open import Source
 from memfit.tables.output import Output
-from memfit.tables.rows import PEAK_FACTOR, Source
+from memfit.tables.rows import PEAK_FACTOR
 
 _SLACK_BYTES: Final = 8 * MIB  # what Python's own allocator keeps of the rows, and library code paged in
 _NAME_BYTES: Final = 5 * KIB

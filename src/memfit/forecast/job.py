@@ -34,10 +34,10 @@ from memfit.memory.plan import make_plan
 from memfit.memory.receipt import Receipt
 from memfit.models.folder import WEIGHTS_INDEX, ModelFolder
 from memfit.models.weights import Weights
-from memfit.tables.open import open_source
+from memfit.tables.open import Source, open_source
 from memfit.tables.output import open_output
 from memfit.tables.output.csv import escaped_note
-from memfit.tables.rows import BadRow, Source
+from memfit.tables.rows import BadRow
 
 _CHECKPOINT_SECONDS = 1.0
 

@@ -9,9 +9,10 @@ from memfit.memory.sizes import MIB
 from memfit.predict.footprint import PredictWay, PredictWays
 from memfit.predict.tasks.task import Task
 from memfit.runtime.encoder.speed import flops_a_second
+from memfit.tables.open import Source
 from memfit.tables.output import Output
 from memfit.tables.output.spelling import member_pieces
-from memfit.tables.rows import BadRow, Row, Source
+from memfit.tables.rows import BadRow, Row
 
 _SAMPLE_ROWS, _SAMPLE_TOKENS = 1000, 200_000
 # As JSON. A tagger is taken to find an entity in every 20 tokens.

@@ -18,10 +18,10 @@ from memfit.predict.dry_run import estimate_work, size_output
 from memfit.predict.footprint import PredictWays
 from memfit.predict.options import check_flags, find_task
 from memfit.predict.pipeline import Pipeline, RowResult
-from memfit.tables.open import open_source
+from memfit.tables.open import Source, open_source
 from memfit.tables.output import open_output
 from memfit.tables.output.csv import escaped_note
-from memfit.tables.rows import BadRow, Row, Scan, Source
+from memfit.tables.rows import BadRow, Row, Scan
 from memfit.tables.scan import count_columns
 
 _CHECKPOINT_SECONDS = 1.0

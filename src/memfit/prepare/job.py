@@ -24,9 +24,9 @@ from memfit.prepare.recipe import RecipeOptions
 from memfit.prepare.spelled_labels import number_kinds, text_labels
 from memfit.prepare.stream import ChunkStream
 from memfit.prepare.tokenizing import BulkTokenizer, own_threads_only
-from memfit.tables.open import open_source
+from memfit.tables.open import Source, open_source
 from memfit.tables.options import DEFAULT_MAX_ROW_BYTES
-from memfit.tables.rows import BadRow, Row, Scan, Source
+from memfit.tables.rows import BadRow, Row, Scan
 from memfit.tokenize.tokenizer import TextTokenizer
 from memfit.tokenize.tokenizer_folder import TokenizerFolder
 

@@ -11,7 +11,8 @@ from memfit.prepare.output import PreparedOutput
 from memfit.prepare.recipe import Recipe
 from memfit.prepare.spelled_labels import with_numbers
 from memfit.prepare.tokenizing import PendingTokens
-from memfit.tables.rows import ReadOptions, Source
+from memfit.tables.open import Source
+from memfit.tables.rows import ReadOptions
 from memfit.tokenize.runs import Runs
 
 

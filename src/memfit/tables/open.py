@@ -1,4 +1,7 @@
-"""All the inputs of a job as one stream of rows: --limit, --shard, bad rows and the scan."""
+"""All the inputs of a job as one stream of rows: --limit, --shard, bad rows and the scan.
+
+`inputs` opens each file as a `Table`, by one of the `formats`; a table gives `Row`s.
+"""
 
 import sys
 from collections.abc import Container, Iterable, Iterator, Sequence
@@ -12,22 +15,28 @@ from memfit.tables.blocks import RowBlock
 from memfit.tables.columns import listed
 from memfit.tables.cost import Limits, Unusable
 from memfit.tables.fields import bad_row, repair, repair_bytes
-from memfit.tables.formats.csv_rows import CsvTable
-from memfit.tables.formats.json_rows import JsonTable
-from memfit.tables.formats.text_input import TextTable
 from memfit.tables.listing import Paths
-from memfit.tables.origin import StreamOrigin
+from memfit.tables.options import DEFAULT_MAX_ROW_BYTES
 from memfit.tables.rejections import Rejections
 from memfit.tables.row_estimate import estimate_rows
-from memfit.tables.rows import BadRow, LargeRowAhead, ReadOptions, Row, Scan, Source
+from memfit.tables.rows import (
+    HELD_FACTOR,
+    PEAK_FACTOR,
+    BadRow,
+    LargeRowAhead,
+    ReadOptions,
+    Row,
+    RowOverLimit,
+    Scan,
+)
 from memfit.tables.scan import ColumnTypes, count_columns
-from memfit.tables.table import Item, Opening
+from memfit.tables.table import Opening
 from memfit.tables.tables import Part, Tables
 
 
 def open_source(
     inputs: Sequence[object], options: ReadOptions, spool_folder: Path | None = None, one_split: bool = False
-) -> Source:
+) -> "Source":
     """Finds every input's format and columns from its first bytes, and reads no further.
 
     With `one_split`, for data that is learned from or scored on, not even a pattern may mix splits.
@@ -38,44 +47,45 @@ def open_source(
         raise InputError("standard input can be read only once: give - once")
     with ExitStack() as streams:
         tables = Tables(inputs, options, Opening(spool_folder, one_split), streams)
-        source = _Inputs(tables, options, spool_folder, streams)
-        if tables.all_have_columns:
-            source.check_kept_columns()
+        source = Source(tables, options, spool_folder)
         source.streams = streams.pop_all()
     return source
 
 
-class _Inputs:
-    def __init__(
-        self, tables: Tables, options: ReadOptions, spool_folder: Path | None, streams: ExitStack
-    ) -> None:
-        self.streams = streams
-        self._tables = tables
-        self._options = options
-        self._spool_folder = spool_folder
+class Source:
+    def __init__(self, tables: Tables, options: ReadOptions, spool_folder: Path | None) -> None:
+        self.streams = ExitStack()
+        self.blank_lines = 0  # records that were left out before the last row read, so later rows moved up
+        self._tables, self._options, self._spool_folder = tables, options, spool_folder
         self._limit = sys.maxsize if options.limit is None else options.limit
         self._word_roles = {w.role for alternative in options.wanted for w in alternative if w.words}
+        self._wants_answers = any(ANSWER in alternative for alternative in options.wanted)
+        self._mismatch: list[str] = []  # a note on the first answer whose offset is wrong
+        self._scanned_rows: int | None = None
+        # The names in --keep-columns that no input has shown yet. A later row of JSON may have one.
         unseen = set(options.keep_columns or ()).difference(tables.spellings)
         self._unseen = unseen and unseen.difference(tables.opened().spellings)
-        self._scanned_rows: int | None = None
-        self._wants_answers = any(ANSWER in alternative for alternative in options.wanted)
-        self._mismatch: list[str] = []  # a note on the first
-        self.blank_lines = 0
+        if tables.all_have_columns:
+            self._refuse_unseen()
 
     @property
     def buffer_bytes(self) -> int:
+        """The most that reading holds, apart from the rows themselves and imports already done."""
         return self._tables.buffer_bytes
 
     @property
     def column_count(self) -> int:
+        """Of the kept columns and their nested fields, as far as is known before the scan."""
         return count_columns(self._tables.kept_types.result().values())
 
     @property
     def notes(self) -> list[str]:
+        """What was detected that the user should hear of: an encoding, lines skipped above a header."""
         return self._tables.notes + self._mismatch
 
     @property
     def paths(self) -> Iterable[Path]:
+        """The files that are read, which no output may replace, and the folders searched for them."""
         return Paths(self._tables.paths)
 
     @property
@@ -84,129 +94,183 @@ class _Inputs:
 
     @property
     def plain_text_files(self) -> Container[str]:
+        """Those, as `Row.file` names them, whose rows are lines of running text."""
         return self._tables.plain_text_files
 
     @property
     def has_semicolons(self) -> bool:
+        """Whether every input is a CSV split by them, as where a comma marks decimals."""
         return self._tables.opened().all_semicolons
 
     def identity(self) -> Any | None:
+        """JSON that changes when the content does; None if the input cannot be read twice."""
         return None if self._tables.has_stream or self._tables.has_object else self._tables.identity()
 
-    def scan(self, need_columns: bool, room_bytes: int | None = None) -> Scan:
-        if need_columns:
-            self._spool_json_streams()
-        types = ColumnTypes()
-        index, shards = self._options.shard
-        limits = Limits(self._options.max_row_bytes, self._options.max_row_bytes)
-        number = rejected = largest = 0
-        rejections, is_whole = Rejections(), True
-        for part in self._tables:
-            table = part.table
-            is_whole &= table.rereadable
-            if need_columns and table.columns is not None:
-                names = table.columns if self._options.keep_columns is None else part.kept.values()
-                types.declare({name: table.columns[name] for name in names})
-            if not table.rereadable:
-                continue
-            infer = need_columns and table.columns is None
-            for item in self._items(part, limits, number):
-                if not isinstance(item, LargeRowAhead):
-                    if isinstance(item, Row) and (extra := repair_bytes(item, self._word_roles)):
-                        item = self._repaired(item, extra, limits)
-                    if isinstance(item, Row):
-                        if infer:
-                            types.infer(item)
-                        if self._wants_answers and number % shards == index:
-                            self._note_mismatch(item)
-                    elif self._options.skip_bad_rows:
-                        rejections.add(item)
-                        rejected += 1
-                    elif number % shards == index:
-                        self._refuse_unless_skipped(item, part)
-                    number += 1
-                    held = item.held_bytes // 4 if isinstance(item, Row) else len(item.raw)
-                    largest = max(largest, item.size_bytes, held)
-                del item
-        columns = types.result()
-        if is_whole:
-            rejections.refuse_if_most(rejected, number - rejected)
-            self._scanned_rows = len(range(index, number, shards))
-            if number:
-                self.check_kept_columns()
-        if self._options.keep_columns is not None:
-            spellings = self._tables.spellings
-            asked = (one for name in self._options.keep_columns for one in (*spellings.get(name, ()), name))
-            columns = {name: columns[name] for name in asked if name in columns}
-        limit = self._options.max_row_bytes
-        return Scan(self._scanned_rows, columns, min(largest, limit) if is_whole else limit)
-
-    def read(self, skip: int = 0) -> Iterator[Row | BadRow]:
-        index, shards = self._options.shard
-        limits = Limits(self._options.max_row_bytes, self._options.max_row_bytes)
-        due = index + skip * shards  # the number of the next row to give
-        word_roles, wants_answers = self._word_roles, self._wants_answers
-        number = blank_lines = 0
-        if self._scanned_rows is None:
-            list(self._look_for_columns(limits))
-        for part in self._tables:
-            start = min(max(due - number, 0), part.table.row_count or 0)
-            first, number = number, number + start
-            for item in self._items(part, limits, number, start):
-                if isinstance(item, LargeRowAhead):
-                    continue
-                if number == due:
-                    due += shards
-                    if type(item) is Row and (extra := repair_bytes(item, word_roles)):
-                        item = self._repaired(item, extra, limits)
-                    if type(item) is BadRow:
-                        self._refuse_unless_skipped(item, part)
-                    elif wants_answers and type(item) is Row:
-                        self._note_mismatch(item)
-                    yield item
-                number += 1
-                del item
-            if isinstance(part.table, TextTable):
-                blank_lines += part.table.blank_lines
-            if number > first:  # those after the last row of all move no row
-                self.blank_lines = blank_lines
-            if isinstance(part.table, TextTable):
-                blank_lines += part.table.trailing_blank_lines
-            if number >= self._limit:
-                break
-        if number:
-            self.check_kept_columns()
-
-    def read_blocks(self) -> Iterator[Row | BadRow | RowBlock]:
-        options = self._options
-        if (
-            not self._tables.opened().all_csv
-            or options.wanted
-            or (options.limit, options.shard) != (None, (0, 1))
-        ):
-            yield from self.read()
-            return
-        for part in self._tables:
-            assert isinstance(part.table, CsvTable)
-            part.check_unchanged()
-            for item in part.table.blocks():
-                if type(item) is BadRow:
-                    self._refuse_unless_skipped(item, part)
-                if not isinstance(item, LargeRowAhead):
-                    yield item
-            part.check_unchanged()
-
     def estimate_rows(self) -> int | None:
+        """Roughly how many rows this shard has, from the start of the input; None for a stream."""
         if self._scanned_rows is not None:
             return self._scanned_rows
         rows = None if self._tables.has_stream else estimate_rows(part.table for part in self._tables)
+        return None if rows is None else self._share(min(rows, self._limit))
+
+    def scan(self, need_columns: bool, room_bytes: int | None = None) -> Scan:
+        """Checks every row, counts them, finds the largest and, if `need_columns`, settles their types.
+
+        A stream is left unread, unless `need_columns` cannot be met without copying it to disk.
+        `room_bytes` is all that the budget has free. A row that needs more ends the pass, and is taken to be
+        as large as the row limit, so that no plan within that room fits.
+        """
+        limit_bytes = max_row_bytes = self._options.max_row_bytes
+        if room_bytes is not None:
+            limit_bytes = min(max_row_bytes, max(DEFAULT_MAX_ROW_BYTES, room_bytes // PEAK_FACTOR))
+        types = ColumnTypes()
+        try:
+            return self._scan(types if need_columns else None, limit_bytes)
+        except RowOverLimit:
+            if limit_bytes == max_row_bytes:
+                raise
+        return Scan(None, self._kept_columns(types), max_row_bytes)
+
+    def read(self, skip: int = 0) -> Iterator[Row | BadRow]:
+        """This shard's rows after the first `skip`. A bad row raises unless `skip_bad_rows` is on."""
         index, shards = self._options.shard
-        return None if rows is None else len(range(index, min(rows, self._limit), shards))
+        limit_bytes, word_roles = self._options.max_row_bytes, self._word_roles
+        due = index + skip * shards  # the number of the next row to give
+        number = blank_lines = 0
+        is_doubtful = self._unseen or not self._tables.held[0].table.settled
+        if is_doubtful and self._scanned_rows is None and self.is_rereadable:
+            self.scan(False)  # or a misnamed JSON key would give a whole file of nulls before the error
+        for part in self._tables:
+            start = min(max(due - number, 0), part.table.row_count or 0)
+            first, number = number, number + start
+            for row in self._rows(part, limit_bytes, number, start):
+                if number == due:
+                    due += shards
+                    if type(row) is Row and (extra_bytes := repair_bytes(row, word_roles)):
+                        row = self._repaired(row, extra_bytes, limit_bytes)
+                    if type(row) is BadRow or self._wants_answers:
+                        self._check(row, part)
+                    yield row
+                number += 1
+                del row  # or a large one would live on while the next is read
+            blank_lines += part.table.blank_lines
+            if number > first:  # those after the last row of all move no row
+                self.blank_lines = blank_lines
+            blank_lines += part.table.trailing_blank_lines
+            if number >= self._limit:
+                break
+        if number:
+            self._refuse_unseen()
+
+    def read_blocks(self) -> Iterator[Row | BadRow | RowBlock]:
+        """As `read`, but a format that can gives many rows at once, if no row has to be looked at here."""
+        options = self._options
+        if options.wanted or self._unseen or (options.limit, options.shard) != (None, (0, 1)):
+            yield from self.read()
+            return
+        for part in self._tables:
+            with part.unchanged():
+                for item in part.table.blocks(options.max_row_bytes):
+                    if type(item) is BadRow:
+                        self._check(item, part)
+                    if not isinstance(item, LargeRowAhead):
+                        yield item
 
     def close(self) -> None:
         self.streams.close()
 
-    def check_kept_columns(self) -> None:
+    def _scan(self, types: ColumnTypes | None, limit_bytes: int) -> Scan:
+        options = self._options
+        index, shards = options.shard
+        number = rejected = largest_bytes = 0
+        rejections, is_whole = Rejections(), True
+        for part in self._tables:
+            table, infer = part.table, None
+            if types and table.columns is None:  # JSON's are known only once every row has been seen
+                table.spool(self._spool_folder)
+                infer = types.infer
+            elif types and table.columns:
+                names = table.columns if options.keep_columns is None else part.kept.values()
+                types.declare({name: table.columns[name] for name in names})
+            is_whole &= table.rereadable
+            for row in self._rows(part, limit_bytes, number) if table.rereadable else ():
+                if type(row) is Row and (extra_bytes := repair_bytes(row, self._word_roles)):
+                    row = self._repaired(row, extra_bytes, limit_bytes)
+                if isinstance(row, Row):
+                    largest_bytes = max(largest_bytes, row.size_bytes, row.held_bytes // HELD_FACTOR)
+                    if infer:
+                        infer(row)
+                elif limit_bytes < min(row.size_bytes, options.max_row_bytes):
+                    raise RowOverLimit(row.place)
+                else:
+                    largest_bytes = max(largest_bytes, row.size_bytes)
+                    rejections.add(row)
+                    rejected += options.skip_bad_rows
+                if number % shards == index:
+                    self._check(row, part)
+                number += 1
+                del row
+        if is_whole:
+            rejections.refuse_if_most(rejected, number - rejected)
+            self._scanned_rows = self._share(number)
+            if number:
+                self._refuse_unseen()
+        if not self.is_rereadable or largest_bytes > options.max_row_bytes:
+            largest_bytes = options.max_row_bytes
+        return Scan(self._scanned_rows, self._kept_columns(types) if types else {}, largest_bytes)
+
+    def _rows(self, part: Part, limit_bytes: int, number: int, start: int = 0) -> Iterator[Row | BadRow]:
+        """One input's rows, until `number`, which counts the rows of all inputs, reaches --limit."""
+        if number >= self._limit:
+            return
+        table, is_first = part.table, number == 0
+        with part.unchanged():
+            for row in table.rows(limit_bytes, start):
+                if isinstance(row, LargeRowAhead):
+                    continue
+                number += 1
+                if self._unseen and isinstance(row, Row) and table.columns is None:
+                    self._unseen.difference_update(row.cells)
+                yield row
+                del row
+                if number >= self._limit:
+                    break
+        if is_first or number < self._limit:
+            table.check_columns()
+
+    def _repaired(self, row: Row, extra_bytes: int, limit_bytes: int) -> Row | BadRow:
+        limits, held_bytes = Limits(limit_bytes), row.held_bytes + extra_bytes
+        row.size_bytes = max(row.size_bytes, held_bytes // HELD_FACTOR)
+        try:
+            if held_bytes > limits.max_held_bytes:
+                raise Unusable(limits.too_costly(held_bytes, "a cleaned copy of its text needs"))
+            repair(row, self._word_roles)
+        except Unusable as error:
+            bad = bad_row(row, str(error))
+            bad.size_bytes = row.size_bytes
+            return bad
+        return row
+
+    def _check(self, row: Row | BadRow, part: Part) -> None:
+        """For each row of this shard."""
+        if isinstance(row, BadRow):
+            if not self._options.skip_bad_rows:
+                with part.unchanged():
+                    raise row.error()
+        elif self._wants_answers and not self._mismatch:
+            answer = row.fields.get(ANSWER.role)
+            if answer is not None and answer.mismatched:
+                self._mismatch.append(mismatch_note(row))
+
+    def _kept_columns(self, types: ColumnTypes) -> dict[str, Any]:
+        """In the order of --keep-columns."""
+        columns, spellings = types.result(), self._tables.spellings
+        if self._options.keep_columns is None:
+            return columns
+        asked = (one for name in self._options.keep_columns for one in (*spellings.get(name, ()), name))
+        return {name: columns[name] for name in asked if name in columns}
+
+    def _refuse_unseen(self) -> None:
         if self._unseen:
             known = self._tables.known_columns
             present = f"; the columns are {listed(known)}" if known else ""
@@ -214,78 +278,6 @@ class _Inputs:
                 f"--keep-columns names {listed(sorted(self._unseen))}, which no input has{present}"
             )
 
-    def _items(self, part: Part, limits: Limits, number: int, start: int = 0) -> Iterator[Item]:
-        """One input's items, until `number`, which counts the rows of all inputs, reaches the limit."""
-        if number >= self._limit:
-            return
-        first_input = number == 0
-        part.check_unchanged()
-        try:
-            items = part.table.rows(limits.large_row_bytes, start)
-            if self._options.limit is None and not self._unseen:
-                yield from items  # there is nothing to count, so the loop below finds no items left
-            for item in items:
-                if not isinstance(item, LargeRowAhead):
-                    number += 1
-                    if isinstance(item, Row) and self._unseen and part.table.columns is None:
-                        self._unseen.difference_update(item.cells)
-                yield item
-                del item
-                if number >= self._limit:
-                    break
-        except InputError:
-            part.check_unchanged()
-            raise
-        part.check_unchanged()
-        if isinstance(part.table, JsonTable) and (first_input or number < self._limit):
-            part.table.check_columns()
-
-    def _look_for_columns(self, limits: Limits) -> Iterator[LargeRowAhead]:
-        """Without a scan, a misnamed JSON key would give a whole file of nulls before the error."""
-        first = self._tables.held[0]
-        table = first.table
-        if not isinstance(table, JsonTable) or not table.rereadable:
-            return
-        alone = self._tables.count == 1
-        if table.settled and not (alone and self._unseen):
-            return
-        rows = 0
-        for item in self._items(first, limits, 0):
-            if isinstance(item, LargeRowAhead):
-                yield item
-                continue
-            if isinstance(item, BadRow) and not self._options.skip_bad_rows:
-                return
-            if table.settled and not (alone and self._unseen):
-                return
-            rows += 1
-            del item
-        if alone and rows:
-            self.check_kept_columns()
-
-    def _spool_json_streams(self) -> None:
-        """JSON has no header: its columns are known only once every row has been seen."""
-        for part in self._tables.held.values():
-            if isinstance(part.table, JsonTable) and isinstance(part.table.text.origin, StreamOrigin):
-                part.table.text.origin.spool(self._spool_folder)
-
-    def _repaired(self, row: Row, extra_bytes: int, limits: Limits) -> Row | BadRow:
-        try:
-            if row.held_bytes + extra_bytes > limits.max_held_bytes:
-                raise Unusable(
-                    limits.too_costly(row.held_bytes + extra_bytes, "a cleaned copy of its text needs")
-                )
-            repair(row, self._word_roles)
-        except Unusable as error:
-            return bad_row(row, str(error))
-        return row
-
-    def _note_mismatch(self, row: Row) -> None:
-        answer = row.fields.get(ANSWER.role)
-        if answer is not None and answer.mismatched and not self._mismatch:
-            self._mismatch.append(mismatch_note(row))
-
-    def _refuse_unless_skipped(self, bad: BadRow, part: Part) -> None:
-        if not self._options.skip_bad_rows:
-            part.check_unchanged()  # a file that is being rewritten looks malformed
-            raise bad.error()
+    def _share(self, rows: int) -> int:
+        index, shards = self._options.shard
+        return len(range(index, rows, shards))

@@ -1,15 +1,11 @@
 """What flows from readers, through a job, to writers; and what a row may cost in memory."""
 
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Final, Literal, Protocol
+from typing import Any, Final, Literal
 
 from memfit.errors import InputError
 from memfit.tables.options import FormatOptions
-
-if TYPE_CHECKING:
-    from memfit.tables.blocks import RowBlock
 
 # A row of N bytes, as UTF-8, holds at most HELD_FACTOR * N once read: one emoji makes Python keep
 # four bytes for every character of a string. While it is being read or written, the row and all
@@ -113,6 +109,10 @@ class BadRow:
         return InputError(f"{self.place}: {self.reason}. --skip-bad-rows sets such rows aside and goes on")
 
 
+class RowOverLimit(InputError):
+    """A reader cannot pass over a row that is larger than its limit, as with a quote that stays open."""
+
+
 class LargeRowAhead:
     """Yielded just before a reader takes the memory for a large row, so the job can make room.
 
@@ -133,66 +133,6 @@ class Scan:
     # from Arrow sources, else a `files.kinds.Kind`. Empty if the input was not passed over.
     columns: dict[str, Any] = field(default_factory=dict)
     largest_row_bytes: int = 0  # what a plan must have room for: the row limit, if there is a stream
-
-
-class Source(Protocol):
-    """All the inputs of a job, as one stream of rows."""
-
-    @property
-    def buffer_bytes(self) -> int:
-        """The most that reading holds, apart from the rows themselves and imports already done."""
-
-    @property
-    def notes(self) -> list[str]:
-        """What was detected that the user should hear of: an encoding, lines skipped above a header."""
-
-    @property
-    def column_count(self) -> int:
-        """Of the kept columns and their nested fields, as far as is known before the scan."""
-
-    @property
-    def blank_lines(self) -> int:
-        """Blank records that were left out before the last row read, so that later rows moved up."""
-
-    @property
-    def paths(self) -> Iterable[Path]:
-        """The files that are read, which no output may replace, and the folders searched for them.
-
-        They are made anew each time that they are walked, since there may be millions.
-        """
-
-    @property
-    def is_rereadable(self) -> bool: ...
-
-    @property
-    def plain_text_files(self) -> Container[str]:
-        """Those, as `Row.file` names them, whose rows are lines of running text."""
-
-    @property
-    def has_semicolons(self) -> bool:
-        """Whether every input is a CSV split by them, as where a comma marks decimals."""
-
-    def identity(self) -> Any | None:
-        """JSON that changes when the content does; None if the input cannot be read twice."""
-
-    def scan(self, need_columns: bool, room_bytes: int | None = None) -> Scan:
-        """Check every row, count them and settle the columns' types.
-
-        A stream is left unread, unless `need_columns` cannot be met without copying it to disk.
-        `room_bytes` is the memory that the pass may take. A row that needs more ends the checking, and is
-        taken to be as large as the row limit, so that no plan within that room fits.
-        """
-
-    def read(self, skip: int = 0) -> Iterator[Row | BadRow]:
-        """This shard's rows after the first `skip`. A bad row raises unless `skip_bad_rows` is on."""
-
-    def read_blocks(self) -> Iterator["Row | BadRow | RowBlock"]:
-        """As `read`, but a format that can gives many rows at once."""
-
-    def estimate_rows(self) -> int | None:
-        """Roughly how many rows this shard has, from the start of the input; None for a stream."""
-
-    def close(self) -> None: ...
 
 
 @dataclass(frozen=True)

@@ -1,26 +1,15 @@
-"""One input, as `tables.open` sees it: what every reader provides.
+"""One input, as `Source` sees it: what the reader of every format provides.
 
-Parquet, Arrow, folders and Python objects are read by `memfit.tables.formats.arrow`, which is imported only
-when one is given. It provides:
-
-    def open_arrow(source: object, format: ArrowFormat, options: ReadOptions, opening: Opening) -> Table
-        `source` is a Path that exists, or with "object" whatever the caller passed. A stream is
-        copied to a file first, and then the Path is /proc/self/fd/N. "arrow" covers Feather and
-        both IPC layouts. It reads no rows, and raises InputError for what it cannot read.
-
-    def merge_types(a: Any, b: Any) -> Any
-        The type of a column that is `a` in one input and `b` in another. Each is a
-        `pyarrow.DataType` or a `Kind` (never both a `Kind`). Raises InputError if there is none.
-
-The source does the rest: choosing columns, cleaning fields, --limit, --shard, raising or passing on
-bad rows, checksums, and noticing that a file changed.
+`Source` does the rest: choosing columns, cleaning fields, --limit, --shard, raising or passing on bad rows,
+checksums, and noticing that a file changed.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, TypeAlias
 
+from memfit.tables.blocks import RowBlock
 from memfit.tables.listing import Listing
 from memfit.tables.rows import BadRow, LargeRowAhead, Row
 from memfit.tables.table_logs import TableLogs
@@ -54,52 +43,53 @@ class Selection:
     cells: tuple[str, ...]  # for `Row.cells`, in order
 
 
-class Table(Protocol):
-    """One holds no file and no buffer, except inside `rows`. It may be opened anew for each pass."""
+class Table:
+    """It holds no file and no buffer, except inside `rows`. It may be opened anew for each pass."""
 
-    @property
-    def name(self) -> str:
-        """For `Row.file` and messages."""
+    name: str  # for `Row.file` and messages
+    columns: Mapping[str, Any] | None  # with a `pyarrow.DataType` or a `Kind`; None if each row names its own
+    paths: Iterable[Path]  # every file that the rows come from; none for a stream or an object in memory
+    notes: Sequence[str]  # what was detected that the user should hear of
+    buffer_bytes: int  # the most that `rows` holds for the selected columns, apart from the rows themselves
+    row_count: int | None = None  # exact, if it is known without reading rows
+    rereadable = True  # `rows` can be called twice
+    folder: Path | None = None
 
-    @property
-    def columns(self) -> Mapping[str, Any] | None:
-        """Names and types (`pyarrow.DataType` or `Kind`); None where each row names its own."""
+    delimiter: str | None = None  # between a CSV's cells
+    may_be_blank = False  # if it has no columns it has no rows, and that is no error
+    is_running_text = False  # its rows are the lines of a document
+    column_hint = ""  # ends the message about a column of words that is missing
+    # Blank records that were left out though they could be rows: before the last row read, and after it.
+    blank_lines = trailing_blank_lines = 0
 
-    @property
-    def row_count(self) -> int | None:
-        """Exact, and known without reading rows; else None."""
-
-    @property
-    def paths(self) -> Iterable[Path]:
-        """Every file that the rows come from; none for an object in memory."""
-
-    @property
-    def folder(self) -> Path | None:
-        """Where its files were searched for, so that a new one there would be read too."""
-
-    @property
-    def rereadable(self) -> bool:
-        """Whether `rows` can be called twice."""
-
-    @property
-    def notes(self) -> Sequence[str]:
-        """What was detected that the user should hear of."""
+    # Where `columns` is None: the keys of the first rows; how those spell the names in --keep-columns; and
+    # whether a row with the task's columns has been seen.
+    first_keys: Collection[str] = ()
+    kept_names: Mapping[str, str] = {}
+    settled = True
 
     def select(self, selection: Selection) -> None:
         """Called once, before `buffer_bytes` and `rows`, unless `columns` is None.
 
         Raises InputError if a column cannot be used as it is asked for.
         """
+        raise NotImplementedError
 
-    @property
-    def buffer_bytes(self) -> int:
-        """The most that `rows` holds for the selected columns, apart from the rows themselves."""
-
-    def rows(self, large_row_bytes: int, start: int = 0) -> Iterator[Item]:
+    def rows(self, limit_bytes: int, start: int = 0) -> Iterator[Item]:
         """A `Row` or a `BadRow` for each row from `start`, which is 0 unless `row_count` is known.
 
-        A row over `ReadOptions.max_row_bytes` is a `BadRow`, whether or not they are skipped; only
-        a fault that ends the input raises. `Row.fields` is a new dict of plain Python values as
-        they stand in the input: the source checks and cleans them. `Row.cells` is any Mapping.
-        `LARGE_ROW_AHEAD` comes as `Source.read` says. The iterator may be dropped before its end.
+        A row over the limit is a `BadRow`, whether or not they are skipped; only a fault that ends the input
+        raises, and that is `RowOverLimit` if a higher limit may mend it. `Row.fields` is a new dict of plain
+        values as they stand in the input. The iterator may be dropped before its end.
         """
+        raise NotImplementedError
+
+    def blocks(self, limit_bytes: int) -> Iterator[Item | RowBlock]:
+        """The same rows, many at once where that is faster."""
+        return self.rows(limit_bytes)
+
+    def check_columns(self) -> None:
+        """After a pass: raises if there were rows, and none had the task's columns."""
+
+    def spool(self, folder: Path | None) -> None:
+        """Makes a stream whose `columns` is None rereadable, by keeping a copy on disk."""

@@ -1,7 +1,7 @@
 """The tables of a job, in order. Past the first few, each is opened for a pass and dropped after it."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -12,11 +12,6 @@ from memfit.job.output.changes import condense
 from memfit.memory.sizes import MIB
 from memfit.tables.answers import ANSWER, answers_column
 from memfit.tables.columns import find_fields, find_kept, missing_column, takes_words
-from memfit.tables.formats.conll import ConllTable
-from memfit.tables.formats.csv_rows import CsvTable
-from memfit.tables.formats.json_rows import JsonTable
-from memfit.tables.formats.plain import PlainTable
-from memfit.tables.formats.text_input import TextTable
 from memfit.tables.identity import describe, stamp
 from memfit.tables.inputs import Opener
 from memfit.tables.kinds import NULL
@@ -39,6 +34,16 @@ class Part:
     table: Table
     stamp: int | None  # of its files, when they were first opened
     kept: dict[str, str]  # names in --keep-columns, to this input's spelling
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        self.check_unchanged()
+        try:
+            yield
+        except InputError:
+            self.check_unchanged()  # a file that is being rewritten looks malformed
+            raise
+        self.check_unchanged()
 
     def check_unchanged(self) -> None:
         if stamp(self.table.paths) != self.stamp:
@@ -68,7 +73,7 @@ class Tables:
         self.known_columns: dict[str, None] = {}  # the first few, for messages
         self.kept_types = ColumnTypes()  # as far as headers, schemas and JSON's first rows tell
         self.has_stream = self.has_object = False
-        self.all_csv = self.all_semicolons = self.all_have_columns = True
+        self.all_semicolons = self.all_have_columns = True
         self._waiting = False
         for source in inputs:
             for one in self._opener.expand(source):
@@ -156,16 +161,12 @@ class Tables:
         self._buffer_bytes = max(self._buffer_bytes, table.buffer_bytes)
         self._note(table.notes)
         self.all_have_columns &= table.columns is not None
-        self.all_csv &= isinstance(table, CsvTable)
-        header = table.header if isinstance(table, CsvTable) else None
-        self.all_semicolons &= header is not None and header.delimiter == ";"
-        if isinstance(table, PlainTable):
+        self.all_semicolons &= table.delimiter == ";"
+        if table.is_running_text:
             self.plain_text_files[table.name] = ""
         for name, spelling in part.kept.items():
             self.spellings.setdefault(name, {})[spelling] = None
-        columns = (
-            dict.fromkeys(table.first_keys, NULL) if isinstance(table, JsonTable) else table.columns or {}
-        )
+        columns = table.columns or dict.fromkeys(table.first_keys, NULL)
         if len(self.known_columns) < _KNOWN_COLUMNS:
             self.known_columns.update(dict.fromkeys(islice(columns, _KNOWN_COLUMNS)))
         if self._options.keep_columns is not None:
@@ -175,10 +176,10 @@ class Tables:
 
     def _open(self, source: object, first_stamp: int | None = None) -> Part:
         table, options = self._opener.open(source), self._options
-        kept = table.kept_names if isinstance(table, JsonTable) else {}
+        kept = dict(table.kept_names)
         names = table.columns
         if names is not None:
-            empty = not names and isinstance(table, TextTable)
+            empty = not names and table.may_be_blank
             fields = {} if empty else find_fields(options.wanted, names, table.name)
             if fields is None:
                 raise missing_column(options.wanted, names, table.name, _hint(table, options))
@@ -201,7 +202,7 @@ class Tables:
 def _hint(table: Table, options: ReadOptions) -> str:
     if not takes_words(options.wanted):
         return "; words and tags are read with --task ner" * ("tokens" in (table.columns or ()))
-    if isinstance(table, ConllTable):
-        return ", which takes its number in CoNLL, from 1"
+    if table.delimiter is None:
+        return table.column_hint
     only_words = all(takes_words([ask]) for ask in options.wanted)
-    return "; a word on each line needs --input-format conll" * (only_words and isinstance(table, CsvTable))
+    return "; a word on each line needs --input-format conll" * only_words

@@ -17,8 +17,8 @@ from memfit.predict.tasks.ner import Ner
 from memfit.predict.tasks.tagger import Tagger
 from memfit.predict.tasks.task import TaskOptions
 from memfit.tables.columns import wanted_columns
-from memfit.tables.open import open_source
-from memfit.tables.rows import BadRow, Source
+from memfit.tables.open import Source, open_source
+from memfit.tables.rows import BadRow
 from memfit.tokenize.tags import UNNAMED
 from memfit.train.gold import Gold
 from memfit.train.options import column_flags

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from memfit.errors import InputError
 from memfit.tables.fields import bad_row
-from memfit.tables.rows import BadRow, Row, Source
+from memfit.tables.open import Source
+from memfit.tables.rows import BadRow, Row
 from memfit.tokenize.tag_check import TagCheck
 from memfit.tokenize.tags import Form, Tag, parse_tag, spans
 

@@ -37,6 +37,8 @@ class _Sentence:
 
 
 class ConllTable(TextTable):
+    column_hint = ", which takes its number in CoNLL, from 1"
+
     def __init__(self, text: TextInput, sample: Sample, options: ReadOptions) -> None:
         super().__init__(text, sample, options)
         chosen = chosen_columns(options.wanted) if sample.data.strip() else {}

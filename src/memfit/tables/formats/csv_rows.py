@@ -41,7 +41,7 @@ class CsvTable(TextTable):
             text.note(
                 f"{self.name}: columns with no name, or a repeated one, became {', '.join(renamed[:8])}"
             )
-        self.header = header
+        self.header, self.delimiter = header, header.delimiter
         self.columns = dict.fromkeys(header.names, STRING)
 
     @property
@@ -54,7 +54,7 @@ class CsvTable(TextTable):
         limits = Limits(self.options.max_row_bytes, large_row_bytes)
         return CsvPass(self, self.header, self.text.chunks(), limits).rows()
 
-    def blocks(self) -> Iterator[Item | RowBlock]:
+    def blocks(self, limit_bytes: int) -> Iterator[Item | RowBlock]:
         """The same rows, with runs of plain lines as blocks."""
         if self.header is None:
             return iter(())

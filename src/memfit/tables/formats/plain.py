@@ -13,6 +13,8 @@ from memfit.tables.table import Item
 
 
 class PlainTable(TextTable):
+    is_running_text = True
+
     def __init__(self, text: TextInput, sample: Sample, options: ReadOptions) -> None:
         super().__init__(text, sample, options)
         self.columns = {"text": STRING}

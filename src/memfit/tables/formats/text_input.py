@@ -12,7 +12,7 @@ from memfit.tables.compression import Compression
 from memfit.tables.encoding import UNDECODED, as_utf8, checked, choose_encoding
 from memfit.tables.origin import FileOrigin, Origin
 from memfit.tables.rows import ReadOptions
-from memfit.tables.table import Item, Selection
+from memfit.tables.table import Item, Selection, Table
 
 _SAMPLE_BYTES: Final = 64 << 10
 _PATIENT_SAMPLE_BYTES: Final = 256 << 10
@@ -111,11 +111,10 @@ class TextInput:
         return checked(chunks, self._codec, self.name)
 
 
-class TextTable:
+class TextTable(Table):
     """The part of `Table` that is the same for every text format."""
 
-    row_count: int | None = None
-    folder = None
+    may_be_blank = True
     # Blank records that were left out though they could be rows: those before the last row that was
     # read, and those after it. A second pass does not count them again.
     blank_lines = trailing_blank_lines = 0
@@ -149,6 +148,10 @@ class TextTable:
 
     def select(self, selection: Selection) -> None:
         self.selection = selection
+
+    def spool(self, folder: Path | None) -> None:
+        if not isinstance(self.text.origin, FileOrigin):
+            self.text.origin.spool(folder)
 
     def count_blanks(self, blanks: int) -> int:
         """Before a row, a reader gives the number of blank records that this pass has left out."""

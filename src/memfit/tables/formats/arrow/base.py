@@ -19,7 +19,7 @@ from memfit.tables.formats.arrow.columns import Column
 from memfit.tables.formats.arrow.layout import ArrayBuffers, Damaged, layout_of
 from memfit.tables.formats.arrow.nested import column_for, is_readable
 from memfit.tables.rows import BYTES_PER_VALUE, LARGE_ROW_AHEAD, BadRow, ReadOptions, Row
-from memfit.tables.table import Item, Selection
+from memfit.tables.table import Item, Selection, Table
 
 # Rows are made together while they weigh no more than this; a larger one is made alone.
 _WINDOW_BYTES: Final = 64 << 10
@@ -41,7 +41,7 @@ class Run(NamedTuple):
     length: int
 
 
-class ArrowTable(ABC):
+class ArrowTable(Table, ABC):
     """A `Table`, given its runs."""
 
     rereadable = True

@@ -14,12 +14,12 @@ from memfit.tables.formats.arrow.types import merge_types
 from memfit.tables.listing import Listing, Paths
 from memfit.tables.parts import find_parts, saved_dataset
 from memfit.tables.rows import ReadOptions, Row
-from memfit.tables.table import ArrowFormat, Item, Opening, Selection
+from memfit.tables.table import ArrowFormat, Item, Opening, Selection, Table
 
 _HIVE_NULL: Final = "__HIVE_DEFAULT_PARTITION__"
 
 
-class FolderTable:
+class FolderTable(Table):
     """One part is open at a time."""
 
     rereadable = True
