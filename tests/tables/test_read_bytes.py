@@ -1,6 +1,7 @@
 """Encodings, line endings and compression, which every text format shares."""
 
 import gzip
+import os
 import random
 from contextlib import closing
 
@@ -8,10 +9,9 @@ import pytest
 from tables.test_read_support import NER, TEXT, read, texts, write
 
 from memfit.errors import InputError
-from memfit.tables.encoding import as_utf8
 from memfit.tables.open import open_source
-from memfit.tables.origin import CHUNK_BYTES
 from memfit.tables.rows import ReadOptions, Row
+from memfit.tables.streams import CHUNK_BYTES
 
 LINES = ["  Café “au” lait ", "„Gruß“ und 5 €", "x"]
 PLAIN = "plain line\n" * 9000
@@ -79,17 +79,16 @@ def test_unmarked_utf16_that_starts_in_another_script_must_be_named(text, encodi
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_a_stream_gives_each_line_as_it_comes(encoding):
-    data = "é\n😀\n".encode(encoding)
-    sent = []
-
-    def bytes_singly():
-        for byte in data:
-            sent.append(byte)
-            yield bytes([byte])
-
-    lines = as_utf8(bytes_singly(), encoding, "stream", by_line=True)
-    assert (next(lines).decode(), len(sent)) == ("é\n", len("é\n".encode(encoding)))
-    assert b"".join(lines).decode() == "😀\n"
+    data, first = "é\n😀\n".encode(encoding), len("é\n".encode(encoding))
+    reader, writer = os.pipe()
+    os.write(writer, data[: first + 1])
+    with closing(open_source([f"/dev/fd/{reader}"], ReadOptions(TEXT, input_format="txt"))) as source:
+        rows = source.read()
+        assert next(rows).fields == {"text": "é"}
+        os.write(writer, data[first + 1 :])
+        os.close(writer)
+        assert [row.fields for row in rows] == [{"text": "😀"}]
+    os.close(reader)
 
 
 @pytest.mark.parametrize(
@@ -105,7 +104,7 @@ def test_blank_lines_that_move_rows_up_are_counted(name, content, blanks, tmp_pa
     for inputs, count in [([path], blanks), ([path, path], 2 * blanks + 1)]:
         with closing(open_source(inputs, ReadOptions(TEXT))) as source:
             source.scan(False)
-            assert sum(isinstance(item, Row) for item in source.read(1 << 16)) == 2 * len(inputs)
+            assert sum(isinstance(item, Row) for item in source.read()) == 2 * len(inputs)
             assert source.blank_lines == count
             assert f"{blanks} blank line" in source.notes[0]
 

@@ -6,9 +6,9 @@ from tables.test_read_support import NER, QA, TEXT, cells, read, texts, write
 
 from memfit.errors import InputError
 from memfit.tables.open import open_source
-from memfit.tables.origin import CHUNK_BYTES
 from memfit.tables.output.spelling import as_json
 from memfit.tables.rows import ReadOptions
+from memfit.tables.streams import CHUNK_BYTES
 
 LAYOUTS = {
     "lines": lambda rows, **how: "".join(json.dumps(row, **how) + "\r\n\n" for row in rows),

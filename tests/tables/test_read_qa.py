@@ -11,9 +11,8 @@ import pytest
 from tables.test_read_support import QA, read, write
 
 from memfit.errors import InputError
-from memfit.tables import origin
 from memfit.tables.answers import wanted_with_answers
-from memfit.tables.formats import qa_records
+from memfit.tables.formats import qa_records, text_input
 from memfit.tables.open import open_source
 from memfit.tables.rows import LARGE_ROW_AHEAD, Answer, BadRow, InputColumn, ReadOptions, Row
 
@@ -158,7 +157,7 @@ def test_planted_answers_are_found_however_the_file_is_cut(format, tmp_path, mon
     chance = random.Random(format)
     for _ in range(24):
         text, expected = generate(chance, format)
-        monkeypatch.setattr(origin, "CHUNK_BYTES", chance.choice([7, 301, 16 << 10]))
+        monkeypatch.setattr(text_input, "CHUNK_BYTES", chance.choice([7, 301, 16 << 10]))
         monkeypatch.setattr(qa_records, "_WHOLE_BYTES", chance.choice([0, 1500, 256 << 10]))
         assert gold(write(tmp_path, "in.json", text)) == expected
 

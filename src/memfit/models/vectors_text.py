@@ -16,10 +16,8 @@ from memfit.job.atomic import replacing, write_atomically
 from memfit.memory.sizes import KIB, MIB
 from memfit.models.saving import header
 from memfit.models.vectors import SLOT, find_slot, key_of, vectors_config
-from memfit.tables.encoding import UNDECODED
-from memfit.tables.formats.lines import TooLong, whole_lines
-from memfit.tables.formats.text_input import TextInput
-from memfit.tables.origin import FileOrigin
+from memfit.tables.formats.text_input import UNDECODED, TextInput, TooLong
+from memfit.tables.streams import InputFile
 
 _MAX_LINE_BYTES, _HEADER_BYTES, _SAMPLE_LINES = 128 * KIB, 512, 200
 _COUNTS = re.compile(rb"\s*(\d+)\s+(\d+)\s*\Z")
@@ -33,11 +31,10 @@ class VectorsText:
 
     def __init__(self, path: Path) -> None:
         self.path, self.name = path, str(path)
-        self._origin = FileOrigin(self.name, path)
         # word2vec cuts long words in the middle of a character. Such words match nothing.
-        self._text = TextInput(self._origin, None, lenient=True)
-        sample = self._text.sample(patient=True)
-        self._line_ends, self._stated_rows = sample.line_ends, None
+        self._text = TextInput(InputFile(self.name, path), None, patient=True, lenient=True)
+        sample = self._text.sample
+        self._stated_rows = None
         self.buffer_bytes = self._text.buffer_bytes + _WORKING_BYTES
         lines = [line for line in islice(sample.lines(), _SAMPLE_LINES) if line.strip()]
         if lines and (counts := _COUNTS.match(lines[0])):
@@ -61,7 +58,7 @@ class VectorsText:
         if self._stated_rows is not None:
             return self._stated_rows
         rows = sum(1 for _ in islice(self._entries(), 20 * _SAMPLE_LINES))
-        return rows * self.path.stat().st_size // max(self._origin.bytes_read, 1)
+        return rows * self.path.stat().st_size // max(self._text.bytes_read, 1)
 
     def disk_bytes(self, rows: int) -> int:
         return rows * (2 * self.width + 2 * SLOT.size + 8)
@@ -107,13 +104,12 @@ class VectorsText:
         write_atomically(folder / "config.json", json.dumps(vectors_config(rows, self.width)).encode())
 
     def _entries(self) -> Iterator[tuple[bytes, NDArray[np.float64]]]:
-        lines = whole_lines(self._text.chunks(), self._line_ends, _MAX_LINE_BYTES, _MAX_LINE_BYTES)
         counts_ahead = self._stated_rows is not None
-        for number, line in enumerate(lines, 1):
+        for number, line in enumerate(self._text.lines(_MAX_LINE_BYTES), 1):
             place = f"{self.name}, line {number}"
             if isinstance(line, TooLong):
                 raise InputError(f"{place} is too long: the file should have {_WHAT}")
-            if not isinstance(line, bytes | bytearray) or not (cells := bytes(line).split()):
+            if not (cells := bytes(line).split()):
                 continue
             if counts_ahead:
                 counts_ahead = False

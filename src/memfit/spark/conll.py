@@ -19,16 +19,15 @@ from memfit.job.job import input_list
 from memfit.spark.keywords import defaults_of
 from memfit.spark.session import Batches, bound_batches, classic, map_batches
 from memfit.tables.columns import find_fields, wanted_columns
-from memfit.tables.compression import ChunkFile
-from memfit.tables.encoding import choose_encoding
 from memfit.tables.fields import repair, repair_bytes
 from memfit.tables.formats import open_text
 from memfit.tables.formats.arrow.columns import Texts
 from memfit.tables.formats.arrow.layout import layout_of
-from memfit.tables.origin import StreamOrigin
+from memfit.tables.formats.text_input import choose_encoding
 from memfit.tables.output.builders import builder_for
 from memfit.tables.rejections import Rejections
 from memfit.tables.rows import BadRow, ReadOptions, Row
+from memfit.tables.streams import CallbackFile, InputStream
 from memfit.tables.table import Selection
 from memfit.train.options import column_flags
 
@@ -88,7 +87,8 @@ def _sentences(options: ReadOptions, batches: Batches) -> Batches:
     builders = [builder_for(pa.list_(pa.string())) for _ in _ROLES]
     size_bytes = 0
     for (url, file_bytes), pieces in groupby(_pieces(batches), lambda piece: piece[0]):
-        stream = ChunkFile(_joined((data for _, data in pieces), file_bytes))
+        chunks = filter(None, _joined((data for _, data in pieces), file_bytes))
+        stream = CallbackFile(partial(next, chunks, b""))
         for row in _rows(unquote(url).removeprefix("file://").removeprefix("file:"), stream, options):
             size_bytes += sum(
                 b.append(row.fields.get(role)) for b, role in zip(builders, _ROLES, strict=True)
@@ -122,7 +122,7 @@ def _joined(pieces: Iterator[bytes], file_bytes: int) -> Iterator[bytes]:
 
 
 def _rows(name: str, stream: io.RawIOBase, options: ReadOptions) -> Iterator[Row]:
-    table = open_text(StreamOrigin(name, io.BufferedReader(stream), owned=False), "conll", options)
+    table = open_text(InputStream(name, io.BufferedReader(stream), owned=False), "conll", options)
     table.select(Selection(find_fields(options.wanted, table.columns or (), name) or {}, ()))
     rejections, rejected, usable = Rejections(), 0, 0
     for row in table.rows(options.max_row_bytes):

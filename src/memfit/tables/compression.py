@@ -1,14 +1,14 @@
-"""gzip and Zstandard, known by their first bytes and unpacked a chunk at a time."""
+"""gzip and Zstandard, known by their first bytes."""
 
 import gzip
 import io
 import sys
 import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Final
 
 from memfit.errors import InputError
-from memfit.tables.origin import CHUNK_BYTES
 
 _GZIP: Final = b"\x1f\x8b"
 _ZSTD: Final = b"\x28\xb5\x2f\xfd"
@@ -23,77 +23,44 @@ _ZSTD_BUFFER_BYTES: Final = 1 << 20  # tests/tables/test_read_memory.py measures
 class Compression:
     """How an input that begins with `start` is packed, if it is."""
 
-    def __init__(self, start: bytes, name: str) -> None:
-        self._name = name
+    def __init__(self, start: bytes) -> None:
         self._is_gzip = start.startswith(_GZIP)
-        self._window_log = 0
-        if (frame := _first_frame(start)).startswith(_ZSTD):
+        self._window_log = self.buffer_bytes = 0
+        while start[1:4] == _ZSTD_SKIPPABLE and start[0] >> 4 == 5:
+            start = start[8 + int.from_bytes(start[4:8], "little") :]
+        if start.startswith(_ZSTD):
             # Only the first frame can be seen in time for the plan, so the decoder holds the others to it.
-            needed = (zstd_window(frame) - 1).bit_length()
+            needed = (zstd_window(start) - 1).bit_length()
             self._window_log = min(max(needed, _ZSTD_USUAL_WINDOW_LOG), _ZSTD_MAX_WINDOW_LOG)
+            self.buffer_bytes = (1 << self._window_log) + _ZSTD_BUFFER_BYTES
+        self.is_packed = self._is_gzip or self._window_log > 0
 
-    def __bool__(self) -> bool:
-        return self._is_gzip or self._window_log > 0
-
-    @property
-    def buffer_bytes(self) -> int:
-        return (1 << self._window_log) + _ZSTD_BUFFER_BYTES if self._window_log else 0
-
-    def unpacked(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
-        if self._window_log:
-            return self._unzstd(ChunkFile(chunks))
-        return self._read(gzip.GzipFile(fileobj=ChunkFile(chunks))) if self._is_gzip else chunks
-
-    def _read(self, file: io.BufferedIOBase) -> Iterator[bytes]:
+    @contextmanager
+    def unpacked(self, file: Any, name: str) -> Iterator[Any]:
+        """`file` as a buffered file of its plain bytes. Damage found in the block becomes an InputError."""
         try:
-            with file:
-                while chunk := file.read1(CHUNK_BYTES):
-                    yield chunk
+            if not self._window_log:
+                yield gzip.GzipFile(fileobj=file) if self._is_gzip else io.BufferedReader(file)
+                return
+            if sys.version_info >= (3, 14):
+                from compression import zstd
+            else:
+                from backports import zstd
+            options: dict[int, int] = {zstd.DecompressionParameter.window_log_max: self._window_log}
+            try:
+                yield zstd.ZstdFile(file, options=options)
+            except zstd.ZstdError as error:
+                raise InputError(
+                    f"{name} is damaged, or a part of it needs a window over the "
+                    f"{1 << self._window_log >> 20} MiB planned from its start ({error}): copy it again, or "
+                    "unpack it with zstd -d --long=31"
+                ) from None
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-            raise InputError(
-                f"{self._name} is cut short or damaged ({error}): copy or compress it again"
-            ) from None
-
-    def _unzstd(self, file: "ChunkFile") -> Iterator[bytes]:
-        if sys.version_info >= (3, 14):
-            from compression import zstd
-        else:
-            from backports import zstd
-
-        options: dict[int, int] = {zstd.DecompressionParameter.window_log_max: self._window_log}
-        try:
-            yield from self._read(zstd.ZstdFile(file, options=options))
-        except zstd.ZstdError as error:
-            raise InputError(
-                f"{self._name} is damaged, or a part of it needs a window over the "
-                f"{1 << self._window_log >> 20} MiB planned from its start ({error}): copy it again, or "
-                "unpack it with zstd -d --long=31"
-            ) from None
+            raise InputError(f"{name} is cut short or damaged ({error}): copy or compress it again") from None
 
 
-class ChunkFile(io.RawIOBase):
-    """Chunks as a file object."""
-
-    def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks = filter(None, chunks)
-        self._rest = memoryview(b"")
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._rest or memoryview(next(self._chunks, b""))
-        size = min(len(data), len(buffer))
-        buffer[:size] = data[:size]
-        self._rest = data[size:]
-        return size
-
-
-def _first_frame(start: bytes) -> bytes:
-    at = 0
-    while start[at + 1 : at + 4] == _ZSTD_SKIPPABLE and start[at] >> 4 == 5:
-        at += 8 + int.from_bytes(start[at + 4 : at + 8], "little")
-    return start[at:]
+def is_compressed(start: bytes) -> bool:
+    return Compression(start).is_packed
 
 
 def zstd_window(frame: bytes | memoryview) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Final
 
-from memfit.tables.origin import unreadable
+from memfit.tables.streams import unreadable
 
 _BLOCK_BYTES: Final = 256 << 10
 _START_BYTES: Final = 16 << 20

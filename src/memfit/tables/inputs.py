@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Final
 
 from memfit.errors import InputError
-from memfit.tables.compression import Compression
+from memfit.tables.compression import is_compressed
 from memfit.tables.formats import TEXT_FORMATS, open_text
-from memfit.tables.origin import FileOrigin, Origin, StreamOrigin, is_descriptor, unreadable
 from memfit.tables.parts import partition
 from memfit.tables.patterns import WILDCARD, matches
 from memfit.tables.rows import ReadOptions
 from memfit.tables.splits import Splits
+from memfit.tables.streams import ByteInput, InputFile, InputStream, is_descriptor, unreadable
 from memfit.tables.table import ArrowFormat, Opening, Table, arrow_format
 from memfit.tables.table_logs import LeftOut, refuse_hive_version, why_left_out
 
@@ -78,7 +78,7 @@ class Opener:
         if source != "-" and os.path.isdir(source):
             return self._open_arrow(Path(source), "folder")
         origin = _origin(source)
-        if isinstance(origin, StreamOrigin):
+        if isinstance(origin, InputStream):
             self._streams.callback(origin.close)
         format = (
             self._format
@@ -87,7 +87,7 @@ class Opener:
         )
         if format not in ("parquet", "arrow"):
             return open_text(origin, format, self._options)
-        if isinstance(origin, StreamOrigin):
+        if isinstance(origin, InputStream):
             path = origin.as_file(self._opening.scratch)
         else:
             path = origin.path
@@ -104,8 +104,8 @@ class Opener:
             or is_descriptor(name)
         ):
             return False
-        data, is_whole = FileOrigin(name, Path(name)).start(_SMALL_BYTES, patient=False)
-        return is_whole and not arrow_format(data) and not Compression(data, name)
+        data, is_whole = InputFile(name, Path(name)).start(_SMALL_BYTES, patient=False)
+        return is_whole and not arrow_format(data) and not is_compressed(data)
 
     def _open_arrow(self, source: object, format: ArrowFormat) -> Table:
         from memfit.tables.formats.arrow import open_arrow  # pyarrow is large, and text formats do without it
@@ -175,15 +175,15 @@ def _named_format(name: str | None) -> str | None:
     return format
 
 
-def _origin(path: str) -> Origin:
+def _origin(path: str) -> ByteInput:
     if path == "-":
         if getattr(sys.stdin, "buffer", None) is None:
             raise InputError("there is no standard input to read: name a file in place of -")
-        return StreamOrigin("standard input", sys.stdin.buffer, owned=False)
+        return InputStream("standard input", sys.stdin.buffer, owned=False)
     name = os.fsencode(path).decode(errors="replace")  # a name that is not UTF-8 must still be printable
     try:
         if stat.S_ISREG(os.stat(path).st_mode) and not is_descriptor(path):
-            return FileOrigin(name, Path(path).absolute())
-        return StreamOrigin(name, open(path, "rb", buffering=0), owned=True)
+            return InputFile(name, Path(path).absolute())
+        return InputStream(name, open(path, "rb", buffering=0), owned=True)
     except OSError as error:
         raise unreadable(name, error) from None

@@ -8,8 +8,8 @@ from typing import Final
 
 from memfit.errors import InputError
 from memfit.tables.listing import Listing
-from memfit.tables.origin import unreadable
 from memfit.tables.splits import Splits
+from memfit.tables.streams import unreadable
 from memfit.tables.table import ArrowFormat, Opening, arrow_format
 from memfit.tables.table_logs import LeftOut, StreamLog, why_left_out
 

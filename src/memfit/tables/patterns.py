@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Final
 
 from memfit.tables.listing import Listing
-from memfit.tables.origin import unreadable
+from memfit.tables.streams import unreadable
 
 WILDCARD: Final = re.compile(r"[*?[]")
 

@@ -16,10 +16,10 @@ from memfit.tables.identity import describe, stamp
 from memfit.tables.inputs import Opener
 from memfit.tables.kinds import NULL
 from memfit.tables.listing import Listing
-from memfit.tables.origin import is_descriptor
 from memfit.tables.parts import partition
 from memfit.tables.rows import ReadOptions
 from memfit.tables.scan import ColumnTypes
+from memfit.tables.streams import is_descriptor
 from memfit.tables.table import Opening, Selection, Table
 
 _HELD_TABLES: Final = 8

@@ -14,10 +14,10 @@ from memfit.tables.formats.json_rows import JsonTable, looks_like_json
 from memfit.tables.formats.plain import PlainTable
 from memfit.tables.formats.qa import QA_FORMATS, QaTable, find_qa_format
 from memfit.tables.formats.text_input import Sample, TextInput, TextTable
-from memfit.tables.origin import Origin, StreamOrigin
 from memfit.tables.rows import ReadOptions
+from memfit.tables.streams import ByteInput, InputStream
 
-TEXT_FORMATS: Final[dict[str, Callable[[TextInput, Sample, ReadOptions], TextTable]]] = {
+TEXT_FORMATS: Final[dict[str, Callable[[TextInput, ReadOptions], TextTable]]] = {
     "txt": PlainTable,
     "csv": CsvTable,
     "tsv": TsvTable,
@@ -28,23 +28,23 @@ TEXT_FORMATS: Final[dict[str, Callable[[TextInput, Sample, ReadOptions], TextTab
 }
 
 
-def open_text(origin: Origin, format: str | None, options: ReadOptions) -> TextTable:
+def open_text(source: ByteInput, format: str | None, options: ReadOptions) -> TextTable:
     """`format` is what --input-format or the input's name says, if either does."""
     try:
-        return _open(TextInput(origin, options.encoding), format, options, patient=False)
+        return _open(TextInput(source, options.encoding, patient=False), format, options)
     except InputError:
         # The header may lie past the first sample, or a slow stream may not have sent it yet.
-        return _open(TextInput(origin, options.encoding), format, options, patient=True)
+        return _open(TextInput(source, options.encoding, patient=True), format, options)
 
 
-def _open(text: TextInput, format: str | None, options: ReadOptions, patient: bool) -> TextTable:
-    sample = text.sample(patient)
+def _open(text: TextInput, format: str | None, options: ReadOptions) -> TextTable:
+    sample = text.sample
     if options.input_format is None:
         found = _by_content(text, sample, format, options)
         if found != format and sample.data:
             text.note(f"{text.name} was read as {found}; --input-format names another format")
         format = found
-    return TEXT_FORMATS[format or "txt"](text, sample, options)
+    return TEXT_FORMATS[format or "txt"](text, options)
 
 
 def _by_content(text: TextInput, sample: Sample, named: str | None, options: ReadOptions) -> str:
@@ -69,7 +69,7 @@ def _by_content(text: TextInput, sample: Sample, named: str | None, options: Rea
         return "csv"
     if not sample.data.strip():
         return "jsonl" if sample.complete else "txt"
-    if isinstance(text.origin, StreamOrigin) and has_columns(options.wanted, ["text"]):
+    if isinstance(text.source, InputStream) and has_columns(options.wanted, ["text"]):
         return "txt"
     raise InputError(
         f"cannot tell the format of {text.name}: name it with --input-format "

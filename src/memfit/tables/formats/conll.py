@@ -7,11 +7,10 @@ from sys import getsizeof
 from typing import Any, Final
 
 from memfit.tables.cost import ROW_BYTES, VALUE_BYTES, Limits, excerpt, release, tidy, weigh
-from memfit.tables.encoding import NOT_UTF8
 from memfit.tables.formats.conll_columns import NOT_A_WORD, TAG, chosen_columns
 from memfit.tables.formats.conll_layout import DOCUMENT_START, find_layout
 from memfit.tables.formats.lines import TooLong, whole_lines
-from memfit.tables.formats.text_input import Sample, TextInput, TextTable
+from memfit.tables.formats.text_input import NOT_UTF8, TextInput, TextTable
 from memfit.tables.kinds import kind_of
 from memfit.tables.rows import LARGE_ROW_AHEAD, BadRow, LargeRowAhead, ReadOptions, Row
 from memfit.tables.table import Item
@@ -39,8 +38,9 @@ class _Sentence:
 class ConllTable(TextTable):
     column_hint = ", which takes its number in CoNLL, from 1"
 
-    def __init__(self, text: TextInput, sample: Sample, options: ReadOptions) -> None:
-        super().__init__(text, sample, options)
+    def __init__(self, text: TextInput, options: ReadOptions) -> None:
+        super().__init__(text, options)
+        sample = text.sample
         chosen = chosen_columns(options.wanted) if sample.data.strip() else {}
         self._layout, columns = find_layout(sample, options)
         columns.chosen = chosen
@@ -65,7 +65,7 @@ class ConllTable(TextTable):
         limits = Limits(self.options.max_row_bytes, large_row_bytes)
         ordinary_cost, max_cost = limits.ordinary_held_bytes, limits.max_held_bytes
         lines = whole_lines(
-            self.text.chunks(), self.line_ends, limits.ordinary_bytes(1), limits.max_row_bytes
+            self.text.chunks(), self.text.line_ends, limits.ordinary_bytes(1), limits.max_row_bytes
         )
         layout, sentence, number = self._layout, _Sentence(), 0
         ids = dict.fromkeys(self._ids, 0)

@@ -7,10 +7,9 @@ from typing import Final, Literal
 
 from memfit.errors import InputError
 from memfit.tables.columns import Alternatives, has_columns, listed, loosely, missing_column, takes_words
-from memfit.tables.encoding import NOT_UTF8
 from memfit.tables.formats.csv_sample import Readings, Record, share_fitting
 from memfit.tables.formats.csv_titles import MAX_TITLE_ROWS, header_by_shape, headers_by_name
-from memfit.tables.formats.text_input import Sample
+from memfit.tables.formats.text_input import NOT_UTF8, Sample
 from memfit.tables.rows import ReadOptions
 
 _MAX_COLUMNS: Final = 16_384  # as in Excel

@@ -10,13 +10,12 @@ from typing import Final
 from memfit.errors import InputError
 from memfit.tables.blocks import RowBlock
 from memfit.tables.cost import BLOCK_BYTES, ROW_BYTES, Limits, excerpt, release, tidy
-from memfit.tables.encoding import NOT_UTF8
 from memfit.tables.formats.csv_header import Header
 from memfit.tables.formats.csv_quotes import Quotes
 from memfit.tables.formats.lines import pieces
-from memfit.tables.formats.text_input import TextTable
-from memfit.tables.origin import CHUNK_BYTES
+from memfit.tables.formats.text_input import NOT_UTF8, TextTable
 from memfit.tables.rows import LARGE_ROW_AHEAD, BadRow, Row
+from memfit.tables.streams import CHUNK_BYTES
 from memfit.tables.table import Item
 
 _ENDS: Final = b"\r\n"

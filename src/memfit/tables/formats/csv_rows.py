@@ -13,8 +13,8 @@ from memfit.tables.formats.csv_header import Header, find_header
 from memfit.tables.formats.csv_pass import CsvPass
 from memfit.tables.formats.text_input import Sample, TextInput, TextTable
 from memfit.tables.kinds import STRING
-from memfit.tables.origin import CHUNK_BYTES, FileOrigin
 from memfit.tables.rows import LARGE_ROW_AHEAD, ReadOptions, Row
+from memfit.tables.streams import CHUNK_BYTES, InputFile
 from memfit.tables.table import Item, Selection
 
 # Its name, its places in a pass's tables and its cell; tests/tables/test_read_memory.py measures it.
@@ -25,10 +25,12 @@ _SCANNED_ROW_BYTES: Final = 256 << 10
 class CsvTable(TextTable):
     usual_delimiter = ","
 
-    def __init__(self, text: TextInput, sample: Sample, options: ReadOptions) -> None:
-        super().__init__(text, sample, options)
+    def __init__(self, text: TextInput, options: ReadOptions) -> None:
+        super().__init__(text, options)
+        sample = text.sample
         self.header: Header | None = None
         self.columns = {}
+        text.line_ends = b"\r\n"
         if sample.complete and not sample.data.strip():
             return
         header = find_header(sample, self.usual_delimiter, options, self.name)
@@ -63,13 +65,13 @@ class CsvTable(TextTable):
 
     def _without_empty_columns(self, header: Header, sample: Sample) -> Header:
         """A header may end in delimiters for no reason, or because some row, however late, is that wide."""
-        is_file = isinstance(self.text.origin, FileOrigin)
+        is_file = isinstance(self.text.source, InputFile)
         if not is_file and not sample.complete and self.options.wanted:
             return header  # unseen rows may fill them; but a job that reads every column has no use for them
         data = sample.data
         start = (data[at : at + CHUNK_BYTES] for at in range(0, len(data), CHUNK_BYTES))
         width, names = len(header.cells), header.names
-        scanned = TextTable(self.text, sample, self.options)
+        scanned = TextTable(self.text, self.options)
         scanned.select(Selection({}, names[width:]))
         limits = Limits(self.options.max_row_bytes, _SCANNED_ROW_BYTES + _COLUMN_BYTES * len(names))
         items = CsvPass(scanned, header, self.text.chunks() if is_file else start, limits).blocks()

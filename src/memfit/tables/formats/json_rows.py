@@ -43,8 +43,9 @@ def looks_like_json(sample: Sample) -> bool:
 
 
 class JsonTable(TextTable):
-    def __init__(self, text: TextInput, sample: Sample, options: ReadOptions) -> None:
-        super().__init__(text, sample, options)
+    def __init__(self, text: TextInput, options: ReadOptions) -> None:
+        super().__init__(text, options)
+        sample = text.sample
         if not _COULD_BE_JSON.match(sample.data):
             raise InputError(
                 f"{self.name} is not JSON: it should hold an array of rows, or an object a line. "
@@ -113,7 +114,7 @@ class JsonTable(TextTable):
         sizes = limits.ordinary_bytes(1), limits.max_row_bytes
         number = 0
         if self._by_line:
-            for raw in whole_lines(chunks, self.line_ends, *sizes):
+            for raw in whole_lines(chunks, self.text.line_ends, *sizes):
                 if type(raw) is bytes and raw and raw[0] == _OPEN_OBJECT:
                     number += 1
                     yield number, raw

@@ -7,10 +7,10 @@ from typing import Any, Final
 import orjson
 
 from memfit.tables.cost import VALUE_BYTES, Unusable, release, tidy
-from memfit.tables.encoding import NOT_UTF8
+from memfit.tables.formats.text_input import NOT_UTF8
 from memfit.tables.kinds import MAX_NESTING, parse_float, parse_int
-from memfit.tables.origin import CHUNK_BYTES
 from memfit.tables.rows import HELD_FACTOR
+from memfit.tables.streams import CHUNK_BYTES
 
 # Not strict: a raw tab inside a string means only one thing.
 _DECODER: Final = json.JSONDecoder(parse_float=parse_float, parse_int=parse_int, strict=False)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import chain
 
 from memfit.tables.cost import excerpt, release, tidy
-from memfit.tables.origin import CHUNK_BYTES
 from memfit.tables.rows import LARGE_ROW_AHEAD, LargeRowAhead
+from memfit.tables.streams import CHUNK_BYTES
 
 
 @dataclass(frozen=True)

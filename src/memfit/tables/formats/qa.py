@@ -56,14 +56,15 @@ def find_qa_format(text: TextInput, sample: Sample, wanted: Alternatives) -> str
 
 
 class QaTable(TextTable):
-    def __init__(self, text: TextInput, sample: Sample, options: ReadOptions, format: QaFormat) -> None:
-        super().__init__(text, sample, options)
+    def __init__(self, text: TextInput, options: ReadOptions, format: QaFormat) -> None:
+        super().__init__(text, options)
+        sample = text.sample
         self.columns = format.columns
         self._format = format
         self._by_line = not format.nested and not _NOT_BY_LINE.match(sample.data)
         self._unit: Literal["line", "row"] = "line" if self._by_line else "row"
         if b"\r" not in sample.data:  # the first line may be longer than the sample
-            self.line_ends = b"\n"
+            self.text.line_ends = b"\n"
 
     @property
     def buffer_bytes(self) -> int:
@@ -81,7 +82,7 @@ class QaTable(TextTable):
         number = 0
         try:
             for record in (
-                records.by_line(chunks, self.line_ends) if self._by_line else records.in_document(cursor)
+                records.by_line(chunks, self.text.line_ends) if self._by_line else records.in_document(cursor)
             ):
                 if isinstance(record, LargeRowAhead):
                     yield record

@@ -1,23 +1,36 @@
-"""A text input as chunks of UTF-8, and what all its readers have in common."""
+"""A text input as lines of UTF-8, and what all its readers have in common.
 
+Whatever the encoding, readers get UTF-8: its length is what the row limit measures, and a string with
+one emoji in it would take four times the memory.
+"""
+
+import codecs
+import io
+import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any, Final
 
 from memfit.errors import InputError
 from memfit.tables.compression import Compression
-from memfit.tables.encoding import UNDECODED, as_utf8, checked, choose_encoding
-from memfit.tables.origin import FileOrigin, Origin
+from memfit.tables.cost import excerpt, release, tidy
 from memfit.tables.rows import ReadOptions
+from memfit.tables.streams import CHUNK_BYTES, ByteInput, unreadable
 from memfit.tables.table import Item, Selection, Table
+
+NOT_UTF8: Final = "it has bytes that are not UTF-8: repair it, or name the file's encoding with --encoding"
+
+# Stands for bytes that could not be decoded, and is never part of UTF-8. The decoder works ahead of
+# the reader, so an error raised there would not say which line it belongs to.
+UNDECODED: Final = b"\xff"
+codecs.register_error("memfit.mark", lambda error: ("\udcff", error.end))
 
 _SAMPLE_BYTES: Final = 64 << 10
 _PATIENT_SAMPLE_BYTES: Final = 256 << 10
 _BUFFER_BYTES: Final = 5 << 18  # tests/tables/test_read_memory.py measures it
-
 _LINE: Final = re.compile(rb"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 _NOT_TEXT: Final = (
     (re.compile(rb"PK\x03\x04"), "a zip archive or an Excel workbook: unpack it, or save it as CSV"),
@@ -41,74 +54,158 @@ class Sample:
 
     def lines(self) -> Iterator[bytes]:
         """With their endings, and without a last one that is cut short."""
-        for match in _LINE.finditer(self.data):
-            if self.complete or match[0][-1] in b"\r\n":
-                yield match[0]
+        return (line[0] for line in _LINE.finditer(self.data) if self.complete or line[0][-1] in b"\r\n")
 
-    @property
-    def line_ends(self) -> bytes:
-        """The bytes that end a line. A stray CR among lines that end in LF is part of the text."""
-        feeds = self.data.count(b"\n")
-        return b"\n" if feeds > self.data.count(b"\r") - self.data.count(b"\r\n") else b"\r\n"
+
+@dataclass(frozen=True)
+class TooLong:
+    """A line that is over the limit."""
+
+    start: str
+    size_bytes: int  # as far as it was read
+
+
+def choose_encoding(start: bytes, named: str | None) -> str:
+    """The codec for text that begins with `start`."""
+    detected = json.detect_encoding(start)
+    try:
+        b"\n".decode(named or detected, "ignore")  # also refuses codecs that are not for text, such as hex
+    except (LookupError, ValueError):
+        raise InputError(
+            f"--encoding {named} is not an encoding: try utf-8, utf-16, windows-1252 or shift_jis"
+        ) from None
+    codec = codecs.lookup(named or detected).name
+    return detected if detected.startswith(codec) else codec  # `utf-16` leaves the byte order open
 
 
 class TextInput:
-    """If `lenient`, or if `encoding` names UTF-8, bytes that are not text come through as `UNDECODED`."""
+    """Making one reads its sample. A `patient` sample is larger, and waits for a slow stream.
 
-    def __init__(self, origin: Origin, encoding: str | None, lenient: bool = False) -> None:
-        self.origin = origin
-        self.name = origin.name
+    If `lenient`, or if `encoding` names UTF-8, bytes that are not text come through as `UNDECODED`.
+    """
+
+    def __init__(self, source: ByteInput, encoding: str | None, patient: bool, lenient: bool = False) -> None:
+        self.source, self.name = source, source.name
         self.notes: list[str] = []
-        self.buffer_bytes = _BUFFER_BYTES
-        self._named_encoding = encoding
-        self._lenient = lenient
-        self._compression = Compression(b"", self.name)
-        self._codec = "utf-8"
+        self.bytes_read = 0  # of a file as it is stored, in the latest pass
+        data, complete = self._start(_PATIENT_SAMPLE_BYTES if patient else _SAMPLE_BYTES, patient)
+        self.buffer_bytes = _BUFFER_BYTES + self._compression.buffer_bytes
+        for magic, what in _NOT_TEXT:
+            if magic.match(data):
+                raise InputError(f"{self.name} is {what}")
+        self._codec = choose_encoding(data, encoding)
+        is_utf8 = self._codec.startswith("utf-8")
+        self._lenient = lenient or (is_utf8 and bool(encoding))
+        if not is_utf8 and not encoding:
+            self.note(f"{self.name} was read as {self._codec.upper()}")
+        self.line_ends = b"\r\n"  # the bytes that end a line
+        data = b"".join(self._decoded(io.BytesIO(data), is_whole=complete))
+        # Such a file is valid UTF-8 if its script is Cyrillic or Arabic, say.
+        if not encoding and 2 * max(data.count(b"\n\0"), data.count(b"\0\n")) > data.count(b"\n"):
+            raise InputError(
+                f"{self.name}, line 1: its lines end in NULs, as in UTF-16 that has no byte-order mark: "
+                "name its encoding with --encoding (utf-16-le, utf-16-be or utf-8)"
+            )
+        if data.count(b"\n") > data.count(b"\r") - data.count(b"\r\n"):
+            self.line_ends = b"\n"  # and a stray CR is part of the text
+        self.sample = Sample(data, complete)
 
     def note(self, note: str) -> None:
         if note not in self.notes:
             self.notes.append(note)
 
-    def sample(self, patient: bool) -> Sample:
-        """Settles compression and encoding. A patient sample is larger, and waits for a slow stream."""
-        size = _PATIENT_SAMPLE_BYTES if patient else _SAMPLE_BYTES
-        data, complete = self.origin.start(size, patient)
-        self._compression = Compression(data, self.name)
-        self.buffer_bytes = _BUFFER_BYTES + self._compression.buffer_bytes
-        if self._compression:
-            # Zstandard gives nothing before a whole block of up to 128 KiB has come.
-            data, complete = self.origin.start(_PATIENT_SAMPLE_BYTES, patient=True)
-            data, complete = _gather(self._compression.unpacked(iter([data])), size, complete)
-        for magic, what in _NOT_TEXT:
-            if magic.match(data):
-                raise InputError(f"{self.name} is {what}")
-        self._codec = choose_encoding(data, self._named_encoding)
-        if not self._codec.startswith("utf-8") and not self._named_encoding:
-            self.note(f"{self.name} was read as {self._codec.upper()}")
-        data = b"".join(as_utf8(iter([data]), self._codec, self.name))
-        if not complete:
-            data = data.rstrip(UNDECODED)  # the sample may end inside a character
-        data = b"".join(self._checked(iter([data])))
-        # Such a file is valid UTF-8 if its script is Cyrillic or Arabic, say.
-        if not self._named_encoding and 2 * max(data.count(b"\n\0"), data.count(b"\0\n")) > data.count(b"\n"):
+    def chunks(self, end_last_line: bool = False) -> Iterator[bytes]:
+        """Runs of whole lines, or parts of a long one. None is empty."""
+        chunk = b"\n"
+        try:
+            with self.source.open() as raw, self._compression.unpacked(raw, self.name) as file:
+                for chunk in self._decoded(file, by_line=not self.source.rereadable):
+                    self.bytes_read = raw.tell() if self.source.path else 0
+                    yield chunk
+        except OSError as error:
+            raise unreadable(self.name, error) from None
+        if end_last_line and chunk[-1] not in self.line_ends:
+            yield b"\n"
+
+    def pieces(self) -> Iterator[bytes]:
+        """Lines with their endings. A long one comes in pieces; only its last ends in one of `line_ends`."""
+        return chain.from_iterable(
+            io.BytesIO(chunk) if self.line_ends == b"\n" or b"\r" not in chunk else chunk.splitlines(True)
+            for chunk in self.chunks(end_last_line=True)
+        )
+
+    def lines(self, limit_bytes: int) -> Iterator[bytes | bytearray | TooLong]:
+        """Each without its ending. A long one is a bytearray, which `cost.release` frees for all holders."""
+        pieces, ends = self.pieces(), self.line_ends
+        for piece in pieces:
+            if piece[-1] in ends and len(piece) <= limit_bytes:
+                yield piece.rstrip(b"\r\n")
+                continue
+            line = bytearray()
+            while piece[-1] not in ends and len(line) <= limit_bytes:
+                line += piece
+                piece = next(pieces)
+            line += piece.rstrip(b"\r\n")
+            tidy(len(line))
+            # A refusal comes before the rest is passed over: the job may stop here.
+            yield line if len(line) <= limit_bytes else TooLong(excerpt(line), len(line))
+            release(line)
+            while piece[-1] not in ends:
+                piece = next(pieces)
+
+    def _start(self, size: int, patient: bool) -> tuple[bytes, bool]:
+        """The first bytes, unpacked, and whether they are all there is."""
+        packed, complete = self.source.start(size, patient)
+        self._compression = Compression(packed)
+        if not self._compression.is_packed:
+            return packed, complete
+        # Zstandard gives nothing before a whole block of up to 128 KiB has come.
+        packed, complete = self.source.start(_PATIENT_SAMPLE_BYTES, patient=True)
+        data = b""
+        try:
+            with self._compression.unpacked(io.BytesIO(packed), self.name) as file:
+                while len(data) < size and (more := file.read1(CHUNK_BYTES)):
+                    data += more
+        except InputError:
+            # A fault may only be the sample's edge, or lie past --limit. Reading reports a real one.
+            if b"\n" not in data and (complete or not data):
+                raise
+            complete = False
+        return data, complete and len(data) < size
+
+    def _decoded(self, binary: Any, by_line: bool = False, is_whole: bool = True) -> Iterator[bytes]:
+        """`by_line` is slower, and never waits for more than the rest of a line."""
+        newline = "\n" if self.line_ends == b"\n" else ""
+        feeds = returns = 0
+        marks, size = "\ufeff", CHUNK_BYTES // 2
+        try:
+            with io.TextIOWrapper(binary, self._codec, "memfit.mark", newline) as file:
+                while text := file.read(0 if by_line else size) + (end := file.readline(size)):
+                    if len(end) == size and end[-1] == "\r":  # its LF is not a line of its own
+                        text += file.read(1)
+                    chunk, marks = text.lstrip(marks).encode(errors="surrogateescape"), ""
+                    if not is_whole and not end.endswith(("\r", "\n")):
+                        chunk = chunk.rstrip(UNDECODED)  # a sample may end inside a character
+                    sound = chunk if self._lenient else chunk.partition(UNDECODED)[0]
+                    feeds += sound.count(b"\n")
+                    returns += 0 if feeds else sound.count(b"\r")
+                    if sound:
+                        yield sound
+                    if len(sound) < len(chunk):  # not just a bad row: the lines around it may be garbled too
+                        raise self._undecodable((feeds or returns) + 1)
+        except UnicodeError as error:
             raise InputError(
-                f"{self.name}, line 1: its lines end in NULs, as in UTF-16 that has no byte-order mark: "
-                "name its encoding with --encoding (utf-16-le, utf-16-be or utf-8)"
-            )
-        return Sample(data, complete)
+                f"{self.name} is not {self._codec} ({error}): name its encoding with --encoding"
+            ) from None
 
-    def chunks(self) -> Iterator[bytes]:
-        """The whole input; no chunk is empty."""
-        with closing(self.origin.chunks()) as raw:
-            by_line = not self.origin.rereadable
-            yield from self._checked(
-                as_utf8(self._compression.unpacked(raw), self._codec, self.name, by_line)
-            )
-
-    def _checked(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
-        if self._lenient or (self._named_encoding and self._codec.startswith("utf-8")):
-            return chunks
-        return checked(chunks, self._codec, self.name)
+    def _undecodable(self, line: int) -> InputError:
+        codec = self._codec.removesuffix("-sig").upper()
+        return InputError(
+            f"{self.name}, line {line}: it is not valid {codec}: name the file's encoding with --encoding "
+            "(Excel writes windows-1252 in Western Europe and the Americas)"
+            + ". If only some rows are damaged, add --encoding utf-8 --skip-bad-rows"
+            * (codec == "UTF-8")
+        )
 
 
 class TextTable(Table):
@@ -119,11 +216,10 @@ class TextTable(Table):
     # read, and those after it. A second pass does not count them again.
     blank_lines = trailing_blank_lines = 0
 
-    def __init__(self, text: TextInput, sample: Sample, options: ReadOptions) -> None:
+    def __init__(self, text: TextInput, options: ReadOptions) -> None:
         self.text = text
         self.name = text.name
         self.options = options
-        self.line_ends = sample.line_ends
         self.columns: Mapping[str, Any] | None = None
         self.selection = Selection({}, ())
 
@@ -136,11 +232,11 @@ class TextTable(Table):
 
     @property
     def paths(self) -> Sequence[Path]:
-        return [self.text.origin.path] if isinstance(self.text.origin, FileOrigin) else []
+        return [self.text.source.path] if self.text.source.path else []
 
     @property
     def rereadable(self) -> bool:
-        return self.text.origin.rereadable
+        return self.text.source.rereadable
 
     @property
     def buffer_bytes(self) -> int:
@@ -150,28 +246,13 @@ class TextTable(Table):
         self.selection = selection
 
     def spool(self, folder: Path | None) -> None:
-        if not isinstance(self.text.origin, FileOrigin):
-            self.text.origin.spool(folder)
+        if not isinstance(self.text.source, InputFile):
+            self.text.source.spool(folder)
 
     def count_blanks(self, blanks: int) -> int:
         """Before a row, a reader gives the number of blank records that this pass has left out."""
         self.blank_lines = max(self.blank_lines, blanks)
         return blanks
 
-    def rows(self, large_row_bytes: int, start: int = 0) -> Iterator[Item]:
+    def rows(self, limit_bytes: int, start: int = 0) -> Iterator[Item]:
         raise NotImplementedError
-
-
-def _gather(chunks: Iterator[bytes], size: int, complete: bool) -> tuple[bytes, bool]:
-    data = bytearray()
-    try:
-        for chunk in chunks:
-            data += chunk
-            if len(data) >= size:
-                return bytes(data), False
-    except InputError:
-        # A fault may only be the sample's edge, or lie past --limit. Reading reports a real one.
-        if b"\n" not in data and (complete or not data):
-            raise
-        return bytes(data), False
-    return bytes(data), complete

@@ -35,7 +35,7 @@ from memfit.memory.budget import resolve_budget
 from memfit.memory.meter import process_bytes
 from memfit.memory.receipt import Receipt
 from memfit.memory.sizes import MIB
-from memfit.tables.origin import is_descriptor
+from memfit.tables.streams import is_descriptor
 from memfit.train.data import ROLE_FLAGS
 from memfit.train.distributed.process_group import Ranks
 from memfit.train.distributed.rank import Tree
