@@ -18,7 +18,7 @@ from memfit.errors import InputError
 from memfit.tables.compression import Compression
 from memfit.tables.cost import excerpt, release, tidy
 from memfit.tables.rows import ReadOptions
-from memfit.tables.streams import CHUNK_BYTES, ByteInput, unreadable
+from memfit.tables.streams import CHUNK_BYTES, ByteInput, InputStream, unreadable
 from memfit.tables.table import Item, Selection, Table
 
 NOT_UTF8: Final = "it has bytes that are not UTF-8: repair it, or name the file's encoding with --encoding"
@@ -246,7 +246,7 @@ class TextTable(Table):
         self.selection = selection
 
     def spool(self, folder: Path | None) -> None:
-        if not isinstance(self.text.source, InputFile):
+        if isinstance(self.text.source, InputStream):
             self.text.source.spool(folder)
 
     def count_blanks(self, blanks: int) -> int:
