@@ -11,11 +11,12 @@ import pytest
 
 import memfit
 from memfit.forecast.models.choice import read_forecaster
-from memfit.forecast.models.footprint import Costs, Layout
-from memfit.forecast.models.runner import Runner
+from memfit.forecast.models.footprint import Costs
+from memfit.forecast.models.runner import ForecastRunner
 from memfit.forecast.request import ForecastRequest
 from memfit.models.folder import ModelFolder
 from memfit.models.weights import Weights
+from memfit.runtime.runner import Layout
 from support.forecasters import FAMILIES, PUBLISHED, chronos_answer, make_forecaster, shared, wave
 
 
@@ -24,7 +25,7 @@ def runner(model, request, context=None, resident=True, threads=1, rows=512):
     forecaster = read_forecaster(folder)
     costs = Costs(forecaster, context or forecaster.traits.context, request)
     layout = Layout(resident, threads, max(rows, costs.longest))
-    return closing(Runner(costs, layout, Weights(folder.fetch_weights(folder.weight_files()))))
+    return closing(ForecastRunner(costs, layout, Weights(folder.fetch_weights(folder.weight_files()))))
 
 
 def forecasts(model, histories, request, **how):

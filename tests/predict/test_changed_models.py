@@ -159,12 +159,12 @@ def test_a_model_that_transformers_runs_outlives_an_emptied_file(zoo, tmp_path):
 
 
 def test_a_forecast(tmp_path, monkeypatch):
-    from memfit.forecast.models.runner import Runner
+    from memfit.forecast.models.runner import ForecastRunner
 
     folder, table, output = tmp_path / "model", tmp_path / "in.csv", tmp_path / "out.csv"
     forecasters.make_forecaster(folder, "timer")
     table.write_text("step,value\n" + "".join(f"{step},{step % 7}\n" for step in range(200)))
-    at_call(monkeypatch, Runner, "_land", 1, lambda: retrain(folder, "rename"))
+    at_call(monkeypatch, ForecastRunner, "_land", 1, lambda: retrain(folder, "rename"))
     with pytest.raises(memfit.InputError, match=CHANGED):
         memfit.forecast(folder, table, output, horizon=3, quiet=True)
     assert not output.exists()

@@ -18,9 +18,9 @@ from memfit.models.families.spec import AttentionSpec
 from memfit.models.settings import Settings
 from memfit.predict.tasks.task import TaskOptions
 from memfit.predict.tasks.words import Embedding
-from memfit.runtime.backend import Layout
 from memfit.runtime.choice import make_backend
-from memfit.runtime.encoder.footprint import EncoderCosts, is_by_head, queries_at_once
+from memfit.runtime.kernels.tiling import is_by_head, queries_at_once, score_floats
+from memfit.runtime.runner import Layout
 from support import texts
 from support.answers import Reference, assert_same
 from support.command import MIB, predict, write_jsonl
@@ -218,7 +218,7 @@ def test_the_mean_of_layers_that_a_frozen_tagger_reads(zoo, layout):
     runner = make_backend(model, "embed", LONGEST, "cpu", "float32", None).open(task, layout)
     sequences = [task.tokenizer.template.single(random.Random(0).choices(range(999), k=k)) for k in (700, 30)]
     got = runner.submit(sequences).result()
-    runner.release(closing=True)
+    runner.close()
     reference = transformers.AutoModel.from_pretrained(folder)
     for sequence, states in zip(sequences, got, strict=True):
         layers = reference(torch.tensor(sequence.ids)[None].long(), output_hidden_states=True).hidden_states
@@ -283,7 +283,7 @@ def test_the_scores_of_any_text_fit_the_room_planned_for_them(zoo):
         start = rng.randint(0, length - queries)
         keys = len(range(*kind.keys(start, start + queries, length)))
         heads = group if is_by_head(kind, length) else spec.heads * max(1, 512 // length)
-        assert heads * queries * keys <= EncoderCosts(spec, longest).score_floats(kind)
+        assert heads * queries * keys <= score_floats(spec, kind, longest)
 
 
 @pytest.mark.parametrize(

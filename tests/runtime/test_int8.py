@@ -7,9 +7,9 @@ import safetensors.numpy
 import memfit
 from memfit.models.families.spec import Tensor
 from memfit.models.weights import Weights
-from memfit.runtime.backend import Layout
 from memfit.runtime.kernels import int8
 from memfit.runtime.kernels.onnx_runtime import Graph
+from memfit.runtime.runner import Layout
 from support import texts
 from support.answers import assert_same
 from support.command import read_jsonl, write_jsonl

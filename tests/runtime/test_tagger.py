@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 import torch
 
+from memfit.memory.buffers import Scratch
 from memfit.models.tagger import TaggerShape
 from memfit.runtime.tagger import crf
 from memfit.runtime.tagger.decoder import STRETCH_WORDS, pass_words, stretches
 from memfit.runtime.tagger.network import Dropout, Parameters, Pass, scratch_floats
-from memfit.runtime.tagger.packing import Packing, Scratch
+from memfit.runtime.tagger.packing import Packing
 from memfit.runtime.tagger.spelling import _casing, shorten
 from memfit.train.frozen.adam import Adam
 from memfit.train.order import BatchOrder, permute
@@ -57,9 +58,9 @@ def test_the_crf_equals_brute_force(spread):
         )
         lattice, steps = crf.Lattice(outside, entity), crf.Steps(going_on, touching)
         gold = [legal_path(rng, length, labels) for length in lengths]
-        best = crf.best_path(packing, lattice, steps, Scratch(1 << 12))[packing.rows]
+        best = crf.best_path(packing, lattice, steps, Scratch.resident(1 << 12))[packing.rows]
         loss, d_scores, d_steps = crf.loss(
-            packing, lattice, steps, np.concatenate(gold)[packing.order], Scratch(1 << 12)
+            packing, lattice, steps, np.concatenate(gold)[packing.order], Scratch.resident(1 << 12)
         )
 
         given = [
@@ -85,7 +86,9 @@ def test_decoding_is_legal_even_where_every_word_looks_like_an_inside_tag():
     packing, entity = Packing(lengths), chance.standard_normal((75, 2, 2500), np.float32)
     entity[:, 1] += 1e4
     steps = crf.Steps(np.zeros((2, 2500), np.float32), np.zeros(1, np.float32))
-    tags = crf.best_path(packing, crf.Lattice(np.zeros(75, np.float32), entity), steps, Scratch(1 << 17))
+    tags = crf.best_path(
+        packing, crf.Lattice(np.zeros(75, np.float32), entity), steps, Scratch.resident(1 << 17)
+    )
     for path in np.split(tags[packing.rows], np.cumsum(lengths)[:-1]):
         assert is_legal(path.tolist()) and path[0] % 2 == 1 and len(set(path[1:])) <= 1
 
@@ -132,8 +135,10 @@ def test_the_network_and_its_gradients_equal_torchs():
     weights, gradients, rng = random_weights(SMALL), Parameters(SMALL), random.Random(0)
     vectors = np.random.default_rng(1).standard_normal((9, 7), np.float32)
     gold = [legal_path(rng, len(words), 2) for words in SENTENCES]
-    tags, shares = Pass(weights, SENTENCES, vectors, Scratch(1 << 15)).decode()
-    loss = Pass(weights, SENTENCES, vectors, Scratch(1 << 15)).backward(np.concatenate(gold), gradients)
+    tags, shares = Pass(weights, SENTENCES, vectors, Scratch.resident(1 << 15)).decode()
+    loss = Pass(weights, SENTENCES, vectors, Scratch.resident(1 << 15)).backward(
+        np.concatenate(gold), gradients
+    )
 
     twins = {
         name: torch.tensor(values, dtype=torch.float64, requires_grad=True)
@@ -168,7 +173,7 @@ def test_gradients_under_dropout_are_the_slopes_of_the_loss():
 
     def loss(into):
         return Pass(
-            weights, SENTENCES, vectors, Scratch(1 << 15), Dropout(0.5, np.random.default_rng(3))
+            weights, SENTENCES, vectors, Scratch.resident(1 << 15), Dropout(0.5, np.random.default_rng(3))
         ).backward(tags, into)
 
     loss(gradients)
@@ -190,7 +195,7 @@ def test_the_planned_buffer_holds_the_worst_pass(vector, labels, length):
     for training in (True, False):
         words = pass_words(shape, training) // length * length
         scratch, sentences = (
-            Scratch(scratch_floats(shape, words, training)),
+            Scratch.resident(scratch_floats(shape, words, training)),
             [["w" * 40] * length] * (words // length),
         )
         dropout = Dropout(0.5, np.random.default_rng(0)) if training else None

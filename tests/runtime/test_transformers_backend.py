@@ -84,9 +84,8 @@ def test_batches_are_sized_to_the_device_budget(zoo, monkeypatch):
 
     def batch_tokens(budget):
         planned = backend.TransformersBackend(model, "ner", 512, "cuda", "bfloat16", budget)
-        plan = planned.describe(planned.layouts(1)[0])
-        assert plan["planned_device_bytes"] <= plan["device_budget_bytes"]
-        return plan["batch_tokens"]
+        assert planned.device_plan.fits
+        return planned.describe(planned.layouts(1)[0])["batch_tokens"]
 
     with pytest.raises(memfit.DoesNotFit, match="raise --device-budget") as refusal:
         batch_tokens("100MiB")

@@ -3,7 +3,7 @@
 from unittest.mock import patch
 
 import memfit
-from memfit.runtime.backend import Layout
+from memfit.runtime.runner import Layout
 
 RESIDENT, STREAMED = Layout(True, 2, 4096), Layout(False, 3, 1536)
 

@@ -17,8 +17,9 @@ from safetensors.numpy import load_file
 
 import memfit
 from memfit import DoesNotFit, InputError, MemfitError
+from memfit.memory.buffers import Scratch
 from memfit.runtime.tagger import crf
-from memfit.runtime.tagger.packing import Packing, Scratch
+from memfit.runtime.tagger.packing import Packing
 from memfit.train import loop
 from memfit.train.distributed import gloo, rendezvous
 from memfit.train.distributed.process_group import Ranks, torchrun_ranks
@@ -414,7 +415,7 @@ def test_the_crf_by_products_equals_that_by_logarithms_up_to_its_limits():
         scores, steps = crf.Lattice(outside, entity), crf.Steps(going_on, touching)
         assert crf._is_mild(scores, steps)
         total, shares, taken = crf._by_products(packing, scores, steps)
-        posterior = crf.Posterior(packing, scores, steps, Scratch(1 << 16))
+        posterior = crf.Posterior(packing, scores, steps, Scratch.resident(1 << 16))
         assert total == pytest.approx(posterior.log_total, rel=1e-5, abs=1e-3)
         for found, wanted in zip((shares, taken), posterior.marginals(), strict=True):
             for name, values in vars(found).items():

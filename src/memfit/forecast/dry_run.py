@@ -3,12 +3,13 @@
 from itertools import islice, pairwise
 from typing import Any, Final, NamedTuple
 
-from memfit.forecast.models.footprint import Costs, Layout
+from memfit.forecast.models.footprint import Costs
 from memfit.forecast.request import ForecastRequest
 from memfit.forecast.series.columns import ColumnChoice, find_columns
 from memfit.forecast.series.store import POINT
 from memfit.memory.limits import usable_cores
-from memfit.runtime.encoder.speed import flops_a_second
+from memfit.runtime.kernels import flops_a_second
+from memfit.runtime.runner import Layout
 from memfit.tables.blocks import block_of
 from memfit.tables.open import Source
 from memfit.tables.output import Output
@@ -56,7 +57,7 @@ def estimate_work(costs: Costs, layout: Layout, shape: Shape, output: Output, sh
     series, points, _ = shape
     request, model, own = costs.request, costs.model, -(-series // shards)
     flops = own * model.token_flops * model.traits.work_tokens(min(points, costs.context), request.horizon)
-    cores = layout.speed * min(1, min(usable_cores(), own) / layout.threads)
+    cores = costs.speed(layout) * min(1, min(usable_cores(), own) / layout.threads)
     seconds = flops / (cores * flops_a_second()) + series * points * _READING_SECONDS
     return {
         "estimated_rows": own * request.horizon,

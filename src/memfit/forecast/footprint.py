@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from typing import Final
 
 from memfit.forecast import plot
-from memfit.forecast.models.footprint import Costs, Layout
+from memfit.forecast.models.footprint import Costs
 from memfit.forecast.series.gather import GATHERING_BYTES
 from memfit.forecast.series.histories import FUTURE_STEP_BYTES, sorting_bytes
 from memfit.forecast.series.store import STORE_BYTES
 from memfit.memory.footprint import Footprint, Parts
 from memfit.memory.sizes import KIB, MIB
 from memfit.models.hub import DOWNLOAD_BYTES
+from memfit.runtime.runner import Layout
 from memfit.tables.open import Source
 from memfit.tables.output import Output
 from memfit.tables.rows import PEAK_FACTOR
@@ -45,14 +46,18 @@ class Footprints:
             "room for one row of --max-row-bytes": PEAK_FACTOR * self.max_row_bytes,
             "sorting": max(GATHERING_BYTES, sorting_bytes(costs.context)),
         }
-        labels = (layout.tiles + 1) * costs.most_series(layout) * (_NAME_BYTES + 16 * request.horizon)
+        labels = (
+            (costs.waves_in_flight(layout) + 1)
+            * costs.most_series(layout)
+            * (_NAME_BYTES + 16 * request.horizon)
+        )
         writing = request.horizon * (2 * FUTURE_STEP_BYTES + _CELL_BYTES * (2 + len(request.levels)))
         beside = {"sorting": sorting_bytes(costs.context), "series in flight": labels + writing}
         model = costs.held(layout)
         left = {"runtime": model["runtime"]}
         phases = {
             "reading": reading,
-            "loading": _joined(model, costs.loading(layout)),
+            "loading": _joined(model, {"weights": costs.loading_bytes(layout)}),
             "running": _joined(model, costs.running(layout), beside),
             "finishing": left | {"file buffers": self.output.finish_bytes},
         }

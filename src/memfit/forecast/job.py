@@ -15,9 +15,8 @@ from memfit.errors import InputError
 from memfit.forecast import plot
 from memfit.forecast.dry_run import estimate_work, output_bytes, sample_shape
 from memfit.forecast.footprint import Footprints
-from memfit.forecast.models.footprint import Layout
 from memfit.forecast.models.forecaster import Doubles
-from memfit.forecast.models.runner import Runner
+from memfit.forecast.models.runner import ForecastRunner
 from memfit.forecast.options import check_flags, find_costs
 from memfit.forecast.rows import RowWriter, last_column
 from memfit.forecast.series.columns import ColumnChoice
@@ -34,6 +33,7 @@ from memfit.memory.plan import make_plan
 from memfit.memory.receipt import Receipt
 from memfit.models.folder import WEIGHTS_INDEX, ModelFolder
 from memfit.models.weights import Weights
+from memfit.runtime.runner import Layout
 from memfit.tables.open import Source, open_source
 from memfit.tables.output import open_output
 from memfit.tables.output.csv import escaped_note
@@ -142,7 +142,7 @@ class _Forecasting(Job):
         """With no `writer` the output is done, and only the plot is made."""
         self.stopwatch.switch("load")
         files = self._folder.fetch_weights(self._weight_files, show_progress=self.report.on_terminal)
-        with closing(Runner(self._costs, layout, Weights(files), self._folder)) as runner:
+        with closing(ForecastRunner(self._costs, layout, Weights(files), self._folder)) as runner:
             self.stopwatch.switch("model")
             shown = list(islice(self._usable(histories), plot.PANELS)) if self._plot else []
             if shown and self.tally["series"]:
@@ -204,7 +204,7 @@ class _Forecasting(Job):
         return (one for one in histories.each(self.reading.shard) if isinstance(one, Series))
 
     def _stream(
-        self, runner: Runner, histories: Histories, writer: RowWriter, total: int, shown: list[Series]
+        self, runner: ForecastRunner, histories: Histories, writer: RowWriter, total: int, shown: list[Series]
     ) -> None:
         tally, request, traits = self.tally, self._request, self._costs.model.traits
 

@@ -96,7 +96,7 @@ class Job:
         """The plan as a receipt. A plan that does not fit is saved and refused."""
         if shortage := plan.fits and self.budget.shortage(plan.footprint.peak_bytes):
             plan = replace(plan, shortage=shortage)  # several ranks' plans, added up
-        details["parts_bytes"] = plan.footprint.peak_parts
+        details |= plan.describe()
         receipt = Receipt(plan.budget_bytes, plan.smallest_budget_bytes, plan.footprint.peak_bytes, details)
         if not plan.fits:
             self.save(receipt)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from memfit.errors import DoesNotFit
 from memfit.memory.budget import Budget
@@ -24,10 +24,19 @@ class Plan(Generic[Way]):
     smallest_budget_bytes: int
     advice: str = ""  # what else would make it fit
     shortage: str = ""  # why it does not fit what is available, whatever the budget
+    device: "Plan[Any] | None" = None  # for a GPU's own memory; the rest is about the host's
 
     @property
     def fits(self) -> bool:
         return self.footprint.peak_bytes <= self.budget_bytes and not self.shortage
+
+    def describe(self) -> dict[str, Any]:
+        """For the receipt."""
+        described: dict[str, Any] = {"parts_bytes": self.footprint.peak_parts}
+        if device := self.device:
+            described["device_budget_bytes"] = device.budget_bytes
+            described["planned_device_bytes"] = device.footprint.peak_bytes
+        return described
 
     def require_fit(self, job_name: str, flag: str = "--budget") -> None:
         if self.fits:

@@ -8,7 +8,7 @@ from memfit.memory.limits import usable_cores
 from memfit.memory.sizes import MIB
 from memfit.predict.footprint import PredictWay, PredictWays
 from memfit.predict.tasks.task import Task
-from memfit.runtime.encoder.speed import flops_a_second
+from memfit.runtime.kernels import flops_a_second
 from memfit.tables.open import Source
 from memfit.tables.output import Output
 from memfit.tables.output.spelling import member_pieces

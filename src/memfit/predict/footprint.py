@@ -11,8 +11,9 @@ from memfit.memory.plan import Plan, make_plan
 from memfit.memory.sizes import KIB, MIB
 from memfit.models.hub import DOWNLOAD_BYTES
 from memfit.predict.tasks.task import Task
-from memfit.runtime.backend import Backend, Layout
+from memfit.runtime.backend import Backend
 from memfit.runtime.encoder.backend import EncoderBackend
+from memfit.runtime.runner import Layout
 from memfit.tables.rows import BYTES_PER_VALUE, HELD_FACTOR, PEAK_FACTOR, room_for_row, row_room_name
 from memfit.tokenize.tokenizer import TOKENIZING_BYTES
 
@@ -68,7 +69,7 @@ class PredictWays:
         self.all = [PredictWay(layout, size, self.task.vector_bytes) for layout in layouts for size in sizes]
 
     def plan(self, budget: Budget) -> Plan[PredictWay]:
-        plan = make_plan(self.all, self.footprint, budget)
+        plan = replace(make_plan(self.all, self.footprint, budget), device=self.backend.device_plan)
         return plan if plan.fits else replace(plan, advice=self._shorter_texts(budget))
 
     def _shorter_texts(self, budget: Budget) -> str:

@@ -14,7 +14,7 @@ from memfit.memory.receipt import Stopwatch
 from memfit.memory.sizes import MIB
 from memfit.predict.footprint import RUNNING, PredictWay, PredictWays
 from memfit.predict.tasks.task import Reading, ResultTooLarge
-from memfit.runtime.backend import Wave
+from memfit.runtime.backend import TextWave
 from memfit.tables.fields import bad_row
 from memfit.tables.rows import HELD_FACTOR, BadRow, Row
 from memfit.tokenize.tokenizer import TokenSequence
@@ -41,7 +41,7 @@ class _Load:
     rows: list[tuple[RowResult, Reading | None]] = field(default_factory=list)
     tokens: int = 0
     held_bytes: int = 0
-    wave: Wave | None = None
+    wave: TextWave | None = None
 
 
 class Pipeline:
@@ -80,7 +80,7 @@ class Pipeline:
             stream.cancel()
 
     def close(self) -> None:
-        self.runner.release(closing=True)
+        self.runner.close()
 
     def excess_bytes(self) -> int:
         """How far memory has gone past what was planned, towards the budget."""

@@ -9,7 +9,7 @@ from memfit.models.model import Model
 from memfit.models.vectors import VectorsSpec, describe_vectors
 from memfit.runtime.backend import Backend
 from memfit.runtime.encoder.backend import EncoderBackend
-from memfit.runtime.encoder.footprint import EncoderCosts
+from memfit.runtime.kernels import EncoderCosts
 from memfit.runtime.vectors import VectorsBackend
 from memfit.tokenize.tokenizer_classes import is_built_here, named_class
 

@@ -9,12 +9,14 @@ from memfit.job.thread_pool import Pending, ThreadPool
 from memfit.memory.footprint import Parts
 from memfit.models.model import Model
 from memfit.models.vectors import WINDOW_WORDS, Lexicon
-from memfit.runtime.backend import Head, Layout, Runner, Wave
+from memfit.runtime.backend import Head, TextWave
+from memfit.runtime.runner import Layout, Runner
 from memfit.runtime.tiles import Group, Tile
+from memfit.tokenize.tokenizer import TokenSequence
 
 
 class VectorsBackend:
-    tile_tokens = WINDOW_WORDS
+    tile_tokens, device_plan = WINDOW_WORDS, None
 
     def __init__(self, model: Model) -> None:
         self._model = model
@@ -37,12 +39,12 @@ class VectorsBackend:
         }
 
     def describe(self, layout: Layout) -> dict[str, Any]:
-        return {"weights": "looked up on disk", "threads": 1, "batch_tokens": layout.wave_tokens}
+        return layout.describe() | {"weights": "looked up on disk"}
 
     def flops(self, length: int) -> int:
         return 0
 
-    def open(self, head: Head, layout: Layout) -> Runner:
+    def open(self, head: Head, layout: Layout) -> Runner[TokenSequence]:
         weights = self._model.open_weights()
         try:
             head.load_head(weights)
@@ -52,22 +54,23 @@ class VectorsBackend:
             raise
 
 
-class _LookUp(Runner):
+class _LookUp(Runner[TokenSequence]):
     def __init__(self, lexicon: Lexicon, width: int, head: Head, layout: Layout) -> None:
         super().__init__(layout)
         self._lexicon, self._width, self._head, self._thread_pool = lexicon, width, head, ThreadPool(1)
 
-    def _start(self, wave: Wave) -> Pending:
+    def _start(self, wave: TextWave) -> Pending:
         return self._thread_pool.submit([partial(self._run, wave)])
 
-    def _rest(self, layout: Layout, closing: bool) -> None:
+    def _rest(self, layout: Layout) -> None:
         self._thread_pool.dismiss()
-        if closing:
-            self._lexicon.close()
 
-    def _run(self, wave: Wave) -> None:
+    def _unload(self) -> None:
+        self._lexicon.close()
+
+    def _run(self, wave: TextWave) -> None:
         for number, sequence in enumerate(wave.sequences):
             wave.check()
             vectors = np.empty((len(sequence.ids), self._width), np.float32)
             self._lexicon.read(sequence.ids, vectors)
-            wave.finish(self._head, Tile((Group(0, len(vectors), (number,)),)), vectors)
+            wave.finish([number], self._head.reduce(Tile((Group(0, len(vectors), (number,)),)), vectors))

@@ -9,6 +9,7 @@ import numpy as np
 
 from memfit.forecast.models.workspace import Workspace
 from memfit.models.weights import Floats
+from memfit.runtime.kernels import softmax
 
 HIDDEN: Final = np.float32(-1e30)  # added to the score of a key that must not be seen
 
@@ -84,7 +85,7 @@ def attend(
                     scores += bias if len(bias) == 1 else bias[part[2]]
                 if mask is not None:
                     scores += mask[part[0], None, None, :]
-                work.softmax(scores)
+                softmax(scores)
                 np.matmul(scores, value[part].transpose(0, 2, 1, 3), out=queries)
 
 

@@ -12,6 +12,7 @@ from memfit.forecast.models.workspace import Workspace
 from memfit.forecast.request import ForecastRequest, Traits
 from memfit.models.settings import Settings
 from memfit.models.weights import Floats
+from memfit.runtime.kernels import softmax
 
 _BIAS = "encoder.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
 
@@ -113,7 +114,7 @@ class ChronosBolt(Chronos):
             np.matmul(wide[group.members], tokens.transpose(0, 2, 1), out=scores)
             if mask is not None:
                 scores += mask[:, None]
-            work.softmax(scores)
+            softmax(scores)
             np.matmul(scores, tokens, out=wide[group.members])
         values = work.tensor(f"{name}.v.weight").reshape(by_head)
         np.matmul(wide.transpose(1, 0, 2), values.transpose(0, 2, 1), out=split)

@@ -1,12 +1,13 @@
 """The ways to run a forecaster, and what each takes. Pure arithmetic."""
 
 from dataclasses import dataclass
-from typing import Any, Final
+from typing import Final
 
 from memfit.forecast.models.forecaster import Forecaster
 from memfit.forecast.request import ForecastRequest
 from memfit.memory.footprint import Parts
 from memfit.memory.sizes import MIB
+from memfit.runtime.runner import Layout
 
 _TILE_ROWS: Final = (1024, 512, 256, 64)
 # The runtime's and numpy's code as it is paged in, and the shared graphs; a thread's stack, and the matrix
@@ -17,32 +18,8 @@ _RESIDENT_ROWS, _STREAMED_ROWS = 25, 110
 
 
 @dataclass(frozen=True)
-class Layout:
-    resident: bool
-    threads: int
-    rows: int  # of a tile
-
-    @property
-    def weights(self) -> str:
-        return "resident" if self.resident else "streamed"
-
-    @property
-    def speed(self) -> float:
-        """In cores that do nothing but multiply."""
-        return self.threads * self.rows / (self.rows + (_RESIDENT_ROWS if self.resident else _STREAMED_ROWS))
-
-    @property
-    def tiles(self) -> int:
-        """In flight: one waits, so that no thread idles while results are written."""
-        return self.threads + 1
-
-    def describe(self) -> dict[str, Any]:
-        return {"weights": self.weights, "threads": self.threads, "batch_tokens": self.rows}
-
-
-@dataclass(frozen=True)
 class Costs:
-    """For histories of up to `context` points, and asks no larger than `request`."""
+    """For histories of up to `context` points, and requests no larger than `request`. A wave is one tile."""
 
     model: Forecaster
     context: int
@@ -57,20 +34,29 @@ class Costs:
         counts = {threads, *(1 << power for power in range(threads.bit_length()))}
         sizes = {max(rows, self.longest) for rows in _TILE_ROWS}
         every = [Layout(kept, count, rows) for kept in (True, False) for count in counts for rows in sizes]
-        return sorted(every, key=lambda layout: (-layout.speed, layout.threads))
+        return sorted(every, key=lambda layout: (-self.speed(layout), layout.threads))
+
+    def speed(self, layout: Layout) -> float:
+        """In cores that do nothing but multiply."""
+        rows = layout.wave_tokens
+        return layout.threads * rows / (rows + (_RESIDENT_ROWS if layout.resident else _STREAMED_ROWS))
+
+    def waves_in_flight(self, layout: Layout) -> int:
+        """One waits, so that no thread idles while results are written."""
+        return layout.threads + 1
 
     def scratch_floats(self, layout: Layout) -> int:
-        return self.model.scratch_floats(layout.rows, self.longest, self.request)
+        return self.model.scratch_floats(layout.wave_tokens, self.longest, self.request)
 
     def most_series(self, layout: Layout) -> int:
         """In one tile."""
-        return layout.rows // self.model.rows(1, self.request)
+        return layout.wave_tokens // self.model.rows(1, self.request)
 
     def held(self, layout: Layout) -> Parts:
         return {"runtime": _RUNTIME_BYTES, "weights": self.model.tensors.held_bytes(layout.resident)}
 
-    def loading(self, layout: Layout) -> Parts:
-        return {"weights": self.model.tensors.loading_bytes(layout.resident)}
+    def loading_bytes(self, layout: Layout) -> int:
+        return self.model.tensors.loading_bytes(layout.resident)
 
     def running(self, layout: Layout) -> Parts:
         model, request, series = self.model, self.request, self.most_series(layout)
@@ -79,10 +65,10 @@ class Costs:
             + series * model.series_bytes(request)
             + model.spare_bytes(request)
         )
-        histories = min(series * self.context, (layout.rows + series) * model.traits.patch)
+        histories = min(series * self.context, (layout.wave_tokens + series) * model.traits.patch)
         results = 2 * series * (1 + len(request.levels)) * request.horizon
         return {
             "weights": 0 if layout.resident else layout.threads * 4 * model.tensors.largest_floats,
             "activations": layout.threads * (a_thread + _THREAD_BYTES),
-            "series in flight": (layout.tiles + 1) * 8 * (histories + results),
+            "series in flight": (self.waves_in_flight(layout) + 1) * 8 * (histories + results),
         }

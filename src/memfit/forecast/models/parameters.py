@@ -3,20 +3,13 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Final
 
 from memfit.memory.allocator import trim
-from memfit.memory.sizes import KIB
+from memfit.memory.buffers import allocate
 from memfit.models.weights import Floats, Weights
-from memfit.runtime.kernels import graphs
-from memfit.runtime.kernels.onnx_runtime import Graph, allocate
-from memfit.runtime.kernels.protobuf import Node
+from memfit.runtime.kernels import PackedLinear
 
 Shape = tuple[int, ...]
-
-# `benchmarks/forecast.py` shows how far plans are from measured peaks.
-_SESSION_BYTES: Final = 96 * KIB
-_PACKED_SIDE: Final = 16  # the runtime pads a matrix's outputs to a multiple of this
 
 
 @dataclass
@@ -51,16 +44,13 @@ class Tensors:
     def held_bytes(self, resident: bool) -> int:
         packed = [shape for name, shape in self.products.items() if resident or name in self.looped]
         plain = self.small | self.matrices if resident else self.small
-        floats = sum((outputs + -outputs % _PACKED_SIDE) * inputs for outputs, inputs in packed)
-        return 4 * (floats + sum(map(math.prod, plain.values()))) + _SESSION_BYTES * len(packed)
+        return sum(map(PackedLinear.held_bytes, packed)) + 4 * sum(map(math.prod, plain.values()))
 
     def loading_bytes(self, resident: bool) -> int:
-        """A matrix as it was read, and the runtime's copy of it before that is laid out."""
-        return 2 * 4 * self.largest_floats if resident or self.looped else 0
-
-
-def _product(bias: bool) -> list[Node]:
-    return [Node("Gemm", ("x", "weight", "bias")[: 2 + bias], "y", {"transB": 1})]
+        """A matrix as it was read, and what packing it takes."""
+        if not resident and not self.looped:
+            return 0
+        return 4 * self.largest_floats + PackedLinear.packing_bytes((self.largest_floats,))
 
 
 class ForecasterWeights:
@@ -71,31 +61,23 @@ class ForecasterWeights:
         try:
             for name, shape in (tensors.products | tensors.matrices | tensors.small).items():
                 weights.require(name, shape)
-            self.packed = self._pack(resident)
             plain = tensors.small | tensors.matrices if resident else tensors.small
             self.arrays: Mapping[str, Floats] = {
                 name: weights.read(name, shape) for name, shape in plain.items()
             }
+            self.packed = self._pack(resident)
         except BaseException:
             weights.close()
             raise
-        self.product = {bias: Graph(_product(bias)) for bias in (False, True)}
-        self.silu = Graph([graphs.activation("silu", "x", "y")])
-        self.softmax = Graph([Node("Softmax", ("x",), "y")])
-        self.norms = {
-            epsilon: Graph([Node("LayerNormalization", ("x", "weight", "bias"), "y", {"epsilon": epsilon})])
-            for epsilon in (1e-5, 1e-6)
-        }
 
-    def _pack(self, resident: bool) -> dict[str, Graph]:
+    def _pack(self, resident: bool) -> dict[str, PackedLinear]:
         tensors, packed = self.tensors, {}
         buffer = allocate(tensors.largest_floats)
         for name, shape in tensors.products.items():
             if resident or name in tensors.looped:
                 matrix = buffer[: math.prod(shape)].reshape(shape)
                 self.weights.read_into(name, matrix)
-                has_bias = name.removesuffix("weight") + "bias" in tensors.small
-                packed[name] = Graph(_product(has_bias), {"weight": matrix})
+                packed[name] = PackedLinear(matrix, self.arrays.get(name.removesuffix("weight") + "bias"))
                 trim()
         return packed
 

@@ -1,17 +1,16 @@
-"""Runs a forecaster over a stream of series: a tile to a thread, and results in order."""
+"""Runs a forecaster over a stream of series: a wave to a thread, and results in order."""
 
 import math
+import threading
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
-from dataclasses import dataclass, field
 from functools import partial
-from queue import SimpleQueue
-from typing import Final, Generic, TypeVar
+from typing import Final, NamedTuple, TypeVar
 
 import numpy as np
 
 from memfit.errors import MemfitError
-from memfit.forecast.models.footprint import Costs, Layout
+from memfit.forecast.models.footprint import Costs
 from memfit.forecast.models.forecaster import Doubles
 from memfit.forecast.models.parameters import ForecasterWeights
 from memfit.forecast.models.workspace import Workspace
@@ -19,6 +18,7 @@ from memfit.forecast.request import ForecastRequest
 from memfit.job.thread_pool import Pending, ThreadPool
 from memfit.models.folder import ModelFolder
 from memfit.models.weights import Weights
+from memfit.runtime.runner import Layout, Runner, Wave
 from memfit.runtime.tagger.blas import one_blas_thread
 
 Label = TypeVar("Label")
@@ -26,27 +26,20 @@ Label = TypeVar("Label")
 _DIGITS: Final = 6  # kept below the first of a history's range: float32 has no more
 
 
-@dataclass
-class _Tile(Generic[Label]):
-    labels: deque[Label] = field(default_factory=deque)
-    histories: list[Doubles] = field(default_factory=list)
-    results: dict[int, Doubles] = field(default_factory=dict)
-    rows: int = 0
+class _Query(NamedTuple):
+    history: Doubles
+    request: ForecastRequest  # the same throughout a wave
 
 
-class Runner:
+class ForecastRunner(Runner[_Query]):
     def __init__(
         self, costs: Costs, layout: Layout, weights: Weights, folder: ModelFolder | None = None
     ) -> None:
-        self._folder = folder
-        self.costs, self._model, self._layout = costs, costs.model, layout
+        super().__init__(layout)
+        self.costs, self._model, self._folder = costs, costs.model, folder
         self._parameters = ForecasterWeights(costs.model.tensors, weights, layout.resident)
         self._thread_pool = ThreadPool(layout.threads)
-        floats = costs.scratch_floats(layout)
-        self._workspaces = [Workspace(self._parameters, floats, layout.rows) for _ in range(layout.threads)]
-        self._free: SimpleQueue[Workspace] = SimpleQueue()
-        for workspace in self._workspaces:
-            self._free.put(workspace)
+        self._local = threading.local()  # a workspace, which ends with its thread
 
     def run(
         self, series: Iterable[tuple[Label, Doubles]], request: ForecastRequest, count: int
@@ -55,76 +48,77 @@ class Runner:
 
         `count` is how many there are, so that even a few are shared among the threads.
         """
-        flying: deque[tuple[_Tile[Label], Pending]] = deque()
+        flying: deque[tuple[deque[Label], Wave[_Query]]] = deque()
         with one_blas_thread():
             try:
-                for tile in self._tiles(series, request, -(-count // self._layout.threads)):
-                    flying.append((tile, self._thread_pool.submit([partial(self._forecast, tile, request)])))
-                    if len(flying) == self._layout.tiles:
+                for labels, queries in self._batches(series, request, -(-count // self.layout.threads)):
+                    flying.append((labels, self.submit(queries)))
+                    if len(flying) == self.costs.waves_in_flight(self.layout):
                         yield from self._land(flying)
                 while flying:
                     yield from self._land(flying)
             finally:
-                self._abandon([pending for _, pending in flying])
+                for _, wave in flying:
+                    wave.cancelled = True
+                if flying:
+                    self.release()
 
-    def close(self) -> None:
-        for workspace in self._workspaces:
-            workspace.abandoned = True
-        self._thread_pool.dismiss()
-        self._parameters.close()
-
-    def _tiles(
+    def _batches(
         self, series: Iterable[tuple[Label, Doubles]], request: ForecastRequest, most: int
-    ) -> Iterator[_Tile[Label]]:
-        tile = _Tile[Label]()
+    ) -> Iterator[tuple[deque[Label], list[_Query]]]:
+        labels, queries, used = deque[Label](), list[_Query](), 0
         for label, history in series:
-            history = history[
-                np.argmax(~np.isnan(history)) :
-            ].copy()  # a view would keep what it was cut from
+            start = np.argmax(~np.isnan(history))
+            history = history[start:].copy()  # a view would keep what it was cut from
             rows = self._model.rows(len(history), request)
-            if tile.labels and (tile.rows + rows > self._layout.rows or len(tile.labels) >= most):
-                yield tile
-                tile = _Tile()
-            tile.labels.append(label)
-            tile.histories.append(history)
-            tile.rows += rows
-        if tile.labels:
-            yield tile
+            if queries and (used + rows > self.layout.wave_tokens or len(queries) >= most):
+                yield labels, queries
+                labels, queries, used = deque(), [], 0
+            labels.append(label)
+            queries.append(_Query(history, request))
+            used += rows
+        if queries:
+            yield labels, queries
 
-    def _land(self, flying: deque[tuple[_Tile[Label], Pending]]) -> Iterator[tuple[Label, Doubles]]:
-        tile, pending = flying[0]
-        pending.wait()
+    def _land(self, flying: deque[tuple[deque[Label], Wave[_Query]]]) -> Iterator[tuple[Label, Doubles]]:
+        labels, wave = flying[0]
+        results = wave.result()
         flying.popleft()
         if self._folder:
             self._folder.check_unchanged(only_weights=True)
-        for at in range(len(tile.labels)):  # a label may grow as it is written, so none is kept
-            yield tile.labels.popleft(), tile.results.pop(at)
+        for result in results:  # a label may grow as it is written, so none is kept
+            yield labels.popleft(), result
 
-    def _abandon(self, unfinished: list[Pending]) -> None:
-        if not unfinished:
-            return
-        for workspace in self._workspaces:
-            workspace.abandoned = True
+    def _start(self, wave: Wave[_Query]) -> Pending:
+        return self._thread_pool.submit([partial(self._forecast, wave)])
+
+    def _rest(self, layout: Layout) -> None:
         self._thread_pool.dismiss()
-        for workspace in self._workspaces:
-            workspace.abandoned = False
 
-    def _forecast(self, tile: _Tile[Label], request: ForecastRequest) -> None:
-        histories, ranges = tile.histories, {}
+    def _unload(self) -> None:
+        self._parameters.close()
+
+    def _forecast(self, wave: Wave[_Query]) -> None:
+        histories, request = [query.history for query in wave.sequences], wave.sequences[0].request
+        ranges = {}
         for at, history in enumerate(histories):
             if extent := np.nanmax(history) - np.nanmin(history):
                 ranges[at] = extent
             else:  # it cannot be scaled, and there is nothing to learn from it
-                tile.results[at] = np.full((1 + len(request.levels), request.horizon), history[0])
+                wave.outputs[at] = np.full((1 + len(request.levels), request.horizon), history[0])
         if not ranges:
             return
-        order, work = sorted(ranges, key=lambda at: len(histories[at])), self._free.get()
-        try:
-            with work.frame(), np.errstate(all="ignore"):
-                found = self._model.forecast(work, [histories[at] for at in order], request)
-        finally:
-            self._free.put(work)
+        order, work = sorted(ranges, key=lambda at: len(histories[at])), self._workspace()
+        with work.serving(wave), np.errstate(all="ignore"):
+            found = self._model.forecast(work, [histories[at] for at in order], request)
         for at, result in zip(order, found, strict=True):
             if not np.isfinite(result).all():
                 raise MemfitError("the model gave a forecast that is not a number: check its weights")
-            tile.results[at] = result.round(min(200, _DIGITS - math.floor(math.log10(ranges[at]))))
+            wave.outputs[at] = result.round(min(200, _DIGITS - math.floor(math.log10(ranges[at]))))
+
+    def _workspace(self) -> Workspace:
+        if not hasattr(self._local, "work"):
+            floats = self.costs.scratch_floats(self.layout)
+            self._local.work = Workspace(self._parameters, floats, self.layout.wave_tokens)
+        work: Workspace = self._local.work
+        return work

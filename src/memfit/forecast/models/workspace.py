@@ -3,47 +3,38 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Final
+from typing import Any, Final
 
 import numpy as np
 
-from memfit.errors import MemfitError
 from memfit.forecast.models.parameters import ForecasterWeights
+from memfit.memory.buffers import Scratch, allocate
 from memfit.models.weights import Floats
-from memfit.runtime.kernels.onnx_runtime import allocate
+from memfit.runtime import kernels
+from memfit.runtime.runner import Wave
 
-_ALIGNMENT: Final = 16
 _ALIGNING_FLOATS: Final = 16 << 10  # lost between the arrays
 
 
-class Abandoned(MemfitError):
-    """The job no longer wants this tile."""
-
-
-class Workspace:
-    """A stack of arrays in one buffer. Nothing large is allocated elsewhere, so the plan is its size."""
+class Workspace(Scratch):
+    """Results are taken from the scratch. Nothing large is allocated elsewhere, so the plan is its size."""
 
     def __init__(self, parameters: ForecasterWeights, floats: int, rows: int) -> None:
         """`rows` is the most that a tile has."""
-        self.rows, self.abandoned = rows, False
-        self._parameters, self._buffer, self._used = parameters, allocate(floats + _ALIGNING_FLOATS), 0
+        super().__init__(allocate(floats + _ALIGNING_FLOATS))
+        self.rows, self._parameters = rows, parameters
         self._streamed = allocate(parameters.tensors.largest_floats)
-
-    def take(self, *shape: int) -> Floats:
-        """An array that lasts until the enclosing `frame` ends."""
-        start, count = self._used, math.prod(shape)
-        if start + count > len(self._buffer):
-            raise MemfitError("a forecaster outgrew its planned buffer: this is a bug in memfit")
-        self._used += count + -count % _ALIGNMENT
-        return self._buffer[start : start + count].reshape(shape)
+        self._wave: Wave[Any] | None = None
 
     @contextmanager
-    def frame(self) -> Iterator[None]:
-        used = self._used
+    def serving(self, wave: Wave[Any]) -> Iterator[None]:
+        """One pass of the model, which stops at its next product once `wave` is cancelled."""
+        self.reset()
+        self._wave = wave
         try:
             yield
         finally:
-            self._used = used
+            self._wave = None
 
     def tensor(self, name: str) -> Floats:
         """A streamed matrix lasts only until the next one is asked for."""
@@ -56,17 +47,14 @@ class Workspace:
         return matrix
 
     def linear(self, name: str, x: Floats, out: Floats | None = None) -> Floats:
-        if self.abandoned:
-            raise Abandoned
+        if self._wave:
+            self._wave.check()
         parameters, weight = self._parameters, f"{name}.weight"
         out = self.take(len(x), parameters.tensors.products[weight][0]) if out is None else out
-        arrays = {"x": x, "y": out}
-        if (bias := parameters.arrays.get(f"{name}.bias")) is not None:
-            arrays["bias"] = bias
         if packed := parameters.packed.get(weight):
-            packed.run(arrays)
+            packed(x, out)
         else:
-            parameters.product[bias is not None].run(arrays | {"weight": self.tensor(weight)})
+            kernels.linear(x, self.tensor(weight), parameters.arrays.get(f"{name}.bias"), out)
         return out
 
     def add_linear(self, name: str, x: Floats, total: Floats) -> None:
@@ -78,18 +66,15 @@ class Workspace:
 
     def silu(self, x: Floats) -> Floats:
         out = self.take(*x.shape)
-        self._parameters.silu.run({"x": x, "y": out})
+        kernels.silu(x, out)
         return out
-
-    def softmax(self, x: Floats) -> None:
-        self._parameters.softmax.run({"x": x, "y": x})
 
     def layer_norm(self, name: str | None, x: Floats, epsilon: float = 1e-5) -> Floats:
         """Without a name it has no weights."""
         out, width = self.take(*x.shape), x.shape[-1]
         weight = self.tensor(f"{name}.weight") if name else np.ones(width, np.float32)
         bias = self.tensor(f"{name}.bias") if name else np.zeros(width, np.float32)
-        self._parameters.norms[epsilon].run({"x": x, "weight": weight, "bias": bias, "y": out})
+        kernels.layer_norm(x, weight, bias, epsilon, out)
         return out
 
     def rms_norm(self, name: str, x: Floats, epsilon: float, out: Floats | None = None) -> Floats:

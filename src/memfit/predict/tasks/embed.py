@@ -20,7 +20,7 @@ from memfit.models.sentence_modules import (
 )
 from memfit.models.weights import Floats, Weights
 from memfit.predict.tasks.task import Reading, Task, TaskOptions, WholeText
-from memfit.runtime.encoder.dense import Dense
+from memfit.runtime.kernels import Dense
 from memfit.runtime.tiles import Tile
 from memfit.tables.rows import ResultColumn
 from memfit.tokenize.windows import truncate_text

@@ -11,7 +11,7 @@ from memfit.models.model import Model
 from memfit.models.weights import Floats
 from memfit.predict.tasks.task import Reading, ResultTooLarge, Task, TaskOptions, softmax, trim_span
 from memfit.predict.tasks.word_breaks import is_punctuation, without_punctuation, word_runs
-from memfit.runtime.encoder.dense import inner_row_bytes
+from memfit.runtime.kernels import inner_row_bytes
 from memfit.runtime.tiles import Tile
 from memfit.tables.rows import InputColumn, ResultColumn
 from memfit.tokenize.tags import Tag, continues, has_newer_spelling, parse_tags

@@ -12,7 +12,7 @@ from memfit.errors import MemfitError
 from memfit.models.model import Model
 from memfit.models.weights import Floats
 from memfit.predict.tasks.task import Reading, Task, TaskOptions, softmax, trim_span
-from memfit.runtime.encoder.dense import inner_row_bytes
+from memfit.runtime.kernels import inner_row_bytes
 from memfit.runtime.tiles import Tile
 from memfit.tables.rows import ResultColumn
 from memfit.tokenize.tokenizer import END, ID, START, Tokens, TokenSequence

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from memfit.errors import InputError
+from memfit.memory.buffers import Scratch
 from memfit.memory.sizes import MIB
 from memfit.models import tagger
 from memfit.models.model import Model
@@ -26,7 +27,7 @@ from memfit.runtime.tagger.decoder import (
     stretches,
 )
 from memfit.runtime.tagger.network import Parameters, parameter_floats, scratch_floats
-from memfit.runtime.tagger.packing import Places, Scratch
+from memfit.runtime.tagger.packing import Places
 from memfit.runtime.tagger.spelling import shorten
 from memfit.tokenize.tags import iob2_names, parse_tags
 from memfit.tokenize.tokenizer import TokenSequence
@@ -75,7 +76,9 @@ class Tagger(WordTask):
                 *(own.read(f"standard.{part}", (shape.vector,)) for part in ("mean", "scale"))
             )
         words = pass_words(shape, False)
-        self.decoder = Decoder(parameters, standard, Scratch(scratch_floats(shape, words, False)), words)
+        self.decoder = Decoder(
+            parameters, standard, Scratch.resident(scratch_floats(shape, words, False)), words
+        )
 
     def begin(self, fields: Mapping[str, Any], max_items: int) -> Reading:
         return _Tagged(self, fields["text"] if "text" in fields else fields["tokens"], max_items)

@@ -12,7 +12,7 @@ from memfit.errors import InputError
 from memfit.models.families.spec import DenseSpec
 from memfit.models.model import Model
 from memfit.models.weights import Floats, Weights
-from memfit.runtime.encoder.dense import Dense, dense_bytes
+from memfit.runtime.kernels import Dense, dense_bytes
 from memfit.runtime.tiles import Tile
 from memfit.tables.fields import bad_row
 from memfit.tables.rows import BadRow, InputColumn, ResultColumn, Row

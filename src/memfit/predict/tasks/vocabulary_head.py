@@ -6,9 +6,7 @@ from numpy.typing import NDArray
 from memfit.memory.sizes import KIB
 from memfit.models.families.masked_lm import MaskedLmSpec
 from memfit.models.weights import Floats, Weights
-from memfit.runtime.encoder.dense import Dense, dense_bytes
-from memfit.runtime.kernels import graphs
-from memfit.runtime.kernels.onnx_runtime import Graph
+from memfit.runtime.kernels import Dense, dense_bytes, linear
 
 _PIECE_FLOATS = 256 * KIB
 # One pass over the matrix serves this many masks, or fewer if they would have more logits than this at once.
@@ -78,7 +76,6 @@ class VocabularyHead:
         self._bias = np.zeros(vocabulary, np.float32)
         if spec.bias:
             self._bias = weights.read(_stored_name(weights, spec.bias), (vocabulary,))
-        self._graph = Graph([graphs.linear("piece", "rows", "logits")])
 
     def best(self, states: list[Floats], top_k: int, raw: bool) -> list[list[tuple[int, float]]]:
         step = max(1, min(_MOST_ROWS, _MOST_LOGITS // (top_k + _piece_tokens(self._hidden))))
@@ -93,7 +90,7 @@ class VocabularyHead:
             piece = buffer[: self._vocabulary - start]
             self._weights.read_into(self._vectors, piece, start)
             logits, bias = np.empty((len(rows), len(piece)), np.float32), self._bias[start : start + step]
-            self._graph.run({"rows": rows, "piece.weight": piece, "piece.bias": bias, "logits": logits})
+            linear(rows, piece, bias, logits)
             leaders.add(logits)
         return leaders
 

@@ -1,1 +1,1 @@
-"""BERT-class encoders on ONNX Runtime, straight from their safetensors: no torch and no export."""
+"""Schedules BERT-class encoders straight from their safetensors. The arithmetic is in `runtime.kernels`."""

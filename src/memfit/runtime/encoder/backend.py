@@ -7,9 +7,11 @@ from typing import Any
 from memfit.memory.footprint import Parts
 from memfit.memory.sizes import MIB
 from memfit.models.model import Model
-from memfit.runtime.backend import Head, Layout, Runner
-from memfit.runtime.encoder.encoder import Encoder
-from memfit.runtime.encoder.footprint import TILE_TOKENS, EncoderCosts
+from memfit.runtime.backend import Head
+from memfit.runtime.encoder.encoder import Encoder, long_tokens
+from memfit.runtime.kernels import TILE_TOKENS, EncoderCosts
+from memfit.runtime.runner import Layout, Runner
+from memfit.tokenize.tokenizer import TokenSequence
 
 _RESIDENT_TILES_A_THREAD = 4
 # Streamed waves gain little past this size, and results come out a wave at a time.
@@ -17,7 +19,7 @@ _STATES_BYTES, _STATES_BYTES_A_THREAD, _MOST_WAVE_TOKENS = 24 * MIB, 6 * MIB, 1 
 
 
 class EncoderBackend:
-    tile_tokens = TILE_TOKENS
+    tile_tokens, device_plan = TILE_TOKENS, None
 
     def __init__(self, model: Model, costs: EncoderCosts, task: str) -> None:
         self._model, self._costs = model, costs
@@ -55,7 +57,7 @@ class EncoderBackend:
 
     def running(self, layout: Layout, head: Head) -> Parts:
         costs = self._costs
-        long = costs.long_tokens(layout.threads, layout.wave_tokens)
+        long = long_tokens(layout, costs.max_length)
         states = layout.threads * TILE_TOKENS + long if layout.resident else max(layout.wave_tokens, long)
         parts = {
             "weights": 0 if layout.resident else costs.layer_bytes,
@@ -69,14 +71,12 @@ class EncoderBackend:
         return parts
 
     def describe(self, layout: Layout) -> dict[str, Any]:
-        weights = "resident" if layout.resident else "streamed"
-        described = {"weights": weights, "threads": layout.threads, "batch_tokens": layout.wave_tokens}
-        return described | ({"dtype": "int8"} if self._costs.int8 else {})
+        return layout.describe() | ({"dtype": "int8"} if self._costs.int8 else {})
 
     def flops(self, length: int) -> int:
         return self._costs.flops(length)
 
-    def open(self, head: Head, layout: Layout) -> Runner:
+    def open(self, head: Head, layout: Layout) -> Runner[TokenSequence]:
         costs, spec = self._costs, self._costs.spec
         weights = self._model.open_weights(spec.prefix, spec.other_prefix)
         try:

@@ -10,16 +10,22 @@ from itertools import pairwise
 import numpy as np
 
 from memfit.job.thread_pool import Call, Pending, ThreadPool
-from memfit.memory.allocator import trim
+from memfit.memory.buffers import allocate
 from memfit.models.weights import Floats, Weights
-from memfit.runtime.backend import Head, Layout, Runner, Wave
-from memfit.runtime.encoder.attention import Attention
-from memfit.runtime.encoder.embeddings import Embeddings
-from memfit.runtime.encoder.footprint import TILE_TOKENS, EncoderCosts
-from memfit.runtime.encoder.layers import Layer, Layers, Products
-from memfit.runtime.encoder.runs import BlockRun, TileRun
-from memfit.runtime.kernels.onnx_runtime import Arrays, allocate
+from memfit.runtime.backend import Head, TextWave
+from memfit.runtime.kernels import (
+    TILE_TOKENS,
+    BlockRun,
+    Embeddings,
+    EncoderCosts,
+    Layer,
+    Layers,
+    LayerStream,
+    TileRun,
+)
+from memfit.runtime.runner import Layout, Runner
 from memfit.runtime.tiles import Tile, pack
+from memfit.tokenize.tokenizer import TokenSequence
 
 _Placed = tuple[Tile, Floats]  # with its states, and perhaps their sum over the layers: [plane, row, width]
 
@@ -33,7 +39,14 @@ class _Block:
     memory: Floats  # the whole text's keys and values
 
 
-class Encoder(Runner):
+def long_tokens(layout: Layout, max_length: int) -> int:
+    """Texts longer than a tile are shared among the threads, this many tokens of them at a time."""
+    if max_length <= TILE_TOKENS:
+        return 0
+    return max(max_length, min(layout.wave_tokens, 4 * layout.threads * TILE_TOKENS))
+
+
+class Encoder(Runner[TokenSequence]):
     """With resident weights, a thread takes a tile through every layer and never waits for another.
 
     With streamed weights, one layer is held at a time and the whole wave passes through it, so a layer
@@ -53,19 +66,13 @@ class Encoder(Runner):
         self._planes, self._by_mean = 1 + head.mean_of_layers, by_mean
         self._layers = Layers(costs, weights)
         self._embeddings = Embeddings(spec, weights, costs.max_length)
-        self._attention = Attention(costs, weights)
-        self._resident: list[Layer] = []
-        self._streaming: tuple[Arrays, Products] | None = None
+        self._resident = self._layers.resident() if layout.resident else []
+        self._streaming: LayerStream | None = None
         self._workers, self._conductor = ThreadPool(layout.threads), ThreadPool(1)
         self._local = threading.local()
-        if layout.resident:
-            buffer = self._layers.buffer()
-            for number in range(spec.layers):
-                self._resident.append(self._layers.resident(buffer, number))
-                trim()
 
-    def _start(self, wave: Wave) -> Pending:
-        tiles = pack(wave.lengths, TILE_TOKENS, self.layout.threads)
+    def _start(self, wave: TextWave) -> Pending:
+        tiles = pack([len(sequence.ids) for sequence in wave.sequences], TILE_TOKENS, self.layout.threads)
         long = [tile for tile in tiles if tile.tokens > TILE_TOKENS]
         short = tiles[len(long) :]
         if self.layout.resident or not tiles:
@@ -76,19 +83,21 @@ class Encoder(Runner):
             return self._conductor.submit([partial(self._run_long, wave, long, calls)])
         return self._conductor.submit([partial(self._stream, wave, long, short)])
 
-    def _rest(self, layout: Layout, closing: bool) -> None:
+    def _rest(self, layout: Layout) -> None:
         self._conductor.dismiss()
         self._workers.dismiss()
         self._workers, self._local, self._streaming = ThreadPool(layout.threads), threading.local(), None
-        if closing or not layout.resident:
+        if not layout.resident:
             self._resident = []
-        if closing:
-            self._weights.close()
 
-    def _run_tile(self, wave: Wave, tile: Tile) -> None:
+    def _unload(self) -> None:
+        self._resident = []
+        self._weights.close()
+
+    def _run_tile(self, wave: TextWave, tile: Tile) -> None:
         self._pass(wave, *self._place([tile], TILE_TOKENS)[0], 0, self._resident)
 
-    def _run_long(self, wave: Wave, long: list[Tile], short: Iterable[Call]) -> None:
+    def _run_long(self, wave: TextWave, long: list[Tile], short: Iterable[Call]) -> None:
         with self._meanwhile(short):
             for batch in self._batches(long):
                 texts = self._place(long[batch], self._long_tokens)
@@ -98,20 +107,17 @@ class Encoder(Runner):
                 del memory  # the head has its room
                 self._finish_long(wave, texts)
 
-    def _stream(self, wave: Wave, long: list[Tile], short: list[Tile]) -> None:
+    def _stream(self, wave: TextWave, long: list[Tile], short: list[Tile]) -> None:
         wave.check()
-        layers = self._layers
-        self._streaming = self._streaming or (layers.buffer(), layers.products({}))
-        buffer, products = self._streaming
+        stream = self._streaming = self._streaming or LayerStream(self._layers)
         placed = self._place(long + short, max(self.layout.wave_tokens, self._costs.max_length))
         texts, tiles = placed[: len(long)], placed[len(long) :]
         memory = self._allocate_memory()
-        for number, tensors in enumerate(layers.tensors):
-            self._workers.submit(partial(layers.load, buffer, number, role) for role in tensors).wait()
-            layer = layers.layer(number, products, buffer)
+        for number in range(self._spec.layers):
+            self._workers.submit(stream.reads(number)).wait()
+            layer = stream.layer(number)
             with self._meanwhile(partial(self._pass, wave, *tile, number, [layer]) for tile in tiles):
-                following = layers.tensors[(number + 1) % len(layers.tensors)]
-                self._weights.prefetch({tensor.name for tensor in following.values()})
+                stream.prefetch((number + 1) % self._spec.layers)
                 for batch in self._batches(long):
                     self._pass_long(wave, texts[batch], memory, number, layer)
         del memory  # the head has its room
@@ -125,11 +131,11 @@ class Encoder(Runner):
         finally:
             pending.wait()
 
-    def _pass(self, wave: Wave, tile: Tile, planes: Floats, first: int, layers: Sequence[Layer]) -> None:
+    def _pass(self, wave: TextWave, tile: Tile, planes: Floats, first: int, layers: Sequence[Layer]) -> None:
         """Take a tile through `layers`, of which the first has the number `first`."""
         if first == 0:
             self._embed(wave, tile, planes)
-        tile_run = TileRun(self._costs, self._attention, planes[0], self._scratch(), tile)
+        tile_run = TileRun(self._layers, planes[0], self._scratch(), tile)
         for number, layer in enumerate(layers, first):
             wave.check()
             tile_run.run(layer, self._only(number))
@@ -137,7 +143,9 @@ class Encoder(Runner):
         if first + len(layers) == self._spec.layers:
             self._finish(wave, tile, planes)
 
-    def _pass_long(self, wave: Wave, texts: list[_Placed], memory: Floats, number: int, layer: Layer) -> None:
+    def _pass_long(
+        self, wave: TextWave, texts: list[_Placed], memory: Floats, number: int, layer: Layer
+    ) -> None:
         """Take long texts through one layer, on all the threads."""
         if number == 0:
             self._workers.submit(partial(self._embed, wave, *text) for text in texts).wait()
@@ -156,19 +164,17 @@ class Encoder(Runner):
         for block in lone:
             block.planes[0, 0] = block.planes[0, block.positions.start]
 
-    def _step(self, wave: Wave, block: _Block, layer: Layer, finishing: bool) -> None:
+    def _step(self, wave: TextWave, block: _Block, layer: Layer, finishing: bool) -> None:
         wave.check()
         planes = block.planes[:, block.positions.start : block.positions.stop]
-        run = BlockRun(
-            self._costs, self._attention, planes[0], self._scratch(), block.positions, block.memory
-        )
+        run = BlockRun(self._layers, planes[0], self._scratch(), block.positions, block.memory)
         if finishing:
             run.finish(layer)
             planes[1:] += planes[0]
         else:
             run.remember(layer)
 
-    def _embed(self, wave: Wave, tile: Tile, planes: Floats) -> None:
+    def _embed(self, wave: TextWave, tile: Tile, planes: Floats) -> None:
         wave.check()
         self._embeddings.write(tile, wave.sequences, planes[0], self._scratch())
         planes[1:] = planes[0]
@@ -181,22 +187,22 @@ class Encoder(Runner):
             return 0
         return -1 if getattr(self._head, "last_token_only", False) else None
 
-    def _finish(self, wave: Wave, tile: Tile, planes: Floats) -> None:
+    def _finish(self, wave: TextWave, tile: Tile, planes: Floats) -> None:
         planes[1:] /= self._spec.layers + 1
         states = planes[-1]
         if self._by_mean:
             states = np.concatenate([group.mean(axis=0) for group in tile.views(states)])
         if self._by_mean or self._only(self._spec.layers - 1) is not None:
             tile = tile.first_tokens()
-        wave.finish(self._head, tile, states[: tile.tokens])
+        wave.finish(tile.members, self._head.reduce(tile, states[: tile.tokens]))
 
-    def _finish_long(self, wave: Wave, texts: list[_Placed]) -> None:
+    def _finish_long(self, wave: TextWave, texts: list[_Placed]) -> None:
         for text in texts:
             self._finish(wave, *text)
 
     @property
     def _long_tokens(self) -> int:
-        return self._costs.long_tokens(self.layout.threads, self.layout.wave_tokens)
+        return long_tokens(self.layout, self._costs.max_length)
 
     def _batches(self, long: list[Tile]) -> Iterator[slice]:
         """Of as many long texts as there is room to remember."""

@@ -3,9 +3,9 @@
 import math
 
 from memfit.models.families.spec import EncoderSpec
-from memfit.runtime.encoder.footprint import row_stride, spread_sources
 from memfit.runtime.kernels import int8
 from memfit.runtime.kernels.protobuf import INT64, Attribute, Node
+from memfit.runtime.kernels.tiling import row_stride
 
 _ACTIVATIONS: dict[str, tuple[str, dict[str, Attribute]]] = {
     "gelu": ("Gelu", {}),
@@ -71,7 +71,7 @@ class LayerNodes:
 
     def __init__(self, spec: EncoderSpec, in_int8: bool = False) -> None:
         self._spec, self._in_int8 = spec, in_int8
-        self._spread = spread_sources(spec) if in_int8 else frozenset()
+        self._spread = int8.spread_sources(spec) if in_int8 else frozenset()
 
     def takes_spread(self, role: str) -> bool:
         """Whether this matrix multiplies a value that has been spread."""

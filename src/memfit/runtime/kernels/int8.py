@@ -9,11 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from memfit.models.families.spec import Tensor
+from memfit.models.families.spec import EncoderSpec, Tensor
 from memfit.models.weights import Floats, Weights
-from memfit.runtime.encoder.footprint import CONVERTED_AT_ONCE, SPREAD_OVER, TILE_TOKENS
 from memfit.runtime.kernels.onnx_runtime import Arrays, Graph
 from memfit.runtime.kernels.protobuf import INT8, INT64, UINT8, Node
+from memfit.runtime.kernels.tiling import TILE_TOKENS
+
+SPREAD_OVER = 32  # neighbouring channels
+CONVERTED_AT_ONCE = 1 << 16  # weights, to int8
 
 # For each kind of value: the byte that stands for zero, and how low it goes, where an activation bounds that.
 # A token's thousands of activations nearly always reach the bound, so their least is not looked for.
@@ -42,6 +45,16 @@ _SHAPES = {"columns": np.array([1], np.int64), "in_runs": np.array([-1, SPREAD_O
 _ROWS_OF_ZEROS = {
     f"{kind}.zeros": np.full(TILE_TOKENS, zero, np.uint8) for kind, (zero, _) in _RANGES.items()
 }
+
+
+def scales_of(role: str) -> str:
+    return role.replace(".weight", ".scales")
+
+
+def spread_sources(spec: EncoderSpec) -> frozenset[str]:
+    """The values whose outliers are spread before they go to int8. Families with a gate have large ones."""
+    widths = {"input": spec.hidden, "activated": spec.inner} if spec.names.gate else {}
+    return frozenset(name for name, width in widths.items() if width % SPREAD_OVER == 0)
 
 
 def spread(source: str) -> list[Node]:

@@ -1,17 +1,12 @@
 """Runs small graphs on ONNX Runtime, in buffers that the caller owns. No other module imports it."""
 
-import math
-import mmap
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
-from memfit.models.weights import Floats
-from memfit.runtime.encoder.footprint import aligned
 from memfit.runtime.kernels.protobuf import Node, encode_model
 
 # onnxruntime reports to its makers from the moment it is imported; its switch in the API comes too late.
@@ -22,24 +17,6 @@ import onnxruntime
 onnxruntime.disable_telemetry_events()
 
 Arrays = Mapping[str, NDArray[Any]]
-
-
-def allocate(count: int) -> Floats:
-    """Page-aligned floats that take memory only once written, and return it the moment they are dropped."""
-    return np.frombuffer(mmap.mmap(-1, 4 * max(count, 1), access=mmap.ACCESS_COPY), np.float32)
-
-
-class Carver:
-    """Hands out the parts of a buffer, one after another, each on a cache line."""
-
-    def __init__(self, buffer: Floats) -> None:
-        self.rest = buffer
-
-    def take(self, *shape: int, dtype: type[np.generic] = np.float32) -> NDArray[Any]:
-        count = math.prod(shape)
-        floats = -(-count * np.dtype(dtype).itemsize // 4)
-        part, self.rest = self.rest[:floats], self.rest[aligned(floats) :]
-        return part.view(dtype)[:count].reshape(shape)
 
 
 class Handles:

@@ -12,8 +12,9 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
+from memfit.memory.buffers import Scratch
 from memfit.models.weights import Floats
-from memfit.runtime.tagger.packing import Packing, Places, Scratch
+from memfit.runtime.tagger.packing import Packing, Places
 
 _NEVER = np.float32(-1e30)
 # Shares under e^-30 count as that much: smaller ones would end as subnormal floats, which are slow.

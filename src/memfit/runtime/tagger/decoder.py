@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from memfit.memory.buffers import Scratch
 from memfit.memory.sizes import MIB
 from memfit.models.tagger import TaggerShape
 from memfit.models.weights import Floats
 from memfit.runtime.tagger.network import Parameters, Pass, Share, in_turn, scratch_floats
-from memfit.runtime.tagger.packing import Places, Scratch
+from memfit.runtime.tagger.packing import Places
 
 # A longer sentence is tagged in stretches, each with this many words of its neighbours on either side.
 STRETCH_WORDS, CONTEXT_WORDS = 256, 32

@@ -9,8 +9,9 @@ which halves what numpy takes for a call. The products outside take [direction, 
 
 import numpy as np
 
+from memfit.memory.buffers import Scratch
 from memfit.models.weights import Floats
-from memfit.runtime.tagger.packing import Packing, Scratch
+from memfit.runtime.tagger.packing import Packing
 
 _HALF = np.array(0.5, np.float32)
 

@@ -14,14 +14,13 @@ from functools import partial
 import numpy as np
 
 from memfit.job.thread_pool import Call
+from memfit.memory.buffers import Scratch, aligned, allocate
 from memfit.models.tagger import TaggerShape
 from memfit.models.weights import Floats
-from memfit.runtime.encoder.footprint import aligned
-from memfit.runtime.kernels.onnx_runtime import allocate
 from memfit.runtime.tagger import crf
 from memfit.runtime.tagger.blas import one_blas_thread
 from memfit.runtime.tagger.lstm import Recurrence
-from memfit.runtime.tagger.packing import Packing, Places, Scratch, gather
+from memfit.runtime.tagger.packing import Packing, Places
 from memfit.runtime.tagger.spelling import (
     CASINGS,
     CHARACTER_ROWS,
@@ -134,7 +133,7 @@ class Pass:
         self._joined = joined = take(2, count, weights["lstm.input"].shape[1])
         np.concatenate((projected, self._spelling.features), axis=1, out=joined[0])
         self._joined_mask = dropout and dropout.apply(joined[0], scratch, _JOINED_SHARE)
-        gather(joined[0], packing.mirror, joined[1])
+        np.take(joined[0], packing.mirror, axis=0, out=joined[1], mode="clip")
         gates = take(2, count, weights["lstm.input"].shape[2])
         share(_each_direction(joined, weights["lstm.input"], gates))
         self._lstm = Recurrence(packing, gates, weights["lstm.state"], weights["lstm.bias"], scratch)

@@ -1,15 +1,10 @@
-"""Sentences laid out for recurrences, with no padding; and the buffer that one pass works in."""
+"""Sentences laid out for recurrences, with no padding."""
 
-import math
 from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
-
-from memfit.models.weights import Floats
-from memfit.runtime.encoder.footprint import aligned
-from memfit.runtime.kernels.onnx_runtime import allocate
 
 Places = NDArray[np.intp]
 
@@ -37,27 +32,3 @@ class Packing:
         self.mirror: Places = self.rows[np.repeat(ends - 1, sizes) - position][self.order]
         # For each row after the first step: that of the word before.
         self.previous: Places = self.rows[self.order[self.sentences :] - 1]
-
-
-class Scratch:
-    """Arrays cut from one buffer. A pass allocates nothing large, so shapes that vary leave no holes."""
-
-    def __init__(self, floats: int) -> None:
-        self._buffer, self._used = allocate(floats), 0
-        self._buffer[:] = 0  # resident from the start: the peak does not wait for the largest batch
-
-    def reset(self) -> None:
-        self._used = 0
-
-    def take(self, *shape: int) -> Floats:
-        start, count = self._used, math.prod(shape)
-        self._used += aligned(count)
-        return self._buffer[start : start + count].reshape(shape)
-
-    def gather(self, source: Floats, rows: Places) -> Floats:
-        return gather(source, rows, self.take(len(rows), *source.shape[1:]))
-
-
-def gather(source: Floats, rows: Places, out: Floats) -> Floats:
-    # With any mode but the default, `take` writes straight to `out`.
-    return np.take(source, rows, axis=0, out=out, mode="clip")

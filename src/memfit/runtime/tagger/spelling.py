@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from memfit.memory.buffers import Scratch
 from memfit.models.weights import Floats
-from memfit.runtime.tagger.packing import Packing, Scratch
+from memfit.runtime.tagger.packing import Packing
 
 # Characters below the first number have a row each. The rest share rows, and no alphabet is so long that
 # two of its own letters meet.

@@ -8,16 +8,18 @@ import torch
 from memfit.memory.allocator import is_settled
 from memfit.memory.budget import Budget
 from memfit.memory.footprint import Footprint, Parts
-from memfit.memory.plan import make_plan
+from memfit.memory.plan import Plan, make_plan
 from memfit.memory.sizes import MIB, parse_size
 from memfit.models.families.spec import ModelShape
 from memfit.models.model import Model
-from memfit.runtime.backend import Head, Layout, Runner
+from memfit.runtime.backend import Head
+from memfit.runtime.runner import Layout, Runner
 from memfit.runtime.torch.runner import TorchRunner, check_device, quiet_transformers
 from memfit.runtime.torch.tracing import configs, cuda_cache
 from memfit.runtime.torch.tracing.job import TorchJob
 from memfit.runtime.torch.tracing.loading import worst_checkpoint
 from memfit.runtime.torch.tracing.tracer import trace_job
+from memfit.tokenize.tokenizer import TokenSequence
 
 _SHORT_TOKENS = 8
 _MOST_BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
@@ -88,7 +90,7 @@ class TransformersBackend:
         )
         most = 1 if lone else max(1, _MOST_BATCH_TOKENS[torch.device(device).type] // max_length)
         self._batch_sizes = sorted({max(1, most >> halvings) for halvings in range(8)}, reverse=True)
-        self._device_plan: dict[str, int] = {}
+        self.device_plan: Plan[int] | None = None
         if free_bytes is not None:
             self._plan_device(device_budget, free_bytes)
 
@@ -101,7 +103,7 @@ class TransformersBackend:
         plan = make_plan(self._batch_sizes, cost, Budget(limit, free_bytes))
         plan.require_fit(self._model.name, "--device-budget")
         self._batch_sizes = [size for size in self._batch_sizes if size <= plan.way]
-        self._device_plan = {"device_budget_bytes": limit, "planned_device_bytes": plan.footprint.peak_bytes}
+        self.device_plan = plan
 
     def _batch_bytes(self, batch_size: int) -> int:
         return batch_size * (self._sequence_bytes + self._longest_bytes)
@@ -152,14 +154,12 @@ class TransformersBackend:
 
     def describe(self, layout: Layout) -> dict[str, Any]:
         where = f"in transformers on {self._job.device}"
-        return {"weights": where, "threads": layout.threads, "batch_tokens": self.batch_tokens(layout)} | (
-            self._device_plan
-        )
+        return {"weights": where, "threads": layout.threads, "batch_tokens": self.batch_tokens(layout)}
 
     def flops(self, length: int) -> int:
         return self._trace.flops * length // (self._job.batch_size * self.tile_tokens)
 
-    def open(self, head: Head, layout: Layout) -> Runner:
+    def open(self, head: Head, layout: Layout) -> Runner[TokenSequence]:
         weights = self._model.open_weights()  # which checks the files, with clearer errors than transformers'
         try:
             head.load_head(weights)

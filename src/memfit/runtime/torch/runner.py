@@ -19,13 +19,15 @@ from transformers.utils import logging
 from memfit.errors import InputError, MemfitError
 from memfit.job.thread_pool import Pending, ThreadPool
 from memfit.memory.allocator import is_settled, trim
-from memfit.runtime.backend import Head, Layout, Runner, Wave
+from memfit.runtime.backend import Head, TextWave
+from memfit.runtime.runner import Layout, Runner
 from memfit.runtime.tiles import Group, Tile
 from memfit.runtime.torch.tracing.configs import first_line
 from memfit.runtime.torch.tracing.cuda_cache import CONTEXT_BYTES
 from memfit.runtime.torch.tracing.job import TorchJob
 from memfit.runtime.torch.tracing.program import at_positions, closing_token, load, narrow_output
 from memfit.runtime.torch.unmap import unmap_weights
+from memfit.tokenize.tokenizer import TokenSequence
 
 
 @contextmanager
@@ -69,7 +71,7 @@ def check_device(device: str, needed_by: str = "--device") -> int | None:
     return min(free + CONTEXT_BYTES, total)
 
 
-class TorchRunner(Runner):
+class TorchRunner(Runner[TokenSequence]):
     def __init__(
         self,
         folder: Path,
@@ -101,18 +103,20 @@ class TorchRunner(Runner):
         self._closing_token = closing_token(config, job)
         self._takes_types = "token_type_ids" in inspect.signature(model.forward).parameters
 
-    def _start(self, wave: Wave) -> Pending:
+    def _start(self, wave: TextWave) -> Pending:
         return self._thread_pool.submit([partial(self._run, wave, self.layout)])
 
-    def _rest(self, layout: Layout, closing: bool) -> None:
+    def _rest(self, layout: Layout) -> None:
         self._thread_pool.dismiss()
-        if closing:
-            self._model = None
 
-    def _run(self, wave: Wave, layout: Layout) -> None:
+    def _unload(self) -> None:
+        self._model = None
+
+    def _run(self, wave: TextWave, layout: Layout) -> None:
         with cpu_kernels(layout.threads):
             kind = partial(self._kind, wave)
-            for (length, _), same in groupby(sorted(range(len(wave.lengths)), key=kind, reverse=True), kind):
+            order = sorted(range(len(wave.sequences)), key=kind, reverse=True)
+            for (length, _), same in groupby(order, kind):
                 members, rows = tuple(same), self._rows_at_once(layout, length)
                 for start in range(0, len(members), rows):
                     wave.check()
@@ -120,12 +124,12 @@ class TorchRunner(Runner):
                     if not is_settled():
                         trim()
 
-    def _kind(self, wave: Wave, member: int) -> tuple[int, int]:
+    def _kind(self, wave: TextWave, member: int) -> tuple[int, int]:
         """What the sequences of a batch must share."""
-        end = self._closing_token
-        return wave.lengths[member], 0 if end is None else int((wave.sequences[member].ids == end).sum())
+        ids, end = wave.sequences[member].ids, self._closing_token
+        return len(ids), 0 if end is None else int((ids == end).sum())
 
-    def _run_batch(self, wave: Wave, group: Group) -> None:
+    def _run_batch(self, wave: TextWave, group: Group) -> None:
         sequences = [wave.sequences[member] for member in group.members]
         ids = torch.from_numpy(np.stack([sequence.ids for sequence in sequences])).long()
         batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
@@ -164,4 +168,4 @@ class TorchRunner(Runner):
             tile, rows = tile.first_tokens(), rows if rows.ndim == 2 else rows[:, 0]
         else:
             rows = rows.transpose(0, 1).flatten(0, 1)
-        wave.finish(self._head, tile, rows.float().cpu().contiguous().numpy())
+        wave.finish(tile.members, self._head.reduce(tile, rows.float().cpu().contiguous().numpy()))

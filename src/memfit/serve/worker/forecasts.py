@@ -9,14 +9,14 @@ import numpy as np
 import orjson
 
 from memfit.errors import InputError
-from memfit.forecast.models.footprint import Layout
-from memfit.forecast.models.runner import Runner
+from memfit.forecast.models.runner import ForecastRunner
 from memfit.forecast.options import find_costs
 from memfit.forecast.request import MOST_LEVELS, ForecastRequest
 from memfit.job.flags import check_device_flags
 from memfit.models.folder import ModelFolder
 from memfit.models.weights import Weights
 from memfit.predict.tasks.task import TaskOptions
+from memfit.runtime.runner import Layout
 from memfit.serve.server.profile import Forecasting, Profile
 from memfit.serve.worker.served import Holding, Served, refuse_keys
 from memfit.serve.worker.worker import RequestPart, WorkerLoop
@@ -70,10 +70,10 @@ class ServedForecaster(Served):
             Holding(
                 weights,
                 shared_bytes=sum(costs.held(layout).values()),
-                loading_bytes=sum(costs.loading(layout).values()),
+                loading_bytes=costs.loading_bytes(layout),
                 worker_bytes=sum(costs.running(layout).values()),
                 batch_tokens=2 * _TILE_ROWS,
-                speed=layout.speed,
+                speed=costs.speed(layout),
             )
             for weights, layout in self._layouts.items()
         ]
@@ -81,12 +81,12 @@ class ServedForecaster(Served):
     def load(self, weights: str) -> WorkerLoop:
         files = Weights(self.folder.fetch_weights(self.weight_files))
         return _ForecastWorker(
-            self.folder.name, Runner(self._costs, self._layouts[weights], files, self.folder)
+            self.folder.name, ForecastRunner(self._costs, self._layouts[weights], files, self.folder)
         )
 
 
 class _ForecastWorker(WorkerLoop):
-    def __init__(self, model_name: str, runner: Runner) -> None:
+    def __init__(self, model_name: str, runner: ForecastRunner) -> None:
         super().__init__(model_name)
         self._runner, self._request = runner, replace(runner.costs.request, horizon=1, levels=())
 

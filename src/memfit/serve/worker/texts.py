@@ -93,7 +93,7 @@ class ServedTask(Served):
             worker_bytes=phases[RUNNING] + TOKENIZING_BYTES + piece_bytes + records,
             batch_tokens=way.layout.wave_tokens // 2,
             speed=backend.speed(way.layout),
-            device_bytes=backend.describe(way.layout).get("planned_device_bytes", 0),
+            device_bytes=backend.device_plan.footprint.peak_bytes if backend.device_plan else 0,
         )
 
     def load(self, weights: str) -> WorkerLoop:

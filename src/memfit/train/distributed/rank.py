@@ -101,7 +101,7 @@ class Rank(Job):
         if size == 1:
             return super().accept(plan, details, name)
         plans = [
-            Plan(None, Footprint(parts), budget_bytes, smallest_bytes, shortage=shortage)
+            Plan(None, Footprint(parts), budget_bytes, smallest_bytes, shortage=shortage, device=plan.device)
             for parts, budget_bytes, smallest_bytes, shortage in self.group.gather(
                 [plan.footprint.peak_parts, plan.budget_bytes, plan.smallest_budget_bytes, plan.shortage]
             )
@@ -119,7 +119,7 @@ class Rank(Job):
         for theirs in islice(cycle(plans), tree.workers):
             parts.update(theirs.footprint.held)
         smallest_bytes = round_up(tree.parent_bytes + tree.workers * smallest_bytes)
-        whole = Plan(None, Footprint(parts), tree.budget.limit_bytes, smallest_bytes)
+        whole = Plan(None, Footprint(parts), tree.budget.limit_bytes, smallest_bytes, device=plan.device)
         return self._accept(whole, details, f"{name} in {tree.workers} workers")
 
     def _accept(self, whole: Plan[Any], details: dict[str, Any], name: str) -> Receipt:

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from memfit.memory.buffers import aligned
 from memfit.memory.sizes import MIB
-from memfit.runtime.encoder.footprint import aligned
 from memfit.train.distributed.process_group import ProcessGroup
 
 PIECE_BYTES = 4 * MIB  # of a tensor that must be copied to be sent to other ranks

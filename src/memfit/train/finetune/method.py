@@ -108,7 +108,7 @@ class Finetuning(Method):
         phases = {**around.phases, "loading the tokenizer": {"tokenizer": tokenizer.loading_bytes}}
         phases["downloading"] = {"download": DOWNLOAD_BYTES}
         phases["loading the model"] = {"weights": costs.loading_bytes}
-        details: dict[str, Any] = {}
+        on_device = None
         if self._free_bytes is not None:
             limit = parse_size(
                 job.flags["device_budget"] or "80%", "--device-budget", percent_of=self._free_bytes
@@ -120,7 +120,6 @@ class Finetuning(Method):
                 Budget(limit, self._free_bytes),
             )
             on_device.require_fit(self.name, "--device-budget")
-            details = {"device_budget_bytes": limit, "planned_device_bytes": on_device.footprint.peak_bytes}
             ways, held["CUDA's libraries"] = [on_device.way], cuda_cache.HOST_LIBRARY_BYTES
 
         def footprint(way: FinetuneWay) -> Footprint:
@@ -133,9 +132,10 @@ class Finetuning(Method):
             )
 
         ways = costs.on_threads(ways, thread_count(job.flags))
-        plan = replace(make_plan(ways, footprint, job.budget), advice=advise_shorter(task.max_length))
+        plan = make_plan(ways, footprint, job.budget)
+        plan = replace(plan, advice=advise_shorter(task.max_length), device=on_device)
         self._way, threads, tokens = plan.way, plan.way.threads, costs.tokens_at_once(plan.way)
-        details |= {
+        details: dict[str, Any] = {
             "threads": threads,
             "batch_tokens": tokens,
             "checkpointing": tokens < task.max_length,

@@ -5,8 +5,8 @@ from functools import partial
 
 import numpy as np
 
+from memfit.memory.buffers import allocate
 from memfit.models.weights import Floats
-from memfit.runtime.kernels.onnx_runtime import allocate
 from memfit.runtime.tagger.blas import one_blas_thread
 from memfit.runtime.tagger.network import Share
 

@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 
 from memfit.job.thread_pool import Call, ThreadPool
+from memfit.memory.buffers import Scratch, allocate
 from memfit.memory.footprint import Parts
 from memfit.memory.sizes import MIB
 from memfit.models.saving import save_floats
 from memfit.models.tagger import TaggerShape
 from memfit.models.weights import Floats, Weights
 from memfit.predict.tasks.tagger import NUMPY_BYTES
-from memfit.runtime.kernels.onnx_runtime import allocate
 from memfit.runtime.tagger.decoder import STRETCH_WORDS, Decoder, Standard, pass_words, stretches
 from memfit.runtime.tagger.network import (
     Dropout,
@@ -25,7 +25,7 @@ from memfit.runtime.tagger.network import (
     parameter_floats,
     scratch_floats,
 )
-from memfit.runtime.tagger.packing import Places, Scratch
+from memfit.runtime.tagger.packing import Places
 from memfit.runtime.tagger.spelling import shorten
 from memfit.train.corpus import Corpus, Sentence
 from memfit.train.distributed.process_group import ALONE, ProcessGroup
@@ -71,7 +71,7 @@ class FrozenLearner:
         self._part.flat[:] = 0
         self._adam = Adam(self._weights.flat, self._average.flat, self._share)
         self._room = pass_words(shape, training=True)
-        self._scratch = Scratch(scratch_floats(shape, self._room, training=True))
+        self._scratch = Scratch.resident(scratch_floats(shape, self._room, training=True))
         self._standard = self._find_standard()
         self._start_weights()
 

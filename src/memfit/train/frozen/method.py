@@ -28,7 +28,7 @@ from memfit.models.weights import Floats, Weights
 from memfit.predict.footprint import PredictWays
 from memfit.predict.pipeline import Pipeline
 from memfit.runtime.choice import make_backend
-from memfit.runtime.encoder.speed import flops_a_second
+from memfit.runtime.kernels import flops_a_second
 from memfit.runtime.tagger.network import parameter_floats
 from memfit.tables.identity import describe
 from memfit.tables.rows import HELD_FACTOR, Row

@@ -1,16 +1,21 @@
 """The states that enter the first layer, and the norm of those that leave the last."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from memfit.memory.buffers import Scratch
 from memfit.models.families.spec import EncoderSpec
 from memfit.models.weights import Floats, Weights
-from memfit.runtime.encoder.footprint import TILE_TOKENS
 from memfit.runtime.kernels import graphs
 from memfit.runtime.kernels.onnx_runtime import Graph
+from memfit.runtime.kernels.placement import place_embeddings
+from memfit.runtime.kernels.tiling import TILE_TOKENS
 from memfit.runtime.tiles import Tile
-from memfit.tokenize.tokenizer import TokenSequence
+
+if TYPE_CHECKING:  # a forecast must not load the tokenizers library
+    from memfit.tokenize.tokenizer import TokenSequence
 
 _ROWS_AT_ONCE = 128  # bounds the copy from which half-precision rows are converted
 
@@ -47,7 +52,9 @@ class Embeddings:
             self._second_type = types[1] - types[0] if spec.token_types > 1 else None
         self._norm = outer_norm(spec, weights, "first_norm")
 
-    def write(self, tile: Tile, sequences: Sequence[TokenSequence], states: Floats, scratch: Floats) -> None:
+    def write(
+        self, tile: Tile, sequences: Sequence["TokenSequence"], states: Floats, scratch: Floats
+    ) -> None:
         ids, positions = np.empty((2, tile.tokens), np.intp)
         second = np.zeros(tile.tokens, bool)
         for group in tile.groups:
@@ -68,7 +75,7 @@ class Embeddings:
     def _write(
         self, ids: np.ndarray, positions: np.ndarray, second: np.ndarray, states: Floats, scratch: Floats
     ) -> None:
-        total, rows = scratch[: 2 * states.size].reshape(2, *states.shape)
+        total, rows = place_embeddings(Scratch(scratch), states)
         total = total if self._norm else states
         distinct, places = np.unique(ids, return_inverse=True)
         for start in range(0, len(distinct), _ROWS_AT_ONCE):

@@ -6,40 +6,27 @@ from functools import partial
 import numpy as np
 
 from memfit.job.thread_pool import Call
+from memfit.memory.buffers import Scratch
 from memfit.models.families.spec import AttentionSpec, Rotary
 from memfit.models.weights import Floats
-from memfit.runtime.encoder.attention import Attention
-from memfit.runtime.encoder.footprint import (
-    PADDING_FLOATS,
-    TILE_TOKENS,
-    EncoderCosts,
-    is_by_head,
-    row_stride,
-    spread_sources,
-)
-from memfit.runtime.encoder.layers import Layer
-from memfit.runtime.kernels import int8
-from memfit.runtime.kernels.onnx_runtime import Arrays, Carver, Handles
+from memfit.runtime.kernels.layers import Layer, Layers
+from memfit.runtime.kernels.onnx_runtime import Arrays, Handles
+from memfit.runtime.kernels.placement import Placement
+from memfit.runtime.kernels.tiling import is_by_head
 from memfit.runtime.tiles import Tile
 
 # Consecutive rows of states: the length of their texts, the positions, and the number of texts.
 _Span = tuple[int, range, int]
-_PADDING = np.zeros((TILE_TOKENS, PADDING_FLOATS), np.float32)
 
 
 class _Run:
-    """Up to a tile of rows, and where each value of a layer lies."""
+    """Up to a tile of rows. Their arrays are placed once, and serve in every layer."""
 
-    def __init__(
-        self, costs: EncoderCosts, attention: Attention, states: Floats, scratch: Floats, spans: list[_Span]
-    ) -> None:
-        self._costs, self._spec, self._attention = costs, costs.spec, attention
+    def __init__(self, layers: Layers, states: Floats, scratch: Floats, spans: list[_Span]) -> None:
+        self._spec, self._attention = layers.costs.spec, layers.attention
         self._states, self._spans = states, spans
-        room, rows = Carver(scratch), len(states)
-        self._query = room.take(rows, self._spec.query_width)  # the context overwrites it
-        self._after_query = room.rest
-        self._memory = room.take(2, rows, self._spec.key_width)
-        self._spare = room.rest
+        self._placement = placement = Placement(self._spec, layers.costs.int8, states, Scratch(scratch))
+        self._query, self._memory, self._spare = placement.query, placement.memory, placement.spare
         self._handles = Handles()
         self._angles: dict[Rotary, Arrays] = {}
         self._projections: dict[bool, Arrays] = {}
@@ -47,7 +34,7 @@ class _Run:
 
     def _project(self, layer: Layer, *, queries: bool = True, keys: bool = True) -> None:
         if layer.has_entry_norm not in self._projections:
-            self._projections[layer.has_entry_norm] = self._place_projections(layer)
+            self._projections[layer.has_entry_norm] = self._placement.projections(layer.has_entry_norm)
         arrays = {**layer.weights, **self._projections[layer.has_entry_norm]}
         if layer.entry:
             layer.entry.run(arrays, self._handles)
@@ -57,25 +44,6 @@ class _Run:
         if keys:
             layer.products.keys_and_values.run(arrays, self._handles)
             self._turn(layer, "key", arrays, self._memory[0])
-
-    def _place_projections(self, layer: Layer) -> Arrays:
-        room, states = Carver(self._spare), self._states
-        values = {"query": self._query, "key": self._memory[0], "value": self._memory[1]}
-        arrays = {"states": states, "input": room.take(*states.shape) if layer.has_entry_norm else states}
-        if layer.turns:
-            # Turning cannot work in place. A norm before it moves the heads aside; else the product does.
-            arrays["aside"] = aside = room.take(self._query.size)
-            if not self._spec.names.query_norm:
-                for role in layer.turns:
-                    values[role] = aside[: values[role].size].reshape(values[role].shape)
-        sources = {"input": states}
-        if self._is_spread("input"):
-            sources = {"input.spread": room.take(*states.shape)}
-            arrays |= int8.spread_places("input", arrays["input"], sources["input.spread"])
-        return {**arrays, **values, **self._place_copies(values, sources, room, {})}
-
-    def _is_spread(self, source: str) -> bool:
-        return self._costs.int8 and source in spread_sources(self._spec)
 
     def _turn(self, layer: Layer, role: str, arrays: Arrays, out: Floats) -> None:
         if (rotary := layer.attention.rotary) is None:
@@ -93,60 +61,20 @@ class _Run:
     def _finish(self, layer: Layer, rows: int) -> None:
         """Replace the leading `rows` of the states by the layer's output."""
         if rows not in self._finishing:
-            self._finishing[rows] = self._place_finishing(rows)
+            self._finishing[rows] = self._placement.finishing(rows)
         arrays = self._finishing[rows]
         layer.products.after_attention.run({**layer.weights, **arrays}, self._handles)
         if layer.last_norm:
             np.copyto(arrays["middle"], arrays["states"])
             layer.last_norm.run({"plain": arrays["middle"], "states": arrays["states"]})
 
-    def _place_finishing(self, rows: int) -> Arrays:
-        spec, room, states = self._spec, Carver(self._after_query), self._states[:rows]
-        total, middle = room.take(2, rows, spec.hidden)
-        spent = room.take(rows * (spec.inner + PADDING_FLOATS))  # once it has been activated
-        activated, *gate = room.take(2 if spec.names.gate else 1, rows, spec.inner)
-        values = {
-            **dict.fromkeys(("mixed", "mixed_sum", "normed", "shrunk", "shrunk_sum"), total),
-            **dict.fromkeys(("opening", "activated"), activated),
-            **dict.fromkeys(("states", "new_states"), states),
-            **({"gate": gate[0]} if gate else {}),
-            "context": self._query[:rows],
-            "middle": middle,
-            "expanded": spent[: activated.size].reshape(activated.shape),
-        }
-        sources = {name: values[name] for name in ("context", "middle", "normed", "activated")}
-        if self._is_spread("activated"):
-            values |= int8.spread_places("activated", activated, gate[0])
-            sources["activated.spread"] = gate[0]
-        own_room = dict.fromkeys(("activated", "activated.spread"), spent)
-        return {**values, **self._place_copies(values, sources, room, own_room)}
-
-    def _place_copies(self, values: Arrays, sources: Arrays, room: Carver, own_room: Arrays) -> Arrays:
-        """Of `sources`, as products take them. Each is made once the one before is used: they share room."""
-        rows = len(next(iter(sources.values())))
-        scales = room.take(rows * self._costs.int8)
-        rooms = {name: Carver(own_room.get(name, room.rest)) for name in sources}
-        widths = {name: source.shape[1] for name, source in sources.items()}
-        if self._costs.int8:
-            quantized = {
-                name: rooms[name].take(rows, width, dtype=np.uint8) for name, width in widths.items()
-            }
-            return int8.places(values, quantized, scales)
-        return {
-            f"{name}.padded": rooms[name].take(rows, row_stride(width))
-            for name, width in widths.items()
-            if row_stride(width) > width
-        } | {"padding": _PADDING[:rows]}
-
 
 class TileRun(_Run):
     """Whole texts. With `only`, 0 or -1, just that token of each is finished, in the leading rows."""
 
-    def __init__(
-        self, costs: EncoderCosts, attention: Attention, states: Floats, scratch: Floats, tile: Tile
-    ) -> None:
+    def __init__(self, layers: Layers, states: Floats, scratch: Floats, tile: Tile) -> None:
         spans = [(group.length, range(group.length), len(group.members)) for group in tile.groups]
-        super().__init__(costs, attention, states, scratch, spans)
+        super().__init__(layers, states, scratch, spans)
         self._tile = tile
         self._calls: dict[tuple[AttentionSpec, int | None], list[Call]] = {}
 
@@ -182,16 +110,10 @@ class BlockRun(_Run):
     """
 
     def __init__(
-        self,
-        costs: EncoderCosts,
-        attention: Attention,
-        states: Floats,
-        scratch: Floats,
-        positions: range,
-        text_memory: Floats,
+        self, layers: Layers, states: Floats, scratch: Floats, positions: range, text_memory: Floats
     ) -> None:
-        length = len(text_memory) // (2 * costs.spec.key_width)
-        super().__init__(costs, attention, states, scratch, [(length, positions, 1)])
+        length = len(text_memory) // (2 * layers.costs.spec.key_width)
+        super().__init__(layers, states, scratch, [(length, positions, 1)])
         self._positions, self._length, self._text_memory = positions, length, text_memory
 
     def remember(self, layer: Layer) -> None:

@@ -7,11 +7,13 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from memfit.job.thread_pool import Call
+from memfit.memory.buffers import Scratch
 from memfit.models.families.spec import AttentionSpec, EncoderSpec
 from memfit.models.weights import Floats, Weights
-from memfit.runtime.encoder.footprint import EncoderCosts, is_by_head, queries_at_once
 from memfit.runtime.kernels import graphs
-from memfit.runtime.kernels.onnx_runtime import Carver, Graph
+from memfit.runtime.kernels.onnx_runtime import Graph
+from memfit.runtime.kernels.placement import place_scores
+from memfit.runtime.kernels.tiling import is_by_head, queries_at_once
 
 # Of MPNet's distances. transformers uses these whatever the config says.
 _BUCKETS_A_SIDE, _EXACT, _FARTHEST = 16, 8, 128
@@ -20,9 +22,9 @@ _BUCKETS_A_SIDE, _EXACT, _FARTHEST = 16, 8, 128
 class Attention:
     """It has no weights of a layer, so the calls made for a tile serve in every layer of their kind."""
 
-    def __init__(self, costs: EncoderCosts, weights: Weights) -> None:
-        self._spec = spec = costs.spec
-        offsets = np.arange(1 - costs.max_length, costs.max_length)
+    def __init__(self, spec: EncoderSpec, weights: Weights, max_length: int) -> None:
+        self._spec = spec
+        offsets = np.arange(1 - max_length, max_length)
         distances = _distance_bias(spec, weights, offsets) if spec.distance_buckets else None
         self._biases = {kind: _bias(kind, offsets, distances) for kind in set(spec.attention)}
         scores, mix = graphs.attention_scores(spec), graphs.attention_mix()
@@ -30,7 +32,7 @@ class Attention:
         self._scores, self._mix = Graph(scores), Graph(mix)
 
     def calls(
-        self, kind: AttentionSpec, query: Floats, first: int, memory: Floats, out: Floats, spare: Floats
+        self, kind: AttentionSpec, query: Floats, first: int, memory: Floats, out: Floats, spare: Scratch
     ) -> Iterator[Call]:
         """These fill `out`, which may be `query`, for the positions from `first` of texts of one length.
 
@@ -63,11 +65,10 @@ class Attention:
         return bias[:, queries, queries.start if kind.before is None else keys.start : keys.stop]
 
     def _block(
-        self, query: Floats, memory: Floats, bias: Floats | None, out: Floats, spare: Floats
+        self, query: Floats, memory: Floats, bias: Floats | None, out: Floats, spare: Scratch
     ) -> list[Call]:
         (count, batch, group, width), keys = query.shape, memory.shape[1]
-        room = Carver(spare)
-        by_head, scores = room.take(batch, count * group, width), room.take(batch, count * group, keys)
+        by_head, scores = place_scores(spare, (batch, count * group, width), (batch, count * group, keys))
         arrays = {
             "key": memory[0],
             "value": memory[1],
