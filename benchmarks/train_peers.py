@@ -22,7 +22,7 @@ from memfit.models.tagger import TaggerShape
 from memfit.train.corpus import Corpus
 from memfit.train.frozen.cache import VectorCache
 from memfit.train.frozen.learner import FrozenLearner
-from memfit.train.learner import Hyperparameters
+from memfit.train.options import Hyperparameters
 from memfit.train.order import BatchOrder
 
 _RECIPE = Hyperparameters("frozen", 1, 16, 0.002, 0.0, 0.5, 0, None, None)

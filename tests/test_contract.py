@@ -6,13 +6,15 @@
 import dataclasses
 import importlib
 import inspect
-from argparse import ArgumentParser
 from pathlib import Path
 
+import pytest
 from pyspark.ml.param import Param, Params
 
+import memfit
 from memfit import cli
-from memfit.serve import options as settings
+from memfit.predict.options import LoadOptions
+from memfit.serve import config as settings
 from memfit.serve.http import native, openapi
 
 
@@ -46,11 +48,10 @@ def _python(module):
 def surface():
     yield from _python("memfit")
     yield from _python("memfit.spark")
-    for name, command in cli._COMMANDS.items():
-        parser = ArgumentParser(add_help=False)
-        command.add_flags(parser)
-        yield from (f"memfit {name} {flag}" for action in parser._actions for flag in action.option_strings)
-    for path, methods in openapi.document(settings.Settings(()), "0")["paths"].items():
+    for name in cli.COMMANDS:
+        actions = [action for action in cli.command_parser(name)._actions if action.dest != "help"]
+        yield from (f"memfit {name} {flag}" for action in actions for flag in action.option_strings)
+    for path, methods in openapi.document(settings.ServeOptions(()), "0")["paths"].items():
         yield from (f"route {method.upper()} {path}" for method in methods)
     for task, names in native.PARAMETERS.items():
         yield from (f"route parameter {task}.{name}" for name in names)
@@ -62,6 +63,17 @@ def test_the_public_surface_is_the_pinned_one():
     pinned, now = set(Path(__file__).with_name("contract.txt").read_text().splitlines()), set(surface())
     assert not pinned - now, "programs that use these would break"
     assert not now - pinned, "if these are meant to be public for good, add them to contract.txt"
+
+
+@pytest.mark.parametrize("name", [*cli.COMMANDS, "load"])
+def test_a_function_takes_its_options_fields_with_their_defaults(name):
+    kind = LoadOptions if name == "load" else cli.COMMANDS[name].options
+    parameters = inspect.signature(getattr(memfit, name)).parameters
+    assert parameters.keys() == kind.declarations().keys()
+    needed = {
+        key: 1 if key == "horizon" else "x" for key, one in parameters.items() if one.default is one.empty
+    }
+    assert kind.parse({key: one.default for key, one in parameters.items()} | needed) == kind.parse(needed)
 
 
 if __name__ == "__main__":

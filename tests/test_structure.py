@@ -5,6 +5,7 @@ import os
 import random
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import onnx
@@ -17,26 +18,9 @@ from memfit.runtime.tiles import pack
 from support.models import read_model
 
 # A package may import itself and those after it.
-LAYERS = [
-    "__main__",
-    "cli",
-    "spark",
-    "__init__",
-    "api",
-    "jobs",
-    "serving",
-    "loading",
-    "preparing",
-    "training",
-    "tasks",
-    "backends",
-    "tracing",
-    "text",
-    "series",
-    "models",
-    "files",
-]
-LAYERS += ["memory", "children", "extras", "errors"]
+LAYERS = ["__main__", "cli", "spark", "__init__", "api"]
+LAYERS += ["serve", "train", "predict", "forecast", "estimate", "prepare", "loader"]
+LAYERS += ["runtime", "tokenize", "models", "tables", "job", "memory", "errors"]
 SOURCE = Path(memfit.__file__).parent
 
 
@@ -54,6 +38,26 @@ def test_imports_run_one_way():
         own = LAYERS.index(path.relative_to(SOURCE).parts[0].removesuffix(".py"))
         for package, layer, *_ in (f"{name}.__init__".split(".") for name in imports(path)):
             assert package != "memfit" or LAYERS.index(layer) >= own, f"{path} imports {layer}"
+
+
+def test_a_class_name_has_one_meaning():
+    names = Counter(
+        node.name
+        for path in SOURCE.rglob("*.py")
+        for node in ast.parse(path.read_text()).body
+        if isinstance(node, ast.ClassDef) and not node.name.startswith("_")
+    )
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_importing_a_feature_leaves_its_function_in_place():
+    check = "import memfit.predict.job; assert callable(memfit.predict)"
+    subprocess.run([sys.executable, "-c", check], check=True)
+
+
+def test_help_imports_no_numpy():
+    check = "import sys, memfit.cli; memfit.cli.command_parser('predict'); assert 'numpy' not in sys.modules"
+    subprocess.run([sys.executable, "-c", check], check=True)
 
 
 def test_one_module_imports_the_runtime():

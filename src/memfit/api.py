@@ -1,16 +1,25 @@
-"""The functions of the Python API. Each takes its command's arguments in order, and its flags as keywords."""
+"""The functions of the Python API. Each takes its command's arguments in order, and its flags as keywords.
+
+The signatures are written out for editors to show. A test holds them to the options' fields.
+"""
 
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from memfit.estimate.job import run_estimate
+from memfit.estimate.options import EstimateOptions
 from memfit.estimate.result import Estimate
+from memfit.forecast.options import ForecastOptions
 from memfit.memory.receipt import Receipt
 from memfit.predict.job import run_predict
+from memfit.predict.options import LoadOptions, PredictOptions
 from memfit.predict.predictor import Predictor, run_load
+from memfit.prepare.options import PrepareOptions
+from memfit.serve.options import ServeFlags
 from memfit.train.evaluate import run_evaluate
 from memfit.train.job import run_train
+from memfit.train.options import EvaluateOptions, TrainOptions
 
 _Path = str | os.PathLike[str]
 
@@ -67,7 +76,7 @@ def predict(
     caller's own objects. Raises `DoesNotFit` before any work if it is too small, and `InputError` for a
     bad option, model or row.
     """
-    return run_predict(locals(), whole_process=False)
+    return run_predict(PredictOptions.parse(locals()), whole_process=False)
 
 
 def load(
@@ -95,12 +104,13 @@ def load(
     question_column: str | None = None,
     context_column: str | None = None,
     query_column: str | None = None,
+    word_column: str | None = None,
 ) -> Predictor:
     """Load `model` once, to call `predict(rows)` on many times, within `budget`.
 
     Raises `DoesNotFit` before loading anything if the budget is too small.
     """
-    return run_load(locals())
+    return run_load(LoadOptions.parse(locals()))
 
 
 def forecast(
@@ -143,10 +153,10 @@ def forecast(
 
     `inputs` is as for `predict`: a wide table, or with `id_column` a long one.
     """
-    flags = dict(locals())
+    options = ForecastOptions.parse(locals())
     from memfit.forecast.job import run_forecast
 
-    return run_forecast(flags, whole_process=False)
+    return run_forecast(options, whole_process=False)
 
 
 def prepare(
@@ -187,10 +197,10 @@ def prepare(
     `memfit.Loader` and `datasets.load_from_disk` read the folder. Inputs, budget and errors are as in
     `predict`.
     """
-    flags = dict(locals())
+    options = PrepareOptions.parse(locals())
     from memfit.prepare.job import run_prepare  # it imports pyarrow, which `predict` may do without
 
-    return run_prepare(flags, whole_process=False)
+    return run_prepare(options, whole_process=False)
 
 
 def estimate(
@@ -220,7 +230,7 @@ def estimate(
     The budgets are that job's. One that is too small raises nothing: `fits` is False, and `suggestions`
     says what would help. The work is done in a child process, so the caller never imports torch.
     """
-    return run_estimate(locals())
+    return run_estimate(EstimateOptions.parse(locals()))
 
 
 def train(
@@ -268,7 +278,7 @@ def train(
     `inputs`, `validation` and `test` are what `predict` takes, with words and their tags. The receipt's
     plan has `validation_f1` and `test_f1`; the folder has the scores of every label.
     """
-    return run_train(locals(), whole_process=False)
+    return run_train(TrainOptions.parse(locals()), whole_process=False)
 
 
 def evaluate(
@@ -299,7 +309,7 @@ def evaluate(
     quiet: bool = False,
 ) -> dict[str, Any]:
     """`precision`, `recall` and `f1` of whole entities, from 0 to 1; and the same `per_label`."""
-    return run_evaluate(locals(), whole_process=False)[0]
+    return run_evaluate(EvaluateOptions.parse(locals()), whole_process=False)
 
 
 def serve(
@@ -326,7 +336,7 @@ def serve(
     A model is `"MODEL"` or `"NAME=MODEL"`; a mapping gives names too. The models run in processes of their
     own, which the budget covers whole. A keyword that is left out comes from `config`.
     """
-    flags = dict(locals())
+    options = ServeFlags.parse(locals())
     from memfit.serve.job import run_serve
 
-    return run_serve(flags, whole_process=False)
+    return run_serve(options, whole_process=False)

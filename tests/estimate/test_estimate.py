@@ -4,14 +4,13 @@ import inspect
 import json
 import subprocess
 import sys
-from argparse import ArgumentParser
 
 import pytest
 
 import memfit
-from memfit.cli import estimate as estimate_command
 from memfit.estimate import elasticsearch, estimator
 from memfit.estimate import job as estimate_job
+from memfit.estimate.options import EstimateOptions
 from memfit.memory.sizes import GIB, MIB
 from memfit.runtime.torch.tracing import configs
 from memfit.runtime.torch.tracing.baseline import Baseline
@@ -105,15 +104,7 @@ def test_verify_does_not_exhaust_the_machine(zoo, monkeypatch, available, error,
 
 
 def defaults():
-    parser = ArgumentParser()
-    estimate_command.add_flags(parser)
-    return vars(parser.parse_args(["model"]))
-
-
-def test_python_takes_every_flag():
-    given, parameters = defaults(), inspect.signature(memfit.estimate).parameters
-    assert parameters.keys() == given.keys() - {"format"}
-    assert all(parameter.default in (given[name], parameter.empty) for name, parameter in parameters.items())
+    return vars(EstimateOptions(model="model"))
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,6 @@ import pyarrow.parquet as pq
 import pytest
 
 import memfit
-from memfit.forecast import job
 from memfit.forecast.rows import RowWriter
 from memfit.forecast.series import histories
 from support.command import read_jsonl, run, smallest_budget
@@ -209,7 +208,7 @@ def test_a_stopped_job_resumes(source, tmp_path, tmp_path_factory, monkeypatch):
 
     forecast("whole.csv")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(job, "_CHECKPOINT_SECONDS", 0)
+        patch.setattr("memfit.job.life_cycle.CHECKPOINT_SECONDS", 0)
         patch.setattr(RowWriter, "write", write_three)
         forecast("out.csv")
     assert not (tmp_path / "out.csv").exists()

@@ -12,7 +12,6 @@ from safetensors.numpy import load_file, save_file
 
 import memfit
 from memfit.models.weights import Weights
-from memfit.predict import job as predict
 from memfit.predict import pipeline
 from memfit.runtime.torch.unmap import unmap_weights
 from memfit.train.output import ModelOutput
@@ -110,7 +109,7 @@ def test_a_job_leaves_no_output_and_resumes_only_on_its_own_model(zoo, tmp_path,
         tmp_path / "out.jsonl",
     )
     texts.write_text("\n".join(TEXTS))
-    monkeypatch.setattr(predict, "_CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr("memfit.job.life_cycle.CHECKPOINT_SECONDS", 0)
     with monkeypatch.context() as patch, pytest.raises(memfit.InputError, match=CHANGED):
         at_call(patch, pipeline, "_conclude", 200, lambda: retrain(folder, "same date", only="classifier"))
         memfit.predict(folder, texts, output, threads=1, quiet=True)
@@ -202,10 +201,10 @@ def test_a_server_gives_the_planned_model_or_424(zoo, folder):
 
 def test_spark_workers_take_only_the_model_that_was_described(folder):
     pytest.importorskip("pyspark")
-    from memfit.predict.options import check_flags
-    from memfit.spark import keywords, shares, shipping, worker
+    from memfit.predict.options import LoadOptions
+    from memfit.spark import shares, shipping, worker
 
-    flags = check_flags(keywords.defaults_of(memfit.load) | {"budget": "64GiB"})
+    flags = LoadOptions(model="", budget="64GiB")
     executors = shares.describe_executors({"spark.master": "local[1]"}.get)
     unpinned = worker.ModelRequest(shipping.Address(str(folder)), flags, executors, 1 << 20, 1 << 16)
     request = replace(unpinned, checksums=worker.describe(unpinned)["checksums"])

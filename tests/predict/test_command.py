@@ -1,6 +1,5 @@
 """`memfit predict` as a user meets it: flags, exit statuses, receipts, and stopping and resuming."""
 
-import inspect
 import os
 import pty
 import re
@@ -9,14 +8,12 @@ import shutil
 import signal
 import subprocess
 import time
-from argparse import ArgumentParser
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import memfit
-from memfit.cli import predict as predict_command
 from support import texts
 from support.answers import assert_same
 from support.command import MEMFIT, predict, read_jsonl, write_jsonl
@@ -158,15 +155,7 @@ def test_the_progress_bar(job):
     assert re.search(r"4/4 rows, [\d.,]+ rows/s, [\d.]+ s left, \d+ MiB of 300 MiB", shown)
 
 
-def test_python_takes_every_flag_and_tables(zoo, tmp_path):
-    parser = ArgumentParser()
-    predict_command.add_flags(parser)
-    given = vars(parser.parse_args(["model", "in", "-o", "out"]))
-    for function in (memfit.predict, memfit.load):
-        for name, parameter in inspect.signature(function).parameters.items():
-            assert parameter.default in (given[name], inspect.Parameter.empty)
-    assert inspect.signature(memfit.predict).parameters.keys() == given.keys()
-
+def test_python_takes_tables(zoo, tmp_path):
     frame = pd.DataFrame({"n": [1, 2], "text": ["Marta left", "Lisbon"]})
     receipt = memfit.predict(zoo(), frame, tmp_path / "out.parquet", budget=1 << 30, quiet=True)
     written = pd.read_parquet(tmp_path / "out.parquet")
@@ -239,7 +228,9 @@ class TestResuming:
         return job, np.load(folder / "out.npy"), receipt
 
     # Saves after every wave, so that the test does not depend on the machine's speed.
-    _EAGER = "from memfit import cli; from memfit.predict import job; job._CHECKPOINT_SECONDS = 0; cli.main()"
+    _EAGER = (
+        "from memfit import cli; from memfit.job import life_cycle as c; c.CHECKPOINT_SECONDS = 0; cli.main()"
+    )
 
     def start(self, job, output, **options):
         command = [MEMFIT[0], "-c", self._EAGER, "predict", *job, "-o", output, "--threads", "1"]

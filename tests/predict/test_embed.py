@@ -125,6 +125,13 @@ def test_a_causal_language_model_gives_its_last_token(zoo, tmp_path, causal):
     assert_same(next(memfit.load(folder, max_length=512).predict(TEXTS[1:2])), wanted)
 
 
+def test_gpt2_is_a_causal_language_model_too(zoo, tmp_path):
+    folder = shutil.copytree(zoo("qwen3", layers=3), tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"architectures": ["GPT2LMHeadModel"]}))
+    assert_pools(folder, lambda states: states[-1])
+
+
 def test_the_pooling_flag_overrides_the_files_and_keeps_the_steps_after_it(zoo, tmp_path):
     pools = {
         "mean": lambda s: s.mean(0),

@@ -9,8 +9,8 @@ import torch
 import transformers
 
 import memfit
+from memfit.predict.options import TaskOptions
 from memfit.predict.tasks import make_task
-from memfit.predict.tasks.task import TaskOptions
 from memfit.predict.tasks.vocabulary_head import Leaders
 from support import texts
 from support.answers import assert_same

@@ -43,7 +43,7 @@ def test_an_output_on_tmpfs_is_in_the_budget(zoo, tmp_path, in_memory, name):
 
 def test_an_output_that_outgrows_its_room_stops_and_resumes(zoo, tmp_path, in_memory, monkeypatch):
     monkeypatch.setattr(import_module("memfit.predict.job"), "size_output", lambda *arguments: 1)
-    monkeypatch.setattr(import_module("memfit.predict.job"), "_CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr("memfit.job.life_cycle.CHECKPOINT_SECONDS", 0)
     job = zoo(), heavy_rows(tmp_path / "in.jsonl", 300), in_memory / "out.jsonl"
     budget = memfit.predict(*job, dry_run=True, quiet=True).smallest_budget_bytes
     with pytest.raises(memfit.MemfitError, match=r"tmpfs.*outgrown"):

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import memfit
-from memfit.predict.tasks.task import TaskOptions
+from memfit.predict.options import TaskOptions
 from support import texts
 from support.answers import assert_same
 from support.command import predict, read_jsonl, write_jsonl

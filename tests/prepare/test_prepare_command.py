@@ -1,22 +1,19 @@
 """`memfit prepare` as a user meets it: its folder, its errors, and stopping and resuming."""
 
 import datetime
-import inspect
 import json
 import resource
 import signal
 import subprocess
 import sys
 import time
-from argparse import ArgumentParser
 
 import datasets
 import pandas as pd
 import pytest
 
 import memfit
-from memfit.cli import prepare as prepare_command
-from memfit.prepare import chunks, job, tokenizing
+from memfit.prepare import chunks, tokenizing
 from memfit.prepare.output import PreparedOutput
 from support.command import MEMFIT, read_jsonl, run, write_jsonl
 from support.prepared import BERT, read_folder
@@ -154,15 +151,6 @@ def test_bad_usage(tmp_path, options, message):
     assert [path.name for path in tmp_path.iterdir()] == ["in.jsonl"]
 
 
-def test_the_function_takes_the_commands_flags():
-    parser = ArgumentParser()
-    prepare_command.add_flags(parser)
-    given = vars(parser.parse_args(["a", "b", "-o", "c"]))
-    parameters = inspect.signature(memfit.prepare).parameters
-    assert set(given) == set(parameters)
-    assert all(given[name] == each.default for name, each in list(parameters.items())[3:])
-
-
 def test_a_dry_run_foresees_the_size_and_torch_stays_out(tmp_path):
     source = write_jsonl(tmp_path / "in.jsonl", rows_for("text", [prose(seed, 200) for seed in range(4000)]))
     planned = run("prepare", BERT, source, "-o", tmp_path / "out", "--dry-run")
@@ -183,7 +171,7 @@ class Crash(BaseException):
 def test_a_job_stopped_again_and_again_writes_the_same_bytes(tmp_path, monkeypatch, task):
     monkeypatch.setattr(chunks, "CHUNK_BYTES", 1500)
     monkeypatch.setattr(tokenizing, "SEGMENT_CHARACTERS", 500)
-    monkeypatch.setattr(job, "_CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr("memfit.job.life_cycle.CHECKPOINT_SECONDS", 0)
     source = write_jsonl(tmp_path / "in.jsonl", rows_for(task, mixed(150, 700)))
     options = {"task": task, "max_length": 32, "quiet": True}
     whole = memfit.prepare(BERT, source, tmp_path / "whole", **options)
@@ -213,9 +201,7 @@ def test_a_job_stopped_again_and_again_writes_the_same_bytes(tmp_path, monkeypat
 
 def test_a_kill_and_a_full_disk_lose_nothing(tmp_path):
     (tmp_path / "in.txt").write_text("".join(f"{prose(seed, 300)}\n" for seed in range(500)) * 12)
-    script = (
-        "import memfit.cli; from memfit.prepare import job; job._CHECKPOINT_SECONDS = 0; memfit.cli.main()"
-    )
+    script = "import memfit.cli as m, memfit.job.life_cycle as c; c.CHECKPOINT_SECONDS = 0; m.main()"
     arguments = ["prepare", BERT, tmp_path / "in.txt", "--task", "pretrain", "-o"]
     command = [sys.executable, "-c", script, *arguments, tmp_path / "out"]
     with subprocess.Popen(command) as process:

@@ -16,7 +16,7 @@ import memfit
 from memfit.models.families import describe_encoder
 from memfit.models.families.spec import AttentionSpec
 from memfit.models.settings import Settings
-from memfit.predict.tasks.task import TaskOptions
+from memfit.predict.options import TaskOptions
 from memfit.predict.tasks.words import Embedding
 from memfit.runtime.choice import make_backend
 from memfit.runtime.kernels.tiling import is_by_head, queries_at_once, score_floats

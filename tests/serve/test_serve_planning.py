@@ -9,7 +9,7 @@ import pytest
 
 import memfit
 from memfit.memory.budget import Budget
-from memfit.serve.options import read_settings
+from memfit.serve.config import read_settings
 from memfit.serve.server.allowance import Allowance
 from memfit.serve.server.batcher import Batcher, Request
 from memfit.serve.server.planner import HOST, plan_server

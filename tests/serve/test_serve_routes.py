@@ -18,7 +18,7 @@ from openapi_spec_validator import validate
 from prometheus_client.parser import text_string_to_metric_families
 
 import memfit
-from memfit.serve.options import read_settings
+from memfit.serve.config import read_settings
 from support.server import Server, config
 
 KEY = "open-sesame"

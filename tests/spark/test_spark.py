@@ -227,8 +227,8 @@ def test_read_conll_reads_every_file_under_a_folder_and_none_twice(spark, tmp_pa
 
 def test_a_worker_does_not_take_the_revision_that_it_holds_for_the_latest(zoo, tmp_path, monkeypatch):
     pytest.importorskip("pyspark")
-    from memfit.predict.options import check_flags
-    from memfit.spark import keywords, shipping, worker
+    from memfit.predict.options import LoadOptions
+    from memfit.spark import shipping, worker
 
     cache = tmp_path / "models--acme--model"
     (cache / "refs").mkdir(parents=True)
@@ -237,7 +237,7 @@ def test_a_worker_does_not_take_the_revision_that_it_holds_for_the_latest(zoo, t
         shutil.copytree(zoo(task="ner"), cache / "snapshots" / commit)
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    flags = check_flags(keywords.defaults_of(memfit.load) | {"budget": "16GiB"})
+    flags = LoadOptions(model="", budget="16GiB")
     executors = describe_executors({"spark.master": "local"}.get)
     latest = worker.ModelRequest(shipping.Address("acme/model"), flags, executors, MIB, MIB)
     old = replace(latest, flags={**flags, "revision": "old"})

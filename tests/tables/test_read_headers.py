@@ -7,10 +7,10 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-from tables.test_read_support import TEXT, cells, read, texts, write
+from tables.test_read_support import cells, read, texts, write
 
 from memfit.errors import InputError
-from memfit.job.flags import read_options
+from memfit.tables.options import FormatOptions
 from memfit.tables.rows import InputColumn
 
 
@@ -162,10 +162,7 @@ def test_backslashes_that_escape_nothing(tmp_path):
 
 def test_the_flags_as_people_type_them():
     def options(**given):
-        names = (
-            "max_row_bytes keep_columns input_format encoding delimiter escape_char column_names limit shard"
-        )
-        return read_options(dict.fromkeys([*names.split(), "skip_bad_rows"]) | given, TEXT)
+        return FormatOptions.parse(given)
 
     assert options(delimiter="\\t").delimiter == options(delimiter="tab").delimiter == "\t"
     assert (options(escape_char="none").escape_char, options(escape_char="\\").escape_char) == ("", "\\")

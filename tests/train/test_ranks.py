@@ -26,6 +26,7 @@ from memfit.train.distributed.process_group import Ranks, torchrun_ranks
 from memfit.train.finetune import windows
 from memfit.train.frozen.learner import FrozenLearner
 from memfit.train.job import run_train
+from memfit.train.options import TrainOptions
 from support.command import MIB, read_jsonl, write_jsonl
 from support.tagged import NAMES, read_log, sentences, tags_of, write_conll, write_vectors
 
@@ -75,7 +76,9 @@ def attempt(*each, own_inputs=False, **options):
     """A rank for each dict of options."""
     return on_ranks(
         len(each),
-        lambda ranks: run_train(USUAL | options | each[ranks.rank], whole_process=False, ranks=ranks),
+        lambda ranks: run_train(
+            TrainOptions.parse(USUAL | options | each[ranks.rank]), whole_process=False, ranks=ranks
+        ),
         own_inputs=own_inputs,
     )
 
@@ -276,7 +279,7 @@ def test_ranks_of_one_host_divide_the_default_budget_and_threads_and_one_prints_
     monkeypatch.setattr(import_module("memfit.train.distributed.rank"), "usable_cores", lambda: 3)
     flags = USUAL | {"dry_run": True, "threads": None}
     for receipt in on_ranks(
-        2, lambda ranks: run_train(flags, whole_process=False, ranks=ranks), local_size=2
+        2, lambda ranks: run_train(TrainOptions.parse(flags), whole_process=False, ranks=ranks), local_size=2
     ):
         assert (receipt.budget_bytes, receipt.plan["threads"]) == (400 * MIB, 1)
         assert receipt.plan["estimated_rows"] == len(TRAIN)

@@ -10,23 +10,15 @@ from argparse import ArgumentParser, RawDescriptionHelpFormatter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from itertools import takewhile
-from types import FrameType, ModuleType
+from types import FrameType
 from typing import NoReturn
 
 import memfit
-from memfit.cli import estimate, evaluate, forecast, predict, prepare, serve, train
+from memfit.cli.commands import COMMANDS
+from memfit.cli.flags import add_flags
 from memfit.errors import DoesNotFit, InputError, MemfitError
 from memfit.memory.ulimits import require_room_for_imports, tightest_ulimit
 
-_COMMANDS: dict[str, ModuleType] = {
-    "predict": predict,
-    "forecast": forecast,
-    "estimate": estimate,
-    "prepare": prepare,
-    "train": train,
-    "evaluate": evaluate,
-    "serve": serve,
-}
 _RESUMING = (["predict"], ["forecast"], ["prepare"], ["train"])
 _POSITIONAL = ("model", "models", "tokenizer", "inputs")
 _STATUSES = ((InputError, 2), (DoesNotFit, 3))
@@ -37,15 +29,24 @@ class _Stopped(BaseException):
     """Raised on Ctrl-C and SIGTERM, so that a job unwinds and keeps what it has saved."""
 
 
-def _parser(name: str, usage: str, description: str | None, epilog: str) -> ArgumentParser:
+def _parser(name: str, usage: str, description: str | None, examples: str) -> ArgumentParser:
     return ArgumentParser(
         name,
         f"{name} {usage}",
         description,
-        f"{epilog}\n{_STATUS_HELP}",
+        f"examples:{examples}\n{_STATUS_HELP}",
         formatter_class=RawDescriptionHelpFormatter,
         allow_abbrev=False,  # or a new flag could break a script that shortened an old one
     )
+
+
+def command_parser(name: str) -> ArgumentParser:
+    command = COMMANDS[name]
+    parser = _parser(f"memfit {name}", command.usage, command.summary, command.examples)
+    add_flags(parser, command.options)
+    if command.formats:
+        parser.add_argument("--format", choices=command.formats, default="table", help="default: table")
+    return parser
 
 
 def _unknown_word(word: str, names: Collection[str]) -> str:
@@ -76,22 +77,23 @@ def _stray_file(arguments: list[str], inputs: list[str]) -> str | None:
 
 
 def _run(arguments: list[str]) -> None:
-    if arguments and (command := _COMMANDS.get(arguments[0])):
-        parser = _parser(f"memfit {arguments[0]}", command.USAGE, command.SUMMARY, command.EXAMPLES)
-        command.add_flags(parser)
+    if arguments and (command := COMMANDS.get(arguments[0])):
+        parser = command_parser(arguments[0])
         given, unknown = parser.parse_known_intermixed_args(arguments[1:])
         if unknown:
             parser.error(_unknown_word(unknown[0], vars(given)))
         if stray := _stray_file(arguments, getattr(given, "inputs", [])):
             parser.error(stray)
         require_room_for_imports()
-        command.run(vars(given))
+        command.run(command.options.parse(vars(given)), getattr(given, "format", ""))
         return
-    listing = "".join(f"  {name:<10}{command.SUMMARY}\n" for name, command in _COMMANDS.items())
-    parser = _parser("memfit", "COMMAND ...", f"{memfit.__doc__}\n\ncommands:\n{listing}", predict.EXAMPLES)
+    listing = "".join(f"  {name:<10}{command.summary}\n" for name, command in COMMANDS.items())
+    parser = _parser(
+        "memfit", "COMMAND ...", f"{memfit.__doc__}\n\ncommands:\n{listing}", COMMANDS["predict"].examples
+    )
     parser.add_argument("--version", action="store_true", help="print the version")
     if not parser.parse_known_args(arguments)[0].version:
-        parser.error(f"name a command first: {', '.join(_COMMANDS)} (or see --help)")
+        parser.error(f"name a command first: {', '.join(COMMANDS)} (or see --help)")
     from importlib.metadata import version
 
     print(f"memfit {version('memfit')}")
@@ -125,16 +127,20 @@ def _blaming_ulimits() -> Iterator[None]:
     """Each library has its own error for a mapping that failed, and none of them names the limit."""
     try:
         yield
-    except (InputError, DoesNotFit, BrokenPipeError):
+    except (DoesNotFit, BrokenPipeError):
         raise
     except Exception as error:
-        if not ((ulimit := tightest_ulimit()) and (ulimit.is_near or isinstance(error, MemoryError))):
+        # A bad model and a failed import look alike to the code that loads one.
+        cause = error.__context__ if isinstance(error, InputError) else error
+        is_mapping = isinstance(cause, MemoryError | ImportError) or (cause is error)
+        if not (
+            is_mapping and (ulimit := tightest_ulimit()) and (ulimit.is_near or type(cause) is MemoryError)
+        ):
             raise
-        cause = str(error).strip().rpartition("\n")[2] or type(error).__name__
-        raise MemfitError(
-            f"{cause}\n  The process may have reached {ulimit}: raise or remove it, and limit memory "
-            "with --budget"
-        ) from None
+        said = str(error).strip().rpartition("\n")[2] or type(error).__name__
+        advice = f"The process may have reached {ulimit}: raise or remove it, and limit memory with --budget"
+        print(f"memfit: {said}\n  {advice}", file=sys.stderr, flush=True)
+        os._exit(1)  # a library that loaded in part may crash as Python ends
 
 
 def main() -> None:

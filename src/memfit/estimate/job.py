@@ -1,37 +1,25 @@
 """`estimate`: the peak memory of an ordinary `transformers` job, from its model's config and headers."""
 
 import json
-import subprocess
-import sys
 import tempfile
 from collections.abc import Mapping
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any
 
 from memfit.errors import DoesNotFit, InputError, MemfitError
 from memfit.estimate import plot
+from memfit.estimate.options import EstimateOptions
 from memfit.estimate.result import Estimate
-from memfit.job.atomic import check_writable
 from memfit.job.children import Json, ask_child
 from memfit.job.extras import require_extra
-from memfit.job.flags import Flags, check_device_flags, check_kinds
+from memfit.job.plots import check_plot
 from memfit.memory.limits import available_bytes
 from memfit.memory.sizes import MIB, format_size, parse_size
 from memfit.models.folder import WEIGHTS_INDEX, ModelFolder
 from memfit.models.forecasting import refuse_forecaster
 from memfit.models.sentence_modules import read_modules
-from memfit.runtime.torch.tracing.job import DTYPES, MODEL_CLASSES, OPTIMIZERS, TorchJob
+from memfit.runtime.torch.tracing.job import TorchJob
 
-_CHOICES = {
-    "task": tuple(MODEL_CLASSES),
-    "mode": ("inference", "training"),
-    "dtype": DTYPES,
-    "optimizer": tuple(OPTIMIZERS),
-    "autocast": DTYPES[1:],
-    "malloc": ("default", "fixed"),
-}
-_COUNTS = ("batch_size", "length", "lora_rank", "new_tokens")
 _ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",  # the files are here already
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
@@ -48,71 +36,51 @@ _CUDA_NOTE = (
 _LAST_SHARE = 0.1
 
 
-def run_estimate(flags: Flags) -> Estimate:
-    flags = _check(flags)
+def run_estimate(options: EstimateOptions) -> Estimate:
+    require_extra("torch", "estimate", *(["peft"] if options.lora_rank else []))
+    picture = None if options.plot is None else check_plot(options.plot)
     budgets = [
-        _budget(flags["budget"], "--budget", available_bytes()),
-        _budget(flags["device_budget"], "--device-budget"),
+        _budget(options.budget, "--budget", available_bytes()),
+        _budget(options.device_budget, "--device-budget"),
     ]
-    model = _ModelFiles(flags["model"], flags["revision"])
-    if flags["verify"] and model.config_path.name != "config.json":
-        raise InputError(f"--verify runs a model's own config.json, not {flags['model']}: name its folder")
-    if flags["verify"] and not model.weight_names:
+    model = _ModelFiles(options.model, options.revision)
+    if options.verify and model.config_path.name != "config.json":
+        raise InputError(f"--verify runs a model's own config.json, not {options.model}: name its folder")
+    if options.verify and not model.weight_names:
         model.folder.weight_files(model.subfolder)  # which says what is missing
+    given = vars(options)
     request = {
         "config_path": str(model.config_path),
-        "options": {option.name: flags[option.name] for option in fields(TorchJob) if option.name in flags},
+        "options": {one.name: given[one.name] for one in fields(TorchJob) if one.name in given},
         "embeds": model.embeds,
         "budgets": budgets,
-        "curves": flags["plot"] is not None,
-        "verifies": bool(flags["verify"]),
+        "curves": options.plot is not None,
+        "verifies": options.verify,
     }
     with tempfile.NamedTemporaryFile("w") as stored:  # the headers may be too long for a command line
         request["stored_path"] = stored.name if model.has_weights else None
         paths = model.folder.local_weights(model.weight_names)
         print(json.dumps([model.headers(), list(map(str, paths))]), file=stored, flush=True)
-        answer = ask_child("memfit.estimate.estimator", request, _environment(flags))
+        answer = ask_child("memfit.estimate.estimator", request, _environment(options))
     curves = answer.pop("curves", None)
     estimate = Estimate(**answer)
     if estimate.device:
         estimate.notes.insert(0, _CUDA_NOTE)
     if estimate.suggestions is not None and not estimate.fits and budgets[0]:
-        estimate.suggestions.extend(_with_predict(flags, estimate.job, budgets[0]))
-    if flags["verify"]:
-        estimate = _verified(estimate, model, _environment(flags))
-    if curves:
-        plot.draw(Path(flags["plot"]), str(flags["model"]), estimate, curves, budgets[bool(estimate.device)])
+        estimate.suggestions.extend(_with_predict(options, estimate.job, budgets[0]))
+    if options.verify:
+        estimate = _verified(estimate, model, _environment(options))
+    if picture and curves:
+        plot.draw(picture, options.model, estimate, curves, budgets[bool(estimate.device)])
     return estimate
-
-
-def _check(flags: Flags) -> Flags:
-    flags = check_kinds(flags, (*_COUNTS, "allocations"), ("revision",))
-    for name, choices in _CHOICES.items():
-        if flags[name] not in choices and (flags[name] is not None or name not in ("task", "autocast")):
-            raise InputError(f"--{name} {flags[name]!r} is not one of {', '.join(choices)}")
-    for name in _COUNTS:
-        if flags[name] == 0:
-            raise InputError(f"--{name.replace('_', '-')} takes a number above zero")
-    check_device_flags(flags)
-    if flags["mode"] == "training" and (flags["new_tokens"] or flags["allocations"] != 1):
-        raise InputError("--new-tokens and --allocations are for inference: leave them out, or --mode")
-    if flags["mode"] == "inference" and flags["checkpointing"]:
-        raise InputError("--checkpointing is for training: add --mode training")
-    require_extra("torch", "estimate", *(["peft"] if flags["lora_rank"] else []))
-    if flags["plot"] is not None:
-        require_extra("plot", "--plot")
-        if Path(flags["plot"]).suffix.lower() not in plot.FORMATS:
-            raise InputError(f"--plot {flags['plot']}: end the name in {', '.join(plot.FORMATS)}")
-        check_writable(Path(flags["plot"]), "--plot")
-    return flags
 
 
 def _budget(size: object, flag: str, percent_of: int | None = None) -> int | None:
     return None if size is None else parse_size(size, flag, percent_of=percent_of)
 
 
-def _environment(flags: Flags) -> dict[str, str]:
-    return _ENVIRONMENT | ({"MALLOC_MMAP_THRESHOLD_": "65536"} if flags["malloc"] == "fixed" else {})
+def _environment(options: EstimateOptions) -> dict[str, str]:
+    return _ENVIRONMENT | ({"MALLOC_MMAP_THRESHOLD_": "65536"} if options.malloc == "fixed" else {})
 
 
 class _ModelFiles:
@@ -148,31 +116,17 @@ class _ModelFiles:
         return self.folder.tensor_shapes(self.subfolder) if self.weight_names else None
 
 
-def _with_predict(flags: Flags, job: Json, budget_bytes: int) -> list[Json]:
+def _with_predict(options: EstimateOptions, job: Json, budget_bytes: int) -> list[Json]:
     """The budget that `memfit predict` names for the same model and length, if it can run them."""
     if job["mode"] == "training" or job["device"] != "cpu":
         return []
     words = ["--task", job["task"], "--max-length", str(job["length"])]
-    with tempfile.TemporaryDirectory() as folder:
-        rows, receipt = Path(folder, "rows.csv"), Path(folder, "receipt.json")
-        rows.write_text("text,question,context\n")
-        command: list[Any] = [
-            sys.executable,
-            "-P",
-            "-m",
-            "memfit",
-            "predict",
-            flags["model"],
-            rows,
-            "-o",
-            "-",
-        ]
-        command += [*words, "--budget", "1B", "--receipt", receipt]
-        command += ["--revision", flags["revision"]] if flags["revision"] else []
-        subprocess.run(command, capture_output=True, check=False)
-        if not receipt.exists():
-            return []
-        needed = json.loads(receipt.read_text())["smallest_budget_bytes"]
+    request = {"model": options.model, "revision": options.revision}
+    request |= {"task": job["task"], "max_length": job["length"]}
+    try:
+        needed = ask_child("memfit.predict.smallest", request, {})["bytes"]
+    except MemfitError:
+        return []
     command_line = " ".join(["memfit predict", *words, f"--budget {max(needed, budget_bytes) // MIB}MiB"])
     change = "running it in memfit, with the same results"
     return [

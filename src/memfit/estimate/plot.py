@@ -10,7 +10,6 @@ from memfit.job.atomic import write_atomically
 from memfit.memory.sizes import GIB, MIB, format_size
 from memfit.runtime.torch.tracing.job import PARTS
 
-FORMATS = (".png", ".svg", ".pdf")
 _BLUES, _GREY, _RED = ("#08467f", "#3b86c4", "#8dbbdf"), "#555555", "#c23b22"
 
 

@@ -1,61 +1,55 @@
-"""From the flags of `forecast`, or a served model's keys, to a model and what is asked of it."""
+"""The options of `forecast`."""
 
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import MISSING, dataclass
 
-from memfit.errors import InputError
-from memfit.estimate.plot import FORMATS
-from memfit.forecast.models.choice import read_forecaster
-from memfit.forecast.models.footprint import Costs
-from memfit.forecast.request import DEFAULT_SAMPLES, MOST_SAMPLES, MOST_STEPS, ForecastRequest
-from memfit.forecast.series.columns import ColumnChoice
-from memfit.forecast.series.formats import TimeFormat
-from memfit.job.atomic import refuse_url
-from memfit.job.extras import require_extra
-from memfit.job.flags import Flags, check_device_flags, check_kinds, name_list
-from memfit.models.folder import ModelFolder
-
-_WHOLE_NUMBERS = ("threads", "limit", "horizon", "context", "samples", "seed")
-_TEXTS = ("revision", "input_format", "encoding", "device", "time_format", "decimal")
+from memfit.job.options import (
+    AS_GIVEN,
+    PATH,
+    TEXT,
+    DeviceOptions,
+    ModelOptions,
+    Options,
+    one_of,
+    option,
+    whole_number,
+)
+from memfit.tables.options import InputOptions, TableOutputOptions
 
 
-def check_flags(flags: Flags) -> tuple[Flags, ColumnChoice]:
-    """What can be refused before the model is looked for."""
-    values = flags["value_column"]
-    flags = check_kinds({**flags, "value_column": None, "keep_columns": None}, _WHOLE_NUMBERS, _TEXTS)
-    check_device_flags(flags)
-    if flags["plot"] is not None:
-        require_extra("plot", "--plot")
-        refuse_url(flags["plot"], "--plot")
-        path = Path(flags["plot"])
-        if path.suffix.lower() not in FORMATS or path.is_dir():
-            raise InputError(f"--plot {path}: name a file that ends in {', '.join(FORMATS)}")
-    if isinstance(values, str) and flags["id_column"] is not None:
-        values = [values]  # there is only one, so a comma is part of its name
-    if flags["time_format"] is not None:
-        TimeFormat(flags["time_format"])
-    if flags["decimal"] not in (None, ".", ","):
-        raise InputError(f"--decimal takes . or , and not {flags['decimal']!r}")
-    values = name_list(values, "--value-column") or None
-    return flags, ColumnChoice(
-        flags["time_column"], flags["id_column"], values, flags["time_format"], flags["decimal"]
+@dataclass(frozen=True, kw_only=True)
+class HorizonOptions(Options):
+    """forecast
+
+    What is asked of the model, which has the last word on their ranges.
+    """
+
+    horizon: int = option(MISSING, whole_number(), "how many steps to forecast")
+    context: int | None = option(
+        None, whole_number(), "how many past steps to read (default: the model's most)"
     )
+    quantiles: str | Sequence[float] | None = option(None, AS_GIVEN, "default: 0.1,0.5,0.9; '': none", "A,B")
+    samples: int | None = option(
+        None, whole_number(), "Sundial: the paths drawn for each series (default: 20)"
+    )
+    seed: int = option(0, whole_number(), "Sundial: of those paths (default: 0)")
 
 
-def find_costs(folder: ModelFolder, flags: Flags) -> Costs:
-    model = read_forecaster(folder)
-    traits, context, samples = model.traits, flags["context"], flags["samples"]
-    if flags["device"] != "cpu":
-        raise InputError(f"forecasters run on the CPU only: leave out --device {flags['device']}")
-    if not 1 <= (flags["horizon"] or 0) <= MOST_STEPS:
-        raise InputError(f"--horizon takes a number of steps from 1 to {MOST_STEPS:,}")
-    if context is not None and not 2 <= context <= traits.context:
-        raise InputError(
-            f"--context takes a number from 2 to {traits.context:,}, the most that this model reads"
-        )
-    if samples is not None and not model.is_sampled:
-        raise InputError(f"{traits.family} draws no samples: leave out --samples")
-    if samples is not None and not 1 <= samples <= MOST_SAMPLES:
-        raise InputError(f"--samples takes a number from 1 to {MOST_SAMPLES:,}")
-    levels = traits.levels(flags["quantiles"])
-    request = ForecastRequest(flags["horizon"], levels, samples or DEFAULT_SAMPLES, flags["seed"] or 0)
-    return Costs(model, context or traits.context, request)
+@dataclass(frozen=True, kw_only=True)
+class ForecastOptions(TableOutputOptions, InputOptions, HorizonOptions, DeviceOptions, ModelOptions):
+    """series"""
+
+    time_column: str | None = option(
+        None, TEXT, "default: the column with dates, or with a name such as time"
+    )
+    time_format: str | None = option(
+        None, TEXT, "as for strptime, such as %y%m%d; or excel, or number", "FORMAT"
+    )
+    id_column: str | None = option(None, TEXT, "of a long table: the name of each row's series")
+    value_column: str | Sequence[str] | None = option(
+        None, AS_GIVEN, "of a long table; of a wide one, A,B (default: all the others)"
+    )
+    decimal: str | None = option(
+        None, one_of(".", ","), "the values' decimal mark, . or , (default: as the numbers show)", "MARK"
+    )
+    plot: str | None = option(None, PATH, "draw the first six series, as .png, .svg or .pdf")

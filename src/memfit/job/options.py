@@ -15,7 +15,6 @@ from typing import Any, Literal, Self, TypeVar
 from memfit.errors import InputError
 from memfit.memory.limits import usable_cores
 
-Path = str | os.PathLike[str]
 Size = str | int
 _Part = TypeVar("_Part", bound="Options")
 
@@ -49,7 +48,8 @@ def option(default: Any, type: ValueType, help: str, metavar: str = "") -> Any:
 
 def argument(metavar: str, help: str, count: Literal["one", "some", "any"] = "one") -> Any:
     """A field that a command takes by its position."""
-    return field(metadata={"option": Declaration(AS_GIVEN, help, metavar, count)})
+    type, default = PATH if count == "one" else AS_GIVEN, () if count == "any" else MISSING
+    return field(default=default, metadata={"option": Declaration(type, help, metavar, count)})
 
 
 def flag_of(name: str) -> str:
@@ -68,12 +68,17 @@ class Options:
         values = {}
         for one in fields(cls):
             if (value := given.get(one.name)) is not None:
-                values[one.name] = one.metadata["option"].type.check(value, flag_of(one.name))
+                values[one.name] = one.metadata["option"].type.check(value, cls._spelled(one.name))
             elif one.default is MISSING:
                 raise InputError(f"{one.name} must be given")
         options = cls(**values)
         options.check()
         return options
+
+    @classmethod
+    def _spelled(cls, name: str) -> str:
+        declared = cls.declarations()[name]
+        return flag_of(name) if declared.count == "flag" else declared.metavar
 
     def check(self) -> None:
         """Refuses options that do not go together. Each class calls its parents' first."""
@@ -163,7 +168,7 @@ DEVICE = ValueType(_device)
 class ModelOptions(Options):
     """model"""
 
-    model: Path = argument("MODEL", "a Hugging Face name or a local folder, with safetensors weights")
+    model: str = argument("MODEL", "a Hugging Face name or a local folder, with safetensors weights")
     revision: str | None = option(None, TEXT, "a hub model's branch, tag or commit")
 
 

@@ -148,11 +148,10 @@ def describe_dry_run(receipt: Receipt) -> str:
     lines += [f"        {format_size(size):>9}  {name}" for name, size in plan["parts_bytes"].items()]
     if "estimated_rows" in plan:
         if plan["disk_bytes"]:
-            lines.append(f"disk    about {format_size(plan['disk_bytes'])} for the output, at the most")
-        lines.append(
-            f"time    about {format_seconds(plan['estimated_seconds'])} "
-            f"for about {plan['estimated_rows']:,} rows"
-        )
+            what = plan.get("disk_summary", "for the output, at the most")
+            lines.append(f"disk    about {format_size(plan['disk_bytes'])} {what}")
+        what = plan.get("time_summary", f" for about {plan['estimated_rows']:,} rows")
+        lines.append(f"time    about {format_seconds(plan['estimated_seconds'])}{what}")
     else:
         lines.append("disk and time depend on the input, which is a stream and was not read")
     if (download := plan.get("download_bytes")) is not None:

@@ -5,6 +5,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from memfit.errors import InputError
+from memfit.memory.limits import is_in_memory
 from memfit.models.hub import HubRepository, is_hub_name
 from memfit.models.offline import SENTENCE_FILES, can_do_without
 from memfit.models.safetensors import TensorShape, parse_header, read_header
@@ -149,6 +150,17 @@ class ModelFolder:
                     entries = read_header(file.fileno(), file.name)
             shapes |= {key: TensorShape(one.dtype, one.shape, name) for key, one in entries.items()}
         return shapes
+
+    @property
+    def peak_with_download_bytes(self) -> int:
+        """Of this process and the child that fetched files, if there was one."""
+        return self.hub.peak_with_child_bytes if self.hub else 0
+
+    def download_in_memory(self, names: Iterable[str]) -> dict[str, int]:
+        """For a footprint: weights that are still to be fetched, if the hub's cache is on tmpfs."""
+        if self.hub and (size_bytes := self.download_bytes(names)) and is_in_memory(self.hub.snapshot):
+            return {"the download (HF_HOME is held in memory, as tmpfs)": size_bytes}
+        return {}
 
     def download_bytes(self, names: Iterable[str]) -> int | None:
         """How much of `names` is still to be downloaded; None if they are all here."""

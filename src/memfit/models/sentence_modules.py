@@ -17,6 +17,7 @@ _POOLING_FLAGS = {
     "weightedmean": "pooling_mode_weightedmean_tokens",
     "lasttoken": "pooling_mode_lasttoken",
 }
+_CAUSAL_CLASSES = ("ForCausalLM", "GPT2LMHeadModel", "GPTLMHeadModel", "CTRLLMHeadModel")
 POOLER = "pooler_output"  # in place of a mode: the model's own vector for a text
 _ACTIVATIONS = {
     "Identity": None,
@@ -175,9 +176,9 @@ def _lone_pooling(folder: ModelFolder) -> Settings:
 
 
 def _usual_mode(config: Settings) -> str:
-    """As in sentence-transformers: in a causal language model, only the last token has seen the text."""
+    """In a causal language model, only the last token has seen the text."""
     saved_from = str(next(iter(config.optional("architectures", list) or ()), ""))
-    return "lasttoken" if saved_from.endswith("ForCausalLM") and config.get("is_causal", True) else "mean"
+    return "lasttoken" if saved_from.endswith(_CAUSAL_CLASSES) and config.get("is_causal", True) else "mean"
 
 
 def _unknown(folder: ModelFolder, module: Module) -> InputError:

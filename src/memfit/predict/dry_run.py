@@ -55,9 +55,7 @@ def estimate_work(
     }
 
 
-def size_output(
-    task: Task, source: Source, output: Output, max_row_bytes: int, most_bytes: int
-) -> int | None:
+def size_output(task: Task, source: Source, output: Output, most_bytes: int) -> int | None:
     """What an output in memory will take, from every row, and on the high side; None for a stream.
 
     Past `most_bytes`, which cannot fit anyway, the rest of the input is taken to be like its start.

@@ -4,7 +4,7 @@ from collections import Counter
 from copy import copy
 from dataclasses import dataclass, field, replace
 
-from memfit.job.flags import USUAL_LENGTH, advise_shorter
+from memfit.job.options import USUAL_LENGTH, advise_shorter
 from memfit.memory.budget import Budget
 from memfit.memory.footprint import Footprint, Parts
 from memfit.memory.plan import Plan, make_plan

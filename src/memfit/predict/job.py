@@ -1,149 +1,150 @@
 """`predict`: a model's result for every row of some files."""
 
-import os
-import time
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 from memfit.errors import InputError
-from memfit.job.flags import Flags, read_options, thread_count
-from memfit.job.job import Job, input_list
+from memfit.job.life_cycle import WritingJob
+from memfit.job.output.packaging import Json
 from memfit.memory.allocator import trim
 from memfit.memory.receipt import Receipt
+from memfit.predict.choice import find_task
 from memfit.predict.dry_run import estimate_work, size_output
 from memfit.predict.footprint import PredictWays
-from memfit.predict.options import check_flags, find_task
+from memfit.predict.options import PredictOptions
 from memfit.predict.pipeline import Pipeline, RowResult
-from memfit.tables.open import Source, open_source
-from memfit.tables.output import open_output
+from memfit.tables.open import open_source
+from memfit.tables.options import input_list
+from memfit.tables.output import Output, open_output
 from memfit.tables.output.csv import escaped_note
-from memfit.tables.rows import BadRow, Row, Scan
+from memfit.tables.rejections import Rejections
+from memfit.tables.rows import BadRow, ReadOptions, Row, Scan
 from memfit.tables.scan import count_columns
 
-_CHECKPOINT_SECONDS = 1.0
+
+def run_predict(options: PredictOptions, *, whole_process: bool) -> Receipt:
+    with ExitStack() as stack:
+        return _Prediction(options, whole_process, stack).run()
 
 
-def run_predict(flags: Flags, *, whole_process: bool) -> Receipt:
-    job, inputs = _Prediction(check_flags(flags), whole_process), input_list(flags["inputs"])
-    # Columns that are not written are not read.
-    reading = job.reading if job.output.writes_columns else replace(job.reading, keep_columns=())
-    with closing(job.output), closing(open_source(inputs, reading, job.output.folder)) as source:
-        return job.run(source)
+class _Prediction(WritingJob):
+    options: PredictOptions
+    output: Output
 
+    def __init__(self, options: PredictOptions, whole_process: bool, stack: ExitStack) -> None:
+        super().__init__(options, whole_process)
+        self._task, self._backend = find_task(options, vectors=options.output.lower().endswith(".npy"))
+        self._folder, column = self._task.model.folder, self._task.column
+        self._column = replace(column, name=options.output_column or column.name)
+        self.output = output = open_output(options.output, self._column, raw_csv=options.raw_csv)
+        stack.callback(output.close)
+        self._reading = ReadOptions.of(options, self._task.wanted, options.keep_columns)
+        # Columns that are not written are not read.
+        reading = self._reading if output.writes_columns else replace(self._reading, keep_columns=())
+        self._source = open_source(input_list(options.inputs), reading, output.folder)
+        stack.callback(self._source.close)
+        self.inputs, self.skips_bad_rows = self._source.paths, options.skip_bad_rows
+        self._rejections = Rejections()
 
-class _Prediction(Job):
-    _escaped_before = 0  # a resume
+    @property
+    def peak_with_children_bytes(self) -> int:
+        return self._folder.peak_with_download_bytes
 
-    def __init__(self, flags: Flags, whole_process: bool) -> None:
-        super().__init__(flags, whole_process)
-        task, self._backend = find_task(flags)
-        self._task = task
-        self.reading = read_options(flags, task.wanted)
-        self._column = replace(task.column, name=flags["output_column"] or task.column.name)
-        self._target = os.fspath(flags["output"])
-        self.output = open_output(self._target, self._column, raw_csv=flags["raw_csv"])
-
-    def run(self, source: Source) -> Receipt:
-        flags, output, task = self.flags, self.output, self._task
-        self.begin(Path(self._target), inputs=source.paths)
-        ways = self._ways(source, source.column_count)
-        plan = ways.plan(self.budget)
-        details = {"task": task.name, **self._backend.describe(plan.way.layout)}
-        receipt = self.accept(plan, details, task.model.name)
+    def plan(self) -> Receipt:
+        """One pass checks every row, and finds the columns and the largest row that the plan is for."""
+        source, output = self._source, self.output
+        receipt = self._plan_for(self._scanned(output.needs_columns and source.is_rereadable))
+        if output.needs_columns and not source.is_rereadable and not self.options.dry_run:
+            # JSON's columns are known only once the stream has been read, which a refusal must not wait for.
+            output.check(None, self.options.overwrite, self.inputs)
+            receipt = self._plan_for(self._scanned(need_columns=True))
         self.report.note(*source.notes)
-
-        if flags["dry_run"]:
-            self.foresee(output, lambda: self._identity(source), source.paths)
-            details |= estimate_work(ways, plan.way, source, output)
-            return self.end_dry_run(receipt)
-
-        self.stopwatch.switch("check")
-        identity = None if output.is_stream else self._identity(source)
-        if self.is_done(output, identity, source.paths):
-            details["resumed_rows"] = self.tally["rows"]
-            return self.save(self.measured(receipt, task.model.folder))
-        # Results on stdout should start at once, so that input is checked only as it is read; unless bad rows
-        # are skipped, for most may be bad, and what has been printed cannot be taken back.
-        is_checked = not output.is_stream or self.reading.skip_bad_rows
-        scan = source.scan(output.needs_columns) if is_checked else Scan(None)
-        if (columns := count_columns(scan.columns.values())) > source.column_count:
-            ways = self._ways(source, columns)  # JSON's rows had more keys than its first ones showed
-            plan = ways.plan(self.budget)
-            details |= self._backend.describe(plan.way.layout)
-            receipt = self.accept(plan, details, task.model.name)
-        self.report.note(*source.notes)
-        trim()
-        done, earlier = output.start(identity, scan.columns, flags["overwrite"])
-        if done:
-            self.tally.update(earlier)
-            self._escaped_before = self.tally["escaped"]
-            details["resumed_rows"] = self.tally["rows"]
-            self.report.note(f"resuming after {done:,} rows")
-
-        self.stopwatch.switch("load")
-        task.model.folder.fetch_weights(task.weight_files, show_progress=self.report.on_terminal)
-        with closing(Pipeline(ways, plan, self.meter)) as pipeline:
-            self._stream(pipeline, source, scan.rows, done)
-        if pipeline.sheds:
-            details["after_shedding"] = self._backend.describe(pipeline.way.layout)
-            self.report.note("memory came near the budget, so the job went on with smaller buffers")
-        self.stopwatch.switch("write")
-        self._conclude(source)
-        output.finish(dict(self.tally))
-        self.report.note(*source.notes)
-        receipt = self.save(self.measured(receipt, task.model.folder))
-        self.report.receipt(receipt, "stdout" if output.is_stream else self._target)
         return receipt
 
-    def _ways(self, source: Source, columns: int) -> PredictWays:
-        task, output = self._task, self.output
-        output.expect(columns)
+    def _scanned(self, need_columns: bool) -> Scan:
+        with self.stopwatch.stage("check"):
+            self._scan = self._source.scan(need_columns, self.room_bytes - self._source.buffer_bytes)
+            trim()
+        return self._scan
+
+    def _plan_for(self, scan: Scan) -> Receipt:
+        options, task, source, output = self.options, self._task, self._source, self.output
+        output.expect(max(source.column_count, count_columns(scan.columns.values())))
+        download = self._folder.download_in_memory(task.weight_files)
+        self.tmpfs_bytes = sum(download.values())
+        most_bytes = self.budget.available_bytes or self.budget.limit_bytes
         held = {
             "Python and libraries": self.meter.baseline_bytes,
             "file buffers": source.buffer_bytes + output.buffer_bytes,
-            **self.files_in_memory(
-                output, partial(self._output_bytes, source), task.model.folder, task.weight_files
-            ),
+            **download,
+            **self.output_in_memory(lambda: size_output(task, source, output, most_bytes)),
         }
-        ways = PredictWays(
-            self._task, self._backend, thread_count(self.flags), self.reading.max_row_bytes, held
+        self._ways = PredictWays(
+            task,
+            self._backend,
+            options.thread_count,
+            options.max_row_bytes,
+            held,
+            {"finishing": {"file buffers": output.finish_bytes}},
+            largest_row_bytes=scan.largest_row_bytes,
         )
-        ways.phases["finishing"] = {"file buffers": self.output.finish_bytes}
-        return ways
+        self._plan = plan = self._ways.plan(self.budget)
+        details = {"task": task.name, **self._backend.describe(plan.way.layout)}
+        return self.accept(plan, details, task.model.name)
 
-    def _output_bytes(self, source: Source) -> int | None:
-        most_bytes = self.budget.available_bytes or self.budget.limit_bytes
-        return size_output(self._task, source, self.output, self.reading.max_row_bytes, most_bytes)
+    def estimate(self) -> Json:
+        return estimate_work(self._ways, self._plan.way, self._source, self.output)
 
-    def _conclude(self, source: Source) -> None:
-        try:
-            self.rejections.refuse_if_most(self.tally["rejected"], self.tally["rows"])
-        except InputError:
-            self.output.abandon()
-            raise
-        self.tally["blank_lines"] = source.blank_lines
-        if self.tally["escaped"]:
-            self.report.note(escaped_note(self.tally["escaped"], self._target))
+    def identity(self) -> Json | None:
+        if (inputs := self._source.identity()) is None:
+            return None
+        options = asdict(self._reading) | asdict(self._task.options)
+        # Turning --skip-bad-rows on lets a job that a bad row has stopped go on from where it was.
+        del options["wanted"], options["skip_bad_rows"]
+        options |= {
+            "task": self._task.name,
+            "dtype": self.options.dtype,
+            "output_column": self._column.name,
+            "raw_csv": self.options.raw_csv,
+        }
+        model, rules = self._folder.identity(with_files=True), sorted(self._task.model.rules)
+        return {"input": inputs, "model": model, "rules": rules, "options": options}
 
-    def _stream(self, pipeline: Pipeline, source: Source, total: int | None, done: int) -> None:
-        # A generator would hold a large row while the next is read.
-        rows = map(self._screened, source.read(skip=done))
-        saved = time.monotonic()
+    def columns(self) -> Mapping[str, Any]:
+        return self._scan.columns
+
+    def work(self, done: int, receipt: Receipt) -> None:
+        self.stopwatch.switch("load")
+        self._folder.fetch_weights(self._task.weight_files, show_progress=self.report.on_terminal)
+        rows = map(self._screened, self._source.read(skip=done))  # a generator would hold on to a large row
+        escaped_before = self.tally["escaped"]
         with (
-            self.report.progress(total, done, self.meter, self.budget.limit_bytes) as gauge,
+            closing(Pipeline(self._ways, self._plan, self.meter)) as pipeline,
+            self.report.progress(self._scan.rows, done, self.meter, self.budget.limit_bytes) as gauge,
             closing(pipeline.run(rows, self.stopwatch)) as waves,
         ):
             for wave in waves:
                 self._write(wave)
-                done += len(wave)
-                if self.output.is_stream or time.monotonic() - saved >= _CHECKPOINT_SECONDS:
-                    self.output.checkpoint(dict(self.tally))
-                    saved = time.monotonic()
-                gauge.show(done)
+                self.tally["escaped"] = escaped_before + self.output.escaped
+                self.checkpoint()
+                gauge.show(done := done + len(wave))
+        if pipeline.sheds:
+            receipt.plan["after_shedding"] = self._backend.describe(pipeline.way.layout)
+            self.report.note("memory came near the budget, so the job went on with smaller buffers")
+
+    def publish(self, receipt: Receipt) -> None:
+        try:
+            self._rejections.refuse_if_most(self.tally["rejected"], self.tally["rows"])
+        except InputError:
+            self.output.abandon()
+            raise
+        self.tally["blank_lines"] = self._source.blank_lines
+        if self.tally["escaped"]:
+            self.report.note(escaped_note(self.tally["escaped"], self.options.output))
+        self.output.finish(dict(self.tally))
+        self.report.note(*self._source.notes)
 
     def _screened(self, row: Row | BadRow) -> Row | BadRow:
         return self._task.screened(row) if isinstance(row, Row) else row
@@ -158,31 +159,9 @@ class _Prediction(Job):
                 tally["tokens"] += finished.tokens
                 tally["truncated"] += finished.truncated
                 tally["replaced"] += row.replaced
-            elif self.reading.skip_bad_rows:
+            elif self.skips_bad_rows:
                 self.output.reject(row)
-                self.rejections.add(row)
+                self._rejections.add(row)
                 tally["rejected"] += 1
             else:
                 raise row.error()
-        tally["escaped"] = self._escaped_before + self.output.escaped
-
-    def _identity(self, source: Source) -> dict[str, Any] | None:
-        """All that the output depends on. The budget and the threads are not part of it."""
-        if (inputs := source.identity()) is None:
-            return None
-        options = asdict(self.reading) | asdict(self._task.options)
-        # Turning --skip-bad-rows on lets a job that a bad row has stopped go on from where it was.
-        del options["wanted"], options["skip_bad_rows"]
-        options |= {
-            "task": self._task.name,
-            "dtype": self.flags["dtype"],
-            "output_column": self._column.name,
-            "raw_csv": self.flags["raw_csv"],
-        }
-        model = self._task.model
-        return {
-            "input": inputs,
-            "model": model.folder.identity(with_files=True),
-            "rules": sorted(model.rules),
-            "options": options,
-        }

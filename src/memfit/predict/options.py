@@ -1,52 +1,102 @@
-"""From the flags of `predict` and `load` to a task and its backend."""
+"""The options of `predict` and `load`."""
 
-from dataclasses import fields
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from memfit.errors import InputError
-from memfit.job.flags import Flags, check_device_flags, check_kinds, name_list
-from memfit.models.model import Model
-from memfit.predict.tasks import make_task
-from memfit.predict.tasks.heads import has_head
-from memfit.predict.tasks.task import Task, TaskOptions
-from memfit.runtime.backend import Backend
-from memfit.runtime.choice import describe_model, make_backend
+from memfit.job.options import (
+    NAMES,
+    ON_OR_OFF,
+    SWITCH,
+    TEXT,
+    BudgetOptions,
+    DeviceOptions,
+    ModelOptions,
+    Options,
+    option,
+    whole_number,
+)
 from memfit.runtime.torch.tracing.job import DTYPES
+from memfit.tables.options import COLUMN_OR_NUMBER, KEPT_COLUMNS, InputOptions, TableOutputOptions
 
 _CPU_DTYPES = ("float32", "int8")
-_WHOLE_NUMBERS = ("threads", "limit", "max_length", "stride", "top_k", "dimensions")
-_TEXTS = ("task", "revision", "prompt", "prompt_name", "input_format", "encoding", "device", "dtype")
+_ON_OR_NOT_GIVEN = replace(SWITCH, check=lambda value, flag: SWITCH.check(value, flag) or None)
 
 
-def check_flags(flags: Flags) -> Flags:
-    """What can be refused before the model is looked for."""
-    flags = check_kinds(flags, _WHOLE_NUMBERS, (*_TEXTS, "template", "pooling"))
-    for switch in ("raw_scores", "allow_no_answer"):
-        if flags.get(switch) not in (None, True, False):
-            raise InputError(f"--{switch.replace('_', '-')} takes True or False, not {flags[switch]!r}")
-        flags[switch] = None if flags.get(switch) is None else bool(flags[switch])
-    flags["raw_scores"] = flags["raw_scores"] or None
-    flags |= {"labels": name_list(flags.get("labels"), "--labels"), "template": flags.get("template")}
-    for label in flags["labels"] or ():
-        check_kinds({"labels": label}, (), ("labels",))
-    check_device_flags(flags)
-    if flags["dtype"] not in (_CPU_DTYPES if flags["device"] == "cpu" else DTYPES):
-        raise InputError(
-            f"--dtype {flags['dtype']} is not available on {flags['device']}: "
-            f"the CPU has {', '.join(_CPU_DTYPES)}, and CUDA {', '.join(DTYPES)}"
-        )
-    return flags
+@dataclass(frozen=True, kw_only=True)
+class WindowOptions(Options):
+    """task"""
+
+    max_length: int | None = option(
+        None, whole_number(), "tokens in a text or a window (default: the model's)"
+    )
+    stride: int | None = option(None, whole_number(), "ner, qa: the overlap of windows (default: a quarter)")
 
 
-def find_task(flags: Flags, must_tag: bool = False) -> tuple[Task, Backend]:
-    options = TaskOptions(**{option.name: flags.get(option.name) for option in fields(TaskOptions)})
-    model = Model(flags["model"], flags["revision"], partial(describe_model, device=flags["device"]))
-    if must_tag and not (model.tagger or has_head(model, "ner")):
-        raise InputError(
-            f"{model.name} is not a tagger: name a ...ForTokenClassification model, or a folder that "
-            "`memfit train` wrote"
-        )
-    vectors = str(flags.get("output")).lower().endswith(".npy")
-    task = make_task(flags["task"], model, options, vectors=vectors)
-    device = flags["device"], flags["dtype"], flags["device_budget"]
-    return task, make_backend(model, task.backend_task, task.max_length, *device)
+@dataclass(frozen=True, kw_only=True)
+class TaskOptions(WindowOptions):
+    """task
+
+    These shape results. None means that one was not given, and a task refuses those that are not its own.
+    """
+
+    top_k: int | None = option(
+        None, whole_number(), "classify, zero-shot: labels to give (1); fill-mask: fills (5)"
+    )
+    prompt: str | None = option(None, TEXT, "embed: text to put before each text", "TEXT")
+    prompt_name: str | None = option(None, TEXT, "embed: one of the model's own prompts")
+    dimensions: int | None = option(None, whole_number(), "embed: keep the first N dimensions")
+    pooling: str | None = option(None, TEXT, "embed: mean, cls, last or max (default: the model's own)")
+    raw_scores: bool | None = option(None, _ON_OR_NOT_GIVEN, "classify, rerank: give logits")
+    allow_no_answer: bool | None = option(
+        None,
+        ON_OR_OFF,
+        "qa: give null if no span beats the empty one (the default if the model's files say so)",
+    )
+    labels: Sequence[str] | None = option(None, NAMES, "zero-shot: the labels to choose among")
+    template: str | None = option(
+        None, TEXT, "zero-shot: the hypothesis (default: 'This example is {}.')", "TEXT"
+    )
+    text_column: str | None = option(None, TEXT, "default: text")
+    question_column: str | None = option(None, TEXT, "default: question")
+    context_column: str | None = option(None, TEXT, "default: context")
+    query_column: str | None = option(None, TEXT, "default: query")
+    word_column: str | None = option(
+        None, COLUMN_OR_NUMBER, "ner: the column of words; in CoNLL a number from 1, or a heading"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RuntimeOptions(DeviceOptions, BudgetOptions, ModelOptions):
+    """memory and speed"""
+
+    dtype: str = option(
+        "float32", TEXT, "float32 (the default) or int8; on CUDA float32, bfloat16 or float16"
+    )
+
+    def check(self) -> None:
+        super().check()
+        if self.dtype not in (_CPU_DTYPES if self.device == "cpu" else DTYPES):
+            raise InputError(
+                f"--dtype {self.dtype} is not available on {self.device}: "
+                f"the CPU has {', '.join(_CPU_DTYPES)}, and CUDA {', '.join(DTYPES)}"
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadOptions(TaskOptions, RuntimeOptions):
+    """task"""
+
+    task: str | None = option(
+        None, TEXT, "embed, classify, ner, qa, rerank, fill-mask or zero-shot (default: what the model is)"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictOptions(TableOutputOptions, InputOptions, LoadOptions):
+    """output"""
+
+    keep_columns: tuple[str, ...] | None = option(
+        None, KEPT_COLUMNS, "input columns to copy (default: all; '': none)"
+    )
+    output_column: str | None = option(None, TEXT, "the name of the added column")

@@ -5,17 +5,18 @@ import warnings
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import closing
+from dataclasses import replace
 from types import TracebackType
 from typing import Any, Self
 
 from memfit.errors import MemfitError
-from memfit.job.flags import Flags, thread_count
-from memfit.job.job import Job, download_in_memory
+from memfit.job.job import Job
 from memfit.memory.allocator import trim
 from memfit.memory.budget import resolve_budget
 from memfit.models.folder import Checksums
+from memfit.predict.choice import find_task
 from memfit.predict.footprint import PredictWays
-from memfit.predict.options import check_flags, find_task
+from memfit.predict.options import LoadOptions
 from memfit.predict.pipeline import Pipeline, RowResult
 from memfit.tables.fields import python_rows
 from memfit.tables.rows import ReadOptions, Row
@@ -28,9 +29,9 @@ class Predictor:
     A pickled Predictor holds no weights. It loads the same files at its first `predict`, or raises.
     """
 
-    def __init__(self, flags: Flags, checksums: Checksums | None = None) -> None:
+    def __init__(self, options: LoadOptions, checksums: Checksums | None = None) -> None:
         self.counts = dict.fromkeys(Job.counts, 0)
-        self._flags, self._checksums = flags, checksums
+        self._options, self._checksums = options, checksums
         self._pipeline: Pipeline | None = None
         self._closed, self._loading = False, threading.Lock()
 
@@ -74,10 +75,10 @@ class Predictor:
         return self._pipeline
 
     def _load(self) -> Pipeline:
-        budget, (task, backend) = resolve_budget(self._flags["budget"]), find_task(self._flags)
+        budget, (task, backend) = resolve_budget(self._options.budget), find_task(self._options)
         folder = task.model.folder
-        held = download_in_memory(folder, task.weight_files)
-        ways = PredictWays(task, backend, thread_count(self._flags), max_row_bytes=None, held=held)
+        held = folder.download_in_memory(task.weight_files)
+        ways = PredictWays(task, backend, self._options.thread_count, max_row_bytes=None, held=held)
         plan = ways.plan(budget)
         plan.require_fit(task.model.name)
         folder.fetch_weights(task.weight_files)
@@ -85,8 +86,10 @@ class Predictor:
         # No meter: between two results the caller's own memory grows, and nothing tells it from ours.
         pipeline = Pipeline(ways, plan)
         self._release = weakref.finalize(self, pipeline.close)
-        pinned = {"revision": folder.hub.snapshot.name} if folder.hub else {"model": str(folder.path)}
-        self._flags = {**self._flags, **pinned}
+        if folder.hub:  # a pickle names the very model that was loaded
+            self._options = replace(self._options, revision=folder.hub.snapshot.name)
+        else:
+            self._options = replace(self._options, model=str(folder.path))
         return pipeline
 
     def _require_open(self) -> None:
@@ -97,7 +100,7 @@ class Predictor:
         """Unpickling loads nothing: an error there would kill a pool's worker, and hang the pool."""
         self._require_open()
         self._checksums = self._checksums or self._loaded().folder.checksums()
-        return Predictor, (self._flags, self._checksums)
+        return Predictor, (self._options, self._checksums)
 
     def close(self) -> None:
         self._closed = True
@@ -115,7 +118,7 @@ class Predictor:
         self.close()
 
 
-def run_load(flags: Flags) -> Predictor:
-    predictor = Predictor(check_flags(flags))
+def run_load(options: LoadOptions) -> Predictor:
+    predictor = Predictor(options)
     predictor._loaded()
     return predictor

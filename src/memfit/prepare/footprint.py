@@ -6,9 +6,10 @@ from memfit.memory.footprint import Footprint, Parts
 from memfit.memory.sizes import KIB, MIB
 from memfit.models.hub import DOWNLOAD_BYTES
 from memfit.prepare.chunks import CHUNK_BYTES
+from memfit.prepare.options import PrepareOptions
 from memfit.prepare.recipe import Recipe
 from memfit.prepare.tokenizing import MOST_CALL_BYTES, SEGMENT_CHARACTERS, THREAD_BYTES
-from memfit.tables.rows import HELD_FACTOR, PEAK_FACTOR
+from memfit.tables.rows import HELD_FACTOR, PEAK_FACTOR, row_room_name
 from memfit.tokenize.word_cache import cache_bytes
 
 _CACHED_WORDS = (512 * KIB, 256 * KIB, 128 * KIB, 64 * KIB, 32 * KIB)
@@ -25,7 +26,6 @@ _SLACK_BYTES = 6 * MIB
 class PrepareWay:
     workers: int
     cached_words: int
-    max_row_bytes: int
     compact: bool  # the tokenizer's smaller and slower form, where it has one
 
     @property
@@ -34,19 +34,17 @@ class PrepareWay:
 
 
 class PrepareWays:
-    def __init__(self, recipe: Recipe, threads: int, row_limits: list[int], held: Parts, keeps: bool) -> None:
-        """`row_limits` come largest first, and a lower one is a last resort."""
-        self._recipe, self._held, self._keeps = recipe, held, keeps
+    def __init__(self, recipe: Recipe, options: PrepareOptions, held: Parts) -> None:
+        self._recipe, self._held, self._keeps = recipe, held, bool(options.keep_columns)
+        self.row_bytes = self._max_row_bytes = options.max_row_bytes  # until the largest row is known
         self._tokenizers = {compact: recipe.files.cost(compact=compact) for compact in (False, True)}
-        threads = min(threads, _MOST_WORKERS)
+        threads = min(options.thread_count, _MOST_WORKERS)
         counts = sorted({max(1, threads >> halvings) for halvings in range(5)}, reverse=True)
         # The cache saves more time than threads do, until it holds a language's common words.
         sizes = [(workers, words) for words in _CACHED_WORDS for workers in counts]
         sizes.sort(key=lambda size: (-min(size[1], 128 * KIB), -size[0]))
         forms = (False, True) if self._tokenizers[False] != self._tokenizers[True] else (False,)
-        self.all = [
-            PrepareWay(*size, limit, form) for limit in row_limits for form in forms for size in sizes
-        ]
+        self.all = [PrepareWay(*size, form) for form in forms for size in sizes]
 
     def footprint(self, way: PrepareWay) -> Footprint:
         recipe, tokenizer = self._recipe, self._tokenizers[way.compact]
@@ -57,7 +55,7 @@ class PrepareWays:
             "tokenizing": way.workers * (THREAD_BYTES + tokenizer.call_factor * MOST_CALL_BYTES),
             "rows in flight": way.chunks_ahead * waiting
             + recipe.token_bytes * (chunk_bytes + 2 * recipe.max_length),
-            "room for one row of --max-row-bytes": PEAK_FACTOR * way.max_row_bytes,
+            row_room_name(self.row_bytes, self._max_row_bytes): PEAK_FACTOR * self.row_bytes,
         }
         phases = {"running": running, "loading the tokenizer": {"tokenizer": tokenizer.loading_bytes}}
         if (hub := recipe.folder.folder.hub) and hub.peak_with_child_bytes:

@@ -12,8 +12,9 @@ from memfit.errors import InputError
 from memfit.prepare.chunks import Chunk, Part, size_of
 from memfit.prepare.frames import Windows, row_edges
 from memfit.prepare.numbering import MOST_LISTED, by_name, neighbours, require_agreement
+from memfit.prepare.options import RecipeOptions
 from memfit.prepare.output import Lists
-from memfit.prepare.recipe import Made, Recipe, RecipeOptions, Rows
+from memfit.prepare.recipe import Made, Recipe, Rows
 from memfit.prepare.tokenizing import BulkTokenizer
 from memfit.tables.columns import wanted_columns
 from memfit.tables.fields import bad_row

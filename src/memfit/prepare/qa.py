@@ -7,7 +7,6 @@ from typing import ClassVar
 import numpy as np
 
 from memfit.errors import InputError
-from memfit.memory.sizes import MIB
 from memfit.prepare.chunks import Chunk, Part, size_of
 from memfit.prepare.frames import Windows, row_edges
 from memfit.prepare.output import Choices, Lists
@@ -33,7 +32,6 @@ class QaRecipe(Recipe):
         "answer_type": "string",
     }
     needs_offsets = has_repeats = True
-    max_row_bytes = 32 * MIB
     token_bytes = 112
 
     @property

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -12,9 +11,9 @@ import numpy as np
 from memfit.errors import InputError
 from memfit.prepare.chunks import Chunk, Part, size_of
 from memfit.prepare.frames import Framed, Stretches, frame
+from memfit.prepare.options import RecipeOptions
 from memfit.prepare.tokenizing import BulkTokenizer
 from memfit.tables.cost import weigh
-from memfit.tables.options import DEFAULT_MAX_ROW_BYTES
 from memfit.tables.rows import HELD_FACTOR, BadRow, InputColumn, Row
 from memfit.tokenize.runs import Ints, Runs
 from memfit.tokenize.tokenizer_files import TokenizerFiles
@@ -28,21 +27,6 @@ _STORED_BYTES = {"list<int8>": 1, "list<int32>": 4, "list<pair>": 8}  # for each
 _ROW_BYTES, _SPECIALS = 128, 4  # a row's offsets, numbers and special tokens
 
 
-@dataclass(frozen=True)
-class RecipeOptions:
-    """The flags that shape prepared data. None means that a flag was not given."""
-
-    max_length: int | None = None
-    stride: int | None = None
-    seed: int | None = None
-    labels: tuple[str, ...] | None = None
-    text_column: str | None = None
-    question_column: str | None = None
-    context_column: str | None = None
-    word_column: str | None = None
-    tag_column: str | None = None
-
-
 class Recipe(ABC):
     """Making one reads only settings, so that it can be planned before `load`."""
 
@@ -50,11 +34,10 @@ class Recipe(ABC):
     flags: ClassVar[tuple[str, ...]] = ("text_column",)  # its options, besides max_length and seed
     texts: ClassVar[int] = 1  # in a prepared row
     counts: ClassVar[tuple[str, ...]] = ("empty",)  # besides those of every job
-    more_columns: ClassVar[dict[str, str]] = {}  # with their types, as `writers/prepared.py` names them
+    more_columns: ClassVar[dict[str, str]] = {}  # with their types, as `output.py` names them
     needs_offsets: ClassVar[bool] = False
     has_repeats: ClassVar[bool] = False
     mixes_rows: ClassVar[bool] = False
-    max_row_bytes: ClassVar[int] = DEFAULT_MAX_ROW_BYTES
     # What making rows takes at the most, for each token of a chunk.
     token_bytes: ClassVar[int] = 48
 

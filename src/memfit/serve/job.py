@@ -6,13 +6,13 @@ import os
 import socket
 from collections import Counter
 from contextlib import closing, suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from memfit.errors import InputError, MemfitError
 from memfit.job.extras import require_extra
-from memfit.job.flags import Flags, advise_shorter, thread_count
 from memfit.job.job import Job
+from memfit.job.options import JobOptions, advise_shorter
 from memfit.job.report import describe_download, describe_memory
 from memfit.memory.allocator import trim
 from memfit.memory.budget import Budget
@@ -20,7 +20,8 @@ from memfit.memory.meter import process_bytes, shared_out_bytes
 from memfit.memory.receipt import Receipt
 from memfit.memory.sizes import format_size, parse_size
 from memfit.models.hub import DOWNLOAD_BYTES
-from memfit.serve.options import ServedModelOptions, ServeOptions, as_keys, read_settings
+from memfit.serve.config import ServedModelOptions, ServeOptions, as_keys, read_settings
+from memfit.serve.options import ServeFlags
 from memfit.serve.server.log import Log
 from memfit.serve.server.planner import ServerPlan, plan_server
 from memfit.serve.server.processes import ForkServer
@@ -30,11 +31,11 @@ from memfit.serve.server.supervisor import Supervisor
 _FORK_SERVER = "memfit.serve.worker.fork_server"
 
 
-def run_serve(flags: Flags, *, whole_process: bool) -> Receipt:
+def run_serve(flags: ServeFlags, *, whole_process: bool) -> Receipt:
     require_extra("serve", "serving")
     if not hasattr(os, "fork"):
         raise MemfitError("serving forks its workers, which this system cannot do: use Linux")
-    settings = read_settings(flags)
+    settings = read_settings(vars(flags))
     try:
         asyncio.get_running_loop()
     except RuntimeError:
@@ -68,10 +69,14 @@ class _Serving(Job):
     is_one_process = False
 
     def __init__(self, settings: ServeOptions, whole_process: bool, uncounted_bytes: int) -> None:
-        super().__init__(asdict(settings), whole_process)
-        self._settings, self._threads = settings, thread_count(self.flags)
+        super().__init__(JobOptions.parse(vars(settings)), whole_process)
+        self._settings, self._threads = settings, self.options.thread_count
         self._uncounted_bytes = uncounted_bytes
         self.fork_server = ForkServer(_FORK_SERVER)
+
+    @property
+    def peak_with_children_bytes(self) -> int:
+        return self._tree_bytes
 
     async def dry_run(self) -> Receipt:
         receipt = (await self._plan())[2]
@@ -115,7 +120,8 @@ class _Serving(Job):
         self.tally = sum(
             (pool.counts for pool in supervisor.pools.values()), Counter(rejected=metrics.refused)
         )
-        receipt = self.measured(receipt, tree_peak_bytes=supervisor.peak_bytes + self._uncounted_bytes)
+        self._tree_bytes = supervisor.peak_bytes + self._uncounted_bytes
+        receipt = self.measured(receipt)
         log.say(
             f"served {receipt.rows:,} rows; the most memory seen was {format_size(supervisor.peak_bytes)}"
         )

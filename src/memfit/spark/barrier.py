@@ -105,7 +105,11 @@ class _Task:
             raise fault or MemfitError(f"rank {ready.index('')} could not start")
         hosts = hosts_of([info.address for info in self._context.getTaskInfos()])
         flags = stage.flags | {role: str(path) for role, path in self._files.items()}
-        flags |= {"model": stage.model.resolve(), "output": str(output), "threads": task_threads(flags)}
+        flags |= {
+            "model": stage.model.resolve(),
+            "output": str(output),
+            "threads": task_threads(stage.flags["threads"]),
+        }
         flags["cache_dir"] = flags["cache_dir"] or str(disk / "memfit-cache")
         request = {
             "flags": flags,

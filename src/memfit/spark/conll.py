@@ -12,11 +12,7 @@ import pyarrow as pa
 from pyspark.errors import AnalysisException
 from pyspark.sql import DataFrame, SparkSession, functions
 
-from memfit import api
 from memfit.errors import InputError
-from memfit.job.flags import check_kinds, read_options
-from memfit.job.job import input_list
-from memfit.spark.keywords import defaults_of
 from memfit.spark.session import Batches, bound_batches, classic, map_batches
 from memfit.tables.columns import find_fields, wanted_columns
 from memfit.tables.fields import repair, repair_bytes
@@ -24,12 +20,12 @@ from memfit.tables.formats import open_text
 from memfit.tables.formats.arrow.columns import Texts
 from memfit.tables.formats.arrow.layout import layout_of
 from memfit.tables.formats.text_input import choose_encoding
+from memfit.tables.options import FormatOptions, TaggedOptions, input_list
 from memfit.tables.output.builders import builder_for
 from memfit.tables.rejections import Rejections
 from memfit.tables.rows import BadRow, ReadOptions, Row
 from memfit.tables.streams import CallbackFile, InputStream
 from memfit.tables.table import Selection
-from memfit.train.options import column_flags
 
 _ROLES = ("tokens", "tags")
 _OUTPUT_BYTES = 1 << 20
@@ -54,9 +50,11 @@ def read_conll(
     given = {name: value for name, value in locals().items() if name not in ("spark", "path")}
     if not isinstance(spark, SparkSession):
         raise InputError(f"read_conll takes the SparkSession first, not a {type(spark).__name__}")
-    flags = check_kinds(column_flags(defaults_of(api.train) | given), (), ("encoding",))
-    words, tags = wanted_columns(flags["word_column"], flags["tag_column"])[0]
-    options = read_options({**flags, "input_format": "conll"}, ((words, tags), (words,)))
+    columns = TaggedOptions.parse(given)
+    words, tags = wanted_columns(columns.word_column, columns.tag_column)[0]
+    options = ReadOptions.of(
+        FormatOptions.parse(given | {"input_format": "conll"}), ((words, tags), (words,)), ()
+    )
     choose_encoding(b"", encoding)
     paths = input_list(path)
     if not paths or not all(isinstance(one, str | os.PathLike) and os.fspath(one) for one in paths):

@@ -1,18 +1,22 @@
-"""Keywords here are those of the Python API, with its defaults."""
+"""Keywords on Spark are the fields of a job's options."""
 
-import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import MISSING, fields
 from typing import Any
 
 from memfit.errors import InputError
+from memfit.job.options import Options
 
 
-def defaults_of(function: Callable[..., object], without: Collection[str] = ()) -> dict[str, Any]:
-    parameters = inspect.signature(function).parameters.values()
-    return {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY and p.name not in without}
+def keywords_of(options: type[Options], without: Collection[str] = ()) -> dict[str, Any]:
+    """Each with its default."""
+    return {
+        one.name: one.default
+        for one in fields(options)
+        if one.default is not MISSING and one.name not in without
+    }
 
 
-def with_defaults(given: Mapping[str, Any], defaults: Mapping[str, Any], caller: str) -> dict[str, Any]:
-    if unknown := sorted(set(given).difference(defaults)):
-        raise InputError(f"{caller} does not take {', '.join(unknown)}: it takes {', '.join(defaults)}")
-    return {**defaults, **given}
+def refuse_unknown(given: Mapping[str, object], known: Collection[str], caller: str) -> None:
+    if unknown := sorted(set(given).difference(known)):
+        raise InputError(f"{caller} does not take {', '.join(unknown)}: it takes {', '.join(known)}")

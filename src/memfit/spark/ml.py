@@ -3,7 +3,6 @@
 import os
 import tempfile
 from collections.abc import Callable, Mapping
-from dataclasses import fields
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -21,20 +20,18 @@ from pyspark.ml.util import (
 )
 from pyspark.sql import DataFrame, functions
 
-from memfit import api
 from memfit.errors import InputError
-from memfit.predict.tasks.task import TaskOptions
-from memfit.spark.keywords import defaults_of
+from memfit.predict.options import RuntimeOptions, WindowOptions
+from memfit.spark.keywords import keywords_of
 from memfit.spark.predicting import predict
 from memfit.spark.shipping import address_of, copy_folder, is_url, local_path, qualified, scratch_folder
-from memfit.spark.training import OPTIONS, train
+from memfit.spark.training import KEYWORDS, train
 
-_OTHER_TASKS = {field.name for field in fields(TaskOptions)} - {"max_length", "stride"}
-_PREDICTING = defaults_of(api.load, without=("task", *_OTHER_TASKS)) | defaults_of(
-    predict, without=("output_column", "keep_columns")
+_PREDICTING = (
+    keywords_of(RuntimeOptions) | keywords_of(WindowOptions) | {"max_row_bytes": None, "skip_bad_rows": False}
 )
 _NOT_PARAMS = ("validation", "test", "word_column", "tag_column", "dry_run")
-_TRAINING = {name: value for name, value in OPTIONS.items() if name not in _NOT_PARAMS}
+_TRAINING = {name: value for name, value in KEYWORDS.items() if name not in _NOT_PARAMS}
 _INHERITED = (
     "tokensCol",
     "textCol",

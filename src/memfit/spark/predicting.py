@@ -9,12 +9,10 @@ from typing import Any
 from pyspark.sql import DataFrame
 from pyspark.sql.types import StructField, StructType
 
-from memfit import api
 from memfit.errors import InputError
-from memfit.job.flags import read_options
-from memfit.predict.options import check_flags
+from memfit.predict.options import LoadOptions, PredictOptions
 from memfit.spark.columns import Frame, place_name
-from memfit.spark.keywords import defaults_of, with_defaults
+from memfit.spark.keywords import keywords_of, refuse_unknown
 from memfit.spark.session import ask_executor, bound_batches, executors_of, map_batches, session_of
 from memfit.spark.shipping import address_of
 from memfit.spark.worker import ModelRequest, RowsRead, describe, predict_batches
@@ -39,25 +37,30 @@ def predict(
     rows are read when an action asks for them.
     """
     spark = session_of(df)
-    flags = check_flags(with_defaults(options, defaults_of(api.load), "memfit.spark.predict"))
+    refuse_unknown(options, keywords_of(LoadOptions), "memfit.spark.predict")
     own = {"output_column": output_column, "keep_columns": keep_columns, "max_row_bytes": max_row_bytes}
-    reading = read_options(check_flags(defaults_of(api.predict) | own), ())
+    # An executor finds the model by its address, and the rows come and go through Spark.
+    chosen = PredictOptions.parse({**options, **own, "model": "", "inputs": (), "output": ""})
     request = ModelRequest(
-        address_of(spark, model), flags, executors_of(spark), bound_batches(spark), reading.max_row_bytes
+        address_of(spark, model),
+        chosen.part(LoadOptions),
+        executors_of(spark),
+        bound_batches(spark),
+        chosen.max_row_bytes,
     )
     found = ask_executor(spark, partial(describe, request))
     # Every executor takes the same model, whatever its cache calls the latest or its folder holds by then.
     request = replace(request, commit=found["commit"], checksums=found["checksums"])
 
     frame = Frame(df)
-    kept = _kept(frame, reading.keep_columns)
+    kept = _kept(frame, chosen.keep_columns)
     result = StructField.fromJson({**found["field"], "name": output_column or found["field"]["name"]})
     if result.name.casefold() in [frame.names[place].casefold() for place in kept]:
         raise InputError(
             f"{frame.name} already has a column named {result.name!r}: give the result another name with "
             "output_column, or leave that column out with keep_columns"
         )
-    wanted = [[InputColumn(**ask) for ask in alternative] for alternative in found["wanted"]]
+    wanted = [[InputColumn(**column) for column in alternative] for alternative in found["wanted"]]
     sent, places = [frame.df[place_name(place)] for place in kept], {}
     for role, place in frame.find(wanted).items():
         if found["task"] == "ner" and frame.is_list(place):

@@ -25,6 +25,7 @@ def _train(flags: Json, place: Json, executors: Json, folder: str, worker: int, 
     die_with(worker)
     from memfit.train.distributed.process_group import Ranks
     from memfit.train.job import run_train
+    from memfit.train.options import TrainOptions
 
     # They are imported first since the room depends on the address space that they take.
     if flags["method"] == "finetune" or place["size"] > 1:
@@ -38,7 +39,7 @@ def _train(flags: Json, place: Json, executors: Json, folder: str, worker: int, 
     ranks = Ranks(**place, meet=partial(_meet, Path(folder)), own_inputs=True)
     outcome: Json = {}
     try:
-        run_train(flags | own, whole_process=True, ranks=ranks)
+        run_train(TrainOptions.parse(flags | own), whole_process=True, ranks=ranks)
     except MemfitError as error:
         outcome = error_as_json(error)
     with suppress(FileNotFoundError):  # only the first rank writes one

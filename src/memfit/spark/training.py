@@ -12,28 +12,26 @@ from typing import Any
 
 from pyspark.sql import DataFrame, Row, functions
 
-from memfit import api
 from memfit.errors import InputError
 from memfit.job.children import Json, plain_option, raise_first_cause
-from memfit.job.flags import Flags, read_options
 from memfit.job.job import save_receipt
-from memfit.job.report import Report
+from memfit.job.report import Report, describe_dry_run
 from memfit.memory.receipt import Receipt
 from memfit.memory.sizes import parse_size
 from memfit.spark.barrier import MODEL, OUTCOME, ROLES, SCHEMA, Destination, Stage, train_partition
 from memfit.spark.columns import Frame
-from memfit.spark.keywords import defaults_of, with_defaults
+from memfit.spark.keywords import keywords_of, refuse_unknown
 from memfit.spark.session import bound_batches, executors_of, map_batches, needing_memfit, session_of
 from memfit.spark.shipping import address_of, is_url, local_path
 from memfit.spark.slots import count_tasks
 from memfit.tables.columns import wanted_columns
-from memfit.train.options import check_flags, choose_hyperparameters
+from memfit.tables.options import FormatOptions
+from memfit.train.options import TrainOptions
 from memfit.train.output import ModelOutput
-from memfit.train.report import describe_dry_run
 
-_OF_FILES = ("input_format", "encoding", "delimiter", "escape_char", "column_names", "limit", "shard")
-OPTIONS = defaults_of(api.train, without=_OF_FILES)
-_DRIVERS = ("workers", "validation", "test", "word_column", "tag_column", "receipt")
+_OF_FILES = set(keywords_of(FormatOptions)) - {"max_row_bytes", "skip_bad_rows"}
+KEYWORDS = keywords_of(TrainOptions, without=_OF_FILES)
+_DRIVERS = ("model", "inputs", "workers", "validation", "test", "word_column", "tag_column", "receipt")
 _FEW_SENTENCES = 8  # of a batch, for each task
 
 
@@ -47,15 +45,14 @@ def train(
     Spark NLP annotations.
     """
     spark, target = session_of(df), _target(output)
-    flags = check_flags(
-        {**defaults_of(api.train), **with_defaults(options, OPTIONS, "memfit.spark.train"), "output": target}
-    )
-    if flags["budget"] is not None:
-        parse_size(flags["budget"], "--budget", percent_of=100)
-    frames = {"inputs": df} | {role: flags[role] for role in ROLES[1:] if flags[role] is not None}
-    rows = reduce(DataFrame.union, (_lines(frame, role, flags) for role, frame in frames.items()))
-    report, batch_size = Report(flags["quiet"]), choose_hyperparameters(flags).batch_size
-    tasks = count_tasks(spark, flags["workers"], batch_size)
+    refuse_unknown(options, KEYWORDS, "memfit.spark.train")
+    chosen = TrainOptions.parse({**options, "model": model, "inputs": df, "output": target})
+    if chosen.budget is not None:
+        parse_size(chosen.budget, "--budget", percent_of=100)
+    frames: dict[str, Any] = {role: given for role in ROLES if (given := getattr(chosen, role)) is not None}
+    rows = reduce(DataFrame.union, (_lines(frame, role, chosen) for role, frame in frames.items()))
+    report, batch_size = Report(chosen.quiet), chosen.hyperparameters.batch_size
+    tasks = count_tasks(spark, chosen.workers, batch_size)
     if tasks > 1 and batch_size < _FEW_SENTENCES * tasks:
         report.note(
             f"{tasks} tasks share each batch of {batch_size} sentences: a larger batch_size is faster"
@@ -68,11 +65,11 @@ def train(
         folder = stack.enter_context(closing(ModelOutput(target)))
         stage = Stage(
             address_of(spark, model),
-            _sendable(flags),
+            _sendable(chosen),
             tuple(frames),
             executors_of(spark),
-            bound_batches(spark) + read_options(flags, ()).max_row_bytes,
-            _destination(folder, target, flags["overwrite"], stack),
+            bound_batches(spark) + chosen.max_row_bytes,
+            _destination(folder, target, chosen.overwrite, stack),
         )
         report.say(f"training in {tasks} task{'s' * (tasks > 1)}; the first prints to its executor's stderr")
         # The shuffle lets Spark run the stage again if an executor is lost, and us take its rows in pieces.
@@ -82,10 +79,10 @@ def train(
         arrived = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".memfit", dir=folder.folder)))
         with needing_memfit():
             outcomes = _receive(ends.toLocalIterator(), arrived)
-        receipt = _conclude(outcomes, flags["receipt"])
+        receipt = _conclude(outcomes, chosen.receipt)
         if (arrived / MODEL).exists():
-            _publish(arrived, folder, flags["overwrite"])
-    if flags["dry_run"]:
+            _publish(arrived, folder, chosen.overwrite)
+    if chosen.dry_run:
         report.say(describe_dry_run(receipt))
     elif "summary" in receipt.plan:
         report.receipt(receipt, os.fspath(output))
@@ -103,12 +100,12 @@ def _target(output: object) -> str:
     return str(local_path(name))
 
 
-def _lines(df: DataFrame, role: str, flags: Flags) -> DataFrame:
+def _lines(df: DataFrame, role: str, options: TrainOptions) -> DataFrame:
     """As JSON lines, which a task can put on its disk without looking at them."""
     name = "the DataFrame" if role == "inputs" else f"the {role} DataFrame"
     session_of(df, role)
     frame = Frame(df, name)
-    places = frame.find(wanted_columns(flags["word_column"], flags["tag_column"]))
+    places = frame.find(wanted_columns(options.word_column, options.tag_column))
     tokens, tags = (frame.words(places[part], part).alias(part) for part in ("tokens", "tags"))
     line = functions.to_json(functions.struct(tokens, tags), {"ignoreNullFields": "false"})
     return frame.df.select(
@@ -118,8 +115,8 @@ def _lines(df: DataFrame, role: str, flags: Flags) -> DataFrame:
     )
 
 
-def _sendable(flags: Flags) -> Json:
-    sent = {name: None if name in _DRIVERS else value for name, value in flags.items()}
+def _sendable(options: TrainOptions) -> Json:
+    sent = {name: value for name, value in vars(options).items() if name not in _DRIVERS}
     found: Json = json.loads(json.dumps(sent, default=plain_option))
     return found
 

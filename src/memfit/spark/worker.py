@@ -15,14 +15,14 @@ from pyspark.sql.types import StructField
 
 from memfit.errors import DoesNotFit, InputError
 from memfit.job.children import Json
-from memfit.job.flags import Flags
 from memfit.memory.allocator import trim
 from memfit.memory.meter import Meter, process_bytes
 from memfit.memory.plan import Plan
 from memfit.memory.sizes import MIB, format_size, round_up
 from memfit.models.folder import Checksums
+from memfit.predict.choice import find_task
 from memfit.predict.footprint import PredictWay, PredictWays
-from memfit.predict.options import find_task
+from memfit.predict.options import LoadOptions
 from memfit.predict.pipeline import Pipeline, RowResult
 from memfit.spark.room import Room
 from memfit.spark.session import BATCH_SETTING, Batches
@@ -48,7 +48,7 @@ class ModelRequest:
     """All that the loaded model depends on."""
 
     model: Address
-    flags: Flags
+    options: LoadOptions
     executors: Executors
     batch_bytes: int
     max_row_bytes: int
@@ -81,7 +81,7 @@ def describe(request: ModelRequest) -> Json:
     checksums = _loaded.request.checksums if _loaded else None if folder.hub else folder.checksums()
     return {
         "task": task.name,
-        "wanted": [[asdict(ask) for ask in alternative] for alternative in task.wanted],
+        "wanted": [[asdict(column) for column in alternative] for alternative in task.wanted],
         "field": StructField(task.column.name, from_arrow_type(_result_type(task.column))).jsonValue(),
         "commit": folder.hub and folder.hub.snapshot.name,
         "checksums": checksums,
@@ -106,14 +106,13 @@ def unload() -> None:
         trim()
 
 
-def task_threads(flags: Flags) -> int:
+def task_threads(given: int | None) -> int:
     context = TaskContext.get()
-    threads: int = flags["threads"] or max(1, int(context.cpus()) if context else 1)
-    return threads
+    return given or max(1, int(context.cpus()) if context else 1)
 
 
 def _key(request: ModelRequest) -> object:
-    pinned = {**request.flags, "threads": task_threads(request.flags)}
+    pinned = replace(request.options, threads=task_threads(request.options.threads))
     return request.model, pinned, request.executors, request.batch_bytes, request.max_row_bytes
 
 
@@ -131,12 +130,12 @@ def _reuse(request: ModelRequest) -> Pipeline | None:
 
 def _plan(request: ModelRequest, arrived_bytes: int = 0) -> tuple[PredictWays, Plan[PredictWay]]:
     """`arrived_bytes` came with the first batch. Counted twice, they would outgrow the named budget."""
-    threads = task_threads(request.flags)
-    revision = request.commit or request.flags["revision"]
-    task, backend = find_task({**request.flags, "model": request.model.resolve(), "revision": revision})
+    threads = task_threads(request.options.threads)
+    revision = request.commit or request.options.revision
+    task, backend = find_task(replace(request.options, model=request.model.resolve(), revision=revision))
     task.model.folder.require(request.checksums or {})
     trim()
-    room = Room(request.flags["budget"], request.executors, threads)
+    room = Room(request.options.budget, request.executors, threads)
     batch_bytes = request.batch_bytes + request.max_row_bytes  # the row that fills a batch is in it
     held = {
         "Python and libraries": process_bytes() - min(arrived_bytes, batch_bytes + _READING_BYTES),

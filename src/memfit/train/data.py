@@ -13,21 +13,20 @@ from tempfile import TemporaryFile
 from typing import IO, Any
 
 from memfit.errors import InputError
-from memfit.job.flags import Flags, read_options
-from memfit.job.job import input_list
 from memfit.memory.sizes import KIB, round_up
 from memfit.tables.columns import wanted_columns
 from memfit.tables.listing import Paths
 from memfit.tables.open import Source, open_source
+from memfit.tables.options import input_list
 from memfit.tables.rejections import Rejections
-from memfit.tables.rows import BadRow
+from memfit.tables.rows import BadRow, ReadOptions
 from memfit.train.corpus import Corpus, Whole
 from memfit.train.distributed.process_group import ProcessGroup
 from memfit.train.gold import MOST_LABELS, Gold, too_many_labels
+from memfit.train.options import TrainOptions
 from memfit.train.scores import unknown_labels_note
 
 TRAINING = "training"
-ROLE_FLAGS = {TRAINING: "inputs", "validation": "validation", "test": "test"}
 _ROW_STEP_BYTES = 64 * KIB
 _REJECTED_AT_ONCE = 64
 
@@ -40,15 +39,13 @@ class Data:
     numbers that one process would give them.
     """
 
-    def __init__(self, flags: Flags, folder: Path, stack: ExitStack, group: ProcessGroup) -> None:
+    def __init__(self, options: TrainOptions, folder: Path, stack: ExitStack, group: ProcessGroup) -> None:
         self._group, self._own_inputs = group, group.ranks.own_inputs
-        self.reading = read_options(
-            flags, wanted_columns(flags["word_column"], flags["tag_column"], named=True)
+        self.reading = ReadOptions.of(
+            options, wanted_columns(options.word_column, options.tag_column, named=True), ()
         )
         self._folder, self._stack = folder, stack
-        given = {
-            role: input_list(flags[flag]) for role, flag in ROLE_FLAGS.items() if flags[flag] is not None
-        }
+        given = {role: input_list(inputs) for role, inputs in options.inputs_by_role.items()}
         piped = sum(any(isinstance(one, str) and one == "-" for one in inputs) for inputs in given.values())
         if piped > 1:
             raise InputError("standard input can be read only once: give - once")

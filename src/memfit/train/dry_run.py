@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from memfit.errors import MemfitError
+from memfit.job.report import format_seconds
 from memfit.memory.sizes import format_size
 from memfit.train.data import TRAINING, Data
 from memfit.train.distributed.rank import Rank
@@ -26,10 +27,13 @@ def check_disk(job: Rank, method: Method, data: Data, output_folder: Path) -> di
     details: dict[str, Any] = {
         "disk_bytes": own_bytes + cache_bytes + spooled_bytes,
         "model_bytes": disk.model_bytes,
+        "disk_summary": f"at the most; the model keeps {format_size(disk.model_bytes)}",
     }
     needs = [(output_folder, own_bytes, "name an output on another disk")] * job.group.is_leader
     if cache:
         details |= {"cache": str(cache), "cache_bytes": cache_bytes}
+        if cache_bytes:
+            details["disk_summary"] += f", and the cache in {cache} {format_size(cache_bytes)}"
         needs.append((existing_above(cache), host_bytes, "give --cache-dir on another disk"))
     by_disk: Counter[int] = Counter()
     for folder, size_bytes, fix in needs:
@@ -40,7 +44,7 @@ def check_disk(job: Rank, method: Method, data: Data, output_folder: Path) -> di
                 f"the job needs {format_size(needed)} on the disk of {folder}, which has "
                 f"{format_size(free)} free: free some, or {fix}"
             )
-            if not job.flags["dry_run"]:
+            if not job.options.dry_run:
                 raise MemfitError(shortage)
             job.report.note(shortage)
     return details
@@ -60,4 +64,6 @@ def estimate_time(job: Rank, method: Method, data: Data, order: BatchOrder) -> d
         "estimated_preparing_seconds": round(first, 1),
         "estimated_epoch_seconds": round(epoch, 1),
         "estimated_seconds": round(first + epochs * epoch + testing, 1),
+        "time_summary": f": {format_seconds(first)} to prepare, then {epochs:,} x {format_seconds(epoch)} "
+        f"for an epoch of {order.trained:,} sentences",
     } | ({} if (download := method.download_bytes()) is None else {"download_bytes": download})

@@ -2,8 +2,6 @@
 
 import gc
 import json
-import os
-from collections import Counter
 from contextlib import ExitStack, closing
 from dataclasses import asdict, fields
 from functools import partial
@@ -14,8 +12,8 @@ from typing import Any
 
 from memfit.errors import InputError
 from memfit.job.extras import require_extra
-from memfit.job.flags import Flags
-from memfit.job.report import Report
+from memfit.job.output.packaging import Json
+from memfit.job.report import Report, describe_dry_run
 from memfit.memory.allocator import trim
 from memfit.memory.footprint import Footprint
 from memfit.memory.receipt import Receipt
@@ -31,10 +29,10 @@ from memfit.train.dry_run import check_disk, estimate_time
 from memfit.train.frozen.method import OverEncoder, OverVectors
 from memfit.train.loop import Loop, TrainingProgress
 from memfit.train.method import TRAINING_PHASE, Method
-from memfit.train.options import check_flags, choose_hyperparameters
+from memfit.train.options import TrainOptions
 from memfit.train.order import BatchOrder
 from memfit.train.output import CURVE, LOG, SUMMARY, ModelOutput
-from memfit.train.report import describe_dry_run, describe_epoch, describe_test
+from memfit.train.report import describe_epoch, describe_test
 
 _VERSION = 1
 # A label's names and counts, in each corpus's scores and as JSON; and Python's own allocator.
@@ -42,10 +40,9 @@ _LABEL_BYTES, _SLACK_BYTES = 4 * KIB, 3 * MIB
 _OPTIONS = ("word_column", "tag_column", "max_length", "input_format", "encoding")
 
 
-def run_train(flags: Flags, *, whole_process: bool, ranks: Ranks | None = None) -> Receipt:
+def run_train(options: TrainOptions, *, whole_process: bool, ranks: Ranks | None = None) -> Receipt:
     """`ranks` is for a launcher other than torchrun and --workers. Each of its ranks makes this call."""
-    flags = check_flags(flags)
-    workers = flags["workers"]
+    workers = options.workers
     ranks = ranks or (None if workers == 1 else torchrun_ranks())
     if workers not in (None, 1):
         if ranks:
@@ -53,16 +50,16 @@ def run_train(flags: Flags, *, whole_process: bool, ranks: Ranks | None = None) 
         require_extra("torch", "--workers")
         from memfit.train.distributed.workers import run_workers
 
-        receipt = run_workers(flags, whole_process, run_rank)
+        receipt = run_workers(options, whole_process, run_rank)
     else:
-        receipt = run_rank(flags, whole_process, ranks or ALONE.ranks, None)
+        receipt = run_rank(options, whole_process, ranks or ALONE.ranks, None)
     # The command prints it on stdout.
-    if flags["dry_run"] and not (whole_process or receipt.plan.get("rank")):
-        Report(flags["quiet"]).say(describe_dry_run(receipt))
+    if options.dry_run and not (whole_process or receipt.plan.get("rank")):
+        Report(options.quiet).say(describe_dry_run(receipt))
     return receipt
 
 
-def run_rank(flags: Flags, whole_process: bool, ranks: Ranks, tree: Tree | None) -> Receipt:
+def run_rank(options: TrainOptions, whole_process: bool, ranks: Ranks, tree: Tree | None) -> Receipt:
     with ExitStack() as stack:
         group = ProcessGroup(ranks)
         if ranks.size > 1:
@@ -70,114 +67,123 @@ def run_rank(flags: Flags, whole_process: bool, ranks: Ranks, tree: Tree | None)
             from memfit.train.distributed.gloo import joined
 
             group = stack.enter_context(joined(ranks))
-        job = _Training(flags, whole_process, group, tree)
-        stack.enter_context(closing(job.output))
-        return job.run(Data(job.flags, job.spool_folder, stack, group), stack)
+        return _Training(options, whole_process, group, tree, stack).run()
 
 
 class _Training(Rank):
-    def __init__(self, flags: Flags, whole_process: bool, group: ProcessGroup, tree: Tree | None) -> None:
-        super().__init__(flags, whole_process, group, tree)
-        self._hyper, self._target = choose_hyperparameters(flags), os.fspath(flags["output"])
-        self.output, self._draws = ModelOutput(self._target), find_spec("matplotlib") is not None
-        self._method = self._choose_method()
+    output: ModelOutput
+
+    def __init__(
+        self,
+        options: TrainOptions,
+        whole_process: bool,
+        group: ProcessGroup,
+        tree: Tree | None,
+        stack: ExitStack,
+    ) -> None:
+        super().__init__(options, whole_process, group, tree)
+        self._hyper, self._target, self._stack = options.hyperparameters, options.output, stack
+        self.output = stack.enter_context(closing(ModelOutput(self._target)))
+        self._draws, self._method = find_spec("matplotlib") is not None, self._choose_method()
+        # Another rank's host need not have the output's place.
+        self._data = data = Data(self.options, scratch_folder(self.output.folder), stack, group)
+        vectors = filter(Path.is_file, [Path(options.model).expanduser()])
+        self.inputs, self.skips_bad_rows = (
+            Paths(partial(chain, data.paths, list(vectors))),
+            options.skip_bad_rows,
+        )
 
     @property
-    def spool_folder(self) -> Path:
-        """Another rank's host need not have the output's place."""
-        return scratch_folder(self.output.folder)
+    def peak_with_children_bytes(self) -> int:
+        return self._method.folder.peak_with_download_bytes if self._method.folder else 0
 
     def _choose_method(self) -> Method:
-        is_file = Path(self.flags["model"]).expanduser().is_file()
+        is_file = Path(self.options.model).expanduser().is_file()
         if self._hyper.method == "frozen":
             return (OverVectors if is_file else OverEncoder)(self, self._hyper, self.group)
         if is_file:
             raise InputError(
-                f"{self.flags['model']} is a file, and word vectors cannot be fine-tuned: leave --method out"
+                f"{self.options.model} is a file, and word vectors cannot be fine-tuned: leave --method out"
             )
         require_extra("torch", "--method finetune")
         from memfit.train.finetune.method import Finetuning
 
         return Finetuning(self, self._hyper, self.group)
 
-    def run(self, data: Data, stack: ExitStack) -> Receipt:
-        flags, method, output, group = self.flags, self._method, self.output, self.group
-        inputs = Paths(lambda: chain(data.paths, filter(Path.is_file, [Path(flags["model"]).expanduser()])))
-        self.begin(Path(self._target), inputs=inputs)
-        self._check_places()
-        self._check_agreement(data)
-        identity = self._identity(data)
-        if group.is_leader and flags["dry_run"]:
-            self.foresee(output, lambda: identity, inputs)
-        is_done = group.is_leader and not flags["dry_run"] and self.is_done(output, identity, inputs)
-        if finished := group.broadcast_object(is_done and [self._earlier_details(), self.tally]):
-            details, self.tally = finished[0], Counter(finished[1])
-            sizes = self.whole_budget_bytes, self.tally["smallest_bytes"], self.tally["planned_bytes"]
-            return self.save(self.measured(Receipt(*sizes, details | self.place)))
+    def identity(self) -> Json | None:
+        return self._identity
 
-        self.stopwatch.switch("read")
-        with self.report.progress(None, 0, self.meter, self.budget.limit_bytes) as gauge, output.writing():
+    def earlier_receipt(self) -> Receipt | None:
+        """The plan needs all the sentences, so a finished job keeps its sizes."""
+        self._check_places()
+        self._check_agreement(self._data)
+        self._identity = self._identify(self._data)  # all the ranks take part in this
+        if self.options.dry_run or not self.is_done(self._identity):
+            return None
+        sizes = self.whole_budget_bytes, self.tally["smallest_bytes"], self.tally["planned_bytes"]
+        return Receipt(*sizes, self.on_leader(self._earlier_details) | self.place)
+
+    def plan(self) -> Receipt:
+        data, method, output = self._data, self._method, self.output
+        with (
+            self.stopwatch.stage("read"),
+            self.report.progress(None, 0, self.meter, self.budget.limit_bytes) as gauge,
+            output.writing(),
+        ):
             data.read(gauge.show, method.known_labels)
         trim()
-        self.stopwatch.switch("plan")
-        order = self._order(data)
+        self._order = self._make_order(data)
         plan, details = method.plan(data, self._around(data), output.folder)
         details |= {"method": self._hyper.method, "tags": 1 + 2 * len(data.labels)}
-        if group.size > 1:
-            details["shares"] = group.gather(
-                {"sentences": data.training.sentences, "words": data.training.words}
-            )
+        if self.group.size > 1:
+            share = {"sentences": data.training.sentences, "words": data.training.words}
+            details["shares"] = self.group.gather(share)
         receipt = self.accept(plan, details, method.name)
         self.report.note(*data.notes)
         details |= check_disk(self, method, data, output.folder)
-        if flags["dry_run"]:
-            details |= estimate_time(self, method, data, order)
-            return self.save(receipt)
+        return receipt
 
-        done, earlier = group.broadcast_object(
-            group.is_leader and output.start(identity, {}, flags["overwrite"])
-        )
-        progress = TrainingProgress(
-            **{field.name: earlier[field.name] for field in fields(TrainingProgress) if done}
-        )
+    def estimate(self) -> Json:
+        return estimate_time(self, self._method, self._data, self._order)
+
+    def end_dry_run(self, receipt: Receipt) -> Receipt:
+        return self.save(receipt)  # whoever started the ranks describes it
+
+    def resume(self, done: int, earlier: Json, details: Json) -> None:
+        saved = {field.name: earlier[field.name] for field in fields(TrainingProgress) if done}
+        self._progress = TrainingProgress(**saved)
         if done:
             details["resumed_rows"] = done
-            self.report.note(f"resuming after {done:,} sentences, of {order.trained:,} an epoch")
-        for bad in data.rejected() if group.is_leader and not done else ():
+            self.report.note(f"resuming after {done:,} sentences, of {self._order.trained:,} an epoch")
+
+    def work(self, done: int, receipt: Receipt) -> None:
+        data, output, order = self._data, self.output, self._order
+        for bad in data.rejected() if self.group.is_leader and not done else ():
             output.reject(bad)
-        with closing(method.open(order, stack)) as learner:
-            validation = data.corpora.get("validation")
+        with closing(self._method.open(order, self._stack)) as learner:
+            corpora = data.training, data.corpora.get("validation")
             loop = Loop(
-                self._hyper,
-                order,
-                data.training,
-                validation,
-                learner,
-                output,
-                self.stopwatch,
-                progress,
-                group,
+                self._hyper, order, *corpora, learner, output, self.stopwatch, self._progress, self.group
             )
-            summary = self._train(loop, data)
-        rows, best = loop.sentences_done, loop.best_path
+            self._summary = self._train(loop, data)
+        self._best = loop.best_path
+        self.tally.update(data.counts, rows=loop.sentences_done, tokens=self._progress.all_words)
         del loop, learner
         gc.collect()
         trim()
 
-        self.stopwatch.switch("write")
-        embedded = group.gather(self.tally.pop("embedded_tokens", 0))
-        details |= _outcome(summary) | {"embedded_tokens": sum(embedded)}
-        for share, tokens in zip(details.get("shares", ()), embedded, strict=False):
+    def publish(self, receipt: Receipt) -> None:
+        embedded = self.group.gather(self.tally.pop("embedded_tokens", 0))
+        receipt.plan.update(_outcome(self._summary), embedded_tokens=sum(embedded))
+        for share, tokens in zip(receipt.plan.get("shares", ()), embedded, strict=False):
             share["embedded_tokens"] = tokens
-        self.tally.update(data.counts, rows=rows, tokens=progress.all_words)
         self.tally.update(
             smallest_bytes=receipt.smallest_budget_bytes, planned_bytes=receipt.planned_peak_bytes
         )
-        if group.is_leader:
-            output.publish({**asdict(progress), **self.tally}, partial(self._fill, best, summary))
-        receipt = self.save(self.measured(receipt, method.folder, held_bytes=method.held_file_bytes))
-        self.report.receipt(receipt, self._target)
-        return receipt
+        if self.group.is_leader:
+            self.output.publish(
+                {**asdict(self._progress), **self.tally}, partial(self._fill, self._best, self._summary)
+            )
 
     def _train(self, loop: Loop, data: Data) -> dict[str, Any]:
         """Gives the summary that the folder keeps."""
@@ -207,7 +213,7 @@ class _Training(Rank):
             title = f"{Path(self._method.name).name}, {self._hyper.method}"
             draw(folder / CURVE, title, folder / LOG, summary["best_epoch"], summary.get("test"))
 
-    def _order(self, data: Data) -> BatchOrder:
+    def _make_order(self, data: Data) -> BatchOrder:
         hyper, sentences = self._hyper, data.training.whole.sentences
         held_out = round(sentences * (hyper.validation_split or 0))
         if hyper.validation_split and not 0 < held_out < sentences:
@@ -232,7 +238,7 @@ class _Training(Rank):
         }
         return Footprint(held, phases)
 
-    def _identity(self, data: Data) -> dict[str, Any] | None:
+    def _identify(self, data: Data) -> dict[str, Any] | None:
         """All that the weights depend on. The budget, threads, ranks and cache are not part of it."""
         if (inputs := data.identity()) is None:
             return None
@@ -240,14 +246,14 @@ class _Training(Rank):
         return {**inputs, **model, "options": self._options(data)}
 
     def _options(self, data: Data) -> dict[str, Any]:
-        options = asdict(self._hyper) | {name: self.flags[name] for name in _OPTIONS}
+        options = asdict(self._hyper) | {name: getattr(self.options, name) for name in _OPTIONS}
         reading = ("limit", "shard", "max_row_bytes", "delimiter", "escape_char", "column_names")
         return options | {name: getattr(data.reading, name) for name in reading}
 
     def _check_agreement(self, data: Data) -> None:
         """The sentences are compared as they are read."""
         if self.group.size > 1:
-            options = self._options(data) | {"dry_run": self.flags["dry_run"]}
+            options = self._options(data) | {"dry_run": self.options.dry_run}
             options |= {role: role in data.sources for role in ("validation", "test")}
             self.require_same({"model": self._method.contents(), "options": options})
 
@@ -257,7 +263,7 @@ class _Training(Rank):
 
     def _check_places(self) -> None:
         target, cache = Path(self._target).resolve(), self._method.cache
-        for name, path in (("the model", Path(self.flags["model"]).expanduser()), ("the cache", cache)):
+        for name, path in (("the model", Path(self.options.model).expanduser()), ("the cache", cache)):
             if path and path.resolve().is_relative_to(target) and (path == cache or path.exists()):
                 raise InputError(f"writing {self._target} would replace {name}, {path}: name another output")
 

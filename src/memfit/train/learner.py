@@ -1,28 +1,12 @@
 """What the training loop asks of a method."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 from memfit.train.corpus import Corpus, Sentence
 
 Tagged = Callable[[Sentence, Sequence[int]], None]  # takes a sentence, and the tags that were found for it
-
-
-@dataclass(frozen=True)
-class Hyperparameters:
-    """The flags that shape the weights, with the method's defaults filled in."""
-
-    method: str
-    epochs: int
-    batch_size: int
-    learning_rate: float
-    decay: float
-    dropout: float | None  # None keeps the model's own
-    seed: int
-    patience: int | None
-    validation_split: float | None
 
 
 class Learner(Protocol):

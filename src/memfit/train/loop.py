@@ -15,7 +15,8 @@ from memfit.memory.receipt import Stopwatch
 from memfit.tokenize.tags import iob2_names, parse_tags, spans
 from memfit.train.corpus import Corpus, Sentence
 from memfit.train.distributed.process_group import ProcessGroup
-from memfit.train.learner import Hyperparameters, Learner
+from memfit.train.learner import Learner
+from memfit.train.options import Hyperparameters
 from memfit.train.order import BatchOrder
 from memfit.train.output import ModelOutput
 from memfit.train.scores import Scores

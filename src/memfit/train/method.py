@@ -10,21 +10,22 @@ from pathlib import Path
 from typing import Any
 
 from memfit.errors import InputError
-from memfit.job.job import Job
 from memfit.memory.footprint import Footprint, Parts
 from memfit.memory.limits import is_in_memory
 from memfit.memory.plan import Plan
 from memfit.models.folder import ModelFolder
 from memfit.models.model import Model
 from memfit.models.tagger import ENCODER
-from memfit.predict.tasks.task import TaskOptions
+from memfit.predict.options import TaskOptions
 from memfit.predict.tasks.words import Embedding
 from memfit.runtime.choice import describe_model
 from memfit.train.corpus import Corpus
 from memfit.train.data import Data
 from memfit.train.distributed.process_group import ProcessGroup
+from memfit.train.distributed.rank import Rank
 from memfit.train.frozen.cache import existing_above
-from memfit.train.learner import Hyperparameters, Learner
+from memfit.train.learner import Learner
+from memfit.train.options import Hyperparameters
 from memfit.train.order import BatchOrder
 
 TRAINING_PHASE = "training"
@@ -45,11 +46,10 @@ class Method(ABC):
     name: str  # the model's
     folder: ModelFolder | None = None
     cache: Path | None = None
-    held_file_bytes = 0  # that its plan has for files in memory
     known_labels: Sequence[str] = ()  # of a tagger that training goes on from
     rules: Collection[str] = ()  # as in `Model.rules`
 
-    def __init__(self, job: Job, hyper: Hyperparameters, group: ProcessGroup) -> None:
+    def __init__(self, job: Rank, hyper: Hyperparameters, group: ProcessGroup) -> None:
         self.job, self.hyper, self.group = job, hyper, group
 
     @abstractmethod
@@ -75,9 +75,9 @@ class Method(ABC):
             parts[name] = disk.model_bytes + disk.checkpoint_bytes
         if self.cache and disk.cache_bytes and is_in_memory(existing_above(self.cache)):
             parts[f"the vectors (--cache-dir {self.cache} is held in memory, as tmpfs)"] = disk.cache_bytes
-        self.held_file_bytes = sum(parts.values())
         if self.folder:
-            parts |= self.job.files_in_memory(None, lambda: None, self.folder, weight_files)
+            parts |= self.folder.download_in_memory(weight_files)
+        self.job.tmpfs_bytes = sum(parts.values())
         return parts
 
     def download_bytes(self) -> int | None:
@@ -95,15 +95,15 @@ class Method(ABC):
         """Make `folder` a model, with the trained `weights`."""
 
 
-def embedding_task(job: Job, device: str) -> Embedding:
-    model = Model(job.flags["model"], job.flags["revision"], partial(describe_model, device=device))
+def embedding_task(job: Rank, device: str) -> Embedding:
+    model = Model(job.options.model, job.options.revision, partial(describe_model, device=device))
     if model.tagger:
         raise InputError(
             f"{model.name} is a frozen tagger, and training cannot go on from one: all that it has learnt "
             f"would be lost. Train on the old and the new sentences together, with "
             f"{model.name}/{ENCODER} as MODEL"
         )
-    return Embedding(model, TaskOptions(max_length=job.flags["max_length"]))
+    return Embedding(model, TaskOptions(max_length=job.options.max_length))
 
 
 def sample_lengths(task: Embedding, corpus: Corpus) -> tuple[list[int], int]:

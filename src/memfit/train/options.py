@@ -1,69 +1,116 @@
-"""`train`'s flags: their checks, and each method's defaults."""
+"""The options of `train` and `evaluate`, and each method's defaults."""
 
-import math
-from dataclasses import fields
-from numbers import Real
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from memfit.errors import InputError
-from memfit.job.flags import Flags, check_device_flags, check_kinds
-from memfit.train.learner import Hyperparameters
+from memfit.job.options import (
+    AS_GIVEN,
+    PATH,
+    DeviceOptions,
+    JobOptions,
+    ModelOptions,
+    WritingOptions,
+    one_of,
+    option,
+    real_number,
+    whole_number,
+)
+from memfit.predict.options import RuntimeOptions, WindowOptions
+from memfit.tables.options import InputOptions, TaggedOptions
 
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "frozen": {"epochs": 10, "batch_size": 16, "learning_rate": 0.002, "decay": 0.05, "dropout": 0.5},
     "finetune": {"epochs": 3, "batch_size": 32, "learning_rate": 5e-5, "decay": 0.0},
 }
-_WHOLE_NUMBERS = ("threads", "limit", "max_length", "epochs", "batch_size", "patience", "seed", "workers")
-_TEXTS = ("method", "revision", "input_format", "encoding", "device")
-# The least and the most, and how to say so.
-_RANGES = {
-    "epochs": (1, 1e6, "from 1 to 1,000,000"),
-    "batch_size": (1, 65536, "from 1 to 65,536"),
-    "patience": (1, math.inf, "of 1 or more"),
-    "workers": (1, 256, "from 1 to 256"),
-    "seed": (0, 2**63 - 1, "below 2^63"),
-    "learning_rate": (1e-300, 10, "above 0, such as 0.001"),
-    "decay": (0, 1e6, "of 0 or more"),
-    "dropout": (0, 0.95, "from 0 to 0.95"),
-    "validation_split": (0, 1 - 1e-9, "from 0 to below 1, such as 0.2"),
-}
+_INPUTS = replace(AS_GIVEN, metavar="FILE", form="repeated")
 
 
-def column_flags(flags: Flags) -> dict[str, Any]:
-    """A CoNLL column's number may be an int. No column is copied to any output."""
-    numbered = {name: str(flags[name]) for name in ("word_column", "tag_column") if type(flags[name]) is int}
-    return {**flags, **numbered, "keep_columns": ()}
+@dataclass(frozen=True)
+class Hyperparameters:
+    """The options that shape the weights, with the method's defaults filled in."""
+
+    method: str
+    epochs: int
+    batch_size: int
+    learning_rate: float
+    decay: float
+    dropout: float | None  # None keeps the model's own
+    seed: int
+    patience: int | None
+    validation_split: float | None
 
 
-def check_flags(flags: Flags) -> Flags:
-    flags = check_kinds(column_flags(flags), _WHOLE_NUMBERS, _TEXTS)
-    check_device_flags(flags)
-    if flags["method"] not in _DEFAULTS:
-        raise InputError(f"--method {flags['method']!r} is not a method: give {' or '.join(_DEFAULTS)}")
-    for name, (least, most, words) in _RANGES.items():
-        value = flags[name]
-        is_number = isinstance(value, Real) and not isinstance(value, bool)
-        if value is not None and not (is_number and least <= value <= most):
-            raise InputError(f"--{name.replace('_', '-')} takes a number {words}, not {value!r}")
-    if flags["validation"] is not None and flags["validation_split"]:
-        raise InputError("give --validation or --validation-split, not both")
-    if flags["patience"] and flags["validation"] is None and not flags["validation_split"]:
-        raise InputError("--patience watches the validation F1: give --validation or --validation-split too")
-    if flags["output"] == "-":
-        raise InputError("a model cannot be written to stdout: give -o a folder")
-    return flags
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions(WritingOptions, TaggedOptions, InputOptions, DeviceOptions, ModelOptions):
+    """training (two defaults are for frozen and for finetune)"""
+
+    method: str = option(
+        "frozen",
+        one_of(*_DEFAULTS),
+        "frozen (the default): a BiLSTM and a CRF over MODEL's vectors; finetune: the whole encoder",
+    )
+    validation: object = option(
+        None, _INPUTS, "score this after each epoch, and keep the best model (may be repeated)"
+    )
+    validation_split: float | None = option(
+        None,
+        real_number(0, 1 - 1e-9, "from 0 to below 1, such as 0.2", "SHARE"),
+        "or hold out this share of INPUT, as in 0.2",
+    )
+    test: object = option(None, _INPUTS, "score the model that is kept on this (may be repeated)")
+    epochs: int | None = option(None, whole_number(1, 1_000_000), "default: 10 and 3")
+    patience: int | None = option(None, whole_number(1), "stop after N epochs with no better validation F1")
+    batch_size: int | None = option(
+        None, whole_number(1, 65536), "sentences for each update (default: 16 and 32)"
+    )
+    learning_rate: float | None = option(
+        None, real_number(1e-300, 10, "above 0, such as 0.001", "RATE"), "default: 0.002 and 0.00005"
+    )
+    decay: float | None = option(
+        None,
+        real_number(0, 1e6, "of 0 or more", "D"),
+        "divide the rate by 1 + D * epochs done (default: 0.05 and 0)",
+    )
+    dropout: float | None = option(
+        None, real_number(0, 0.95, "from 0 to 0.95", "SHARE"), "default: 0.5, and the model's own"
+    )
+    seed: int = option(0, whole_number(0, 2**63 - 1), "default: 0")
+    max_length: int | None = option(
+        None, whole_number(), "tokens in a window; longer sentences take several (default: the model's)"
+    )
+    cache_dir: str | None = option(
+        None, PATH, "for word vectors, which later runs reuse (default: ~/.cache/memfit)", "FOLDER"
+    )
+    workers: int | None = option(
+        None,
+        whole_number(1, 256),
+        "train in N processes, which share --budget and --threads (for several hosts, use torchrun)",
+    )
+
+    def check(self) -> None:
+        super().check()
+        if self.validation is not None and self.validation_split:
+            raise InputError("give --validation or --validation-split, not both")
+        if self.patience and self.validation is None and not self.validation_split:
+            raise InputError(
+                "--patience watches the validation F1: give --validation or --validation-split too"
+            )
+        if self.output == "-":
+            raise InputError("a model cannot be written to stdout: give -o a folder")
+
+    @property
+    def hyperparameters(self) -> Hyperparameters:
+        given = {field.name: getattr(self, field.name) for field in fields(Hyperparameters)}
+        defaults = {name: value for name, value in _DEFAULTS[self.method].items() if given[name] is None}
+        return Hyperparameters(**given | defaults)
+
+    @property
+    def inputs_by_role(self) -> dict[str, object]:
+        roles = {"training": self.inputs, "validation": self.validation, "test": self.test}
+        return {role: inputs for role, inputs in roles.items() if inputs is not None}
 
 
-def choose_hyperparameters(flags: Flags) -> Hyperparameters:
-    given = {field.name: flags[field.name] for field in fields(Hyperparameters)}
-    chosen: dict[str, Any] = {
-        name: _DEFAULTS[flags["method"]].get(name) if value is None else value
-        for name, value in given.items()
-    }
-    chosen |= {
-        name: float(value)
-        for name, value in chosen.items()
-        if name in _RANGES and name not in _WHOLE_NUMBERS and value is not None
-    }
-    chosen["seed"] = flags["seed"] or 0
-    return Hyperparameters(**chosen)
+@dataclass(frozen=True, kw_only=True)
+class EvaluateOptions(JobOptions, TaggedOptions, InputOptions, WindowOptions, RuntimeOptions):
+    pass

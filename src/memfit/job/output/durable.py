@@ -128,11 +128,8 @@ class DurableOutput:
         if self._torn:
             raise RuntimeError("an output cannot be finished after a failed write")
         place, state = self._place, self._state
-        if not self._rows and self._replaces and self._holds_rows():
-            raise InputError(
-                f"the input has no rows, so {place.name} is left as it was: check what made the input, or "
-                "delete the output if an empty one is meant"
-            )
+        if not self._rows:
+            self.refuse_to_empty("the input has no rows", "check what made the input")
         with self._writing():
             self._commit(tally)
             self._open_spools.close()
@@ -154,6 +151,14 @@ class DurableOutput:
                 os.rename(place.path, state.retired)  # a folder can be renamed only over an empty one
             move_into_place(staged, place.path)
             self._published = True
+
+    def refuse_to_empty(self, cause: str, fix: str) -> None:
+        """For a job that has made no rows, which must not replace an output that has some."""
+        if self._replaces and self._holds_rows():
+            raise InputError(
+                f"{cause}, so {self._place.name} is left as it was: {fix}, or delete the output if an empty "
+                "one is meant"
+            )
 
     def abandon(self) -> None:
         self._abandoned = True
@@ -198,7 +203,7 @@ class DurableOutput:
         """Whether what stands in the output's place may be more than an earlier empty result."""
         standing, finished = self._place.stamp(), self._state.finished()
         if finished and finished.stamp == standing:
-            return any(finished.tally.values())
+            return bool(finished.tally.get("rows") or finished.tally.get("rejected"))
         return standing is not None and standing[0] != 0
 
     def _grow(self, copies: int, size_bytes: int) -> None:

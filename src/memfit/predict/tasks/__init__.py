@@ -4,6 +4,7 @@ from dataclasses import asdict
 
 from memfit.errors import InputError
 from memfit.models.model import Model
+from memfit.predict.options import TaskOptions
 from memfit.predict.tasks.classify import Classify
 from memfit.predict.tasks.embed import Embed
 from memfit.predict.tasks.fill_mask import FillMask
@@ -12,7 +13,7 @@ from memfit.predict.tasks.ner import Ner
 from memfit.predict.tasks.qa import Qa
 from memfit.predict.tasks.rerank import Rerank, is_cross_encoder
 from memfit.predict.tasks.tagger import Tagger
-from memfit.predict.tasks.task import Task, TaskOptions
+from memfit.predict.tasks.task import Task
 from memfit.predict.tasks.zero_shot import ZeroShot
 
 # Each task, with the head that it needs.

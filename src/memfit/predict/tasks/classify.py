@@ -11,7 +11,8 @@ from memfit.models.model import Model
 from memfit.models.sentence_modules import scorer_settings
 from memfit.models.settings import Settings
 from memfit.models.weights import Floats
-from memfit.predict.tasks.task import Reading, Task, TaskOptions, WholeText, sigmoid, softmax
+from memfit.predict.options import TaskOptions
+from memfit.predict.tasks.task import Reading, Task, WholeText, sigmoid, softmax
 from memfit.runtime.tiles import Tile
 from memfit.tables.rows import ResultColumn
 from memfit.tokenize.windows import truncate_pair, truncate_text

@@ -19,7 +19,8 @@ from memfit.models.sentence_modules import (
     transformer_settings,
 )
 from memfit.models.weights import Floats, Weights
-from memfit.predict.tasks.task import Reading, Task, TaskOptions, WholeText
+from memfit.predict.options import TaskOptions
+from memfit.predict.tasks.task import Reading, Task, WholeText
 from memfit.runtime.kernels import Dense
 from memfit.runtime.tiles import Tile
 from memfit.tables.rows import ResultColumn

@@ -9,8 +9,9 @@ from memfit.models.families.masked_lm import describe_masked_lm
 from memfit.models.families.spec import EncoderSpec
 from memfit.models.model import Model
 from memfit.models.weights import Floats, Weights
+from memfit.predict.options import TaskOptions
 from memfit.predict.tasks import vocabulary_head
-from memfit.predict.tasks.task import Reading, Task, TaskOptions
+from memfit.predict.tasks.task import Reading, Task
 from memfit.predict.tasks.vocabulary_head import Leaders, VocabularyHead
 from memfit.runtime.tiles import Tile
 from memfit.tables.rows import ResultColumn

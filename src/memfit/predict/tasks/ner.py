@@ -9,7 +9,8 @@ import numpy as np
 from memfit.errors import InputError
 from memfit.models.model import Model
 from memfit.models.weights import Floats
-from memfit.predict.tasks.task import Reading, ResultTooLarge, Task, TaskOptions, softmax, trim_span
+from memfit.predict.options import TaskOptions
+from memfit.predict.tasks.task import Reading, ResultTooLarge, Task, softmax, trim_span
 from memfit.predict.tasks.word_breaks import is_punctuation, without_punctuation, word_runs
 from memfit.runtime.kernels import inner_row_bytes
 from memfit.runtime.tiles import Tile

@@ -11,7 +11,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from memfit.errors import MemfitError
 from memfit.models.model import Model
 from memfit.models.weights import Floats
-from memfit.predict.tasks.task import Reading, Task, TaskOptions, softmax, trim_span
+from memfit.predict.options import TaskOptions
+from memfit.predict.tasks.task import Reading, Task, softmax, trim_span
 from memfit.runtime.kernels import inner_row_bytes
 from memfit.runtime.tiles import Tile
 from memfit.tables.rows import ResultColumn

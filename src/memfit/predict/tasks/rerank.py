@@ -7,8 +7,9 @@ from memfit.errors import InputError
 from memfit.models.model import Model
 from memfit.models.sentence_modules import own_settings
 from memfit.models.weights import Floats
+from memfit.predict.options import TaskOptions
 from memfit.predict.tasks.classify import Classify
-from memfit.predict.tasks.task import TaskOptions, sigmoid
+from memfit.predict.tasks.task import sigmoid
 from memfit.runtime.tiles import Tile
 from memfit.tables.rows import ResultColumn
 

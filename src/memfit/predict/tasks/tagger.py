@@ -14,8 +14,9 @@ from memfit.memory.sizes import MIB
 from memfit.models import tagger
 from memfit.models.model import Model
 from memfit.models.weights import Floats, Weights
+from memfit.predict.options import TaskOptions
 from memfit.predict.tasks.ner import ENTITIES, Entities, Joiner, Ner, text_or_words
-from memfit.predict.tasks.task import Reading, TaskOptions
+from memfit.predict.tasks.task import Reading
 from memfit.predict.tasks.word_breaks import RUN_WORDS, word_runs
 from memfit.predict.tasks.words import Pooling, WordTask
 from memfit.runtime.tagger.decoder import (

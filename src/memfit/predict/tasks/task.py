@@ -12,6 +12,7 @@ from memfit.errors import InputError
 from memfit.models.families.spec import DenseSpec
 from memfit.models.model import Model
 from memfit.models.weights import Floats, Weights
+from memfit.predict.options import TaskOptions
 from memfit.runtime.kernels import Dense, dense_bytes
 from memfit.runtime.tiles import Tile
 from memfit.tables.fields import bad_row
@@ -22,28 +23,6 @@ from memfit.tokenize.tokenizer_files import TokenizerFiles
 
 # Room for the special tokens of a pair, and for a few tokens of each text.
 _SHORTEST_LENGTH = 8
-
-
-@dataclass(frozen=True)
-class TaskOptions:
-    """The flags that shape results. None means that a flag was not given."""
-
-    max_length: int | None = None
-    stride: int | None = None
-    top_k: int | None = None
-    prompt: str | None = None
-    prompt_name: str | None = None
-    dimensions: int | None = None
-    pooling: str | None = None
-    raw_scores: bool | None = None
-    allow_no_answer: bool | None = None
-    labels: Sequence[str] | None = None
-    template: str | None = None
-    text_column: str | None = None
-    question_column: str | None = None
-    context_column: str | None = None
-    query_column: str | None = None
-    word_column: str | None = None
 
 
 class Reading(Protocol):

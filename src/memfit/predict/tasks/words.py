@@ -9,7 +9,8 @@ import numpy as np
 from memfit.models.model import Model
 from memfit.models.vectors import LEXICON_BYTES, Lexicon, VectorsSpec
 from memfit.models.weights import Floats
-from memfit.predict.tasks.task import Reading, Task, TaskOptions
+from memfit.predict.options import TaskOptions
+from memfit.predict.tasks.task import Reading, Task
 from memfit.runtime.tiles import Tile
 from memfit.tokenize.tokenizer import FIRST, ID, TokenSequence
 from memfit.tokenize.tokenizer_cost import TokenizerCost

@@ -8,8 +8,9 @@ import numpy as np
 from memfit.errors import InputError
 from memfit.models.model import Model
 from memfit.models.weights import Floats
+from memfit.predict.options import TaskOptions
 from memfit.predict.tasks.classify import SequenceTask
-from memfit.predict.tasks.task import Reading, TaskOptions, sigmoid, softmax
+from memfit.predict.tasks.task import Reading, sigmoid, softmax
 from memfit.runtime.tiles import Tile
 from memfit.tables.rows import ResultColumn
 from memfit.tokenize.tokenizer import TokenSequence

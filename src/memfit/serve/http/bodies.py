@@ -8,7 +8,7 @@ import orjson
 
 from memfit.errors import InputError
 from memfit.memory.sizes import format_size
-from memfit.serve.options import ServeOptions, as_keys
+from memfit.serve.config import ServeOptions, as_keys
 from memfit.serve.server.planner import BODY_BYTES_A_VALUE
 from memfit.serve.server.refusals import Empty, Malformed, Refusal, TooLarge
 from memfit.tables.cost import Unusable

@@ -3,8 +3,8 @@
 from typing import Any, Final
 
 from memfit.forecast.request import MOST_LEVELS
+from memfit.serve.config import ServeOptions
 from memfit.serve.http.native import PARAMETERS
-from memfit.serve.options import ServeOptions
 
 Schema = dict[str, Any]
 

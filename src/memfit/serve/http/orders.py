@@ -4,8 +4,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from memfit.serve.config import ServeOptions
 from memfit.serve.http.bodies import Document, optional
-from memfit.serve.options import ServeOptions
 from memfit.serve.server.batcher import Request
 from memfit.serve.server.pool import Pool
 from memfit.serve.server.refusals import Failed, Unknown

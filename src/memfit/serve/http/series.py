@@ -6,8 +6,8 @@ from typing import Any, Final
 
 from memfit.errors import InputError
 from memfit.forecast.request import LARGEST_VALUE
+from memfit.serve.config import ServeOptions, as_keys
 from memfit.serve.http.bodies import check_count
-from memfit.serve.options import ServeOptions, as_keys
 from memfit.serve.server.profile import Forecasting
 from memfit.serve.server.refusals import Refusal
 

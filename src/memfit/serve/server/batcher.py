@@ -9,7 +9,7 @@ from typing import Any, Final
 
 import orjson
 
-from memfit.serve.options import as_keys
+from memfit.serve.config import as_keys
 from memfit.serve.server.allowance import Hold
 from memfit.serve.server.planner import REQUEST_BYTES, ROW_BYTES
 from memfit.serve.server.profile import REPLY_BYTES, Profile

@@ -9,7 +9,7 @@ from memfit.memory.budget import Budget
 from memfit.memory.footprint import Footprint, Parts
 from memfit.memory.plan import Plan, make_plan
 from memfit.memory.sizes import KIB, MIB, format_size
-from memfit.serve.options import ServedModelOptions, ServeOptions
+from memfit.serve.config import ServedModelOptions, ServeOptions
 from memfit.serve.server.profile import PoolWay, Profile
 
 HOST: Final = "cpu"

@@ -9,7 +9,7 @@ from typing import Any, Final
 
 from memfit.errors import MemfitError
 from memfit.memory.sizes import format_size
-from memfit.serve.options import ServedModelOptions, ServeOptions
+from memfit.serve.config import ServedModelOptions, ServeOptions
 from memfit.serve.server.batcher import Batch, Batcher, Request
 from memfit.serve.server.log import Log
 from memfit.serve.server.planner import Memory, PoolPlan

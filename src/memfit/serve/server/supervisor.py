@@ -9,7 +9,7 @@ from functools import partial
 from typing import Final
 
 from memfit.memory.meter import shared_out_bytes
-from memfit.serve.options import ServeOptions
+from memfit.serve.config import ServeOptions
 from memfit.serve.server.log import Log
 from memfit.serve.server.planner import Memory, ServerPlan
 from memfit.serve.server.pool import Pool

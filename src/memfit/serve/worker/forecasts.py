@@ -9,13 +9,13 @@ import numpy as np
 import orjson
 
 from memfit.errors import InputError
+from memfit.forecast.choice import find_costs
 from memfit.forecast.models.runner import ForecastRunner
-from memfit.forecast.options import find_costs
+from memfit.forecast.options import HorizonOptions
 from memfit.forecast.request import MOST_LEVELS, ForecastRequest
-from memfit.job.flags import check_device_flags
 from memfit.models.folder import ModelFolder
 from memfit.models.weights import Weights
-from memfit.predict.tasks.task import TaskOptions
+from memfit.predict.options import TaskOptions
 from memfit.runtime.runner import Layout
 from memfit.serve.server.profile import Forecasting, Profile
 from memfit.serve.worker.served import Holding, Served, refuse_keys
@@ -28,9 +28,12 @@ _TEXT_KEYS = tuple(option.name for option in fields(TaskOptions))
 
 class ServedForecaster(Served):
     def __init__(self, folder: ModelFolder, options: Mapping[str, Any]) -> None:
-        check_device_flags(options)
         most = options["max_horizon"] or _MAX_HORIZON
-        usual = find_costs(folder, {**options, "horizon": options["horizon"] or most})
+        usual = find_costs(
+            folder,
+            HorizonOptions.parse({**options, "horizon": options["horizon"] or most}),
+            options["device"],
+        )
         if options["task"] not in (None, "forecast") or options["dtype"] != "float32":
             raise InputError(f"{folder.name} is a forecaster, and runs in float32: leave out task and dtype")
         refuse_keys(options, _TEXT_KEYS, "forecast")

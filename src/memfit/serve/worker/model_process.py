@@ -4,7 +4,6 @@ from dataclasses import asdict, replace
 from functools import partial
 
 from memfit.forecast.models.choice import is_forecaster
-from memfit.job.job import download_in_memory
 from memfit.memory.meter import process_bytes
 from memfit.memory.sizes import MIB
 from memfit.models.folder import ModelFolder
@@ -49,7 +48,7 @@ def describe(channel: Channel, request: Header) -> None:
     )
     sizes = {
         "fork_server_bytes": request["inherited"]["VmRSS"],
-        "download_in_memory_bytes": sum(download_in_memory(folder, served.weight_files).values()),
+        "download_in_memory_bytes": sum(folder.download_in_memory(served.weight_files).values()),
     }
     channel.send({"profile": asdict(found), **sizes})
 

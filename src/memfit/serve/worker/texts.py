@@ -12,13 +12,13 @@ from memfit.errors import InputError, MemfitError
 from memfit.job.children import error_as_json
 from memfit.memory.plan import Plan
 from memfit.models.vectors import VectorsSpec
+from memfit.predict.choice import find_task
 from memfit.predict.footprint import RUNNING, PredictWay, PredictWays
-from memfit.predict.options import check_flags, find_task
+from memfit.predict.options import LoadOptions, TaskOptions
 from memfit.predict.pipeline import Pipeline, RowResult
 from memfit.predict.tasks.embed import Embed, normalize
 from memfit.predict.tasks.fill_mask import FillMask
-from memfit.predict.tasks.task import TaskOptions
-from memfit.serve.options import FORECAST_KEYS
+from memfit.serve.config import FORECAST_KEYS
 from memfit.serve.server.profile import Profile
 from memfit.serve.worker.served import Holding, Served, refuse_keys
 from memfit.serve.worker.worker import RequestPart, WorkerLoop
@@ -38,7 +38,7 @@ class ServedTask(Served):
         self._labels = options["labels"]
         if options["task"] == "zero-shot" and self._labels is None:  # every request must then bring its own
             options = {**options, "labels": ["any"]}
-        task, backend = find_task(check_flags(options))
+        task, backend = find_task(LoadOptions.parse(options))
         refuse_keys(options, FORECAST_KEYS, task.name)
         self.folder, self.weight_files = task.model.folder, task.weight_files
         self._device, self._ways = options["device"], PredictWays(task, backend, 1, max_row_bytes)

@@ -1,22 +1,19 @@
 """What a job asks of an output, and what an output asks of a file format."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 from memfit.errors import InputError
+from memfit.job.life_cycle import Resumable
 from memfit.job.output.packaging import Emit, Json, Packaging
 from memfit.tables.rows import BadRow, ResultColumn, Row
 
 
-class Output(Protocol):
-    """Call `check`, `start`, then `write` or `reject` for each row in order, `finish`; always `close`.
-
-    An `identity` is JSON that names the job's input, model and options; None means that the job
-    cannot resume. A `tally` is the job's own JSON, saved with the rows.
-    """
+class Output(Resumable, Protocol):
+    """Between `start` and `finish`, call `write` or `reject` for each row in order. Always call `close`."""
 
     @property
     def needs_columns(self) -> bool:
@@ -27,15 +24,8 @@ class Output(Protocol):
         """Whether it takes any of the input's."""
 
     @property
-    def is_stream(self) -> bool: ...
-
-    @property
     def is_parquet(self) -> bool:
         """Whether `columns` may have Arrow's types."""
-
-    @property
-    def folder(self) -> Path | None:
-        """An existing folder on the output's disk."""
 
     @property
     def rejected_path(self) -> Path | None:
@@ -50,15 +40,8 @@ class Output(Protocol):
         """The same, during `finish`."""
 
     @property
-    def peak_bytes(self) -> int:
-        """The most that the rows so far take on the output's disk, until they are published."""
-
-    @property
     def escaped(self) -> int:
         """The cells that this run has changed, so that a spreadsheet does not run them."""
-
-    def limit_to(self, limit_bytes: int) -> None:
-        """Stop the job before `peak_bytes` passes this."""
 
     def expect(self, columns: int) -> None:
         """Have `buffer_bytes` and `finish_bytes` allow for so many columns, nested fields included."""
@@ -66,18 +49,9 @@ class Output(Protocol):
     def disk_bytes(self, rows: int, cell_bytes: int, result_bytes: int) -> int:
         """Roughly the most disk in use at once, given a row's mean sizes as JSON."""
 
-    def check(self, identity: Json | None, overwrite: bool, inputs: Iterable[Path]) -> Json | None:
-        """Refuse an output that may not be written. Gives the tally if this job has nothing left to do."""
-
-    def start(self, identity: Json | None, columns: Mapping[str, Any], overwrite: bool) -> tuple[int, Json]:
-        """Lock the output. Gives the rows already done and the tally saved with them."""
-
     def write(self, row: Row, result: Any) -> None: ...
 
     def reject(self, bad: BadRow) -> None: ...
-
-    def checkpoint(self, tally: Json) -> None:
-        """Make every row so far survive a crash."""
 
     def finish(self, tally: Json) -> None: ...
 

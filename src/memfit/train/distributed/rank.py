@@ -4,15 +4,14 @@ import json
 import os
 import socket
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
 from memfit.errors import InputError
-from memfit.job.flags import Flags
-from memfit.job.job import Job
+from memfit.job.life_cycle import T, WritingJob
 from memfit.job.output.changes import what_changed
 from memfit.memory.budget import Budget
 from memfit.memory.footprint import Footprint
@@ -21,8 +20,8 @@ from memfit.memory.meter import Meter, process_bytes, shared_out_bytes
 from memfit.memory.plan import Plan
 from memfit.memory.receipt import Receipt
 from memfit.memory.sizes import round_up
-from memfit.models.folder import ModelFolder
 from memfit.train.distributed.process_group import ProcessGroup
+from memfit.train.options import TrainOptions
 
 
 @dataclass(frozen=True)
@@ -47,24 +46,28 @@ class Tree:
         )
 
 
-class Rank(Job):
+class Rank(WritingJob):
     """Only the leader prints, and writes the receipt."""
 
-    def __init__(self, flags: Flags, whole_process: bool, group: ProcessGroup, tree: Tree | None) -> None:
+    options: TrainOptions
+
+    def __init__(
+        self, options: TrainOptions, whole_process: bool, group: ProcessGroup, tree: Tree | None
+    ) -> None:
         self.group, self._tree, ranks = group, tree, group.ranks
         own: dict[str, Any] = {} if group.is_leader else {"quiet": True, "receipt": None}
         if ranks.local_size > 1:
-            cores = flags["threads"] if tree and flags["threads"] else usable_cores()
-            if tree or not flags["threads"]:
+            cores = options.threads if tree and options.threads else usable_cores()
+            if tree or not options.threads:
                 own["threads"] = max(1, cores // ranks.local_size)
-            if flags["device"] == "cuda":
+            if options.device == "cuda":
                 own["device"] = f"cuda:{ranks.local_rank}"
-        super().__init__({**flags, **own}, whole_process)
+        super().__init__(replace(options, **own), whole_process)
         if tree:
             self.budget = tree.part
         else:
             limit, available = self.budget.limit_bytes, self.budget.available_bytes
-            if flags["budget"] is None and not os.environ.get("MEMFIT_BUDGET"):
+            if options.budget is None and not os.environ.get("MEMFIT_BUDGET"):
                 limit //= ranks.local_size
             self.budget = replace(
                 self.budget, limit_bytes=limit, available_bytes=available and available // ranks.local_size
@@ -131,19 +134,14 @@ class Rank(Job):
         finally:
             self.budget = budget
 
-    def measured(
-        self,
-        receipt: Receipt,
-        model: ModelFolder | None = None,
-        tree_peak_bytes: int = 0,
-        held_bytes: int = 0,
-    ) -> Receipt:
-        """The peak is the largest rank's; for a tree, the sum, as if all had peaked at once.
+    def on_leader(self, call: Callable[[], T]) -> T:
+        found: T = self.group.broadcast_object(call() if self.group.is_leader else None)
+        return found
 
-        `held_bytes` is in files on a memory-backed file system.
-        """
-        receipt = super().measured(receipt, model, tree_peak_bytes)
-        peak_bytes = (receipt.measured_peak_bytes or 0) + held_bytes
+    def measured(self, receipt: Receipt) -> Receipt:
+        """The peak is the largest rank's; for a tree, the sum, as if all had peaked at once."""
+        receipt = super().measured(receipt)
+        peak_bytes = receipt.measured_peak_bytes or 0
         if self._tree:
             # What a rank shares is counted once, so its peak is put in terms of its share now.
             peak_bytes += self._tree.inherited_bytes - process_bytes() + shared_out_bytes(os.getpid())

@@ -29,18 +29,17 @@ from memfit.job.children import (
     plain_option,
     raise_first_cause,
 )
-from memfit.job.flags import Flags
-from memfit.job.job import input_list
 from memfit.memory.budget import resolve_budget
 from memfit.memory.meter import process_bytes
 from memfit.memory.receipt import Receipt
 from memfit.memory.sizes import MIB
+from memfit.tables.options import input_list
 from memfit.tables.streams import is_descriptor
-from memfit.train.data import ROLE_FLAGS
 from memfit.train.distributed.process_group import Ranks
 from memfit.train.distributed.rank import Tree
+from memfit.train.options import TrainOptions
 
-RunRank = Callable[[Flags, bool, Ranks, Tree], Receipt]
+RunRank = Callable[[TrainOptions, bool, Ranks, Tree], Receipt]
 
 # What the ranks would each import, and how much of the parent's memory a rank then copies by writing to it.
 _IMPORTS = {
@@ -57,20 +56,20 @@ _STARTING_BYTES = {"frozen": 96 * MIB, "finetune": 160 * MIB}
 _GRACE_SECONDS = 5.0  # for the other ranks to end, once one has failed
 
 
-def run_workers(flags: Flags, whole_process: bool, run_rank: RunRank) -> Receipt:
+def run_workers(options: TrainOptions, whole_process: bool, run_rank: RunRank) -> Receipt:
     if not hasattr(os, "memfd_create"):
         raise InputError("--workers needs Linux: start the ranks with torchrun")
-    for flag in ROLE_FLAGS.values():
-        for one in input_list(flags[flag]) if flags[flag] is not None else ():
+    for inputs in options.inputs_by_role.values():
+        for one in input_list(inputs):
             if not isinstance(one, str | os.PathLike) or _is_stream(os.fsdecode(one)):
                 raise InputError(
                     "each of --workers reads the data for itself, and cannot share a stream or a Python "
                     "object: save it (as Parquet, say), and name the file"
                 )
     if whole_process:
-        return _supervise(flags, run_rank)
+        return _supervise(options, run_rank)
     with tempfile.TemporaryDirectory(prefix="memfit-") as folder:
-        Path(folder, "flags").write_text(json.dumps(dict(flags), default=plain_option))
+        Path(folder, "options").write_text(json.dumps(vars(options), default=plain_option))
         request = {"folder": folder, "parent": os.getpid()}
         return Receipt(**ask_child("memfit.train.distributed.launch", request, {}))
 
@@ -78,7 +77,9 @@ def run_workers(flags: Flags, whole_process: bool, run_rank: RunRank) -> Receipt
 def serve_caller(run_rank: RunRank) -> None:
     def work(folder: str, parent: int) -> Json:
         die_with(parent)
-        return asdict(_supervise(json.loads(Path(folder, "flags").read_text()), run_rank))
+        return asdict(
+            _supervise(TrainOptions.parse(json.loads(Path(folder, "options").read_text())), run_rank)
+        )
 
     answer_parent(work)
 
@@ -99,14 +100,14 @@ def _rendezvous_file(size: int) -> str:
     return f"/proc/self/fd/{descriptor}"
 
 
-def _supervise(flags: Flags, run_rank: RunRank) -> Receipt:
-    size, parent = flags["workers"], os.getpid()
-    for module in _IMPORTS[flags["method"]]:
+def _supervise(options: TrainOptions, run_rank: RunRank) -> Receipt:
+    size, parent = options.workers or 1, os.getpid()
+    for module in _IMPORTS[options.method]:
         importlib.import_module(module)
     gc.freeze()  # a collection writes to every object, which would make each rank copy its page
-    budget = resolve_budget(flags["budget"], process_bytes("RssAnon"))
-    tree = Tree(budget, size, process_bytes(), _COPIED_BYTES[flags["method"]])
-    if tree.part.limit_bytes < _STARTING_BYTES[flags["method"]]:
+    budget = resolve_budget(options.budget, process_bytes("RssAnon"))
+    tree = Tree(budget, size, process_bytes(), _COPIED_BYTES[options.method])
+    if tree.part.limit_bytes < _STARTING_BYTES[options.method]:
         size = 2
     ranks = Ranks(0, size, "127.0.0.1", file=_rendezvous_file(size), local_size=tree.workers)
     children: dict[int, tuple[int, socket.socket]] = {}  # by rank, until they have been waited for
@@ -115,7 +116,7 @@ def _supervise(flags: Flags, run_rank: RunRank) -> Receipt:
             ours, theirs = socket.socketpair()
             if (pid := os.fork()) == 0:
                 own = replace(ranks, rank=rank, local_rank=rank)
-                _live(parent, theirs, run_rank, flags, own, replace(tree, inherited_bytes=process_bytes()))
+                _live(parent, theirs, run_rank, options, own, replace(tree, inherited_bytes=process_bytes()))
             theirs.close()
             children[rank] = pid, ours
         return _watch(children)
@@ -124,7 +125,7 @@ def _supervise(flags: Flags, run_rank: RunRank) -> Receipt:
 
 
 def _live(
-    parent: int, line: socket.socket, run_rank: RunRank, flags: Flags, ranks: Ranks, tree: Tree
+    parent: int, line: socket.socket, run_rank: RunRank, options: TrainOptions, ranks: Ranks, tree: Tree
 ) -> NoReturn:
     try:
         die_with(parent)
@@ -133,7 +134,7 @@ def _live(
         from memfit.train.distributed.gloo import LostRank
 
         try:
-            answer = asdict(run_rank(flags, True, ranks, tree))
+            answer = asdict(run_rank(options, True, ranks, tree))
         except OSError as error:
             answer = error_as_json(
                 MemfitError(f"{error.filename}: {error.strerror}" if error.filename else error)

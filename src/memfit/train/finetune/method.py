@@ -12,8 +12,7 @@ from typing import Any
 import torch
 
 from memfit.errors import InputError
-from memfit.job.flags import advise_shorter, thread_count
-from memfit.job.job import Job
+from memfit.job.options import advise_shorter
 from memfit.memory.allocator import trim
 from memfit.memory.budget import Budget
 from memfit.memory.footprint import Footprint, Parts
@@ -29,10 +28,11 @@ from memfit.tokenize.tags import iob2_names
 from memfit.tokenize.tokenizer import TOKENIZING_BYTES
 from memfit.train.data import Data
 from memfit.train.distributed.process_group import ProcessGroup
+from memfit.train.distributed.rank import Rank
 from memfit.train.finetune.footprint import FinetuneWay, trace_costs
 from memfit.train.finetune.gradients import PIECE_BYTES
 from memfit.train.finetune.learner import FinetuneLearner, head_rows
-from memfit.train.learner import Hyperparameters, Learner
+from memfit.train.learner import Learner
 from memfit.train.method import (
     TRAINING_PHASE,
     Disk,
@@ -42,6 +42,7 @@ from memfit.train.method import (
     link_file,
     sample_lengths,
 )
+from memfit.train.options import Hyperparameters
 from memfit.train.order import BatchOrder
 
 # The kernels' code and the autograd engine, and the matrix library's buffers for each thread.
@@ -52,9 +53,9 @@ _NO_PREFIX_SPACE = re.compile(rb'("pre_tokenizer"\s*:\s*\{[^{}]*"add_prefix_spac
 
 
 class Finetuning(Method):
-    def __init__(self, job: Job, hyper: Hyperparameters, group: ProcessGroup) -> None:
+    def __init__(self, job: Rank, hyper: Hyperparameters, group: ProcessGroup) -> None:
         super().__init__(job, hyper, group)
-        self._free_bytes = check_device(job.flags["device"])
+        self._free_bytes = check_device(job.options.device)
         self._task = embedding_task(job, "cpu")
         model = self._task.model
         if isinstance(model.spec, VectorsSpec):
@@ -82,7 +83,7 @@ class Finetuning(Method):
         return self._identity
 
     def plan(self, data: Data, around: Footprint, output_folder: Path) -> tuple[Plan[Any], dict[str, Any]]:
-        job, task, config, device = self.job, self._task, self._config, self.job.flags["device"]
+        job, task, config, device = self.job, self._task, self._config, self.job.options.device
         self._data, names = data, iob2_names(data.labels)
         config.id2label, config.label2id = dict(enumerate(names)), {name: at for at, name in enumerate(names)}
         before = job.meter.used_bytes()
@@ -111,7 +112,7 @@ class Finetuning(Method):
         on_device = None
         if self._free_bytes is not None:
             limit = parse_size(
-                job.flags["device_budget"] or "80%", "--device-budget", percent_of=self._free_bytes
+                job.options.device_budget or "80%", "--device-budget", percent_of=self._free_bytes
             )
             context = {"CUDA's context": cuda_cache.CONTEXT_BYTES}
             on_device = make_plan(
@@ -131,9 +132,10 @@ class Finetuning(Method):
                 phases | {TRAINING_PHASE: {**phases[TRAINING_PHASE], **tensors}},
             )
 
-        ways = costs.on_threads(ways, thread_count(job.flags))
-        plan = make_plan(ways, footprint, job.budget)
-        plan = replace(plan, advice=advise_shorter(task.max_length), device=on_device)
+        ways = costs.on_threads(ways, job.options.thread_count)
+        plan = replace(
+            make_plan(ways, footprint, job.budget), advice=advise_shorter(task.max_length), device=on_device
+        )
         self._way, threads, tokens = plan.way, plan.way.threads, costs.tokens_at_once(plan.way)
         details: dict[str, Any] = {
             "threads": threads,

@@ -30,7 +30,8 @@ from memfit.runtime.tagger.spelling import shorten
 from memfit.train.corpus import Corpus, Sentence
 from memfit.train.distributed.process_group import ALONE, ProcessGroup
 from memfit.train.frozen.adam import Adam
-from memfit.train.learner import Hyperparameters, Tagged
+from memfit.train.learner import Tagged
+from memfit.train.options import Hyperparameters
 
 # Fills an array with the vectors of some words, given the first one's place in its corpus.
 Vectors = Callable[[int, list[str], Floats], None]

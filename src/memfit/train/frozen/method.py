@@ -11,8 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from memfit.errors import InputError
-from memfit.job.flags import thread_count
-from memfit.job.job import Job
 from memfit.job.output.packaging import explain
 from memfit.memory.allocator import trim
 from memfit.memory.footprint import Footprint, Parts
@@ -35,9 +33,10 @@ from memfit.tables.rows import HELD_FACTOR, Row
 from memfit.train.corpus import Corpus
 from memfit.train.data import Data
 from memfit.train.distributed.process_group import ProcessGroup
+from memfit.train.distributed.rank import Rank
 from memfit.train.frozen.cache import VectorCache, cache_root, entry_folder, filling
 from memfit.train.frozen.learner import MOST_THREADS, FrozenLearner, Vectors, frozen_parts
-from memfit.train.learner import Hyperparameters, Learner
+from memfit.train.learner import Learner
 from memfit.train.method import (
     TRAINING_PHASE,
     Disk,
@@ -47,6 +46,7 @@ from memfit.train.method import (
     link_file,
     sample_lengths,
 )
+from memfit.train.options import Hyperparameters
 from memfit.train.order import BatchOrder
 
 _COMMIT_SECONDS = 5.0
@@ -60,9 +60,9 @@ class _Frozen(Method):
     _width: int
     _max_length: int
 
-    def __init__(self, job: Job, hyper: Hyperparameters, group: ProcessGroup) -> None:
+    def __init__(self, job: Rank, hyper: Hyperparameters, group: ProcessGroup) -> None:
         super().__init__(job, hyper, group)
-        self.cache = cache_root(job.flags["cache_dir"])
+        self.cache = cache_root(job.options.cache_dir)
         self._threads = 1  # the tagger's
 
     def _phases(self, data: Data, around: Footprint) -> dict[str, Parts]:
@@ -72,7 +72,7 @@ class _Frozen(Method):
 
     def _with_more_threads(self, plan: Plan[Any]) -> Plan[Any]:
         """The tagger takes them only where there is room, so the smallest budget does not depend on them."""
-        threads, phases = min(thread_count(self.job.flags), MOST_THREADS), plan.footprint.phases
+        threads, phases = min(self.job.options.thread_count, MOST_THREADS), plan.footprint.phases
         training = {**phases[TRAINING_PHASE], **frozen_parts(self._shape, threads)}
         wider = replace(plan.footprint, phases={**phases, TRAINING_PHASE: training})
         if wider.peak_bytes > max(self.job.budget.usable_bytes, plan.footprint.peak_bytes):
@@ -141,12 +141,12 @@ class _Frozen(Method):
 class OverEncoder(_Frozen):
     """Every sentence goes through the encoder once, into the cache; then the encoder's memory is given up."""
 
-    def __init__(self, job: Job, hyper: Hyperparameters, group: ProcessGroup) -> None:
+    def __init__(self, job: Rank, hyper: Hyperparameters, group: ProcessGroup) -> None:
         super().__init__(job, hyper, group)
-        device = job.flags["device"]
+        device = job.options.device
         self._task = task = embedding_task(job, device)
         self._backend = make_backend(
-            task.model, task.backend_task, task.max_length, device, "float32", job.flags["device_budget"]
+            task.model, task.backend_task, task.max_length, device, "float32", job.options.device_budget
         )
         self.name, self.folder = task.model.name, task.model.folder
         self._width, self._max_length = task.model.spec.hidden, task.max_length
@@ -160,7 +160,7 @@ class OverEncoder(_Frozen):
         return self._identity
 
     def plan(self, data: Data, around: Footprint, output_folder: Path) -> tuple[Plan[Any], dict[str, Any]]:
-        phases, threads = self._phases(data, around), thread_count(self.job.flags)
+        phases, threads = self._phases(data, around), self.job.options.thread_count
         encoder = [self._identity, self._max_length, *sorted(self.rules)]
         self._caches = [
             VectorCache(self.cache, encoder, corpus, self._width) for corpus in data.corpora.values()
@@ -245,12 +245,12 @@ def _rows(corpus: Corpus, start: int) -> Iterator[Row]:
 class OverVectors(_Frozen):
     """The text file is converted once, into the cache. Words are then looked up on disk as they come."""
 
-    def __init__(self, job: Job, hyper: Hyperparameters, group: ProcessGroup) -> None:
+    def __init__(self, job: Rank, hyper: Hyperparameters, group: ProcessGroup) -> None:
         super().__init__(job, hyper, group)
         for flag, usual in (("revision", None), ("max_length", None), ("device", "cpu")):
-            if job.flags[flag] != usual:
+            if getattr(job.options, flag) != usual:
                 raise InputError(f"--{flag.replace('_', '-')} does not apply to word vectors: leave it out")
-        self._text = VectorsText(Path(job.flags["model"]).expanduser())
+        self._text = VectorsText(Path(job.options.model).expanduser())
         self.name, self._width, self._max_length = self._text.name, self._text.width, WINDOW_WORDS
         self._identity = describe(self._text.path, whole=True)
         self._entry = entry_folder(self.cache, "words", self._identity)

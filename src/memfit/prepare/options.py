@@ -1,0 +1,57 @@
+"""The options of `prepare`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Self
+
+from memfit.errors import InputError
+from memfit.job.options import NAMES, TEXT, Options, WritingOptions, argument, option, whole_number
+from memfit.memory.sizes import MIB
+from memfit.tables.options import KEPT_COLUMNS, InputOptions, TaggedOptions
+
+_QA_MAX_ROW_BYTES = 32 * MIB  # a record of Natural Questions holds a whole web page
+_NAMES_OR_NONE = replace(NAMES, check=lambda names, flag: NAMES.check(names, flag) or None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenizerOptions(Options):
+    """tokenizer"""
+
+    tokenizer: str = argument("TOKENIZER", "a Hugging Face name or a local folder")
+    revision: str | None = option(None, TEXT, "a hub model's branch, tag or commit")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecipeOptions(TaggedOptions):
+    """task
+
+    These shape prepared data. None means that one was not given.
+    """
+
+    max_length: int | None = option(None, whole_number(), "tokens in a row (default: the model's)")
+    stride: int | None = option(None, whole_number(), "the overlap of windows (default: qa a quarter, ner 0)")
+    seed: int | None = option(None, whole_number(), "pretrain: decides the pairs and the masks (default: 0)")
+    labels: tuple[str, ...] | None = option(
+        None, _NAMES_OR_NONE, "ner: the tags, in the order of their ids (default: found)"
+    )
+    text_column: str | None = option(None, TEXT, "default: text")
+    question_column: str | None = option(None, TEXT, "default: question")
+    context_column: str | None = option(None, TEXT, "default: context")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrepareOptions(WritingOptions, RecipeOptions, InputOptions, TokenizerOptions):
+    """task"""
+
+    task: str = option("text", TEXT, "text (the default), pack, pretrain, qa or ner")
+    keep_columns: tuple[str, ...] = option((), KEPT_COLUMNS, "input columns to copy (default: none)")
+
+    @classmethod
+    def parse(cls, given: Mapping[str, object]) -> Self:
+        is_usual = given.get("task") == "qa" and given.get("max_row_bytes") is None
+        return super().parse({**given, "max_row_bytes": _QA_MAX_ROW_BYTES} if is_usual else given)
+
+    def check(self) -> None:
+        super().check()
+        if self.output in ("", "-"):
+            raise InputError("prepare writes a folder: name one with -o")
