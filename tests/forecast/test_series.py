@@ -11,7 +11,7 @@ import pytest
 from memfit import InputError
 from memfit.forecast.series import gather, histories
 from memfit.tables.blocks import RowBlock
-from memfit.tables.formats import csv_pass
+from memfit.tables.formats import csv_rows
 from memfit.tables.open import open_source
 from memfit.tables.rows import ReadOptions
 from support.series import read_series, timed
@@ -270,7 +270,7 @@ def test_skipping_is_for_the_odd_row(read):
 
 
 def test_blocks_hold_the_rows_that_are_read_singly(tmp_path, monkeypatch):
-    monkeypatch.setattr(csv_pass, "_BLOCK_BYTES", 30)
+    monkeypatch.setattr(csv_rows, "_BLOCK_BYTES", 30)
     rng, odd = (
         random.Random(0),
         [b"", b",,", b"1,2", b"1,2,3,4", b'"a\nb",2,3', b'1,"2,3', b"\xff,2,3", b" 1,,"],

@@ -8,8 +8,8 @@ from memfit.errors import InputError
 from memfit.tables.columns import has_columns, takes_words
 from memfit.tables.formats.conll import ConllTable
 from memfit.tables.formats.conll_layout import is_conll
+from memfit.tables.formats.csv import CsvTable, TsvTable
 from memfit.tables.formats.csv_header import looks_like_table
-from memfit.tables.formats.csv_rows import CsvTable, TsvTable
 from memfit.tables.formats.json_rows import JsonTable, looks_like_json
 from memfit.tables.formats.plain import PlainTable
 from memfit.tables.formats.qa import QA_FORMATS, QaTable, find_qa_format

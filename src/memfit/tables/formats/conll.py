@@ -3,22 +3,22 @@
 import codecs
 import re
 from collections.abc import Iterator
+from itertools import islice, starmap
 from sys import getsizeof
 from typing import Any, Final
 
-from memfit.tables.cost import ROW_BYTES, VALUE_BYTES, Limits, excerpt, release, tidy, weigh
-from memfit.tables.formats.conll_columns import NOT_A_WORD, TAG, chosen_columns
+from memfit.tables.cost import ROW_BYTES, VALUE_BYTES, excerpt, release, row_size, too_large, weigh
+from memfit.tables.formats.conll_columns import NOT_A_WORD, TAG, ConllColumns, chosen_columns
 from memfit.tables.formats.conll_layout import DOCUMENT_START, find_layout
-from memfit.tables.formats.lines import TooLong, whole_lines
-from memfit.tables.formats.text_input import NOT_UTF8, TextInput, TextTable
+from memfit.tables.formats.text_input import NOT_UTF8, TextInput, TextTable, TooLong
 from memfit.tables.kinds import kind_of
-from memfit.tables.rows import LARGE_ROW_AHEAD, BadRow, LargeRowAhead, ReadOptions, Row
-from memfit.tables.table import Item
+from memfit.tables.rows import HELD_FACTOR, BadRow, ReadOptions, Row
 
 _WORDS: Final = kind_of([""])
 _EXCERPT_BYTES: Final = 16 << 10
 _COMMENT: Final = re.compile(rb"#+(?:\Z|[^\t]*[ =])")
 _SPACED_COMMENT: Final = re.compile(rb"#+ +[^\s,;|]")
+_PREFIX_TAG: Final = re.compile(rb"[OBI]\Z|[BIESLUM][-_]\S")
 
 
 class _Sentence:
@@ -27,12 +27,11 @@ class _Sentence:
         self.words: list[str] = []
         self.tags: list[str] = []
         self.distinct_tags: dict[str, str] = {}
-        self.size_bytes = 0
+        self.stored_bytes = -1  # each line counts with its ending, but the last has none
         self.cost_bytes = 3 * ROW_BYTES
         self.raw = bytearray()  # its start
         self.fault: tuple[int, str] | None = None
-        self.reported = False
-        self.announced = False
+        self.is_refused = False
 
 
 class ConllTable(TextTable):
@@ -60,53 +59,61 @@ class ConllTable(TextTable):
             self.columns = {}
         if line := self._layout.heading_line:
             text.note(f"{self.name}: line {line} names the columns, and the words start below it")
+        self.rules = tuple(self._rules(columns))
 
-    def rows(self, large_row_bytes: int, start: int = 0) -> Iterator[Item]:
-        limits = Limits(self.options.max_row_bytes, large_row_bytes)
-        ordinary_cost, max_cost = limits.ordinary_held_bytes, limits.max_held_bytes
-        lines = whole_lines(
-            self.text.chunks(), self.text.line_ends, limits.ordinary_bytes(1), limits.max_row_bytes
-        )
-        layout, sentence, number = self._layout, _Sentence(), 0
-        ids = dict.fromkeys(self._ids, 0)
-        for line in lines:
-            if isinstance(line, LargeRowAhead):
-                yield line
-                continue
-            number += 1
-            if number <= layout.heading_line:
-                continue
+    def _rules(self, columns: ConllColumns) -> Iterator[str]:
+        """Those that the sample calls for. The first release lacked them, and read such a file otherwise."""
+        layout, tags, sample = self._layout, self._tags, self.text.sample
+        is_quoted = layout.quoted and (layout.separator != b"\t" or b'"' in sample.data)
+        if is_quoted or layout.heading_line > 1 or (columns.headings and (layout.width > 2 or self._word)):
+            yield "conll-headings"
+        if self._ids or self._first_number:
+            yield "conll-ids"
+        marked = (line.rstrip() for line in sample.lines() if line[0] == 35 and line[1:2] != b" ")
+        full = ((line, cells) for line in marked if len(cells := layout.cells(line)) == layout.width)
+        if not self._numbered and any(starmap(self._is_comment, full)):
+            yield "conll-comments"
+        spelled = [
+            tag for tag in set(columns.values[tags.place] if tags else ()) if not _PREFIX_TAG.match(tag)
+        ]
+        if (tags and tags.key) or any(TAG.match(tag) or tag in (b"-", b"_") for tag in spelled):
+            yield "conll-tags"
+        if tags and any(set(column) == {b"O"} for column in columns.values[: tags.place]):
+            yield "conll-untagged-column"
+
+    def rows(self, limit_bytes: int, start: int = 0) -> Iterator[Row | BadRow]:
+        sentence, ids = _Sentence(), dict.fromkeys(self._ids, 0)
+        lines = enumerate(self.text.lines(limit_bytes), 1)
+        for number, line in islice(lines, self._layout.heading_line, None):
             if isinstance(line, TooLong):
-                sentence.raw += line.start.encode()[: max(0, _EXCERPT_BYTES - len(sentence.raw))]
-                too_much = limits.too_long
+                sentence.raw += line.start.encode()
+                sentence.stored_bytes += line.size_bytes + 1
             else:
                 cells, ends = self._read(line, ids)
                 if ends:
-                    if not sentence.reported and (sentence.words or sentence.fault):
+                    if sentence.words or sentence.fault:
                         yield self._finish(sentence)
-                        if type(line) is not bytes:  # the announcement of this line went to that sentence
-                            yield LARGE_ROW_AHEAD
                     sentence = _Sentence()
-                if cells is None or sentence.reported:
+                if cells is None:  # a long comment takes memory too
+                    sentence.stored_bytes = max(sentence.stored_bytes, len(line) - _EXCERPT_BYTES)
+                if cells is None or sentence.is_refused:
                     continue
-                size_bytes, too_much = len(line), limits.too_long
-                if sentence.size_bytes + size_bytes <= limits.max_row_bytes:
+                sentence.stored_bytes += len(line) + 1
+                if sentence.stored_bytes <= limit_bytes:
                     self._add(sentence, number, line, cells)
                     del cells
-                    tidy(size_bytes)
-                    if sentence.cost_bytes > ordinary_cost and not sentence.announced:
-                        sentence.announced = True
-                        yield LARGE_ROW_AHEAD
-                    if sentence.cost_bytes <= max_cost:
+                    if sentence.cost_bytes <= HELD_FACTOR * limit_bytes:
                         continue
-                    too_much = "the sentence has more words than the row limit allows: raise --max-row-bytes"
-            if not sentence.reported:
-                reason = f"{too_much}, or put a blank line after each sentence"
-                bad = BadRow(self.name, sentence.line or number, "line", reason, excerpt(sentence.raw))
+            size_bytes = row_size(sentence.stored_bytes, sentence.cost_bytes)
+            if size_bytes > limit_bytes and not sentence.is_refused:
+                reason = too_large(limit_bytes, size_bytes * (size_bytes > sentence.stored_bytes))
+                reason += ", or put a blank line after each sentence"
+                yield BadRow(
+                    self.name, sentence.line or number, "line", reason, excerpt(sentence.raw), size_bytes
+                )
                 sentence = _Sentence()
-                sentence.reported = True
-                yield bad
-        if not sentence.reported and (sentence.words or sentence.fault):
+                sentence.is_refused = True
+        if sentence.words or sentence.fault:
             yield self._finish(sentence)
 
     def _read(self, line: bytes | bytearray, ids: dict[int, int]) -> tuple[list[Any] | None, bool]:
@@ -114,10 +121,8 @@ class ConllTable(TextTable):
         layout = self._layout
         if not layout.has_text(line):
             return None, not self._only_ids_end
-        if (
-            line[0] == 0xEF and line.startswith(codecs.BOM_UTF8) and line[3:4].strip()
-        ):  # files joined with cat
-            line = line[3:]
+        if line[0] == 0xEF and line.startswith(codecs.BOM_UTF8) and line[3:4].strip():
+            line = line[3:]  # files were joined with cat
         if line == layout.heading or line.startswith(DOCUMENT_START):
             return None, True
         cells = layout.cells(line)
@@ -136,7 +141,6 @@ class ConllTable(TextTable):
     def _add(self, sentence: _Sentence, number: int, line: bytes | bytearray, cells: list[Any]) -> None:
         layout, tags = self._layout, self._tags
         sentence.line = sentence.line or number
-        sentence.size_bytes += len(line) + 1
         if len(sentence.raw) < _EXCERPT_BYTES:
             sentence.raw += line[:_EXCERPT_BYTES]
             sentence.raw.append(10)
@@ -152,7 +156,8 @@ class ConllTable(TextTable):
         if layout.quoted and b'\\"' in line and layout.is_misquoted(line):
             sentence.fault = number, "a backslash comes before a quote in it: give --escape-char '\\'"
             return
-        release(line)
+        if type(line) is bytearray:
+            release(line)
         try:
             word = cells[self._word].decode()
             word = word.strip(" ") or word
@@ -184,11 +189,13 @@ class ConllTable(TextTable):
         return bool(_COMMENT.match(line))
 
     def _finish(self, sentence: _Sentence) -> Row | BadRow:
+        size_bytes = row_size(sentence.stored_bytes, sentence.cost_bytes)
         if sentence.fault:
-            return BadRow(self.name, sentence.fault[0], "line", sentence.fault[1], excerpt(sentence.raw))
+            line, reason = sentence.fault
+            return BadRow(self.name, line, "line", reason, excerpt(sentence.raw), size_bytes)
         values = dict(zip(self._names, (sentence.words, sentence.tags), strict=True))
         fields = {role: values[name] for role, name in self.selection.fields.items()}
         cells = {name: values[name] for name in self.selection.cells}
         held_bytes = ROW_BYTES + getsizeof(cells) + weigh(sentence.words)
         held_bytes += getsizeof(sentence.tags) + weigh(list(sentence.distinct_tags))
-        return Row(self.name, sentence.line, "line", fields, cells, held_bytes)
+        return Row(self.name, sentence.line, "line", fields, cells, held_bytes, False, size_bytes)

@@ -15,6 +15,7 @@ TAG: Final = re.compile(rb"(?:[OoBI]|[BIESLUM][-_]\S+|[bi]-\S+|[BI]:\w+|[^\s=|]+
 NOT_A_WORD: Final = re.compile(rb"\d+[-.]\d+\Z")  # CoNLL-U's ranges and empty nodes
 MOSTLY: Final = 0.9
 
+_OUTSIDE: Final = frozenset(b"O o - _".split())
 _CHUNKS: Final = frozenset(b"NP VP PP ADJP ADVP SBAR PRT CONJP INTJ LST UCP NC VC PC".split())
 _PART_OF_SPEECH: Final = re.compile(
     rb"(?:NNP?S?|VB[DGNPZ]?|JJ|RB|DT|IN|PRP|CD|CC|NOUN|PROPN|VERB|AUX|ADJ|ADV|ADP|DET|PRON|PUNCT)\Z"
@@ -93,6 +94,7 @@ class ConllColumns:
         if len(found) > 1 and not words:  # words that happen to look like tags
             found.pop(TagColumn(first), None)
         entities = [column for column, tags in found.items() if not any(tag[2:] in _CHUNKS for tag in tags)]
+        entities.sort(key=lambda column: set(found[column]) <= _OUTSIDE)  # one that tags nothing comes last
         return entities or list(found)[-1:]
 
     @property
@@ -178,7 +180,7 @@ class ConllColumns:
         return next(iter(both or self.tag_columns or map(TagColumn, headed)), None)
 
     def _find_words(self, name: str, tags: TagColumn | None) -> int:
-        """With no heading it is the first column, unless that holds ids or parts of speech."""
+        """With no heading it is the first column, unless that holds ids, parts of speech or other labels."""
         others = self._others(tags) or [0]
         if not self._headed("tokens"):
             others = [place for place in others if place not in self._headed("sentence")]
@@ -186,7 +188,10 @@ class ConllColumns:
         candidates = [place for place in headed if self.headings[place] != "text"] or headed
         if not candidates:
             likely = [place for place in others if not self._is_codes(place)]
-            candidates = list(dict.fromkeys([*others[:1], *likely[:1]]))
+            # Labels, such as languages or dependencies, take far fewer values than words do.
+            kinds = [len(set(column)) for column in self.values]
+            richer = [place for place in likely if kinds[place] > 2 * kinds[others[0]]]
+            candidates = list(dict.fromkeys([*others[:1], *likely[:1], *richer[:1]]))
         if not candidates or (len(self.values[0]) > 1 and not any(self.values[candidates[0]]) and headed):
             shown = self._shown(list(range(len(self.values)))[:4])
             raise InputError(f"{name} has no column of words: {shown}. Name one with --word-column")

@@ -20,7 +20,6 @@ class PlainTable(TextTable):
         roles, kept = tuple(self.selection.fields), self.selection.cells
         fixed_bytes = ROW_BYTES + getsizeof({"text": ""}) + 32
         name, blanks = self.name, 0
-        self.trailing_blank_lines = 0
         for number, line in enumerate(self.text.lines(limit_bytes), 1):
             item: Row | BadRow
             if isinstance(line, TooLong):
@@ -36,11 +35,11 @@ class PlainTable(TextTable):
                 if type(line) is bytearray:
                     release(line)
             else:
-                self.trailing_blank_lines += 1
+                blanks += 1
                 del text
                 continue
-            if self.trailing_blank_lines:
-                blanks = self.count_blanks(blanks + self.trailing_blank_lines)
-                self.trailing_blank_lines = 0
+            if blanks > self.blank_lines:
+                self.blank_lines = blanks
             yield item
             del item
+        self.trailing_blank_lines = blanks - self.blank_lines

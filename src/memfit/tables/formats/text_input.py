@@ -19,7 +19,7 @@ from memfit.tables.compression import Compression
 from memfit.tables.cost import excerpt, release, tidy
 from memfit.tables.rows import ReadOptions
 from memfit.tables.streams import CHUNK_BYTES, ByteInput, InputStream, unreadable
-from memfit.tables.table import Item, Selection, Table
+from memfit.tables.table import Selection, Table
 
 NOT_UTF8: Final = "it has bytes that are not UTF-8: repair it, or name the file's encoding with --encoding"
 
@@ -212,9 +212,6 @@ class TextTable(Table):
     """The part of `Table` that is the same for every text format."""
 
     may_be_blank = True
-    # Blank records that were left out though they could be rows: those before the last row that was
-    # read, and those after it. A second pass does not count them again.
-    blank_lines = trailing_blank_lines = 0
 
     def __init__(self, text: TextInput, options: ReadOptions) -> None:
         self.text = text
@@ -248,11 +245,3 @@ class TextTable(Table):
     def spool(self, folder: Path | None) -> None:
         if isinstance(self.text.source, InputStream):
             self.text.source.spool(folder)
-
-    def count_blanks(self, blanks: int) -> int:
-        """Before a row, a reader gives the number of blank records that this pass has left out."""
-        self.blank_lines = max(self.blank_lines, blanks)
-        return blanks
-
-    def rows(self, limit_bytes: int, start: int = 0) -> Iterator[Item]:
-        raise NotImplementedError
