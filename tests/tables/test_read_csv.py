@@ -8,6 +8,7 @@ from tables.test_read_support import NER, QA, TEXT, cells, read, texts, write
 from memfit.errors import InputError
 from memfit.tables.open import open_source
 from memfit.tables.rows import ReadOptions
+from memfit.tables.streams import CHUNK_BYTES
 
 CLEAN = [{"id": "007", "text": "Café, bitte"}, {"id": "NaN", "text": "null"}]
 
@@ -52,13 +53,25 @@ def test_round_trip_through_the_csv_module(seed, tmp_path):
     writer.writerows(rows)
     path = write(tmp_path, "a.tsv" if delimiter == "\t" else "a.csv", out.getvalue())
     assert cells(path) == rows
-    assert cells(path, large_row_bytes=0) == rows  # every row takes the careful path
 
 
 def test_a_huge_cell_needs_no_change_to_the_csv_module(tmp_path):
     before = csv.field_size_limit()
     assert texts(write(tmp_path, "a.csv", f'id,text\n1,"{"a," * 200_000}"\n')) == ["a," * 200_000]
     assert csv.field_size_limit() == before
+
+
+@pytest.mark.parametrize("escape", [None, "\\"])
+def test_a_long_row_may_be_cut_anywhere(escape, tmp_path):
+    tail = '""é\\\\","",a\\\\"b,"x" ,"\r\n,"' if not escape else '\\"é\\\\","",a\\\\b,"x" ,"\r\n,"'
+    lengths = range(CHUNK_BYTES - 36, CHUNK_BYTES + 2)
+    path = write(tmp_path, "a.csv", "text,a,b,c,d\r\n" + "".join(f'"{"a" * n}{tail}\r\n' for n in lengths))
+    rest = ['"é\\', "", "a\\\\b"] if escape else ['"é\\\\', "", 'a\\\\"b']
+    rows = read(path, escape_char=escape or "")
+    assert [row.line for row in rows] == list(range(2, 2 * len(lengths) + 2, 2))
+    assert [list(row.cells.values()) for row in rows] == [
+        ["a" * n + rest[0], *rest[1:], "x", "\r\n,"] for n in lengths
+    ]
 
 
 def test_loose_names(tmp_path):

@@ -117,7 +117,7 @@ def test_the_delimiter_is_found_by_rule_or_asked_for(tmp_path):
     with pytest.raises(InputError, match=r"',' or by ';'.*--delimiter"):
         read(path, column_names=("id", "text"))
     assert texts(path, column_names=("id", "text"), delimiter=";") == ["b,c", "e,f"]
-    assert texts(write(tmp_path, "a.txt", 'text id\n"a b" 1\nc 2\n'), delimiter=" ", large_row_bytes=0) == [
+    assert texts(write(tmp_path, "a.txt", 'text id\n"a b" 1\nc 2\n'), delimiter=" ") == [
         "a b",
         "c",
     ]

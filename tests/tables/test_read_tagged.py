@@ -10,6 +10,9 @@ from tables.test_read_support import NER, read, write
 
 from memfit.errors import InputError
 from memfit.tables.columns import wanted_columns
+from memfit.tables.formats import open_text
+from memfit.tables.rows import ReadOptions
+from memfit.tables.streams import InputFile
 
 GOLD = wanted_columns(None, None)
 MADE = [
@@ -97,6 +100,50 @@ def test_two_candidates_for_the_words_need_the_flag(tmp_path, first, between):
     with pytest.raises(InputError, match=r"column 2 has 'Nadia'.*--word-column"):
         sentences(path)
     assert sentences(path, wanted_columns("2", None)) == MADE
+
+
+def test_a_first_column_of_labels_is_not_taken_for_the_words(tmp_path):
+    content = "".join(
+        f"{('hi', 'en', 'univ')[at % 3]}\t{line}" if line.strip() else line
+        for at, line in enumerate(lines("{word}\t{tag}").splitlines(True))
+    )
+    path = write(tmp_path, "a.conll", content)
+    with pytest.raises(InputError, match=r"column 1 has 'hi'.*column 2 has 'Nadia'.*--word-column"):
+        sentences(path)
+    assert sentences(path, wanted_columns("2", None)) == MADE
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "rules"),
+    [
+        ("a.conll", lines("{word} NN B-NP {tag}", before="# text = a\n"), ()),
+        ("a.conll", "word\tner\n" + lines("{word}\t{tag}"), ()),
+        ("a.conll", lines("{n}\t{word}\t{tag}\tO"), ()),
+        ("a.conll", lines("{word} O {tag}"), ("conll-untagged-column",)),
+        ("a.conll", "id word tag\n" + lines("{id} {word} {tag}", ""), ("conll-headings", "conll-ids")),
+        ("a.conll", lines("{word}\t{tag}", before="## text-{id}\tits text\n"), ("conll-comments",)),
+        ("a.conllu", lines("{n}\t{word}" + "\t_" * 7 + "\tNE={tag}"), ("conll-tags",)),
+    ],
+    ids=range(7),
+)
+def test_rules_that_the_first_release_lacked_are_named(tmp_path, name, content, rules):
+    path = write(tmp_path, name, content)
+    assert sentences(path) == MADE
+    assert open_text(InputFile(name, path), "conll", ReadOptions(GOLD)).rules == rules
+
+
+@pytest.mark.parametrize(
+    ("content", "rules"),
+    [
+        ("a PER-B\nb O\n", ("conll-tags",)),
+        ("a B-PER\nb -\n", ("conll-tags",)),
+        ("id\ttext\n1\ta\n", ("txt-as-table",)),
+        ("a\n", ()),
+    ],
+)
+def test_the_rules_of_a_txt_file(tmp_path, content, rules):
+    path = write(tmp_path, "a.txt", content)
+    assert open_text(InputFile("a.txt", path), "txt", ReadOptions(NER)).rules == rules
 
 
 @pytest.mark.parametrize("content", ["sentence,tag\n1,O\n1,B-X\n", "sentence,word,tag\n1,,O\n1,,B-X\n"])

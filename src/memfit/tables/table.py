@@ -58,6 +58,9 @@ class Table:
     delimiter: str | None = None  # between a CSV's cells
     may_be_blank = False  # if it has no columns it has no rows, and that is no error
     is_running_text = False  # its rows are the lines of a document
+    # The rules that it is read by and that an earlier release lacked. They are part of a job's identity, so
+    # that an output which that release misread is not taken to be up to date.
+    rules: tuple[str, ...] = ()
     column_hint = ""  # ends the message about a column of words that is missing
     # Blank records that were left out though they could be rows: before the last row read, and after it.
     blank_lines = trailing_blank_lines = 0

@@ -38,13 +38,13 @@ def open_text(source: ByteInput, format: str | None, options: ReadOptions) -> Te
 
 
 def _open(text: TextInput, format: str | None, options: ReadOptions) -> TextTable:
-    sample = text.sample
-    if options.input_format is None:
-        found = _by_content(text, sample, format, options)
-        if found != format and sample.data:
-            text.note(f"{text.name} was read as {found}; --input-format names another format")
-        format = found
-    return TEXT_FORMATS[format or "txt"](text, options)
+    found = format if options.input_format else _by_content(text, text.sample, format, options)
+    if found != format and text.sample.data:
+        text.note(f"{text.name} was read as {found}; --input-format names another format")
+    table = TEXT_FORMATS[found or "txt"](text, options)
+    if format == "txt" and found in ("csv", "tsv") and options.wanted:
+        table.rules = ("txt-as-table",)
+    return table
 
 
 def _by_content(text: TextInput, sample: Sample, named: str | None, options: ReadOptions) -> str:

@@ -86,7 +86,7 @@ class ConllTable(TextTable):
         lines = enumerate(self.text.lines(limit_bytes), 1)
         for number, line in islice(lines, self._layout.heading_line, None):
             if isinstance(line, TooLong):
-                sentence.raw += line.start.encode()
+                sentence.raw = sentence.raw[:_EXCERPT_BYTES] + line.start.encode()
                 sentence.stored_bytes += line.size_bytes + 1
             else:
                 cells, ends = self._read(line, ids)
@@ -106,8 +106,7 @@ class ConllTable(TextTable):
                         continue
             size_bytes = row_size(sentence.stored_bytes, sentence.cost_bytes)
             if size_bytes > limit_bytes and not sentence.is_refused:
-                reason = too_large(limit_bytes, size_bytes * (size_bytes > sentence.stored_bytes))
-                reason += ", or put a blank line after each sentence"
+                reason = f"{too_large(limit_bytes)}, or put a blank line after each sentence"
                 yield BadRow(
                     self.name, sentence.line or number, "line", reason, excerpt(sentence.raw), size_bytes
                 )
