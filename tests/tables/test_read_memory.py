@@ -20,33 +20,28 @@ ROOM = LIMIT - 64
 
 PROBE = """
 import json, sys
-from memfit.tables.rows import BadRow, ReadOptions, Row, Wanted
+from memfit.tables.rows import InputColumn, ReadOptions, Row
 from memfit.tables.open import open_source
 
 def status(key):
     with open("/proc/self/status") as file:
         return next(int(line.split()[1]) << 10 for line in file if line.startswith(key))
 
-wanted = ((Wanted("text", "text", "--text-column"),), (Wanted("tokens", "tokens", "--text-column", True),))
+wanted = tuple((InputColumn(role, role, "--text-column", role == "tokens"),) for role in ("text", "tokens"))
 source = open_source([sys.argv[1]], ReadOptions(wanted, skip_bad_rows=True))
 with open("/proc/self/clear_refs", "w") as file:
     file.write("5")
 base = status("VmRSS")
-found = dict(rows=0, bad=[], held=0, claimed=0, unannounced=0, ahead=0)
-announced = False
-for item in source.read(64 << 10):
+found = dict(rows=0, bad=[], held=0, claimed=0, size=0)
+for item in source.read():
+    found["size"] = max(found["size"], item.size_bytes)
     if isinstance(item, Row):
         found["rows"] += 1
         found["claimed"] = max(found["claimed"], item.held_bytes)
-        if announced:
+        if item.size_bytes > 64 << 10:
             found["held"] = max(found["held"], status("VmRSS") - base)
-        else:
-            found["unannounced"] = max(found["unannounced"], item.held_bytes)
-    elif isinstance(item, BadRow):
-        found["bad"].append(item.reason)
     else:
-        found["ahead"] = max(found["ahead"], status("VmRSS") - base)
-    announced = not isinstance(item, (Row, BadRow))
+        found["bad"].append(item.reason)
     del item
 found.update(peak=status("VmHWM") - base, buffer=source.buffer_bytes, pyarrow="pyarrow" in sys.modules)
 print(json.dumps(found))
@@ -83,6 +78,7 @@ HOSTILE: dict[str, Callable[[], str]] = {
     "quotes.csv": lambda: lines('1,"""' + widening() + '"', "id,text\n"),
     "all-quotes.csv": lambda: lines('1,"' + widening('""') + '"', "id,text\n"),
     "many-lines.csv": lambda: lines('1,"' + widening("a" * 99 + "\n") + '"', "id,text\n"),
+    "tiny-cells.csv": lambda: lines('1,"a"' + ',""' * (ROOM // 3), "id,text\n"),
     "emoji.jsonl": lambda: lines('{"text": "' + widening() + '"}'),
     "one-escape.jsonl": lambda: lines('{"text": "\\n' + widening() + '"}'),
     "late-escapes.jsonl": lambda: lines('{"text": "' + widening("a" * 99 + "\\n", "\\u20ac\\n😀") + '"}'),
@@ -105,10 +101,10 @@ def test_rows_just_under_the_limit_stay_inside_the_factors(name, tmp_path):
     assert not found["bad"]
     assert found["rows"] >= 2
     assert not found["pyarrow"]
-    assert found["peak"] <= PEAK_FACTOR * LIMIT + found["buffer"]
+    assert found["size"] <= LIMIT
+    assert found["peak"] <= PEAK_FACTOR * found["size"] + found["buffer"]
     assert found["claimed"] <= HELD_FACTOR * LIMIT + (16 << 10)
     assert found["held"] <= found["claimed"] + found["buffer"]
-    assert found["unannounced"] <= HELD_FACTOR * (64 << 10)
 
 
 @pytest.mark.parametrize("name", ["emoji.txt", "quotes.csv", "late-escapes.jsonl", "emoji.json"])
