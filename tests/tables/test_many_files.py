@@ -14,12 +14,13 @@ from tables.test_read_support import QA, TEXT, texts, write
 from memfit.errors import InputError
 from memfit.job.output.changes import _first_change as first_change
 from memfit.job.output.changes import condense
-from memfit.tables import listing, tables
+from memfit.tables import inputs as tables
 from memfit.tables.identity import describe
-from memfit.tables.listing import Listing
 from memfit.tables.open import open_source
-from memfit.tables.patterns import matches
 from memfit.tables.rows import ReadOptions
+from memfit.tables.storage import listing
+from memfit.tables.storage.listing import Listing
+from memfit.tables.storage.walk import matches
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ from memfit.tables.formats.arrow.buffers import FileBuffer
 from memfit.tables.formats.arrow.ipc_messages import BATCH, messages, read_schema
 from memfit.tables.formats.arrow.layout import Damaged
 from memfit.tables.manifest import read_manifest
-from memfit.tables.parts import saved_dataset
+from memfit.tables.storage.folders import saved_dataset
 
 _CHUNKS_AT_ONCE: Final = 256
 _FILE_BYTES: Final = 1024  # a path and a stamp, as Python objects

@@ -1,189 +1,208 @@
-"""Turns what a user names (paths, globs, `-`, Python objects) into tables."""
+"""The tables of a job, in order. Past the first few, each is opened for a pass and dropped after it."""
 
-import os
-import re
-import stat
-import sys
-from collections.abc import Iterator
-from contextlib import ExitStack
-from functools import lru_cache
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
-from typing import Final
+from typing import Any, Final
 
 from memfit.errors import InputError
-from memfit.tables.compression import is_compressed
-from memfit.tables.formats import TEXT_FORMATS, open_text
-from memfit.tables.parts import partition
-from memfit.tables.patterns import WILDCARD, matches
+from memfit.job.output.changes import condense
+from memfit.memory.sizes import MIB
+from memfit.tables.answers import ANSWER, answers_column
+from memfit.tables.columns import find_fields, find_kept, missing_column, takes_words
+from memfit.tables.formats.detect import Opener
+from memfit.tables.identity import describe, stamp
+from memfit.tables.kinds import NULL
 from memfit.tables.rows import ReadOptions
-from memfit.tables.splits import Splits
-from memfit.tables.streams import ByteInput, InputFile, InputStream, is_descriptor, unreadable
-from memfit.tables.table import ArrowFormat, Opening, Table, arrow_format
-from memfit.tables.table_logs import LeftOut, refuse_hive_version, why_left_out
+from memfit.tables.scan import ColumnTypes
+from memfit.tables.storage.folders import partition
+from memfit.tables.storage.listing import Listing
+from memfit.tables.streams import is_descriptor
+from memfit.tables.table import Opening, Selection, Table
 
-_FORMATS: Final = (*TEXT_FORMATS, "parquet", "arrow")
-_OTHER_NAMES: Final = {
-    "text": "txt",
-    "tab": "tsv",
-    "ndjson": "jsonl",
-    "jsonlines": "jsonl",
-    "conllu": "conll",
-    "iob": "conll",
-    "iob2": "conll",
-    "bio": "conll",
-    "squad2": "squad",
-    "tydiqa": "tydi",
-    "natural-questions": "nq",
-    "pq": "parquet",
-    "feather": "arrow",
-    "ipc": "arrow",
-}
-_COMPRESSED: Final = re.compile(r"\.(?:gz|gzip|zst|zstd)\Z")
-_URL: Final = re.compile(r"\w\w+://")
-_SMALL_BYTES: Final = 4 << 10
-_SAID: Final = "/"  # no partition is spelled so
+_HELD_TABLES: Final = 8
+_CHECKED_TABLES: Final = 1000
+_SMALL_TEXT_BUFFER_BYTES: Final = 10 * MIB  # no reader asks for more, for a file that `is_small_text`
+_MAX_NOTES: Final = 10
+_KNOWN_COLUMNS: Final = 32
 
 
-class Opener:
-    def __init__(self, options: ReadOptions, opening: Opening, streams: ExitStack) -> None:
-        """`streams` closes what has to stay open."""
-        self._options, self._opening, self._streams = options, opening, streams
-        self._format = _named_format(options.input_format)
-        self._real = lru_cache(1)(lambda folder: Path(os.path.realpath(folder)))
-        self._partition: str | None = None
-        self.notes: list[str] = []  # for the caller to take
+@dataclass(frozen=True)
+class Part:
+    table: Table
+    stamp: int | None  # of its files, when they were first opened
+    kept: dict[str, str]  # names in --keep-columns, to this input's spelling
 
-    def expand(self, source: object) -> Iterator[object]:
-        """The inputs that one name stands for, in order."""
-        if not isinstance(source, str | os.PathLike):
-            yield source
-        elif (name := os.fsdecode(source)) == "-":
-            yield name
-        elif os.path.exists(name):
-            if why := self._why_left_out(name):
-                raise InputError(
-                    f"{name} is a file {why}: name the table's folder or a pattern in quotes, which leave "
-                    "such files out. To read this one, copy it elsewhere"
-                )
-            yield name
-        elif _URL.match(name):
-            raise InputError(f"{name} is not a local file: download it first, or pipe it to -")
-        else:
-            yield from self._matches(name)
-
-    def open(self, source: object) -> Table:
-        """One of `expand`'s inputs."""
-        if not isinstance(source, str):
-            return self._open_arrow(source, "object")
-        if source != "-" and os.path.isdir(source):
-            return self._open_arrow(Path(source), "folder")
-        origin = _origin(source)
-        if isinstance(origin, InputStream):
-            self._streams.callback(origin.close)
-        format = (
-            self._format
-            or arrow_format(origin.start(8, patient=False)[0])
-            or _known(os.path.splitext(_COMPRESSED.sub("", source.lower()))[1])
-        )
-        if format not in ("parquet", "arrow"):
-            return open_text(origin, format, self._options)
-        if isinstance(origin, InputStream):
-            path = origin.as_file(self._opening.scratch)
-        else:
-            path = origin.path
-            self._opening.logs.refuse_table(self._real(os.path.dirname(source)))
-            self._note_partition(path.parent)
-        return self._open_arrow(path, "parquet" if format == "parquet" else "arrow")
-
-    def is_small_text(self, name: str) -> bool:
-        """Whether it is a file that takes little memory to read, whatever its format turns out to be."""
-        if (
-            name == "-"
-            or self._format in ("parquet", "arrow")
-            or not os.path.isfile(name)
-            or is_descriptor(name)
-        ):
-            return False
-        data, is_whole = InputFile(name, Path(name)).start(_SMALL_BYTES, patient=False)
-        return is_whole and not arrow_format(data) and not is_compressed(data)
-
-    def _open_arrow(self, source: object, format: ArrowFormat) -> Table:
-        from memfit.tables.formats.arrow import open_arrow  # pyarrow is large, and text formats do without it
-
-        if isinstance(source, Path) and format == "folder":
-            self._note_partition(source.absolute())
-        return open_arrow(source, format, self._options, self._opening)
-
-    def _matches(self, pattern: str) -> Iterator[str]:
-        fixed = WILDCARD.split(os.path.expanduser(pattern))[0]
-        root = fixed[: fixed.rfind(os.sep) + 1]
-        splits, left_out, any_read = Splits(root, by_partition=True), LeftOut(), False
-        for name in matches(pattern, self._opening.scratch) if "\0" not in pattern else ():
-            if why := self._why_left_out(name):
-                left_out.add(name, why)
-                continue
-            any_read = True
-            if self._opening.one_split:
-                splits.add(name[len(root) :] + os.sep * os.path.isdir(name))
-            yield name
-        shown = pattern if len(pattern) < 300 else pattern[:300] + "..."
-        if not any_read and left_out.counts:
-            raise InputError(f"{shown} matches only files {min(left_out.counts)}: name the table's folder")
-        if not any_read:
-            raise InputError(
-                f"no file matches {shown}" if WILDCARD.search(pattern) else f"{shown} does not exist"
-            )
-        if splits.all_in_splits:  # among other files, test-plan.txt is just a name
-            splits.refuse_several(shown)
-        self.notes += left_out.notes()
-
-    def _why_left_out(self, name: str) -> str | None:
-        home, base = os.path.split(name.rstrip(os.sep))
-        folder = self._real(home)
-        refuse_hive_version(folder)
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        self.check_unchanged()
         try:
-            log = self._opening.logs.stream_log(folder)
-        except OSError as error:
-            raise unreadable(str(error.filename), error) from None
-        # A partition's own folder is searched with the log.
-        return why_left_out(folder, base, None if log and "=" in base and os.path.isdir(name) else log)
+            yield
+        except InputError:
+            self.check_unchanged()  # a file that is being rewritten looks malformed
+            raise
+        self.check_unchanged()
 
-    def _note_partition(self, folder: Path) -> None:
-        """Once, when the inputs lie in two different partitions."""
-        found = partition(folder)
-        if self._partition not in (None, found, _SAID):
-            self.notes.append(
-                f"{max(found, self._partition or '')} in a path becomes a column only if the folder above "
-                "it is named"
+    def check_unchanged(self) -> None:
+        if stamp(self.table.paths) != self.stamp:
+            raise InputError(
+                f"{self.table.name} changed while it was being read: run again once it is complete"
             )
-            self._partition = _SAID
-        elif self._partition is None:
-            self._partition = found
 
 
-def _known(name: str) -> str | None:
-    name = name.lower().lstrip(".")
-    return name if name in _FORMATS else _OTHER_NAMES.get(name)
+class Tables:
+    """Opens each input, to check it and to learn what holds for all of them.
+
+    Of very many, the small text files wait for the first pass: the plan, or the refusal, can do without them.
+    """
+
+    def __init__(
+        self, inputs: Sequence[object], options: ReadOptions, opening: Opening, streams: ExitStack
+    ) -> None:
+        self._options, self._opener = options, Opener(options, opening, streams)
+        self.held: dict[int, Part] = {}  # by number: the first few, and those that cannot be opened twice
+        self._names = Listing(opening.scratch)  # STAMP:NAME for each table
+        self._files = Listing(opening.scratch)  # PARTITION, NUL and PATH; a searched folder has no NUL
+        self._noted = Listing(opening.scratch)
+        self._notes: list[str] = []
+        self._note_count = self.count = self._buffer_bytes = 0
+        self.plain_text_files = Listing(opening.scratch)
+        self.spellings: dict[str, dict[str, None]] = {}  # of each name in --keep-columns that an input has
+        self.known_columns: dict[str, None] = {}  # the first few, for messages
+        self.kept_types = ColumnTypes()  # as far as headers, schemas and JSON's first rows tell
+        self.has_stream = self.has_object = False
+        self.all_semicolons = self.all_have_columns = True
+        self._waiting = False
+        for source in inputs:
+            for one in self._opener.expand(source):
+                if self.count >= _CHECKED_TABLES and isinstance(one, str) and self._opener.is_small_text(one):
+                    self._postpone(one)
+                else:
+                    self._admit(one)
+            self._note(self._opener.notes)
+            self._opener.notes.clear()
+
+    def __iter__(self) -> Iterator[Part]:
+        for number, entry in enumerate(self._names):
+            part = self.held.get(number)
+            if part is None:
+                first_stamp, _, name = entry.partition(":")
+                part = self._open(name, int(first_stamp))
+                part.check_unchanged()
+                if self._waiting:
+                    self._learn(part)
+            try:
+                yield part
+            finally:
+                if number not in self.held:
+                    self._note(part.table.notes)
+        self._waiting = False
+
+    def opened(self) -> "Tables":
+        """Itself, once no file is waiting."""
+        for _ in self if self._waiting else ():
+            pass
+        return self
+
+    @property
+    def buffer_bytes(self) -> int:
+        """With room for the listings to fill their caches, and for a table to be opened."""
+        is_long = self.count > _HELD_TABLES or self._files.is_on_disk
+        return self._buffer_bytes + 2 * MIB * is_long
+
+    @property
+    def notes(self) -> list[str]:
+        for part in self.held.values():
+            self._note(part.table.notes)
+        more = self._note_count - _MAX_NOTES
+        return [*self._notes[:_MAX_NOTES], f"and {more:,} more notes like these"] if more > 1 else self._notes
+
+    def paths(self) -> Iterator[Path]:
+        return (Path(entry.rpartition("\0")[2]) for entry in self._files)
+
+    def identity(self) -> list[dict[str, Any]]:
+        whole = self._options.limit is None
+        entries = (entry.partition("\0") for entry in self._files)
+        return condense(
+            describe(Path(path), whole) | ({"partition": ascii(values)} if values else {})
+            for values, is_file, path in entries
+            if is_file
+        )
+
+    def _postpone(self, name: str) -> None:
+        path = Path(name).absolute()
+        self._files.append(f"\0{path}")
+        self._names.append(f"{stamp([path]) or 0}:{name}")
+        self.count += 1
+        self._buffer_bytes, self._waiting = max(self._buffer_bytes, _SMALL_TEXT_BUFFER_BYTES), True
+
+    def _admit(self, source: object) -> None:
+        part = self._open(source)
+        table, has_files = part.table, False
+        is_stream = not table.rereadable
+        if table.folder:
+            self._files.append(str(table.folder))
+        for path in table.paths:
+            values = partition(path.parent.relative_to(table.folder)) if table.folder else ""
+            self._files.append(f"{values}\0{path}")
+            has_files, is_stream = True, is_stream or is_descriptor(path)
+        if self.count < _HELD_TABLES or is_stream or not has_files:
+            self.held[self.count] = part
+        self._names.append("" if self.count in self.held else f"{part.stamp or 0}:{source}")
+        self.count += 1
+        self.has_stream |= is_stream
+        self.has_object |= not has_files
+        self._learn(part)
+
+    def _learn(self, part: Part) -> None:
+        table = part.table
+        self._buffer_bytes = max(self._buffer_bytes, table.buffer_bytes)
+        self._note(table.notes)
+        self.all_have_columns &= table.columns is not None
+        self.all_semicolons &= table.delimiter == ";"
+        if table.is_running_text:
+            self.plain_text_files[table.name] = ""
+        for name, spelling in part.kept.items():
+            self.spellings.setdefault(name, {})[spelling] = None
+        columns = table.columns or dict.fromkeys(table.first_keys, NULL)
+        if len(self.known_columns) < _KNOWN_COLUMNS:
+            self.known_columns.update(dict.fromkeys(islice(columns, _KNOWN_COLUMNS)))
+        if self._options.keep_columns is not None:
+            columns = {name: columns.get(name, NULL) for name in part.kept.values()}
+        with suppress(InputError):  # the scan raises it, if the output needs one set of columns
+            self.kept_types.declare(columns)
+
+    def _open(self, source: object, first_stamp: int | None = None) -> Part:
+        table, options = self._opener.open(source), self._options
+        kept = dict(table.kept_names)
+        names = table.columns
+        if names is not None:
+            empty = not names and table.may_be_blank
+            fields = {} if empty else find_fields(options.wanted, names, table.name)
+            if fields is None:
+                raise missing_column(options.wanted, names, table.name, _hint(table, options))
+            if any(ANSWER in ask for ask in options.wanted) and (name := answers_column(names, table.name)):
+                fields[ANSWER.role] = name
+            kept = find_kept(options.keep_columns or (), names, table.name)
+            cells = names if options.keep_columns is None else kept.values()
+            table.select(Selection(fields, tuple(dict.fromkeys(cells))))
+        return Part(table, stamp(table.paths) if first_stamp is None else first_stamp, kept)
+
+    def _note(self, notes: Sequence[str]) -> None:
+        for note in notes:
+            if note not in self._noted:
+                self._noted[note] = ""
+                self._note_count += 1
+                if len(self._notes) <= _MAX_NOTES:
+                    self._notes.append(note)
 
 
-def _named_format(name: str | None) -> str | None:
-    if name is None:
-        return None
-    format = _known(_COMPRESSED.sub("", name))
-    if format is None:
-        raise InputError(f"--input-format {name} is not known: use one of {', '.join(_FORMATS)}")
-    return format
-
-
-def _origin(path: str) -> ByteInput:
-    if path == "-":
-        if getattr(sys.stdin, "buffer", None) is None:
-            raise InputError("there is no standard input to read: name a file in place of -")
-        return InputStream("standard input", sys.stdin.buffer, owned=False)
-    name = os.fsencode(path).decode(errors="replace")  # a name that is not UTF-8 must still be printable
-    try:
-        if stat.S_ISREG(os.stat(path).st_mode) and not is_descriptor(path):
-            return InputFile(name, Path(path).absolute())
-        return InputStream(name, open(path, "rb", buffering=0), owned=True)
-    except OSError as error:
-        raise unreadable(name, error) from None
+def _hint(table: Table, options: ReadOptions) -> str:
+    if not takes_words(options.wanted):
+        return "; words and tags are read with --task ner" * ("tokens" in (table.columns or ()))
+    if table.delimiter is None:
+        return table.column_hint
+    only_words = all(takes_words([ask]) for ask in options.wanted)
+    return "; a word on each line needs --input-format conll" * only_words

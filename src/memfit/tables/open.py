@@ -15,7 +15,7 @@ from memfit.tables.blocks import RowBlock
 from memfit.tables.columns import listed
 from memfit.tables.cost import Limits, Unusable
 from memfit.tables.fields import bad_row, repair, repair_bytes
-from memfit.tables.listing import Paths
+from memfit.tables.inputs import Part, Tables
 from memfit.tables.options import DEFAULT_MAX_ROW_BYTES
 from memfit.tables.rejections import Rejections
 from memfit.tables.row_estimate import estimate_rows
@@ -30,8 +30,8 @@ from memfit.tables.rows import (
     Scan,
 )
 from memfit.tables.scan import ColumnTypes, count_columns
+from memfit.tables.storage.listing import Paths
 from memfit.tables.table import Opening
-from memfit.tables.tables import Part, Tables
 
 
 def open_source(

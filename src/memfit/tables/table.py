@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 from memfit.tables.blocks import RowBlock
-from memfit.tables.listing import Listing
 from memfit.tables.rows import BadRow, LargeRowAhead, Row
-from memfit.tables.table_logs import TableLogs
+from memfit.tables.storage.listing import Listing
+from memfit.tables.storage.table_logs import TableLogs
 
 ArrowFormat: TypeAlias = Literal["parquet", "arrow", "folder", "object"]
 Item: TypeAlias = Row | BadRow | LargeRowAhead

@@ -15,11 +15,11 @@ from typing import IO, Any
 from memfit.errors import InputError
 from memfit.memory.sizes import KIB, round_up
 from memfit.tables.columns import wanted_columns
-from memfit.tables.listing import Paths
 from memfit.tables.open import Source, open_source
 from memfit.tables.options import input_list
 from memfit.tables.rejections import Rejections
 from memfit.tables.rows import BadRow, ReadOptions
+from memfit.tables.storage.listing import Paths
 from memfit.train.corpus import Corpus, Whole
 from memfit.train.distributed.process_group import ProcessGroup
 from memfit.train.gold import MOST_LABELS, Gold, too_many_labels

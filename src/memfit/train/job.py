@@ -19,8 +19,8 @@ from memfit.memory.footprint import Footprint
 from memfit.memory.receipt import Receipt
 from memfit.memory.sizes import KIB, MIB
 from memfit.memory.tmpfs import scratch_folder
-from memfit.tables.listing import Paths
 from memfit.tables.rows import PEAK_FACTOR
+from memfit.tables.storage.listing import Paths
 from memfit.train.curve import DRAWING_BYTES, draw
 from memfit.train.data import Data
 from memfit.train.distributed.process_group import ALONE, ProcessGroup, Ranks, torchrun_ranks

@@ -11,9 +11,9 @@ from memfit.errors import InputError
 from memfit.tables.formats.arrow import open_arrow
 from memfit.tables.formats.arrow.base import ArrowTable
 from memfit.tables.formats.arrow.types import merge_types
-from memfit.tables.listing import Listing, Paths
-from memfit.tables.parts import find_parts, saved_dataset
 from memfit.tables.rows import ReadOptions, Row
+from memfit.tables.storage.folders import find_parts, saved_dataset
+from memfit.tables.storage.listing import Listing, Paths
 from memfit.tables.table import ArrowFormat, Item, Opening, Selection, Table
 
 _HIVE_NULL: Final = "__HIVE_DEFAULT_PARTITION__"

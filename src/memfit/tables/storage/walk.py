@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Final
 
-from memfit.tables.listing import Listing
+from memfit.tables.storage.listing import Listing
 from memfit.tables.streams import unreadable
 
 WILDCARD: Final = re.compile(r"[*?[]")

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Final
 
 from memfit.errors import InputError
-from memfit.tables.listing import Listing
-from memfit.tables.splits import Splits
+from memfit.tables.storage.listing import Listing
+from memfit.tables.storage.splits import Splits
+from memfit.tables.storage.table_logs import LeftOut, StreamLog, why_left_out
 from memfit.tables.streams import unreadable
 from memfit.tables.table import ArrowFormat, Opening, arrow_format
-from memfit.tables.table_logs import LeftOut, StreamLog, why_left_out
 
 _FORMATS: Final[dict[str, ArrowFormat]] = {
     ".parquet": "parquet",

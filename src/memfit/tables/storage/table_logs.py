@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Final, NamedTuple
 
 from memfit.errors import InputError
-from memfit.tables.listing import Listing
+from memfit.tables.storage.listing import Listing
 
 # These keep old versions of rows among their Parquet files; only the log says which are current.
 _LOGS: Final = {"_delta_log": "a Delta", ".hoodie": "a Hudi", "snapshot/LATEST": "a Paimon"}
