@@ -49,6 +49,7 @@ def valued(values, delimiter=","):
         ("1700000000|1700000060", 1700000120),
         ("29/01/24|30/01/24|31/01/24", "2024-02-01"),
         ("2024年1月30日|2024年1月31日", "2024-02-01"),
+        ("20240131T220000Z|20240131T230000Z", "2024-02-01T00:00:00+00:00"),
         ("2024-01-01 23:00|2024-01-01 24:00", "2024-01-02T01:00:00"),
         ("2024-01-01T00:00:00.25Z|2024-01-01T00:00:00.500Z", "2024-01-01T00:00:00.750000+00:00"),
         ("2024-01-01 10:00 -0330|2024-01-01 11:00-03:30", "2024-01-01T12:00:00-03:30"),
@@ -158,6 +159,8 @@ def test_numbers_in_any_convention(read):
         (timed(["01/02/2024", "01/03/2024", "01/04/2024"]), "ambiguous: '01/02/2024' .*line 2"),
         (timed(["13/01/2024", "01/14/2024"]), "has the day first and .*line 3.* the month"),
         (timed(["2024-01-01", "2024-02-30"]), "line 3: column 'time': '2024-02-30' is not a time"),
+        (timed(["2024-01-01", "2024-01-02+01:00"]), "line 3: .* is not a time"),
+        (timed(["2024-01-01 23:00", "2024-01-01 24:30"]), "line 3: .* is not a time"),
         (timed(["2024-01-01", ""]), "line 3: column 'time': the time is missing"),
         (timed(["2024-01-01T00:00Z", "2024-01-01T01:00"]), "line 3: .*write all times the same way"),
         (timed([10, 20, 30, 35, 45, 55, 65]), "line 5: .*not evenly spaced: from 30 to 35"),
@@ -260,6 +263,11 @@ def test_a_column_of_remarks_costs_no_rows(read, skip):
     with pytest.raises(InputError, match=r"'remarks'.*--value-column"):
         read(table, skip=skip)
     assert list(read(table, skip=skip, values=("v",))["v"].history) == [5, 6, 7, 8]
+
+
+def test_a_skipped_row_with_an_offset_leaves_the_others_local(read):
+    table = timed(["2024-01-01 00:00", "2024-01-01 01:00Z", "2024-01-01 02:00", "2024-01-01 03:00"])
+    assert read(table, skip=True)["v"].future.spelled[0] == "2024-01-01T04:00:00"
 
 
 def test_skipping_is_for_the_odd_row(read):

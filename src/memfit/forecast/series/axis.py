@@ -6,11 +6,13 @@ from typing import Any, Final, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from memfit.forecast.series.times import DAY, EITHER, MICROS, ONE_DIGIT, swapped
+from memfit.forecast.series.times import DAY, MICROS
 
 Ticks = NDArray[np.int64]
 Kind = Literal["none", "whole", "decimal", "date", "local", "instant"]
-TIME_FIELDS: Final = [("form", "u1"), ("date", "<i4"), ("clock", "<i8"), ("offset", "<i4")]  # of a `Stamp`
+# A date's microseconds, the days to its second reading, and its seconds east of UTC; or a number's whole
+# part, and its millionths.
+TIME_FIELDS: Final = [("ticks", "<i8"), ("rest", "<i4"), ("offset", "<i4")]
 TIME: Final = np.dtype(TIME_FIELDS)
 
 
@@ -19,36 +21,31 @@ class Axis:
     """Ticks are microseconds on the wall clock since 1970; or the numbers themselves, or their millionths."""
 
     kind: Kind
-    month_first: bool = False
+    is_shifted: bool = False  # dates take their second reading
     digits: int = 0  # if whole numbers spell dates
     zone: str | None = None  # if the input names one
-    lost_zeros: bool = False  # 2023.1 is 2023.10
     per_second: int = 0  # if whole numbers may count from 1970
 
     def ticks(self, points: NDArray[Any]) -> Ticks:
-        date, clock = points["date"].astype(np.int64), points["clock"].astype(np.int64)
-        if self.kind in ("none", "whole", "decimal"):
-            return clock * MICROS + date if self.kind == "decimal" else clock
+        ticks: Ticks = points["ticks"].astype(np.int64)
+        if self.kind == "decimal":
+            return ticks * MICROS + points["rest"].astype(np.int64)
         if self.digits:
-            date, hour, minute, second = split_digits(clock, self.digits)
-            return np.asarray(midnights(date) + ((hour * 60 + minute) * 60 + second) * MICROS)
-        if self.month_first:
-            date = np.where(points["form"] == EITHER, swapped(date), date)
-        if (is_short := points["form"] == ONE_DIGIT).any():
-            date, clock = np.where(is_short & self.lost_zeros, clock, date), np.where(is_short, 0, clock)
-        return midnights(date) + clock
+            year, month, day, hour, minute, second = split_digits(ticks, self.digits)
+            days = first_days((year - 1970) * 12 + month - 1) + day - 1
+            return np.asarray((((days * 24 + hour) * 60 + minute) * 60 + second) * MICROS)
+        return ticks + points["rest"].astype(np.int64) * DAY if self.is_shifted else ticks
 
     def offsets(self, points: NDArray[Any]) -> Ticks:
-        return points["offset"].astype(np.int64) * (MICROS if self.kind == "instant" else 0)
+        return points["offset"].astype(np.int64) * MICROS
 
 
-def midnights(dates: Ticks) -> Ticks:
-    months = (dates // 10_000 - 1970) * 12 + dates // 100 % 100 - 1
-    days = months.astype("M8[M]").astype("M8[D]").astype(np.int64) + dates % 100 - 1
-    return days * DAY
+def first_days(months: Ticks) -> Ticks:
+    """Both count from 1970."""
+    return months.astype("M8[M]").astype("M8[D]").astype(np.int64)
 
 
-def split_digits(number: Any, digits: int) -> tuple[Any, Any, Any, Any]:
-    """YYYYMMDD, hour, minute and second, of a number or an array."""
+def split_digits(number: Any, digits: int) -> tuple[Any, ...]:
+    """Year, month, day, hour, minute and second, of a number or an array."""
     full = (number * 100 + 1) * 10**6 if digits == 6 else number * 10 ** (14 - digits)
-    return full // 10**6, full // 10_000 % 100, full // 100 % 100, full % 100
+    return full // 10**10, *(full // 10**place % 100 for place in (8, 6, 4, 2, 0))

@@ -1,14 +1,14 @@
 """Which columns of a table hold its times, its series' names and its values."""
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Final
 
 from memfit.errors import InputError
 from memfit.forecast.series.formats import TimeFormat
 from memfit.forecast.series.packed import PackedDates
-from memfit.forecast.series.times import MICROS, NUMBER, Stamp, is_clock, is_date, read_time
+from memfit.forecast.series.times import Stamp, match_clock, read_time
 from memfit.tables.blocks import RowBlock
 from memfit.tables.columns import find_column, listed, loosely
 from memfit.tables.cost import Unusable
@@ -85,10 +85,10 @@ def find_columns(named: ColumnChoice, block: RowBlock) -> SeriesColumns:
             f"{where}: {time!r} cannot be the time and also an id or a value: name another column"
         )
     clocks = [
-        name for name in free if name != time and isinstance(cells[name], str) and is_clock(cells[name])
+        name for name in free if name != time and isinstance(cells[name], str) and match_clock(cells[name])
     ]
     clock = clocks[0] if time and clocks else None
-    if clock and not _is_dated(f"{cells[time or '']} {cells[clock]}", format):
+    if clock and not _is_date(f"{cells[time or '']} {cells[clock]}", format):
         clock = None
     columns = SeriesColumns(time, clock, id_column, values or None, indexes)
     series = columns.series_among(cells)
@@ -103,16 +103,15 @@ def find_columns(named: ColumnChoice, block: RowBlock) -> SeriesColumns:
     return SeriesColumns(time, clock, id_column, tuple(series))
 
 
-def _stamp(cell: Any, read: Callable[[Any], Stamp] = read_time) -> Stamp | None:
+def _time_of(cell: Any, format: TimeFormat | None = None) -> Stamp | int | None:
     try:
-        return read(cell)
+        return format.read(cell) if format else read_time(cell)
     except Unusable:
         return None
 
 
-def _is_dated(cell: Any, format: TimeFormat | None) -> bool:
-    stamp = _stamp(cell, format.read if format else read_time)
-    return stamp is not None and stamp.form != NUMBER
+def _is_date(cell: Any, format: TimeFormat | None = None) -> bool:
+    return isinstance(_time_of(cell, format), Stamp)
 
 
 def _find_time(
@@ -122,12 +121,12 @@ def _find_time(
     where, by_name = block.row(0).file, {loosely(name): name for name in reversed(names)}
     rows = [block.row(at).cells for at in range(min(_SAMPLE_ROWS, len(block.lines)))]
     usual = [by_name[name] for name in _TIME_NAMES if name in by_name]
-    dates = (name for name in (*usual, *names) if any(is_date(row.get(name)) for row in rows))
+    dates = (name for name in (*usual, *names) if any(_is_date(row.get(name)) for row in rows))
     if (time := next(dates, None)) in usual:
         return time
     dated = [time, *dates] if time else []
     if format and not dated:  # a column of values may fit it too, so all the rows must
-        fitting = [name for name in names if all(_is_dated(row.get(name), format) for row in rows)]
+        fitting = [name for name in names if all(_is_date(row.get(name), format) for row in rows)]
         dated = [name for name in usual if name in fitting][:1] or fitting
     if len(dated) > 1:
         raise InputError(f"{where}: {listed(dated)} could each be the time: name one with --time-column")
@@ -172,9 +171,9 @@ def _may_be_times(cells: list[Any], heading: str) -> bool:
     """Numbers in order that spell years or dates, or lie where times since 1970 do."""
     numbers: dict[int, None] = {}
     for cell in cells[: 8 * _SAMPLE_ROWS]:
-        if (stamp := _stamp(cell)) is None:
+        if not isinstance(millionths := _time_of(cell), int):
             return False
-        numbers[stamp.clock * MICROS + stamp.date] = None
+        numbers[millionths] = None
     order = list(numbers)
     if len(cells) < 3 or len(order) < 2 or sorted(order) not in (order, order[::-1]):
         return False
@@ -183,12 +182,12 @@ def _may_be_times(cells: list[Any], heading: str) -> bool:
 
 
 def _refuse_headerless(names: list[str], where: str) -> None:
-    if names and (is_date(names[0]) or all(_NUMERAL.fullmatch(name.strip()) for name in names)):
+    if names and (_is_date(names[0]) or all(_NUMERAL.fullmatch(name.strip()) for name in names)):
         raise InputError(
             f"{where} seems to have no header: its columns would be named {listed(names)}. Add a first line "
             "that names them, or give --column-names"
         )
-    if len(names) > 2 and all(map(is_date, names[1:][-3:])):
+    if len(names) > 2 and all(map(_is_date, names[1:][-3:])):
         raise InputError(
             f"{where} has a column for each time, such as {names[-1]!r}: turn it, so that each time has a row"
         )

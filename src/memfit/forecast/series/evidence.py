@@ -15,20 +15,11 @@ from memfit.forecast.series.axis import TIME, Axis, Kind, split_digits
 from memfit.forecast.series.formats import AS_NUMBER, TimeFormat
 from memfit.forecast.series.orders import may_end_in_day
 from memfit.forecast.series.packed import PackedDates, names_weeks
-from memfit.forecast.series.times import (
-    EITHER,
-    MICROS,
-    NO_OFFSET,
-    NUMBER,
-    ONE_DIGIT,
-    Stamp,
-    exists,
-    read_time,
-)
+from memfit.forecast.series.times import EPOCH, MICRO, MICROS, Days, Stamp, existing, read_time
 from memfit.tables.cost import Unusable
 from memfit.tables.rows import Row
 
-_PACKED: Final = struct.Struct("<Biqi")
+_PACKED: Final = struct.Struct("<qii")
 _REMEMBERED: Final = 16_384  # spellings
 _MOST_TO_JUDGE: Final = 1024  # numbers
 _DIGITS: Final = (6, 8, 10, 12, 14)  # of a number that spells a time: from 202401 to 20240131134500
@@ -45,8 +36,7 @@ class TimeReader:
         self._digits = set(_DIGITS)
         self._zones: set[str | None] = set()
         self._numbers: set[int] = set()  # in millionths
-        # Each date by its `other`, in the order read, while all have one.
-        self._others: dict[int, int] | None = {}
+        self._days: dict[Days, None] | None = {}  # in the order read, while all dates have them
         self._largest = 0
 
     def read(self, cells: list[Any], row: Callable[[int], Row]) -> tuple[NDArray[Any], dict[int, str]]:
@@ -58,59 +48,52 @@ class TimeReader:
         for at, key in enumerate(keys) if b"" in found else ():
             if not (stored := found[at] or self._known.get(key)):
                 try:
-                    stamp = self._read(cells[at])
-                    self._weigh(stamp, cells[at], partial(row, at))
+                    stored = self._weigh(self._read(cells[at]), cells[at], partial(row, at))
                 except Unusable as error:
                     faults[at], stored = str(error), bytes(TIME.itemsize)
                 else:
-                    stored = _PACKED.pack(*stamp[:4])
                     if key is not None and not (isinstance(key, str) and len(key) > 64):
                         self._known[key] = stored
             found[at] = stored
         return np.frombuffer(b"".join(found), TIME), faults
 
-    def _weigh(self, stamp: Stamp, cell: Any, row: Callable[[], Row]) -> None:
-        kind = "a number" if stamp.form == NUMBER else "a date"
-        if stamp.offset != NO_OFFSET:
-            kind = "a time with a UTC offset"
-            self._zones.add(getattr(getattr(cell, "clock", None), "zone", None))
+    def _weigh(self, time: Stamp | int, cell: Any, row: Callable[[], Row]) -> bytes:
+        """Notes what one cell shows, and gives its fields."""
+        kind = "a number"
+        if isinstance(time, Stamp):
+            kind = "a time with a UTC offset" if time.when.tzinfo else "a date"
         if self._kind and kind != self._kind:
             raise Unusable(
                 f"its time {str(cell)[:64]!r} is {kind}, and {self._first[self._kind]} is {self._kind}: "
                 "write all times the same way"
             )
-        self._kind, self._example, seen = kind, self._example or str(cell)[:64].strip(), [kind]
-        if stamp.form == NUMBER:
-            seen += ["fraction"] * bool(stamp.date)
-            self._largest = max(self._largest, abs(stamp.clock))
-            self._digits = {digits for digits in self._digits if _spells_date(stamp, digits)}
-            if len(self._numbers) < _MOST_TO_JUDGE:
-                self._numbers.add(stamp.clock * MICROS + stamp.date)
-        else:
-            seen += ["clock"] * stamp.has_clock + self._signs(stamp, str(cell).strip())
-        if self._others is None or not stamp.other:
-            self._others = None
-        elif len(self._others) < _REMEMBERED:
-            self._others[stamp.other] = stamp.date
-        for evidence in seen:
+        self._kind, self._example = kind, self._example or str(cell)[:64].strip()
+        signs, stored = self._weigh_date(time, cell) if isinstance(time, Stamp) else self._weigh_number(time)
+        for evidence in (kind, *signs):
             if evidence not in self._first:
                 self._first[evidence] = f"{str(cell)[:64]!r} ({row().place})"
+        return stored
 
-    def _signs(self, stamp: Stamp, text: str) -> list[str]:
-        """What one date shows of how they all are written."""
-        year, month, day = stamp.date // 10_000, stamp.date // 100 % 100, stamp.date % 100
-        signs = [str(year)] if year in (1969, 2068) and str(year) not in text else []
-        if stamp.form == EITHER:
-            signs += ["in figures"] + ["dotted"] * stamp.is_dotted
-            if not exists(year, month, day) or not exists(year, day, month):
-                signs.append("day first" if exists(year, month, day) else "month first")
-            elif day != month:
-                signs.append("either")
-        elif stamp.form == ONE_DIGIT:
-            signs.append("one digit" if stamp.clock else "no zero lost")
-        elif self._format and self._format.is_decimal:
-            signs += ["padded"] * (text[-2:-1] == "0") + ["no zero lost"] * (text[-1] == "0")
-        return signs
+    def _weigh_number(self, millionths: int) -> tuple[list[str], bytes]:
+        whole, fraction = divmod(millionths, MICROS)
+        self._largest = max(self._largest, abs(whole))
+        self._digits = {digits for digits in self._digits if not fraction and _spells_date(whole, digits)}
+        if len(self._numbers) < _MOST_TO_JUDGE:
+            self._numbers.add(millionths)
+        return ["fraction"] * bool(fraction), _PACKED.pack(whole, fraction, 0)
+
+    def _weigh_date(self, stamp: Stamp, cell: Any) -> tuple[list[str], bytes]:
+        wall, east, signs = stamp.when, 0, [*stamp.signs] + ["clock"] * stamp.has_clock
+        if (offset := wall.utcoffset()) is not None:
+            wall, east = wall.replace(tzinfo=None), int(offset.total_seconds())
+            self._zones.add(getattr(getattr(cell, "clock", None), "zone", None))
+        if wall.year in (1969, 2068) and str(wall.year) not in str(cell):
+            signs.append(str(wall.year))
+        if self._days is None or not stamp.days:
+            self._days = None
+        elif len(self._days) < _REMEMBERED:
+            self._days[stamp.days] = None
+        return signs, _PACKED.pack((wall - EPOCH) // MICRO, stamp.shift_days, east)
 
     def axis(self, heading: str, notes: list[str], rules: set[str]) -> Axis:
         seen = self._first
@@ -123,7 +106,7 @@ class TimeReader:
         kind: Kind = "instant" if self._zones else "local" if "clock" in seen else "date"
         zone = next(iter(self._zones)) if len(self._zones) == 1 else None
         self._check_years()
-        return Axis(kind, self._is_month_first(), zone=zone, lost_zeros=self._has_lost_zeros())
+        return Axis(kind, self._is_month_first() or self._has_lost_zeros(), zone=zone)
 
     def _number_axis(self, numbers: PackedDates, notes: list[str], rules: set[str]) -> Axis:
         seen, digits = self._first, max(self._digits, default=0)
@@ -148,13 +131,9 @@ class TimeReader:
                 f"the years are ambiguous: {seen['2068']} would be in 2068, and {seen['1969']} in 1969. "
                 "Write them with four digits"
             )
-        if self._others:
-            others, dates = np.array(list(self._others.items()), np.int64).T
-            if may_end_in_day(dates, others, has_names="in figures" not in seen):
-                orders = ["ymd", "dmy", "mdy"]
-                raise self._ambiguous(
-                    self._kind, "a date that ends in its day, or in its year", self._like(orders)
-                )
+        if self._days and may_end_in_day(self._days, has_names="in figures" not in seen):
+            readings = "a date that ends in its day, or in its year"
+            raise self._ambiguous(self._kind, readings, self._like(["ymd", "dmy", "mdy"]))
 
     def _is_month_first(self) -> bool:
         seen = self._first
@@ -163,6 +142,7 @@ class TimeReader:
                 f"{seen['day first']} has the day first and {seen['month first']} the month: "
                 "write all dates the same way, best as 2024-01-31"
             )
+        # Nobody writes 31.12.2024 with the month first.
         if "either" in seen and not seen.keys() & {"day first", "month first", "dotted"}:
             raise self._ambiguous("either", "day first or month first", self._like(["dmy", "mdy"]))
         return "month first" in seen
@@ -200,7 +180,7 @@ def _key(cell: Any) -> object:
     return clock and (cell.ticks, clock.kind, clock.unit, clock.zone)
 
 
-def _spells_date(stamp: Stamp, digits: int) -> bool:
-    date, hour, minute, second = split_digits(stamp.clock, digits)
-    year, is_clock = date // 10_000, (hour, minute, second) <= (24, 0, 0) and max(minute, second) < 60
-    return not stamp.date and 1900 <= year < 2200 and is_clock and exists(year, date // 100 % 100, date % 100)
+def _spells_date(number: int, digits: int) -> bool:
+    year, month, day, *clock = split_digits(number, digits)
+    is_clock = clock <= [24, 0, 0] and max(clock) < 60
+    return 1900 <= year < 2200 and is_clock and bool(existing(year, month, day))

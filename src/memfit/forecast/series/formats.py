@@ -1,26 +1,16 @@
 """Times as --time-format spells them."""
 
-import datetime
 import re
+from datetime import UTC, datetime, timedelta
 from typing import Any, Final
 
 from memfit.errors import InputError
-from memfit.forecast.series.times import (
-    DATE,
-    MICROS,
-    NO_OFFSET,
-    NUMBER,
-    ONE_DIGIT,
-    Stamp,
-    is_clock,
-    read_time,
-)
+from memfit.forecast.series.times import EPOCH, MICRO, MICROS, Stamp, at_clock, match_clock, read_time
 from memfit.tables.cost import Unusable
 
 AS_NUMBER, AS_EXCEL, AS_EPOCH = "number", "excel", "%s"
 
-_EXCEL_ZERO: Final = datetime.datetime(1899, 12, 30)
-_EPOCH: Final = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
+_EXCEL_ZERO: Final = datetime(1899, 12, 30)
 _DIRECTIVES: Final = frozenset("aAbBcdfGHIjmMpqSuUVwWxXyYzZ%")
 _TWO_DIGITS_EACH: Final = re.compile(r"%[ymdV](%[YymdHMSUVW])+")
 _DECIMAL: Final = re.compile(r"%[YGy][.,]%[mUVW]")
@@ -48,26 +38,23 @@ class TimeFormat:
         self._has_clock = bool(letters & set("HIXc"))
         self._width = len(spelled) + 2 * ("Y" in letters) if _TWO_DIGITS_EACH.fullmatch(spelled) else 0
 
-    def read(self, cell: Any) -> Stamp:
-        """Raises `Unusable`."""
+    def read(self, cell: Any) -> Stamp | int:
+        """As `read_time`."""
         text = " ".join(str(cell)[:_LONGEST].split())
         if cell is None or not text or hasattr(cell, "clock"):  # Arrow's dates have no spelling
             return read_time(cell)
         # The time of day may follow in any spelling, as it does when it has a column of its own.
-        date, clock = text, ""
-        if not self._has_clock and (found := re.search(r"[ T](\d\d?:.*)", text)) and is_clock(found[1]):
-            date, clock = text[: found.start()], found[1]
+        found = None if self._has_clock else re.search(r"[ T](\d\d?:.*)", text)
         try:
-            stamp = self._read(date)
+            if not (found and (clock := match_clock(found[1]))):
+                return self._read(text)
+            if isinstance(stamp := self._read(text[: found.start()]), Stamp) and not stamp.has_clock:
+                return at_clock(stamp, clock)
         except (ValueError, OverflowError, re.error, Unusable):
             raise Unusable(f"{text[:64]!r} does not fit --time-format {self.spelled}") from None
-        if not clock:
-            return stamp
-        if stamp.form != DATE or stamp.has_clock:
-            raise Unusable(f"{text[:64]!r} has a time of day, which --time-format {self.spelled} lacks")
-        return read_time(f"{stamp.date:08d} {clock}")
+        raise Unusable(f"{text[:64]!r} has a time of day, which --time-format {self.spelled} lacks")
 
-    def _read(self, text: str) -> Stamp:
+    def _read(self, text: str) -> Stamp | int:
         if self.spelled in (AS_NUMBER, AS_EXCEL, AS_EPOCH):
             return self._read_number(text)
         if not re.search("[.,]", self.spelled):
@@ -77,39 +64,28 @@ class TimeFormat:
             text = text.zfill(self._width)
         if self.spelled[-3:] in (".%Y", ",%Y"):
             text = re.sub(r"(?<=[.,])\d{1,3}\Z", lambda year: year[0].ljust(4, "0"), text)
-        if not (_DECIMAL.fullmatch(self.spelled) and re.search(r"[.,]\d\Z", text)):
-            return self._parse(text)
-        stamp = self._parse(text)._replace(form=ONE_DIGIT)
+        when = self._parse(text)
+        if not _DECIMAL.fullmatch(self.spelled):
+            return Stamp(when, self._has_clock)
+        # And 2023.1 may be 2023.10, if the other rows show that they have been numbers.
+        if text[-2] not in ".,":
+            return Stamp(when, signs=("padded",) * (text[-2] == "0") + ("no zero lost",) * (text[-1] == "0"))
         try:
-            return stamp._replace(clock=self._parse(text + "0").date)
+            return Stamp(when, signs=("one digit",), shift_days=(self._parse(text + "0") - when).days)
         except ValueError:
-            return stamp
+            return Stamp(when, signs=("no zero lost",))
 
-    def _parse(self, text: str) -> Stamp:
-        when = datetime.datetime.strptime(text + self._weekday, self._format)
-        if "q" in self._letters:
-            when = when.replace(month=3 * when.month - 2)
-        return _stamp(when, self._has_clock)
+    def _parse(self, text: str) -> datetime:
+        when = datetime.strptime(text + self._weekday, self._format)
+        return when.replace(month=3 * when.month - 2) if "q" in self._letters else when
 
-    def _read_number(self, text: str) -> Stamp:
-        number = read_time(text)
-        if number.form != NUMBER:
+    def _read_number(self, text: str) -> Stamp | int:
+        if isinstance(millionths := read_time(text), Stamp):
             raise ValueError
         if self.spelled == AS_NUMBER:
-            return number
+            return millionths
         if self.spelled == AS_EPOCH:
-            return _stamp(_EPOCH + datetime.timedelta(seconds=number.clock, microseconds=number.date), True)
-        seconds = round(number.date * 86_400 / MICROS)
-        return _stamp(_EXCEL_ZERO + datetime.timedelta(number.clock, seconds), bool(seconds))
-
-    @property
-    def is_decimal(self) -> bool:
-        """Whether a time looks like a number with a fraction, whose last zero a spreadsheet drops."""
-        return bool(_DECIMAL.fullmatch(self.spelled))
-
-
-def _stamp(when: datetime.datetime, has_clock: bool) -> Stamp:
-    clock = ((when.hour * 60 + when.minute) * 60 + when.second) * MICROS + when.microsecond
-    east = when.utcoffset()
-    offset = NO_OFFSET if east is None else int(east.total_seconds())
-    return Stamp(DATE, when.year * 10_000 + when.month * 100 + when.day, clock, offset, has_clock)
+            return Stamp(EPOCH.replace(tzinfo=UTC) + millionths * MICRO, True)
+        days, fraction = divmod(millionths, MICROS)
+        seconds = round(fraction * 86_400 / MICROS)
+        return Stamp(_EXCEL_ZERO + timedelta(days, seconds), bool(seconds))

@@ -172,7 +172,7 @@ class Gatherer:
         self, columns: SeriesColumns, block: RowBlock, points: Points, faults: dict[int, str]
     ) -> None:
         if columns.time is None:
-            points["clock"] = self._rows + np.arange(len(block.lines))
+            points["ticks"] = self._rows + np.arange(len(block.lines))
             self._rows += len(block.lines)
             return
         times, reasons = self._times.read(columns.times(block), block.row)

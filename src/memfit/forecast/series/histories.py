@@ -14,7 +14,7 @@ from memfit.forecast.series.gather import Findings
 from memfit.forecast.series.steps import Grid, Uneven, find_epoch_grid, find_grid
 from memfit.forecast.series.store import PIECE_POINTS, POINT, Points, PointStore
 from memfit.forecast.series.times import DAY
-from memfit.forecast.series.zones import Zones, offsets_at
+from memfit.forecast.series.zones import find_zone, offsets_at
 from memfit.memory.sizes import MIB
 from memfit.tables.rows import BadRow
 
@@ -53,7 +53,6 @@ class Histories:
     def __init__(self, store: PointStore, findings: Findings, context: int, horizon: int) -> None:
         self._store, self._findings, self._axis = store, findings, findings.axis
         self._context, self._ahead = context, np.arange(1, horizon + 1)
-        self._zones = Zones(findings.axis.zone, findings.notes)
         self._last: _Timing | None = None  # neighbours often have the same times
         self._has_sparse = False
 
@@ -171,7 +170,8 @@ class Histories:
             raise OverflowError
         if axis.kind != "instant":
             return Future(axis, ticks, np.zeros_like(ticks))
-        later = offsets_at(self._zones.of(wall - offsets, offsets), ticks, grid.on_wall)
+        zone = find_zone(axis.zone, wall - offsets, offsets, self._findings.notes)
+        later = offsets_at(zone, ticks, grid.on_wall)
         return Future(axis, ticks if grid.on_wall else ticks + later, later)
 
     def _spell(self, point: Points) -> str:

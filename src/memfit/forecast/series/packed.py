@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Final
 
 from memfit.forecast.series.formats import AS_EXCEL, TimeFormat
-from memfit.forecast.series.times import MICROS
+from memfit.forecast.series.times import MICROS, Stamp
 from memfit.tables.cost import Unusable
 
 # By the digits of the largest number, which may have lost a zero in front.
@@ -97,7 +97,8 @@ class PackedDates:
         read, spare = TimeFormat(format).read, mistyped * len(self._numbers)
         for number in self._numbers:
             try:
-                spare -= read(f"{Decimal(number) / MICROS:f}").date // 10_000 not in _YEARS
+                stamp = read(f"{Decimal(number) / MICROS:f}")
+                spare -= not (isinstance(stamp, Stamp) and stamp.when.year in _YEARS)
             except Unusable:
                 spare -= 1
             if spare < 0:

@@ -6,7 +6,7 @@ from typing import Final, Literal
 
 import numpy as np
 
-from memfit.forecast.series.axis import Ticks
+from memfit.forecast.series.axis import Ticks, first_days
 from memfit.forecast.series.closures import find_closures
 from memfit.forecast.series.times import DAY, MICROS
 
@@ -105,16 +105,12 @@ def _advance(last: int, step: int, ahead: Ticks) -> Ticks:
     return last + step * ahead
 
 
-def _first_days(months: Ticks) -> Ticks:
-    return months.astype("M8[M]").astype("M8[D]").astype(np.int64)
-
-
 def _months(wall: Ticks, strictly: bool) -> Grid | None:
     days, clock = wall // DAY, int(wall[-1] % DAY)
     months = days.astype("M8[D]").astype("M8[M]").astype(np.int64)
     if (step := _step(months)) is None:
         return None
-    in_month, lengths = days - _first_days(months), _first_days(months + 1) - _first_days(months)
+    in_month, lengths = days - first_days(months), first_days(months + 1) - first_days(months)
     day = 30 if (in_month == lengths - 1).all() else int(in_month.max())
     by_weekday = None
     if (in_month != np.minimum(day, lengths - 1)).any():
@@ -131,12 +127,12 @@ def _months(wall: Ticks, strictly: bool) -> Grid | None:
 
 
 def _day_of(months: Ticks, day: int) -> Ticks:
-    return np.minimum(_first_days(months) + day, _first_days(months + 1) - 1)
+    return np.minimum(first_days(months) + day, first_days(months + 1) - 1)
 
 
 def _weekday_rule(days: Ticks, months: Ticks) -> Callable[[Ticks], Ticks] | None:
     """Such as a month's last working day, or its first Friday: a day, moved on or back to the next such."""
-    weekdays, in_month = set(((days + 3) % 7).tolist()), days - _first_days(months)
+    weekdays, in_month = set(((days + 3) % 7).tolist()), days - first_days(months)
     if len(weekdays) > 1 and max(weekdays) > 4:
         return None
     mask = [at in weekdays if len(weekdays) == 1 else at < 5 for at in range(7)]
@@ -163,11 +159,11 @@ def _half_months(wall: Ticks) -> Grid | None:
     months = days.astype("M8[D]").astype("M8[M]").astype(np.int64)
 
     def dates(halves: Ticks, pair: tuple[int, int]) -> Ticks:
-        last_days = _first_days(halves // 2 + 1) - 1
-        return np.asarray(np.minimum(_first_days(halves // 2) + np.take(pair, halves % 2), last_days))
+        last_days = first_days(halves // 2 + 1) - 1
+        return np.asarray(np.minimum(first_days(halves // 2) + np.take(pair, halves % 2), last_days))
 
     for pair in (0, 14), (0, 15), (14, 30):
-        halves = 2 * months + (days - _first_days(months) > pair[0])
+        halves = 2 * months + (days - first_days(months) > pair[0])
         if len(days) > 2 and np.array_equal(dates(halves, pair), days) and _step(halves) == 1:
             break
     else:

@@ -4,8 +4,7 @@ import os
 import sqlite3
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import astuple
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Final
 
@@ -47,14 +46,14 @@ class PointStore:
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = scratch_folder(folder)
-        descriptor, self._path = tempfile.mkstemp(".memfit-tmp", ".", self._folder)
+        descriptor, path = tempfile.mkstemp(".memfit-tmp", ".", self._folder)
         os.close(descriptor)
         try:
             with self._using():
-                self._database = sqlite3.connect(self._path, isolation_level=None)
+                self._database = sqlite3.connect(path, isolation_level=None)
                 self._database.executescript(_SCHEMA)
         finally:
-            self._unlink()
+            os.unlink(path)
 
     def add(self, names: Sequence[str], owners: NDArray[Any], points: Points) -> None:
         """`owners` has each point's place in `names`. Series keep the order in which they first come.
@@ -89,7 +88,7 @@ class PointStore:
         return BadRow(file, int(point["line"]), unit, reason, raw)
 
     def reject(self, bad: BadRow) -> None:
-        fields = [as_stored(field) if isinstance(field, str) else field for field in astuple(bad)]
+        fields = as_stored(bad.file), bad.line, bad.unit, as_stored(bad.reason), as_stored(bad.raw)
         with self._using():
             self._database.execute("INSERT INTO rejected VALUES (?, ?, ?, ?, ?)", fields)
 
@@ -114,11 +113,6 @@ class PointStore:
 
     def close(self) -> None:
         self._database.close()
-        self._unlink()
-
-    def _unlink(self) -> None:
-        with suppress(OSError):  # Windows allows it only once the file is closed
-            os.unlink(self._path)
 
     @contextmanager
     def _using(self) -> Iterator[None]:

@@ -1,18 +1,17 @@
 """The time zone behind a series' UTC offsets, so that its future changes its clocks too."""
 
-import datetime
 import zoneinfo
 from collections.abc import Iterator
 from contextlib import suppress
+from datetime import UTC, timedelta, timezone, tzinfo
+from functools import lru_cache
 from typing import Final
 
 import numpy as np
 
 from memfit.forecast.series.axis import Ticks
-from memfit.forecast.series.times import MICROS
+from memfit.forecast.series.times import EPOCH, MICRO
 
-_EPOCH: Final = datetime.datetime(1970, 1, 1)
-_MICRO: Final = datetime.timedelta(microseconds=1)
 _MOST_PROBES: Final = 64
 _MOST_REMEMBERED: Final = 256
 # Tried first: many zones share each of their rules, and some of those have since left them.
@@ -23,54 +22,44 @@ _USUAL: Final = (
 )
 
 
-def offsets_at(zone: datetime.tzinfo, ticks: Ticks, on_wall: bool = False) -> Ticks:
-    def offset(tick: int) -> int:
-        when = _EPOCH + tick * _MICRO
-        local = when.replace(tzinfo=zone) if on_wall else when.replace(tzinfo=datetime.UTC).astimezone(zone)
-        return (local.utcoffset() or datetime.timedelta()) // _MICRO
-
-    return np.array(list(map(offset, ticks.tolist())), np.int64)
+def offsets_at(zone: tzinfo, ticks: Ticks, on_wall: bool = False) -> Ticks:
+    return np.array([_offset(zone, tick, on_wall) for tick in ticks.tolist()], np.int64)
 
 
-class Zones:
-    def __init__(self, named: str | None, notes: list[str]) -> None:
-        self._named, self._notes = _load(named) if named else None, notes
-        self._found: dict[bytes, datetime.tzinfo | None] = {}
-
-    def of(self, instants: Ticks, offsets: Ticks) -> datetime.tzinfo:
-        """The input's own; else one that changed its clocks when these did; else the last offset."""
-        if self._named:
-            return self._named
-        changes = np.flatnonzero(np.diff(offsets))[-_MOST_PROBES // 2 :]
-        zone = None
-        if len(changes):
-            probes = np.concatenate([changes, changes + 1, [len(offsets) - 1]])
-            zone = self._search(instants[probes], offsets[probes])
-        return zone or datetime.timezone(datetime.timedelta(seconds=int(offsets[-1]) // MICROS))
-
-    def _search(self, instants: Ticks, offsets: Ticks) -> datetime.tzinfo | None:
-        key = instants.tobytes() + offsets.tobytes()
-        if key not in self._found:
-            if len(self._found) >= _MOST_REMEMBERED:
-                self._found.clear()
-            matches = (zone for zone in _zones() if np.array_equal(offsets_at(zone, instants), offsets))
-            self._found[key] = zone = next(matches, None)
-            note = f"the UTC offsets change as in {zone}, so future times follow that zone"
-            if zone is None:
-                note = "the UTC offsets change as in no known time zone, so future times keep the last one"
-            if note not in self._notes:
-                self._notes.append(note)
-        return self._found[key]
+def find_zone(named: str | None, instants: Ticks, offsets: Ticks, notes: list[str]) -> tzinfo:
+    """The input's own; else one that changed its clocks when these did; else the last offset."""
+    zone = _load(named) if named else None
+    if not zone and len(changes := np.flatnonzero(np.diff(offsets))[-_MOST_PROBES // 2 :]):
+        probes = np.concatenate([changes, changes + 1, [len(offsets) - 1]])
+        zone = _search(np.stack([instants[probes], offsets[probes]], axis=1).tobytes())
+        note = f"the UTC offsets change as in {zone}, so future times follow that zone"
+        if zone is None:
+            note = "the UTC offsets change as in no known time zone, so future times keep the last one"
+        if note not in notes:
+            notes.append(note)
+    return zone or timezone(int(offsets[-1]) * MICRO)
 
 
-def _zones() -> Iterator[datetime.tzinfo]:
-    yield from filter(None, map(_load, _USUAL))
-    yield from filter(
-        None, map(_load, sorted(name for name in zoneinfo.available_timezones() if "/" in name))
-    )
+def _offset(zone: tzinfo, tick: int, on_wall: bool = False) -> int:
+    when = EPOCH + tick * MICRO
+    local = when.replace(tzinfo=zone) if on_wall else when.replace(tzinfo=UTC).astimezone(zone)
+    return (local.utcoffset() or timedelta()) // MICRO
 
 
-def _load(name: str) -> datetime.tzinfo | None:
+@lru_cache(_MOST_REMEMBERED)
+def _search(probes: bytes) -> tzinfo | None:
+    """`probes` are pairs of an instant and its offset."""
+    pairs = np.frombuffer(probes, np.int64).reshape(-1, 2).tolist()
+    zones = filter(None, map(_load, _names()))
+    return next((zone for zone in zones if all(_offset(zone, at) == offset for at, offset in pairs)), None)
+
+
+def _names() -> Iterator[str]:
+    yield from _USUAL
+    yield from sorted(name for name in zoneinfo.available_timezones() if "/" in name)
+
+
+def _load(name: str) -> tzinfo | None:
     with suppress(ValueError, KeyError, OSError):
         return zoneinfo.ZoneInfo(name)
     return None
