@@ -4,10 +4,12 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from memfit.memory.allocator import trim
 from memfit.memory.buffers import allocate
 from memfit.models.weights import Floats, Weights
-from memfit.runtime.kernels import PackedLinear
+from memfit.runtime.kernels import PackedLinear, softmax
 
 Shape = tuple[int, ...]
 
@@ -69,6 +71,8 @@ class ForecasterWeights:
         except BaseException:
             weights.close()
             raise
+        # The kernels take 1 MiB at their first use. Taken now, a server's forked workers share it.
+        softmax(np.zeros(1, np.float32))
 
     def _pack(self, resident: bool) -> dict[str, PackedLinear]:
         tensors, packed = self.tensors, {}
