@@ -27,6 +27,8 @@ def connect(ranks: Ranks, timeouts: dict[str, float]) -> tuple[Any, list[Any]]:
         store, groups = _open_store(ranks), []
         session = _roll_call(dist.PrefixStore("memfit", store), ranks)
         for name, seconds in timeouts.items():
+            # Private, but the only way to listen on a given address. `init_process_group` and the public
+            # constructor take the host's name or GLOO_SOCKET_IFNAME, which the caller's groups read too.
             options = _GLOO._Options()
             options._devices, options._threads = [_device(ranks)], 1
             # Connecting has the group's timeout too, and a rank that dies just now must not be waited for.
