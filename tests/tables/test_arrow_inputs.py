@@ -24,7 +24,7 @@ TABLE = pa.table({"id": range(len(TEXTS)), "text": TEXTS})
 
 def opened(source, format=None, cells=None, **options):
     if format is None:
-        format = "object" if not hasattr(source, "suffix") else source.suffix[1:] or "folder"
+        format = "object" if not hasattr(source, "suffix") else source.suffix[1:]
     table = open_arrow(source, format, ReadOptions((), **options))
     table.select(Selection({"text": "text"}, tuple(table.columns) if cells is None else cells))
     return table
@@ -184,7 +184,7 @@ def test_damage_gives_rows_or_an_input_error(path, compression):
             assert path.name in str(error)
 
 
-def test_a_datasets_folder_and_object(tmp_path):
+def test_a_datasets_object(tmp_path):
     dataset = datasets.Dataset.from_dict(TABLE.to_pydict())
     dataset.save_to_disk(tmp_path / "saved", num_shards=3)
     mapped = datasets.load_from_disk(tmp_path / "saved")
@@ -197,17 +197,8 @@ def test_a_datasets_folder_and_object(tmp_path):
         expected = list(view.with_format(None)["text"])
         assert texts(opened(view)) == expected
         assert texts(opened(view), 3) == expected[3:]
-    assert texts(opened(tmp_path / "saved"), 1500) == TEXTS[1500:]  # and not the caches now beside it
-
-    splits = datasets.DatasetDict(train=dataset, test=dataset)
-    splits.save_to_disk(tmp_path / "splits")
-    for given in (splits, tmp_path / "splits"):
-        with pytest.raises(InputError, match="splits train, test"):
-            opened(given)
-    next((tmp_path / "saved").glob("data-00001*")).unlink()
-    assert texts(opened(mapped)) == TEXTS
-    with pytest.raises(InputError, match="incomplete"):
-        opened(tmp_path / "saved")
+    with pytest.raises(InputError, match="splits train, test"):
+        opened(datasets.DatasetDict(train=dataset, test=dataset))
 
 
 @pytest.mark.parametrize(

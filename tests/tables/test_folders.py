@@ -2,18 +2,31 @@
 
 import json
 import os
+import shutil
 
 import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from tables.test_arrow_inputs import opened, save, texts
-from tables.test_read_support import TEXT
+from tables.test_read_support import NER, TEXT
 
 import memfit
 from memfit.errors import InputError
 from memfit.tables.open import open_source
 from memfit.tables.rows import ReadOptions
+
+
+def opened(*inputs, **options):
+    return open_source(inputs, ReadOptions(TEXT, **options))
+
+
+def texts(source):
+    return [row.fields["text"] for row in source.read()]
+
+
+def named(*inputs):
+    source = opened(*inputs)
+    return texts(source), source.notes
 
 
 def test_a_folder_of_parts(tmp_path):
@@ -23,16 +36,28 @@ def test_a_folder_of_parts(tmp_path):
         (tmp_path / folder).mkdir()
     (tmp_path / "_SUCCESS").touch()
     (tmp_path / "_temporary" / "part-0.parquet").touch()
-    save(pa.table({"text": ["b"], "n": [2]}), tmp_path / "lang=en" / "part-10.parquet")
-    save(pa.table({"text": ["a"]}), tmp_path / "lang=en" / "part-2.parquet")
-    save(pa.table({"n": pa.array([3], pa.int8()), "text": ["c"]}), tmp_path / "lang=f%20r" / "part-1.parquet")
+    pq.write_table(pa.table({"text": ["b"], "n": [2]}), tmp_path / "lang=en" / "part-10.parquet")
+    pq.write_table(pa.table({"text": ["a"]}), tmp_path / "lang=en" / "part-2.parquet")
+    pq.write_table(
+        pa.table({"n": pa.array([3], pa.int8()), "text": ["c"]}), tmp_path / "lang=f%20r" / "part-1.parquet"
+    )
     table = opened(tmp_path)
-    assert table.columns == {"text": pa.string(), "lang": pa.string(), "n": pa.int64()}
-    assert [tuple(row.cells.values()) for row in table.rows(1 << 16)] == [
+    assert table.scan(True).columns == {"text": pa.string(), "lang": pa.string(), "n": pa.int64()}
+    assert [tuple(row.cells.values()) for row in table.read()] == [
         ("a", "en", None),
         ("b", "en", 2),
         ("c", "f r", 3),
     ]
+    assert [row.cells for row in opened(tmp_path, keep_columns=("lang",)).read(2)] == [{"lang": "f r"}]
+
+
+def test_the_parts_of_a_folder_give_the_task_the_same_columns(tmp_path):
+    part(tmp_path / "0.parquet")
+    pq.write_table(pa.table({"tokens": [["a"]]}), tmp_path / "1.parquet")
+    with pytest.raises(InputError, match=r"1\.parquet has no column 'text'"):
+        opened(tmp_path)
+    with pytest.raises(InputError, match=r"1\.parquet: the task reads 'text', 'tokens'"):
+        open_source([tmp_path], ReadOptions(NER))
 
 
 def part(path, text=None):
@@ -59,7 +84,7 @@ def test_linked_folders_are_read_once(tmp_path):
         part(path)
     for name, target in {"year=2": "../disk", "latest": "year=1", "loop": ".", "up": ".."}.items():
         (table / name).symlink_to(target)
-    assert [row.cells for row in opened(table).rows(1 << 16)] == [
+    assert [row.cells for row in opened(table).read()] == [
         {"text": "a.pq", "year": "1"},
         {"text": "b.pq", "year": "2"},
     ]
@@ -107,7 +132,7 @@ def test_a_table_that_keeps_deleted_rows_is_refused_from_above_and_within(tmp_pa
     table = tmp_path / "table"
     for folder in (table / files, (table / log).parent):
         folder.mkdir(parents=True)
-    save(pa.table({"text": ["deleted"]}), table / files / "part-0.parquet")
+    pq.write_table(pa.table({"text": ["deleted"]}), table / files / "part-0.parquet")
     (table / log).touch()
     for given in (tmp_path, table, (table / files).parent, table / files):
         with pytest.raises(InputError, match=f"table is an? {kind} table"):
@@ -117,16 +142,33 @@ def test_a_table_that_keeps_deleted_rows_is_refused_from_above_and_within(tmp_pa
     assert texts(opened(table)) == ["deleted"]
 
 
-def named(*inputs):
-    source = open_source(inputs, ReadOptions(TEXT))
-    return [row.fields["text"] for row in source.read()], source.notes
-
-
 def test_a_codec_may_end_a_parts_name_and_a_link_to_a_part_is_not_another(tmp_path):
     for name in ("a.parquet.gzip", "b.c000"):
         part(tmp_path / name)
     (tmp_path / "latest.parquet").symlink_to("b.c000")
     assert named(tmp_path) == (["a.parquet.gzip", "b.c000"], [])
+
+
+def test_links_to_one_file_elsewhere_are_each_a_part(tmp_path):
+    part(tmp_path / "blob")  # as in the hub's cache, when two shards are equal
+    (tmp_path / "data").mkdir()
+    for name in ("0.parquet", "1.parquet"):
+        (tmp_path / "data" / name).symlink_to("../blob")
+    assert named(tmp_path / "data") == (["blob", "blob"], [])
+
+
+def test_a_streams_log_rules_its_other_folders_and_its_linked_partitions(tmp_path):
+    for name in (
+        "disk/a.parquet",
+        "disk/failed.parquet",
+        "stream/copy/b.parquet",
+        "stream/_spark_metadata/0",
+    ):
+        part(tmp_path / name)
+    (tmp_path / "stream/lang=en").symlink_to("../disk")
+    (tmp_path / "stream/_spark_metadata/0").write_text('v1\n{"path": "/a.parquet"}')
+    for given in (tmp_path / "stream", f"{tmp_path}/stream/lang=*/*"):
+        assert named(given)[0] == ["a.parquet"]
 
 
 def test_a_stream_that_lacks_a_file_or_a_log_is_refused(tmp_path):
@@ -141,15 +183,22 @@ def test_a_stream_that_lacks_a_file_or_a_log_is_refused(tmp_path):
         opened(tmp_path)
 
 
-def test_a_dataset_inside_a_folder_is_read_without_its_caches(tmp_path):
-    dataset = datasets.Dataset.from_dict({"text": ["a", "b"]})
-    dataset.save_to_disk(tmp_path / "one")
+@pytest.mark.parametrize("depth", [0, 1])
+def test_a_saved_dataset_is_read_without_its_caches(tmp_path, depth):
+    dataset = datasets.Dataset.from_dict({"text": ["a", "b", "c"]})
+    dataset.save_to_disk(tmp_path / "one", num_shards=2)
     datasets.load_from_disk(tmp_path / "one").map(lambda row: {"text": "mapped"})
     assert any(tmp_path.glob("one/cache-*.arrow"))
-    assert named(tmp_path) == (["a", "b"], [])
-    datasets.DatasetDict(train=dataset, test=dataset).save_to_disk(tmp_path / "two")
+    given = tmp_path if depth else tmp_path / "one"
+    assert named(given) == (["a", "b", "c"], [])
+    assert [row.fields["text"] for row in opened(given).read(skip=2)] == ["c"]
+    next(tmp_path.glob("one/data-00001*")).unlink()
+    with pytest.raises(InputError, match=r"data-00001-of-00002\.arrow is missing"):
+        opened(given)
+    shutil.rmtree(tmp_path / "one")
+    datasets.DatasetDict(train=dataset, test=dataset).save_to_disk(tmp_path / "one")
     with pytest.raises(InputError, match="splits train, test"):
-        opened(tmp_path)
+        opened(given)
 
 
 @pytest.mark.parametrize("pattern", ["**", "**/*.parquet", "**/**/part*"])
@@ -262,6 +311,16 @@ def test_other_names_are_no_splits(tmp_path, names):
         part(tmp_path / f"test/{name}.parquet")
     for given in (tmp_path / "test", f"{tmp_path}/test/**/*.parquet"):
         assert open_source([given], ReadOptions(TEXT), one_split=True).scan(False).rows == len(names)
+
+
+@pytest.mark.parametrize("names", [("eng.train", "eng.testa"), ("trainset.txt", "testdata.txt")])
+def test_splits_have_more_names_than_datasets_knows(tmp_path, names):
+    for name in names:
+        (tmp_path / name).write_text("a")
+    options = ReadOptions(TEXT, input_format="txt")
+    with pytest.raises(InputError, match="the splits train, ") as refusal:
+        open_source([f"{tmp_path}/*"], options, one_split=True)
+    assert list(opened(str(refusal.value).split("'")[1], input_format="txt").paths) == [tmp_path / names[0]]
 
 
 def test_splits_that_are_partitions_are_not_learned_from_together(tmp_path):

@@ -9,12 +9,11 @@ import sys
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from tables.test_read_support import QA, TEXT, texts, write
+from tables.test_read_support import TEXT, texts, write
 
 from memfit.errors import InputError
 from memfit.job.output.changes import _first_change as first_change
 from memfit.job.output.changes import condense
-from memfit.tables import inputs as tables
 from memfit.tables.identity import describe
 from memfit.tables.open import open_source
 from memfit.tables.rows import ReadOptions
@@ -27,7 +26,6 @@ from memfit.tables.storage.walk import matches
 def many(monkeypatch):
     """A dozen files are then treated as thousands are."""
     monkeypatch.setattr(listing, "_HELD_BYTES", 1000)
-    monkeypatch.setattr(tables, "_CHECKED_TABLES", 10)
 
 
 def test_a_listing_is_a_sorted_mapping_with_no_file_in_sight(many, tmp_path):
@@ -90,13 +88,6 @@ def test_files_that_are_opened_for_each_pass(many, tmp_path):
     write(tmp_path, "28.csv", "other,columns\n1,2\n")
     with pytest.raises(InputError, match=r"28\.csv has no column 'text'"):
         open_source([pattern], ReadOptions(TEXT)).scan(False)
-
-
-def test_a_small_file_needs_no_more_than_is_planned_for_it_unopened(tmp_path):
-    squad = '{"data": [{"title": "t", "paragraphs": [{"context": "c", "qas": [{"question": "q"}]}]}]}'
-    for name, content, wanted in [("a.csv", "text" + ",a" * 2040, TEXT), ("a.json", squad, QA)]:
-        source = open_source([write(tmp_path, name, content)], ReadOptions(wanted))
-        assert source.buffer_bytes <= tables._SMALL_TEXT_BUFFER_BYTES
 
 
 def test_the_identity_of_many_files_is_small_and_follows_each(many, tmp_path):

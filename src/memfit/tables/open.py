@@ -5,7 +5,6 @@
 
 import sys
 from collections.abc import Container, Iterable, Iterator, Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from memfit.tables.blocks import RowBlock
 from memfit.tables.columns import listed
 from memfit.tables.cost import Limits, Unusable
 from memfit.tables.fields import bad_row, repair, repair_bytes
-from memfit.tables.inputs import Part, Tables
+from memfit.tables.inputs import Inputs, OpenInput
 from memfit.tables.options import DEFAULT_MAX_ROW_BYTES
 from memfit.tables.rejections import Rejections
 from memfit.tables.row_estimate import estimate_rows
@@ -31,7 +30,6 @@ from memfit.tables.rows import (
 )
 from memfit.tables.scan import ColumnTypes, count_columns
 from memfit.tables.storage.listing import Paths
-from memfit.tables.table import Opening
 
 
 def open_source(
@@ -45,72 +43,52 @@ def open_source(
         raise InputError("there is no input: name a file, or - for standard input")
     if sum(isinstance(source, str) and source == "-" for source in inputs) > 1:
         raise InputError("standard input can be read only once: give - once")
-    with ExitStack() as streams:
-        tables = Tables(inputs, options, Opening(spool_folder, one_split), streams)
-        source = Source(tables, options, spool_folder)
-        source.streams = streams.pop_all()
-    return source
+    return Source(Inputs(inputs, options, spool_folder, one_split), options)
 
 
 class Source:
-    def __init__(self, tables: Tables, options: ReadOptions, spool_folder: Path | None) -> None:
-        self.streams = ExitStack()
+    def __init__(self, inputs: Inputs, options: ReadOptions) -> None:
+        self._inputs, self._options = inputs, options
+        # The most that reading holds, apart from the rows themselves and imports already done.
+        self.buffer_bytes = inputs.buffer_bytes
+        self.is_rereadable = not inputs.has_stream
+        # The files that are read, which no output may replace, and the folders searched for them.
+        self.paths: Iterable[Path] = Paths(inputs.paths)
+        # Those, as `Row.file` names them, whose rows are lines of running text.
+        self.plain_text_files: Container[str] = inputs.plain_text_files
+        self.has_semicolons = inputs.all_semicolons  # between all cells, as where a comma marks decimals
+        self.rules = tuple(sorted(inputs.rules))  # of all the tables, for a job's identity
         self.blank_lines = 0  # records that were left out before the last row read, so later rows moved up
-        self._tables, self._options, self._spool_folder = tables, options, spool_folder
         self._limit = sys.maxsize if options.limit is None else options.limit
         self._word_roles = {w.role for alternative in options.wanted for w in alternative if w.words}
         self._wants_answers = any(ANSWER in alternative for alternative in options.wanted)
         self._mismatch: list[str] = []  # a note on the first answer whose offset is wrong
         self._scanned_rows: int | None = None
         # The names in --keep-columns that no input has shown yet. A later row of JSON may have one.
-        unseen = set(options.keep_columns or ()).difference(tables.spellings)
-        self._unseen = unseen and unseen.difference(tables.opened().spellings)
-        if tables.all_have_columns:
+        self._unseen = set(options.keep_columns or ()).difference(inputs.spellings)
+        if self._unseen and inputs.all_have_columns:
+            self.close()
             self._refuse_unseen()
-
-    @property
-    def buffer_bytes(self) -> int:
-        """The most that reading holds, apart from the rows themselves and imports already done."""
-        return self._tables.buffer_bytes
 
     @property
     def column_count(self) -> int:
         """Of the kept columns and their nested fields, as far as is known before the scan."""
-        return count_columns(self._tables.kept_types.result().values())
+        return count_columns(self._inputs.kept_types.result().values())
 
     @property
     def notes(self) -> list[str]:
         """What was detected that the user should hear of: an encoding, lines skipped above a header."""
-        return self._tables.notes + self._mismatch
-
-    @property
-    def paths(self) -> Iterable[Path]:
-        """The files that are read, which no output may replace, and the folders searched for them."""
-        return Paths(self._tables.paths)
-
-    @property
-    def is_rereadable(self) -> bool:
-        return not self._tables.has_stream
-
-    @property
-    def plain_text_files(self) -> Container[str]:
-        """Those, as `Row.file` names them, whose rows are lines of running text."""
-        return self._tables.plain_text_files
-
-    @property
-    def has_semicolons(self) -> bool:
-        """Whether every input is a CSV split by them, as where a comma marks decimals."""
-        return self._tables.opened().all_semicolons
+        return self._inputs.notes + self._mismatch
 
     def identity(self) -> Any | None:
         """JSON that changes when the content does; None if the input cannot be read twice."""
-        return None if self._tables.has_stream or self._tables.has_object else self._tables.identity()
+        return None if self._inputs.has_stream or self._inputs.has_object else self._inputs.identity()
 
     def estimate_rows(self) -> int | None:
         """Roughly how many rows this shard has, from the start of the input; None for a stream."""
         if self._scanned_rows is not None:
             return self._scanned_rows
-        rows = None if self._tables.has_stream else estimate_rows(part.table for part in self._tables)
+        rows = None if self._inputs.has_stream else estimate_rows(opened.table for opened in self._inputs)
         return None if rows is None else self._share(min(rows, self._limit))
 
     def scan(self, need_columns: bool, room_bytes: int | None = None) -> Scan:
@@ -137,26 +115,26 @@ class Source:
         limit_bytes, word_roles = self._options.max_row_bytes, self._word_roles
         due = index + skip * shards  # the number of the next row to give
         number = blank_lines = 0
-        is_doubtful = self._unseen or not self._tables.held[0].table.settled
+        is_doubtful = self._unseen or not self._inputs.is_settled
         if is_doubtful and self._scanned_rows is None and self.is_rereadable:
             self.scan(False)  # or a misnamed JSON key would give a whole file of nulls before the error
-        for part in self._tables:
-            start = min(max(due - number, 0), part.table.row_count or 0)
+        for opened in self._inputs:
+            start = min(max(due - number, 0), opened.table.row_count or 0)
             first, number = number, number + start
-            for row in self._rows(part, limit_bytes, number, start):
+            for row in self._rows(opened, limit_bytes, number, start):
                 if number == due:
                     due += shards
                     if type(row) is Row and (extra_bytes := repair_bytes(row, word_roles)):
                         row = self._repaired(row, extra_bytes, limit_bytes)
                     if type(row) is BadRow or self._wants_answers:
-                        self._check(row, part)
+                        self._check(row, opened)
                     yield row
                 number += 1
                 del row  # or a large one would live on while the next is read
-            blank_lines += part.table.blank_lines
+            blank_lines += opened.table.blank_lines
             if number > first:  # those after the last row of all move no row
                 self.blank_lines = blank_lines
-            blank_lines += part.table.trailing_blank_lines
+            blank_lines += opened.table.trailing_blank_lines
             if number >= self._limit:
                 break
         if number:
@@ -168,32 +146,32 @@ class Source:
         if options.wanted or self._unseen or (options.limit, options.shard) != (None, (0, 1)):
             yield from self.read()
             return
-        for part in self._tables:
-            with part.unchanged():
-                for item in part.table.blocks(options.max_row_bytes):
+        for opened in self._inputs:
+            with opened.unchanged():
+                for item in opened.table.blocks(options.max_row_bytes):
                     if type(item) is BadRow:
-                        self._check(item, part)
+                        self._check(item, opened)
                     if not isinstance(item, LargeRowAhead):
                         yield item
 
     def close(self) -> None:
-        self.streams.close()
+        self._inputs.streams.close()
 
     def _scan(self, types: ColumnTypes | None, limit_bytes: int) -> Scan:
         options = self._options
         index, shards = options.shard
         number = rejected = largest_bytes = 0
         rejections, is_whole = Rejections(), True
-        for part in self._tables:
-            table, infer = part.table, None
+        for opened in self._inputs:
+            table, infer = opened.table, None
             if types and table.columns is None:  # JSON's are known only once every row has been seen
-                table.spool(self._spool_folder)
+                table.spool(self._inputs.opening.scratch)
                 infer = types.infer
             elif types and table.columns:
-                names = table.columns if options.keep_columns is None else part.kept.values()
+                names = table.columns if options.keep_columns is None else opened.kept.values()
                 types.declare({name: table.columns[name] for name in names})
             is_whole &= table.rereadable
-            for row in self._rows(part, limit_bytes, number) if table.rereadable else ():
+            for row in self._rows(opened, limit_bytes, number) if table.rereadable else ():
                 if type(row) is Row and (extra_bytes := repair_bytes(row, self._word_roles)):
                     row = self._repaired(row, extra_bytes, limit_bytes)
                 if isinstance(row, Row):
@@ -207,7 +185,7 @@ class Source:
                     rejections.add(row)
                     rejected += options.skip_bad_rows
                 if number % shards == index:
-                    self._check(row, part)
+                    self._check(row, opened)
                 number += 1
                 del row
         if is_whole:
@@ -219,12 +197,14 @@ class Source:
             largest_bytes = options.max_row_bytes
         return Scan(self._scanned_rows, self._kept_columns(types) if types else {}, largest_bytes)
 
-    def _rows(self, part: Part, limit_bytes: int, number: int, start: int = 0) -> Iterator[Row | BadRow]:
+    def _rows(
+        self, opened: OpenInput, limit_bytes: int, number: int, start: int = 0
+    ) -> Iterator[Row | BadRow]:
         """One input's rows, until `number`, which counts the rows of all inputs, reaches --limit."""
         if number >= self._limit:
             return
-        table, is_first = part.table, number == 0
-        with part.unchanged():
+        table, is_first = opened.table, number == 0
+        with opened.unchanged():
             for row in table.rows(limit_bytes, start):
                 if isinstance(row, LargeRowAhead):
                     continue
@@ -251,11 +231,11 @@ class Source:
             return bad
         return row
 
-    def _check(self, row: Row | BadRow, part: Part) -> None:
+    def _check(self, row: Row | BadRow, opened: OpenInput) -> None:
         """For each row of this shard."""
         if isinstance(row, BadRow):
             if not self._options.skip_bad_rows:
-                with part.unchanged():
+                with opened.unchanged():
                     raise row.error()
         elif self._wants_answers and not self._mismatch:
             answer = row.fields.get(ANSWER.role)
@@ -264,7 +244,7 @@ class Source:
 
     def _kept_columns(self, types: ColumnTypes) -> dict[str, Any]:
         """In the order of --keep-columns."""
-        columns, spellings = types.result(), self._tables.spellings
+        columns, spellings = types.result(), self._inputs.spellings
         if self._options.keep_columns is None:
             return columns
         asked = (one for name in self._options.keep_columns for one in (*spellings.get(name, ()), name))
@@ -272,7 +252,7 @@ class Source:
 
     def _refuse_unseen(self) -> None:
         if self._unseen:
-            known = self._tables.known_columns
+            known = self._inputs.known_columns
             present = f"; the columns are {listed(known)}" if known else ""
             raise InputError(
                 f"--keep-columns names {listed(sorted(self._unseen))}, which no input has{present}"

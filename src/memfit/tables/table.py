@@ -4,21 +4,19 @@
 checksums, and noticing that a file changed.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Any, TypeAlias
 
 from memfit.tables.blocks import RowBlock
 from memfit.tables.rows import BadRow, LargeRowAhead, Row
 from memfit.tables.storage.listing import Listing
-from memfit.tables.storage.table_logs import TableLogs
 
-ArrowFormat: TypeAlias = Literal["parquet", "arrow", "folder", "object"]
 Item: TypeAlias = Row | BadRow | LargeRowAhead
 
 
-def arrow_format(start: bytes) -> ArrowFormat | None:
+def arrow_format(start: bytes) -> str | None:
     """What a file's first eight bytes say that it is."""
     if start.startswith(b"PAR1\x15"):
         return "parquet"
@@ -28,11 +26,11 @@ def arrow_format(start: bytes) -> ArrowFormat | None:
 class Opening:
     """What the tables of one source share."""
 
-    def __init__(self, scratch: Path | None = None, one_split: bool = False) -> None:
+    def __init__(self, scratch: Path | None = None) -> None:
         self.scratch = scratch  # the folder to prefer for scratch files
-        self.one_split = one_split  # the job learns from its rows or is scored on them
-        self.logs = TableLogs(scratch)
         self.plans = Listing(scratch)  # for each Parquet file, since planning one takes a pass over it
+        self.part_cells: dict[str, None] = {}  # the kept columns of all the parts of folders
+        self.part_fields: tuple[str, Mapping[str, str]] = "", {}  # the latest part's folder and fields
 
 
 @dataclass(frozen=True)
@@ -48,12 +46,11 @@ class Table:
 
     name: str  # for `Row.file` and messages
     columns: Mapping[str, Any] | None  # with a `pyarrow.DataType` or a `Kind`; None if each row names its own
-    paths: Iterable[Path]  # every file that the rows come from; none for a stream or an object in memory
+    paths: Sequence[Path]  # the file that the rows come from; none for a stream or an object in memory
     notes: Sequence[str]  # what was detected that the user should hear of
     buffer_bytes: int  # the most that `rows` holds for the selected columns, apart from the rows themselves
     row_count: int | None = None  # exact, if it is known without reading rows
     rereadable = True  # `rows` can be called twice
-    folder: Path | None = None
 
     delimiter: str | None = None  # between a CSV's cells
     may_be_blank = False  # if it has no columns it has no rows, and that is no error

@@ -3,17 +3,21 @@
 import json
 import os
 import re
+from collections.abc import Callable
+from functools import lru_cache
 from pathlib import Path
 from typing import Final
 
 from memfit.errors import InputError
 from memfit.tables.storage.listing import Listing
-from memfit.tables.storage.splits import Splits
-from memfit.tables.storage.table_logs import LeftOut, StreamLog, why_left_out
+from memfit.tables.storage.table_logs import TableLogs
+from memfit.tables.storage.walk import descendants
 from memfit.tables.streams import unreadable
-from memfit.tables.table import ArrowFormat, Opening, arrow_format
+from memfit.tables.table import arrow_format
 
-_FORMATS: Final[dict[str, ArrowFormat]] = {
+NOT_A_PART: Final = "not named as Parquet or Arrow"
+
+_FORMATS: Final = {
     ".parquet": "parquet",
     ".parq": "parquet",
     ".pq": "parquet",
@@ -24,30 +28,47 @@ _FORMATS: Final[dict[str, ArrowFormat]] = {
 }
 # Hive and Trino give their parts no suffix, and others add the codec's. Any other may mark a backup.
 _SNIFFED: Final = re.compile(r"(?i)|\.(?:c[0-9]{3}|gz|gzip|snappy|zst|zstd|lz4|brotli)")
-_NOT_A_PART: Final = "not named as Parquet or Arrow"
 _NUMBER: Final = re.compile(r"0*([0-9]+)")
 
 
-def find_parts(folder: Path, opening: Opening) -> tuple[Listing, list[str]]:
-    """The files in order, each as FORMAT:PATH; and notes on what was left out."""
-    search = _Search(folder, opening)
-    try:
-        search.run()
-    except OSError as error:
-        raise unreadable(str(error.filename or folder), error) from None
-    if not search.parts and (reasons := search.left_out.counts.keys() - {_NOT_A_PART}):
-        raise InputError(f"{folder} has only files {min(reasons)}: name a table that has been written")
-    if not search.parts:
-        raise InputError(
-            f"{folder} is a folder with no Parquet or Arrow files: to read other files in it, give a "
-            f"pattern such as '{folder / '*.jsonl'}'"
-        )
-    search.splits.refuse_several(str(folder))
-    return search.parts, list(search.left_out.notes())
+def find_parts(
+    root: str, logs: TableLogs, leave_out: Callable[[str, str], None], scratch: Path | None
+) -> Listing:
+    """In natural order, each as FORMAT:PATH. `leave_out` is given every other file, and the reason."""
+    found = Listing(scratch)  # IS_LINKED:FORMAT:PATH, by the part's place without links to folders
+    prefix, real = os.path.join(root, ""), lru_cache(8)(os.path.realpath)
 
+    def add(format: str, path: str) -> None:
+        home, name = os.path.split(path)
+        place = os.path.join(real(home), name)
+        is_linked = place != os.path.join(real(root), path.removeprefix(prefix))
+        entry = f"{is_linked:d}:{format}:{path}"  # what has a name of its own is read under that name
+        found[place] = min(entry, found.get(place) or entry)
 
-def partition(folder: Path) -> str:
-    return "/".join(name for name in folder.parts if "=" in name)
+    def enters(folder: str) -> bool:
+        # Writers keep their markers, logs and unfinished work under such names.
+        if folder != root and re.fullmatch("_[^=]*", os.path.basename(folder)):
+            return False
+        logs.refuse_table(folder)
+        logs.refuse_incomplete(folder)
+        saved = saved_dataset(Path(folder))
+        for part in saved or ():
+            add("arrow", str(part))
+        return saved is None
+
+    for path, entry in descendants(root, enters) if enters(root) else ():
+        if not entry.name.startswith("_") and not os.path.isdir(path):
+            if (format := _format(path)) is None:
+                leave_out(path, NOT_A_PART)
+            elif why := logs.why_left_out(path, root):
+                leave_out(path, why)
+            else:
+                add(format, path)
+    parts = Listing(scratch)
+    for _, format, path in (entry.split(":", 2) for entry in found):
+        if not (os.path.islink(path) and os.path.realpath(path) in found):  # such as latest.parquet
+            parts[_natural_order(path.removeprefix(prefix))] = f"{format}:{path}"
+    return parts
 
 
 def saved_dataset(folder: Path) -> list[Path] | None:
@@ -77,89 +98,15 @@ def saved_dataset(folder: Path) -> list[Path] | None:
     return paths
 
 
-class _Search:
-    """Holds one entry of each folder on the way down, and no list of names."""
-
-    def __init__(self, root: Path, opening: Opening) -> None:
-        self.parts, self.left_out = Listing(opening.scratch), LeftOut()
-        self.splits = Splits(str(root), by_partition=opening.one_split)
-        self._root, self._logs, self._scratch = root, opening.logs, opening.scratch
-        self._prefix_length = len(str(root / "x")) - 1
-        self._seen = Listing(opening.scratch)  # the real paths of folders and parts
-        # Links wait, so that what has a name of its own is read under that name.
-        self._folder_links, self._file_links = Listing(opening.scratch), Listing(opening.scratch)
-
-    def run(self) -> None:
-        real = self._root.resolve()
-        for above in real.parents:
-            self._seen[str(above)] = ""
-        self._walk(self._root, real, self._logs.stream_log(real))
-        while links := self._folder_links:
-            self._folder_links = Listing(self._scratch)
-            for link in map(Path, links):
-                self._walk(link, link.resolve(), None)
-        for entry in self._file_links:  # such as latest.parquet
-            format, _, path = entry.partition(":")
-            if os.path.realpath(path) not in self._seen:
-                self._add(format, path)
-
-    def _walk(self, folder: Path, real: Path, log: StreamLog | None) -> None:
-        if str(real) in self._seen:
-            return
-        self._seen[str(real)] = ""
-        self._logs.refuse_table(real)
-        if (saved := saved_dataset(folder)) is not None:
-            for part in saved:
-                self._add("arrow", str(part))
-            return
-        log = self._logs.stream_log(real) or log
-        prefix = str(folder / "x")[:-1]
-        with os.scandir(folder) as entries:
-            for entry in entries:
-                name, path = entry.name, prefix + entry.name
-                # Writers keep their markers, logs and unfinished work under such names.
-                hidden = name.startswith((".", "_"))
-                if not entry.is_dir():
-                    if not hidden:
-                        self._consider(path, entry, real, log)
-                elif not hidden or ("=" in name and name[0] != "."):
-                    if not entry.is_symlink():
-                        self._walk(folder / name, real / name, log)
-                    elif log is None:
-                        self._folder_links[path] = path
-                    else:
-                        self._walk(folder / name, Path(path).resolve(), log)
-        if log is not None and log.folder == real:
-            for name in log.names:
-                if f"{real}\0{name}" not in self._seen:
-                    raise InputError(f"{folder} lacks {name}, which its log lists: copy it again")
-
-    def _consider(self, path: str, entry: os.DirEntry[str], real: Path, log: StreamLog | None) -> None:
-        format = _format(path)
-        if log is not None:
-            self._seen[f"{log.folder}\0{entry.name}"] = ""
-        if format is None:
-            self.left_out.add(path, _NOT_A_PART)
-        elif why := why_left_out(real, entry.name, log):
-            self.left_out.add(path, why)
-        elif entry.is_symlink():
-            self._file_links.append(f"{format}:{path}")
-        else:
-            self._seen[os.path.join(real, entry.name)] = ""
-            self._add(format, path)
-
-    def _add(self, format: str, path: str) -> None:
-        relative = path[self._prefix_length :]
-        self.parts[_natural_order(relative)] = f"{format}:{path}"
-        self.splits.add(relative)
-
-
-def _format(path: str) -> ArrowFormat | None:
+def _format(path: str) -> str | None:
     suffix = os.path.splitext(path)[1]
     if not _SNIFFED.fullmatch(suffix) or (os.path.exists(path) and not os.path.isfile(path)):
         return _FORMATS.get(suffix.lower())
-    with open(path, "rb") as file:
-        return arrow_format(file.read(8))
+    try:
+        with open(path, "rb") as file:
+            return arrow_format(file.read(8))
+    except OSError as error:
+        raise unreadable(path, error) from None
 
 
 def _natural_order(path: str) -> str:

@@ -4,7 +4,6 @@ import os
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Final
@@ -82,8 +81,7 @@ class Listing:
                     weakref.finalize(self, self._database.close)
                     self._database.executescript(_SCHEMA)
                 finally:
-                    with suppress(OSError):  # Windows allows it only once the file is closed
-                        os.unlink(path)
+                    os.unlink(path)
             entries = ((_encode(key), _encode(value)) for key, value in self._held.items())
             self._database.executemany("INSERT OR REPLACE INTO entries VALUES (?, ?)", entries)
         except sqlite3.OperationalError as error:

@@ -3,15 +3,14 @@
 import json
 import os
 import re
-from collections import Counter
-from collections.abc import Iterator
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Final, NamedTuple
+from typing import Final
 
 from memfit.errors import InputError
 from memfit.tables.storage.listing import Listing
+from memfit.tables.storage.walk import descendants
 
 # These keep old versions of rows among their Parquet files; only the log says which are current.
 _LOGS: Final = {"_delta_log": "a Delta", ".hoodie": "a Hudi", "snapshot/LATEST": "a Paimon"}
@@ -20,113 +19,94 @@ _HIVE_VERSION: Final = re.compile(r"base_[0-9]{7}(?:_v[0-9]+)?|(?:delete_)?delta
 _STREAM_LOG: Final = "_spark_metadata"
 _DATASETS_CACHE: Final = re.compile(r"cache-[0-9a-f]{16}.*\.arrow")
 
-_NOT_COMMITTED: Final = "that Spark's stream has not committed"
-_UNFINISHED: Final = "that a writer has not finished (in _temporary)"
-_CACHED: Final = "that `datasets` cached for `map` or `filter`"
-
-
-class StreamLog(NamedTuple):
-    folder: Path
-    names: Listing  # of the committed files; each is unique
-
 
 class TableLogs:
-    """Looks in and above folders, which are given without links. The last few are remembered."""
+    """Looks in and above folders, and remembers the last few."""
 
     def __init__(self, scratch: Path | None) -> None:
         self._scratch = scratch
-        self.refuse_table = lru_cache(64)(self._refuse_table)
-        self._refuse_above = lru_cache(64)(self._refuse_within)
-        self.stream_log = lru_cache(8)(self._stream_log)
+        self.refuse_table = lru_cache(64)(_refuse_table)
+        self._locate = lru_cache(64)(_locate)
+        self._committed = lru_cache(2)(partial(_committed, scratch=scratch))
 
-    def _refuse_table(self, folder: Path) -> None:
-        """Raises if the Parquet files in this folder belong to a table that keeps deleted rows."""
-        self._refuse_above(folder)
-        _refuse_iceberg(folder)
-        if _has(folder, _HIVE_VERSION):
-            raise _has_deleted_rows(folder, "a transactional Hive")
+    def why_left_out(self, path: str, root: str | None = None) -> str | None:
+        """The end of a sentence about "a file", unless it holds rows. `root` is the folder being searched."""
+        home, name = os.path.split(path.rstrip(os.sep))
+        folder, stream = self._locate(home, root)
+        if "_temporary" in folder.parts or name == "_temporary":
+            return "that a writer has not finished (in _temporary)"
+        if stream and name not in self._committed(stream) and not ("=" in name and os.path.isdir(path)):
+            return "that Spark's stream has not committed"
+        if _DATASETS_CACHE.fullmatch(name) and (folder / "dataset_info.json").exists():
+            return "that `datasets` cached for `map` or `filter`"
+        return None
 
-    def _refuse_within(self, folder: Path) -> None:
-        # Their files may lie at any depth: under dates, or under prefixes that spread the load.
-        if folder.parent != folder:
-            self._refuse_above(folder.parent)
-        for log, kind in _LOGS.items():
-            if os.path.exists(os.path.join(folder, log)):
-                raise _has_deleted_rows(folder, kind)
-        if folder.name == "data":
-            _refuse_iceberg(folder.parent)
-        refuse_hive_version(folder)
-
-    def _stream_log(self, folder: Path) -> StreamLog | None:
-        """Of the Spark stream that wrote this folder, or the table of which it is a partition."""
+    def refuse_incomplete(self, folder: str) -> None:
+        """Raises if a Spark stream wrote this folder, and a file that it committed is gone."""
         if os.path.isdir(os.path.join(folder, _STREAM_LOG)):
-            return _read_stream_log(folder, self._scratch)
-        return self.stream_log(folder.parent) if "=" in folder.name else None
+            present = Listing(self._scratch)
+            for _, entry in descendants(folder):
+                present[entry.name] = ""
+            for name in self._committed(Path(os.path.abspath(folder))):
+                if name not in present:
+                    raise InputError(f"{folder} lacks {name}, which its log lists: copy it again")
 
 
-def refuse_hive_version(folder: Path) -> None:
-    """Unlike the other tables, Hive's may be kept as text."""
-    if _HIVE_VERSION.fullmatch(folder.name):
-        raise _has_deleted_rows(folder.parent, "a transactional Hive")
+def _refuse_table(name: str) -> None:
+    """Raises if the Parquet files in this folder belong to a table that keeps deleted rows."""
+    folder = os.path.realpath(name)
+    _refuse_if(_has(folder, _HIVE_VERSION), folder, "a transactional Hive")
+    _refuse_if(_has(f"{folder}/metadata", _ICEBERG_LOG), folder, "an Iceberg")
+    # Their files may lie at any depth: under dates, or under prefixes that spread the load.
+    while True:
+        for log, kind in _LOGS.items():
+            _refuse_if(os.access(f"{folder}/{log}", os.F_OK), folder, kind)
+        folder, name = os.path.split(folder)
+        if not name:
+            return
+        _refuse_if(name == "data" and _has(f"{folder}/metadata", _ICEBERG_LOG), folder, "an Iceberg")
+        _refuse_if(_HIVE_VERSION.fullmatch(name), folder, "a transactional Hive")
 
 
-def why_left_out(folder: Path, name: str, log: StreamLog | None) -> str | None:
-    """The end of a sentence about "a file", unless it holds rows of the table."""
-    if "_temporary" in folder.parts or name == "_temporary":
-        return _UNFINISHED
-    if log is not None and name not in log.names:
-        return _NOT_COMMITTED
-    return _CACHED if _DATASETS_CACHE.fullmatch(name) and (folder / "dataset_info.json").exists() else None
+def _refuse_if(is_table: object, folder: str | Path, kind: str) -> None:
+    if is_table:
+        raise InputError(
+            f"{folder} is {kind} table, whose files include deleted rows: export it to Parquet in another "
+            "folder, or read it in Spark and use memfit.spark"
+        )
 
 
-class LeftOut:
-    """Counts files by the reason for which they are not read."""
-
-    def __init__(self) -> None:
-        self.counts: Counter[str] = Counter()
-        self._first: dict[str, str] = {}
-
-    def add(self, path: str, why: str) -> None:
-        self.counts[why] += 1
-        self._first[why] = min(path, self._first.get(why, path))
-
-    def notes(self) -> Iterator[str]:
-        for why, count in sorted(self.counts.items()):
-            if count == 1:
-                yield f"left out {self._first[why]}, a file {why}"
-            else:
-                yield f"left out {count:,} files {why}, such as {self._first[why]}"
-
-
-def _refuse_iceberg(folder: Path) -> None:
-    if _has(folder / "metadata", _ICEBERG_LOG):
-        raise _has_deleted_rows(folder, "an Iceberg")
-
-
-def _has(folder: Path, name: re.Pattern[str]) -> bool:
+def _has(folder: str, name: re.Pattern[str]) -> bool:
     with suppress(OSError), os.scandir(folder) as entries:
         return any(name.fullmatch(entry.name) for entry in entries)
     return False
 
 
-def _has_deleted_rows(folder: Path, kind: str) -> InputError:
-    return InputError(
-        f"{folder} is {kind} table, whose files include deleted rows: export it to Parquet in another "
-        "folder, or read it in Spark and use memfit.spark"
-    )
+def _locate(home: str, root: str | None) -> tuple[Path, Path | None]:
+    """The folder without links, and that of the Spark stream whose log rules it."""
+    real = Path(os.path.realpath(home))
+    # Unlike the other tables, Hive's may be kept as text.
+    _refuse_if(_HIVE_VERSION.fullmatch(real.name), real.parent, "a transactional Hive")
+    top = root and Path(os.path.abspath(root))
+    for folder in dict.fromkeys((Path(os.path.abspath(home)), real)):
+        while not os.path.isdir(folder / _STREAM_LOG):
+            if "=" not in folder.name and top not in folder.parents:
+                break
+            folder = folder.parent
+        else:
+            return real, folder
+    return real, None
 
 
-def _read_stream_log(folder: Path, scratch: Path | None) -> StreamLog:
-    """The files that a Spark stream has committed here. A batch that was run again leaves others.
+def _committed(folder: Path, scratch: Path | None) -> Listing:
+    """The names, each unique, of the files that a Spark stream committed. A batch run again leaves others.
 
     The log has a file for each batch, and `N.compact` stands for all up to N. Each is a line with the
     version, then a line of JSON for each part.
     """
     logs, names = folder / _STREAM_LOG, Listing(scratch)
-    with os.scandir(logs) as entries:
-        batches = (re.fullmatch(r"([0-9]+)(\.compact)?", entry.name) for entry in entries)
-        last = max((int(batch[1]) for batch in batches if batch), default=-1)
-    for number in range(last, -1, -1):
+    batches = (re.fullmatch(r"([0-9]+)(\.compact)?", entry.name) for _, entry in descendants(str(logs)))
+    for number in range(max((int(batch[1]) for batch in batches if batch), default=-1), -1, -1):
         log = next(filter(Path.exists, (logs / f"{number}.compact", logs / str(number))), None)
         if log is None:
             raise InputError(f"{logs} lacks the log of batch {number}: copy it again")
@@ -137,11 +117,11 @@ def _read_stream_log(folder: Path, scratch: Path | None) -> StreamLog:
                 for line in lines:
                     name = json.loads(line)["path"].rpartition("/")[2]
                     names[name] = name
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise InputError(
                 f"{log} is not a Spark stream's log that memfit can read ({error}): read the folder in "
                 "Spark and use memfit.spark"
             ) from None
         if log.suffix:
             break
-    return StreamLog(folder, names)
+    return names

@@ -1,9 +1,9 @@
-"""What a pattern matches, by the rules of `glob`, which itself holds all the names in a folder at once."""
+"""Walks folders and patterns one entry at a time. `glob` and `os.walk` hold all of a folder's names."""
 
 import fnmatch
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Final
@@ -14,12 +14,21 @@ from memfit.tables.streams import unreadable
 WILDCARD: Final = re.compile(r"[*?[]")
 
 
+def descendants(
+    folder: str, enters: Callable[[str], bool] = lambda folder: True
+) -> Iterator[tuple[str, os.DirEntry[str]]]:
+    """Files and folders, through links and in no order, apart from names that start with a dot."""
+    for path, entry in _entries(folder, shows_hidden=False):
+        yield path, entry
+        if (_leads_down(path) if entry.is_symlink() else entry.is_dir()) and enters(path):
+            yield from descendants(path, enters)
+
+
 def matches(pattern: str, scratch: Path | None) -> Iterator[str]:
-    """In sorted order, each once. What is in a matched folder is left to that folder."""
+    """By the rules of `glob`, sorted, each once. What is in a matched folder is left to that folder."""
     found = Listing(scratch)
-    for name in _expand(os.path.expanduser(pattern)):
-        if name:
-            found[name] = name
+    for name in filter(None, _expand(os.path.expanduser(pattern))):
+        found[name] = name
     home, is_covered = None, False
     for name in found:
         if "**" in pattern and home != (folder := os.path.dirname(name.rstrip(os.sep))):
@@ -35,7 +44,7 @@ def _expand(pattern: str) -> Iterator[str]:
         if tail == "**":
             if os.path.isdir(folder or os.curdir):
                 yield os.path.join(folder, "")
-                yield from _descendants(folder)
+                yield from (path for path, _ in descendants(folder))
         elif WILDCARD.search(tail):
             is_match, shows_hidden = re.compile(fnmatch.translate(tail)).match, tail.startswith(".")
             yield from (path for path, entry in _entries(folder, shows_hidden) if is_match(entry.name))
@@ -43,17 +52,12 @@ def _expand(pattern: str) -> Iterator[str]:
             yield path
 
 
-def _descendants(folder: str) -> Iterator[str]:
-    for path, entry in _entries(folder, shows_hidden=False):
-        yield path
-        if entry.is_dir(follow_symlinks=False) or (entry.is_symlink() and _leads_down(path)):
-            yield from _descendants(path)
-
-
 def _leads_down(link: str) -> bool:
-    """A link back to a folder on the way here would match the same files again and again."""
-    above = _upwards(os.path.dirname(os.path.abspath(link)))
-    return os.path.isdir(link) and not any(os.path.samefile(link, folder) for folder in above)
+    """A link back to a folder on the way here would give the same files again and again."""
+    if not os.path.isdir(link):
+        return False
+    target, way = os.path.realpath(link), _upwards(os.path.dirname(os.path.abspath(link)))
+    return not any(Path(os.path.realpath(folder)).is_relative_to(target) for folder in way)
 
 
 def _entries(folder: str, shows_hidden: bool) -> Iterator[tuple[str, os.DirEntry[str]]]:

@@ -1,102 +1,53 @@
-"""A folder as one table: from `datasets.save_to_disk`, or the parts that Spark, Dask or memfit write."""
+"""A file that is one part of a folder, as Spark, Dask, `datasets` or memfit write them."""
 
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, Final, cast
+from typing import Final
 from urllib.parse import unquote
 
 import pyarrow as pa
 
 from memfit.errors import InputError
-from memfit.tables.formats.arrow import open_arrow
-from memfit.tables.formats.arrow.base import ArrowTable
-from memfit.tables.formats.arrow.types import merge_types
-from memfit.tables.rows import ReadOptions, Row
-from memfit.tables.storage.folders import find_parts, saved_dataset
-from memfit.tables.storage.listing import Listing, Paths
-from memfit.tables.table import ArrowFormat, Item, Opening, Selection, Table
+from memfit.tables.columns import listed
+from memfit.tables.rows import Row
+from memfit.tables.table import Item, Opening, Selection, Table
 
 _HIVE_NULL: Final = "__HIVE_DEFAULT_PARTITION__"
 
 
-class FolderTable(Table):
-    """One part is open at a time."""
+class FolderPart(Table):
+    """Adds the columns that the file lacks: from its path, or as nulls where other parts have them."""
 
-    rereadable = True
-
-    def __init__(self, folder: Path, options: ReadOptions, opening: Opening) -> None:
-        self.name = str(folder)
-        self.columns: dict[str, Any] = {}
-        self.buffer_bytes = self.row_count = 0
-        self.notes: list[str] = []
-        self._root, self._options, self._opening = folder, options, opening
-        self._selection = Selection({}, ())
-        saved = saved_dataset(folder)
-        self.folder = folder if saved is None else None
-        if saved is None:
-            self._entries, self.notes = find_parts(folder, opening)
-        else:
-            self._entries = Listing(opening.scratch)
-            for path in saved:
-                self._entries.append(f"arrow:{path}")
-        entries = self._entries
-        self.paths = Paths(lambda: (Path(entry.partition(":")[2]) for entry in entries))
-        for part in self._parts():
-            self.row_count += part.row_count or 0
-            for name, type in {**part.columns, **dict.fromkeys(self._partition(part), pa.string())}.items():
-                known = self.columns.setdefault(name, type)
-                if known != type:
-                    self.columns[name] = merge_types(known, type)
+    def __init__(self, table: Table, folder: str, partition: str, opening: Opening) -> None:
+        self._table, self._folder, self._opening = table, folder, opening
+        self.name, self.paths, self.row_count = table.name, table.paths, table.row_count
+        own = table.columns or {}
+        # Hive's convention: the rows under `lang=en/` have a column `lang` that the files leave out.
+        pairs = (name.split("=", 1) for name in partition.split("/") if name)
+        values = {unquote(key): None if value == _HIVE_NULL else unquote(value) for key, value in pairs}
+        self._values = {name: value for name, value in values.items() if name not in own}
+        self.columns = {**own, **dict.fromkeys(self._values, pa.string())}
 
     def select(self, selection: Selection) -> None:
-        self._selection, notes = selection, []
-        for part in self._parts():
-            self._select(part)
-            if part.buffer_bytes > self.buffer_bytes:
-                self.buffer_bytes, notes = part.buffer_bytes, part.notes
-        self.notes += notes
+        folder, fields = self._opening.part_fields
+        fields = fields if folder == self._folder else selection.fields
+        if fields != selection.fields or not self._values.keys().isdisjoint(fields.values()):
+            names = listed(dict.fromkeys((*fields.values(), *selection.fields.values())))
+            raise InputError(
+                f"{self.name}: the task reads {names}, and not every part of its folder has that"
+            )
+        self._opening.part_fields = self._folder, fields
+        self._opening.part_cells.update(dict.fromkeys(selection.cells))
+        self._cells = tuple(name for name in selection.cells if name not in self._values)
+        self._table.select(Selection(fields, self._cells))
+        self.buffer_bytes, self.notes = self._table.buffer_bytes, self._table.notes
 
-    def rows(self, large_row_bytes: int, start: int = 0) -> Iterator[Item]:
-        for part in self._parts():
-            count = part.row_count or 0
-            if start < count:
-                self._select(part)
-                rows = part.rows(large_row_bytes, start)
-                yield from rows if part.selection is self._selection else self._completed(part, rows)
-            start = max(0, start - count)
+    def rows(self, limit_bytes: int, start: int = 0) -> Iterator[Item]:
+        names, rows = tuple(self._opening.part_cells), self._table.rows(limit_bytes, start)
 
-    def _parts(self) -> Iterator[ArrowTable]:
-        for entry in self._entries:
-            format, _, path = entry.partition(":")
-            table = open_arrow(Path(path), cast(ArrowFormat, format), self._options, self._opening)
-            yield cast(ArrowTable, table)
+        def complete(row: Item) -> Item:
+            if isinstance(row, Row):
+                row.cells = {name: row.cells.get(name, self._values.get(name)) for name in names}
+                row.held_bytes += 64 * len(names)
+            return row
 
-    def _select(self, part: ArrowTable) -> None:
-        selection = self._selection
-        for name in selection.fields.values():
-            if name not in part.columns:
-                raise InputError(f"{part.name} has no column {name!r}, which the task reads")
-        cells = tuple(name for name in selection.cells if name in part.columns)
-        part.select(selection if cells == selection.cells else Selection(selection.fields, cells))
-
-    def _completed(self, part: ArrowTable, rows: Iterator[Item]) -> Iterator[Item]:
-        """With the columns that the part lacks: from its path, or null."""
-        partition, names = self._partition(part), self._selection.cells
-
-        def complete(item: Item) -> Item:
-            if isinstance(item, Row):
-                item.cells = {name: item.cells.get(name, partition.get(name)) for name in names}
-                item.held_bytes += 64 * len(names)
-            return item
-
-        return map(complete, rows)
-
-    def _partition(self, part: ArrowTable) -> dict[str, str | None]:
-        """Hive's convention: the rows under `lang=en/` have a column `lang` that the files leave out."""
-        pairs = (name.partition("=") for name in part.paths[0].relative_to(self._root).parts[:-1])
-        found = {
-            unquote(key): None if value == _HIVE_NULL else unquote(value)
-            for key, sign, value in pairs
-            if sign
-        }
-        return {key: value for key, value in found.items() if key not in part.columns}
+        return rows if names == self._cells else map(complete, rows)

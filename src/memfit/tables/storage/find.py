@@ -1,0 +1,118 @@
+"""Turns what a user names (a file, a folder or a pattern) into files, in order."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Final, NamedTuple
+
+from memfit.errors import InputError
+from memfit.tables.storage.folders import NOT_A_PART, find_parts, saved_dataset
+from memfit.tables.storage.listing import Listing
+from memfit.tables.storage.splits import Splits
+from memfit.tables.storage.table_logs import TableLogs
+from memfit.tables.storage.walk import WILDCARD, matches
+
+_URL: Final = re.compile(r"\w\w+://")
+
+
+class FoundFile(NamedTuple):
+    path: str  # or - for standard input
+    folder: str = ""  # of which it is a part
+    format: str = ""  # of a part
+
+    @property
+    def partition(self) -> str:
+        """Such as lang=en/year=2024, from the folders between its table's and itself."""
+        return self.folder and _partition(os.path.dirname(self.path.removeprefix(f"{self.folder}/")))
+
+
+class FileFinder:
+    def __init__(self, scratch: Path | None, one_split: bool) -> None:
+        """With `one_split`, for data that is learned from or scored on, not even a pattern may mix splits."""
+        self._scratch, self._one_split, self._logs = scratch, one_split, TableLogs(scratch)
+        self.searched = Listing(scratch)  # folders in which a new file would be read too
+        self._left_out: Counter[str] = Counter()  # by the reason
+        self._examples: dict[str, str] = {}
+        self._partitions: set[str] = set()  # the first two that lie above what was named
+
+    def files(self, name: str) -> Iterator[FoundFile]:
+        if name == "-":
+            yield FoundFile(name)
+            return
+        if _URL.match(name) and not os.path.exists(name):
+            raise InputError(f"{name} is not a local file: download it first, or pipe it to -")
+        if (exists := os.path.exists(name)) and (why := self._logs.why_left_out(name)):
+            raise InputError(
+                f"{name} is a file {why}: name the table's folder or a pattern in quotes, which leave "
+                "such files out. To read this one, copy it elsewhere"
+            )
+        for path in [name] if exists else self._matches(name):
+            yield from self._parts(str(Path(path))) if os.path.isdir(path) else [FoundFile(path)]
+
+    def check_named_table(self, folder: str) -> None:
+        """For the folder of a Parquet or Arrow file that is named, or a folder that is."""
+        self._logs.refuse_table(folder)
+        if len(self._partitions) < 2:
+            self._partitions.add(_partition(os.path.abspath(folder)))
+
+    def notes(self) -> Iterator[str]:
+        for why, count in sorted(self._left_out.items()):
+            if count == 1:
+                yield f"left out {self._examples[why]}, a file {why}"
+            else:
+                yield f"left out {count:,} files {why}, such as {self._examples[why]}"
+        if len(self._partitions) > 1:
+            yield f"{max(self._partitions)} in a path becomes a column only if the folder above it is named"
+
+    def _matches(self, pattern: str) -> Iterator[str]:
+        fixed = WILDCARD.split(os.path.expanduser(pattern))[0]
+        root = fixed[: fixed.rfind(os.sep) + 1]
+        splits, before, any_read = Splits(root, by_partition=True), self._left_out.copy(), False
+        for name in matches(pattern, self._scratch) if "\0" not in pattern else ():
+            if why := self._logs.why_left_out(name):
+                self._leave_out(name, why)
+                continue
+            any_read = True
+            if self._one_split:
+                splits.add(name[len(root) :] + os.sep * os.path.isdir(name))
+            yield name
+        shown = pattern if len(pattern) < 300 else pattern[:300] + "..."
+        if not any_read and (reasons := self._left_out - before):
+            raise InputError(f"{shown} matches only files {min(reasons)}: name the table's folder")
+        if not any_read:
+            raise InputError(
+                f"no file matches {shown}" if WILDCARD.search(pattern) else f"{shown} does not exist"
+            )
+        if splits.all_in_splits:  # among other files, test-plan.txt is just a name
+            splits.refuse_several(shown)
+
+    def _parts(self, folder: str) -> Iterator[FoundFile]:
+        if (saved := saved_dataset(Path(folder))) is not None:
+            yield from (FoundFile(str(path), folder, "arrow") for path in saved)
+            return
+        self.check_named_table(folder)
+        self.searched.append(folder)
+        splits, before = Splits(folder, by_partition=self._one_split), self._left_out.copy()
+        parts = find_parts(folder, self._logs, self._leave_out, self._scratch)
+        if not parts and (reasons := (self._left_out - before).keys() - {NOT_A_PART}):
+            raise InputError(f"{folder} has only files {min(reasons)}: name a table that has been written")
+        if not parts:
+            raise InputError(
+                f"{folder} is a folder with no Parquet or Arrow files: to read other files in it, give a "
+                f"pattern such as '{Path(folder, '*.jsonl')}'"
+            )
+        for entry in parts:
+            splits.add(entry.partition(":")[2].removeprefix(os.path.join(folder, "")))
+        splits.refuse_several(folder)
+        for format, path in (entry.split(":", 1) for entry in parts):
+            yield FoundFile(path, folder, format)
+
+    def _leave_out(self, path: str, why: str) -> None:
+        self._left_out[why] += 1
+        self._examples[why] = min(path, self._examples.get(why, path))
+
+
+def _partition(folder: str) -> str:
+    return "/".join(name for name in folder.split(os.sep) if "=" in name)
