@@ -135,11 +135,11 @@ def _stamp(parts: dict[str, Any]) -> Stamp:
         year += 2000 if year < _PIVOT_YEAR else 1900
     if "mark" not in parts:
         when = datetime(year, month, day)
-        return Stamp(when, days=ending_in_day and (when, ending_in_day))
+        return Stamp(when, days=(when, ending_in_day) if ending_in_day else None)
     signs = ("in figures", "dotted") if parts["mark"] == "." else ("in figures",)
     if (day_first := existing(year, month, day)) is None:
         return Stamp(datetime(year, day, month), signs=(*signs, "month first"))
-    days = ending_in_day and (day_first, ending_in_day)
+    days = (day_first, ending_in_day) if ending_in_day else None
     if (month_first := existing(year, day, month)) is None:
         return Stamp(day_first, signs=(*signs, "day first"), days=days)
     shift_days = (month_first - day_first).days

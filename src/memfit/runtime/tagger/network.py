@@ -95,7 +95,7 @@ class Dropout:
         """In place. Gives what `values` were multiplied by."""
         dropped = round(256 * self.rate * share)
         noise = self.chance.bit_generator.random_raw(values.size // 8 + 1).view(np.uint8)[: values.size]
-        mask = np.greater_equal(noise.reshape(values.shape), dropped, out=scratch.take(*values.shape))
+        mask: Floats = np.greater_equal(noise.reshape(values.shape), dropped, out=scratch.take(*values.shape))
         mask *= 256 / (256 - dropped)
         values *= mask
         return mask
