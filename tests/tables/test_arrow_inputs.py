@@ -197,6 +197,8 @@ def test_a_datasets_object(tmp_path):
         expected = list(view.with_format(None)["text"])
         assert texts(opened(view)) == expected
         assert texts(opened(view), 3) == expected[3:]
+    next((tmp_path / "saved").glob("data-00001*")).unlink()
+    assert texts(opened(mapped)) == TEXTS
     with pytest.raises(InputError, match="splits train, test"):
         opened(datasets.DatasetDict(train=dataset, test=dataset))
 
