@@ -74,7 +74,7 @@ def test_a_key_that_comes_late_is_found_and_one_that_never_does_is_refused(tmp_p
     assert texts(write(tmp_path, "a.jsonl", nulls + '{"Text": "a"}\n'))[-2:] == [None, "a"]
     source = open_source([write(tmp_path, "a.jsonl", nulls)], ReadOptions(TEXT))
     with pytest.raises(InputError, match="no column 'text'; its columns are 'id', 'body'"):
-        next(source.read(1 << 20))
+        next(source.read())
 
 
 def test_one_file_is_read_one_way(tmp_path):
@@ -88,8 +88,8 @@ def test_one_file_is_read_one_way(tmp_path):
     ("content", "message"),
     [
         ('{"text": "a"}\n{"text": "b"\n', "line 2: it is not valid JSON"),
-        ('[\n{"text": "a"},\n{"text": "b"},\n{"text": "c', "line 4: the row that starts here never ends"),
-        ('[{"text": "a"}', "no closing ]"),
+        ('[\n{"text": "a"},\n{"text": "b"},\n{"text": "c', "line 4: the JSON ends too soon"),
+        ('[{"text": "a"}', "cut short"),
         ('[{"text": "a"} {"text": "b"}]', "a comma"),
         ('[{"text": "a"}] x', "more after the array"),
         ('[{"text": "a"}, 5]', "row 2: the row is a number"),
@@ -112,11 +112,21 @@ def test_an_array_goes_on_after_a_bad_element(tmp_path):
     assert texts(path, max_row_bytes=100, skip_bad_rows=True) == ["a", 2, "b"]
 
 
+def test_a_rows_size_is_the_smallest_limit_that_admits_it(tmp_path):
+    for row in ({"text": "é, " * 30_000}, {"text": "a", "more": [{}] * 9000}, {"text": "a\0" * 9000 + "😀"}):
+        for layout in LAYOUTS.values():
+            path = write(tmp_path, "a.json", layout([row], ensure_ascii=False))
+            size_bytes = read(path)[0].size_bytes
+            assert texts(path, max_row_bytes=size_bytes) == texts(path)
+            with pytest.raises(InputError, match="raise --max-row-bytes"):
+                read(path, max_row_bytes=size_bytes - 1)
+
+
 def test_kept_columns(tmp_path):
     path = write(tmp_path, "a.jsonl", '{"text": "a", "x": 1}\n{"text": "b", "ID": 2}\n')
     assert cells(path, keep_columns=("id",)) == [{}, {"ID": 2}]
     with pytest.raises(InputError, match="--keep-columns names 'y'"):
-        next(open_source([path], ReadOptions(TEXT, keep_columns=("y",))).read(1 << 20))
+        next(open_source([path], ReadOptions(TEXT, keep_columns=("y",))).read())
 
 
 @pytest.mark.parametrize(

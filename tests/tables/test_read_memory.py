@@ -117,9 +117,9 @@ def test_the_peak_holds_with_the_default_allocator_too(name, tmp_path):
 
 def test_a_million_tiny_values_are_refused_before_they_are_parsed(tmp_path):
     path = tmp_path / "values.jsonl"
-    path.write_text(values("[]", 1_000_000) + '{"text": "b"}\n')
+    path.write_text(values("[]", 1_000_000) + '{"text": "b"}\n' * 3)
     found = probe(path)
-    assert found["rows"] == 1
+    assert found["rows"] == 3
     assert all("raise --max-row-bytes" in reason for reason in found["bad"])
     assert found["peak"] <= 2 * LIMIT + found["buffer"]
 

@@ -14,7 +14,7 @@ from memfit.errors import InputError
 from memfit.tables.answers import wanted_with_answers
 from memfit.tables.formats import qa_records, text_input
 from memfit.tables.open import open_source
-from memfit.tables.rows import LARGE_ROW_AHEAD, Answer, BadRow, InputColumn, ReadOptions, Row
+from memfit.tables.rows import Answer, BadRow, InputColumn, ReadOptions, Row
 
 GOLD = wanted_with_answers(*QA[0])
 WORDS = [
@@ -158,7 +158,7 @@ def test_planted_answers_are_found_however_the_file_is_cut(format, tmp_path, mon
     for _ in range(24):
         text, expected = generate(chance, format)
         monkeypatch.setattr(text_input, "CHUNK_BYTES", chance.choice([7, 301, 16 << 10]))
-        monkeypatch.setattr(qa_records, "_WHOLE_BYTES", chance.choice([0, 1500, 256 << 10]))
+        monkeypatch.setattr(qa_records, "SMALL_COST_BYTES", chance.choice([0, 30_000, 512 << 10]))
         assert gold(write(tmp_path, "in.json", text)) == expected
 
 
@@ -201,7 +201,7 @@ def test_damage_gives_bad_rows_or_a_clear_error(format, tmp_path, monkeypatch):
         at = data.index(b":", chance.randrange(data.rindex(b":"))) + chance.randrange(-3, 4)
         damage = chance.choice([b"", b'"', b"{", b"]", b"-", b"9", b"\xff", b"\\", b'null,"x":', b'[],"x":'])
         path = write(tmp_path, "in.json", data[:at] + damage + data[at + (not damage) :])
-        monkeypatch.setattr(qa_records, "_WHOLE_BYTES", chance.choice([0, 256 << 10]))
+        monkeypatch.setattr(qa_records, "SMALL_COST_BYTES", chance.choice([0, 256 << 10]))
         try:
             rows = read(path, wanted=GOLD, skip_bad_rows=True, input_format=format.partition("-")[0])
         except InputError as error:
@@ -222,15 +222,27 @@ def test_a_document_that_is_cut_anywhere_is_refused(tmp_path):
             gold(write(tmp_path, "in.json", text[:size]), input_format="squad", skip_bad_rows=True)
 
 
-def test_questions_share_their_context_and_get_a_title_that_comes_later(tmp_path, monkeypatch):
-    path = write(tmp_path, "in.json", squad(asked("long " * 20_000, "one", "two"), title="T"))
-    one, two = read(path, wanted=GOLD)
+def test_questions_share_their_context_and_their_articles_title(tmp_path):
+    article = {"title": "T", "paragraphs": [asked("long " * 20_000, "one", "two")]}
+    one, two = read(write(tmp_path, "in.json", json.dumps({"data": [article]})), wanted=GOLD)
     assert one.fields["context"] is two.fields["context"]
     assert one.cells["title"] == two.cells["title"] == "T"
-    monkeypatch.setattr(qa_records, "_TITLE_AHEAD_BYTES", 20_000)
+
+
+def test_a_title_that_comes_late_is_noted_or_refused_if_it_was_asked_for(tmp_path):
+    path = write(tmp_path, "in.json", squad(asked("text", "one", "two"), title="T"))
     source = open_source([path], ReadOptions(GOLD))
-    assert [row.cells["title"] for row in source.read(1 << 20)] == [None, None]
-    assert "some titles are null" in source.notes[-1]
+    assert [row.cells["title"] for row in source.read()] == [None, None]
+    assert "'title' that comes after its paragraphs is null" in source.notes[-1]
+    assert len(gold(path, keep_columns=("id",))) == 2
+    with pytest.raises(InputError, match=r"line 1: in article 1, the 'title' comes after.*--keep-columns"):
+        gold(path, keep_columns=("id", "title"))
+
+
+def test_misnamed_answers_under_data_are_refused(tmp_path):
+    flat = {"question": "q", "context": "a b", "answer_text": "b"}
+    with pytest.raises(InputError, match="has 'answer_text' but no column 'answers'"):
+        gold(write(tmp_path, "in.json", json.dumps({"data": [flat]})))
 
 
 def test_errors_name_the_article_and_the_question(tmp_path):
@@ -252,10 +264,11 @@ def test_a_context_over_the_limit_costs_only_its_own_questions(tmp_path):
     assert three == ("three", "three", "short", Answer("none"))
 
 
-def test_each_question_on_a_large_context_is_announced(tmp_path):
+def test_each_question_has_the_size_of_its_record(tmp_path):
     path = write(tmp_path, "in.json", squad(asked("short", "one"), asked("x" * 90_000, "two", "three")))
-    items = open_source([path], ReadOptions(GOLD)).read(8192)
-    assert [item is LARGE_ROW_AHEAD for item in items] == [False, True, False, True, False]
+    one, two, three = (row.size_bytes for row in read(path, wanted=GOLD))
+    assert one < 1000 and 90_000 < two == three < 91_000
+    assert gold(path, max_row_bytes=two) == gold(path)
 
 
 def test_a_broken_long_line_costs_only_itself(tmp_path):
@@ -301,7 +314,7 @@ def mrqa(text, first, last):
 )
 def test_offsets_that_miss(record, answer, tmp_path):
     source = open_source([write(tmp_path, "in.jsonl", json.dumps(record))], ReadOptions(GOLD))
-    assert [row.fields["answer"] for row in source.read(1 << 20)] == [answer]
+    assert [row.fields["answer"] for row in source.read()] == [answer]
     assert ("in.jsonl, line 1: the answer to 'q'" in source.notes[-1]) == answer.mismatched
 
 

@@ -73,7 +73,7 @@ def test_a_note_names_the_first_mismatch(tmp_path):
         [jsonl(tmp_path, *({"answers": as_list(given)} for given in GIVEN))], ReadOptions(GOLD)
     )
     source.scan(need_columns=False)
-    list(source.read(1 << 20))
+    list(source.read())
     (note,) = source.notes
     assert "in.jsonl, line 4: the answer to 'q'" in note
 

@@ -44,7 +44,7 @@ def write(target, column, rows, held_bytes=100, **options):
     columns = {}
     for cells, _ in (row for row in rows if row is not BAD):
         for name, value in cells.items():
-            columns[name] = kinds.including(columns.get(name, kinds.NULL), value)
+            columns[name] = kinds.kind_of(value, columns.get(name, kinds.NULL))
     output = open_output(str(target), column, **options)
     try:
         output.start(None, columns if output.needs_columns else {}, overwrite=True)

@@ -11,7 +11,7 @@ from memfit.predict.tasks.task import Task
 from memfit.runtime.kernels import flops_a_second
 from memfit.tables.open import Source
 from memfit.tables.output import Output
-from memfit.tables.output.spelling import member_pieces
+from memfit.tables.output.spelling import json_pieces
 from memfit.tables.rows import BadRow, Row
 
 _SAMPLE_ROWS, _SAMPLE_TOKENS = 1000, 200_000
@@ -66,7 +66,7 @@ def size_output(task: Task, source: Source, output: Output, most_bytes: int) -> 
     fixed_bytes = column.dimensions * _LONGEST_FLOAT_BYTES or (task.options.top_k or 5) * _RECORD_BYTES
     for number, row in enumerate(source.read(), 1):
         if isinstance(row, Row):
-            cell_bytes = sum(map(len, member_pieces(row.cells)))
+            cell_bytes = sum(map(len, json_pieces(row.cells)))
             growing_bytes = (
                 _spelled_bytes([*row.fields.values()]) * _RESULT_BYTES_A_CHARACTER * bool(task.item_bytes)
             )

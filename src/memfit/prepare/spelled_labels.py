@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from memfit.prepare.recipe import Rows
-from memfit.tables.kinds import NULL, STRING, Kind, including
+from memfit.tables.kinds import NULL, STRING, Kind, kind_of
 from memfit.tables.rows import BadRow, Row
 
 _NAMES = ("labels", "label", "label_ids")
@@ -25,7 +25,7 @@ def number_kinds(rows: Rows, names: list[str]) -> dict[str, Kind]:
         if isinstance(row, Row):
             for name in list(kinds):
                 try:
-                    kinds[name] = including(kinds[name], _number(row.cells.get(name)))
+                    kinds[name] = kind_of(_number(row.cells.get(name)), kinds[name])
                 except ValueError:
                     del kinds[name]
         del row

@@ -15,7 +15,7 @@ from pyspark.sql import DataFrame, SparkSession, functions
 from memfit.errors import InputError
 from memfit.spark.session import Batches, bound_batches, classic, map_batches
 from memfit.tables.columns import find_fields, wanted_columns
-from memfit.tables.fields import repair, repair_bytes
+from memfit.tables.fields import clean
 from memfit.tables.formats import open_text
 from memfit.tables.formats.arrow.columns import Texts
 from memfit.tables.formats.arrow.layout import layout_of
@@ -125,8 +125,8 @@ def _rows(name: str, stream: io.RawIOBase, options: ReadOptions) -> Iterator[Row
     rejections, rejected, usable = Rejections(), 0, 0
     for row in table.rows(options.max_row_bytes):
         if isinstance(row, Row):
-            if repair_bytes(row, _ROLES):
-                repair(row, _ROLES)
+            row = clean(row, _ROLES, options.max_row_bytes)
+        if isinstance(row, Row):
             usable += 1
             yield row
         elif isinstance(row, BadRow):

@@ -16,7 +16,7 @@ from memfit.tables.rows import Answer, InputColumn, Row
 ANSWER: Final = InputColumn("answer", "answers", "the name 'answers'")
 NO_ANSWER: Final = Answer("none")
 
-_LIKE_ANSWERS: Final = re.compile(
+LIKE_ANSWERS: Final = re.compile(
     r"(?i).{0,40}answer.{0,40}|\s*(?:ans|gold|label|output|response|span|target|ground.?truth)s?\s*"
 )
 _LIKE_OFFSETS: Final = re.compile("(?i)start|offset|span|index")  # they would go unread
@@ -36,7 +36,7 @@ def answers_column(names: Collection[str], where: str) -> str | None:
     """None if the questions are unlabelled. Answers under another name would be lost, so they are refused."""
     if found := find_column(ANSWER.column, names, where, ANSWER.flag):
         return found
-    alike = list(filter(_LIKE_ANSWERS.fullmatch, names))
+    alike = list(filter(LIKE_ANSWERS.fullmatch, names))
     if not any(map(_LIKE_OFFSETS.search, alike)) and (
         found := find_column("answer", alike, where, ANSWER.flag)
     ):

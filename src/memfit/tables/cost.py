@@ -1,10 +1,10 @@
-"""What a row takes in memory, and the limits that a reader holds it to."""
+"""What a row takes in memory, and how a reader says that it is over the limit."""
 
-from dataclasses import dataclass
 from sys import getsizeof
 from typing import Any, Final
 
 from memfit.memory.allocator import trim
+from memfit.memory.sizes import format_size
 from memfit.tables.kinds import MAX_NESTING, SpelledNumber
 from memfit.tables.rows import BYTES_PER_VALUE, HELD_FACTOR
 
@@ -22,43 +22,15 @@ class Unusable(Exception):
     """A row cannot be used. The message says why, and the fix; the catcher knows where."""
 
 
-@dataclass(frozen=True)
-class Limits:
-    max_row_bytes: int
-    large_row_bytes: int = 1 << 62
-
-    def ordinary_bytes(self, values: int) -> int:
-        """The longest that a row of so many values may be without being announced."""
-        return self.large_row_bytes - values * BYTES_PER_VALUE - 2 * ROW_BYTES // HELD_FACTOR
-
-    @property
-    def ordinary_held_bytes(self) -> int:
-        return HELD_FACTOR * self.large_row_bytes
-
-    @property
-    def max_held_bytes(self) -> int:
-        return HELD_FACTOR * self.max_row_bytes + _SPARE_BYTES
-
-    @property
-    def too_long(self) -> str:
-        return f"the row is over the limit of {_size(self.max_row_bytes)}: raise --max-row-bytes"
-
-    def too_costly(self, held_bytes: int, why: str) -> str:
-        enough_mib = -(-held_bytes // (HELD_FACTOR << 20))
-        return (
-            f"{why} more memory than the row limit of {_size(self.max_row_bytes)} allows: "
-            f"raise --max-row-bytes to {enough_mib}MiB"
-        )
-
-
 def row_size(stored_bytes: int, held_bytes: int) -> int:
     """For `Row.size_bytes`: a row that grows much when it is parsed counts as larger than it is stored."""
-    return max(stored_bytes, (held_bytes - _SPARE_BYTES) // HELD_FACTOR)
+    grown_bytes = (held_bytes - _SPARE_BYTES) // HELD_FACTOR
+    return grown_bytes if grown_bytes > stored_bytes else stored_bytes
 
 
 def too_large(limit_bytes: int, size_bytes: int = 0) -> str:
     """Why a row is refused. Give `size_bytes` where it is the row's values, not its length, that are over."""
-    limit = _size(limit_bytes)
+    limit = format_size(limit_bytes)
     if not size_bytes:
         return f"the row is over the limit of {limit}: raise --max-row-bytes"
     return (
@@ -69,8 +41,9 @@ def too_large(limit_bytes: int, size_bytes: int = 0) -> str:
 
 def weigh(value: Any, depth: int = 0) -> int:
     """The memory that a parsed value keeps alive."""
-    size = getsizeof(value) + BLOCK_BYTES
-    kind = type(value)
+    if type(value) is str:
+        return value.__sizeof__() + BLOCK_BYTES
+    kind, size = type(value), getsizeof(value) + BLOCK_BYTES
     if kind is SpelledNumber:
         return size + getsizeof(value.spelling) + BLOCK_BYTES
     if kind is dict:
@@ -109,10 +82,3 @@ def release(raw: bytes | bytearray) -> None:
 def excerpt(raw: bytes | bytearray) -> str:
     """A row, or the start of it, for `BadRow.raw`."""
     return raw[:_RAW_BYTES].decode(errors="replace").rstrip("\r\n")
-
-
-def _size(size_bytes: int) -> str:
-    for shift, unit in ((20, "MiB"), (10, "KiB")):
-        if size_bytes and size_bytes % (1 << shift) == 0:
-            return f"{size_bytes >> shift} {unit}"
-    return f"{size_bytes:,} bytes"

@@ -13,27 +13,38 @@ import orjson
 from memfit.errors import InputError
 from memfit.tables.answers import ANSWER, first_answer
 from memfit.tables.columns import find_fields, missing_column, takes_words
-from memfit.tables.cost import ROW_BYTES, VALUE_BYTES, Limits, Unusable, weigh
+from memfit.tables.cost import ROW_BYTES, VALUE_BYTES, Unusable, row_size, too_large, weigh
 from memfit.tables.kinds import SpelledNumber
 from memfit.tables.printed_lists import parse_list
 from memfit.tables.rows import HELD_FACTOR, Answer, BadRow, InputColumn, ReadOptions, Row
 
 _SURROGATE: Final = re.compile("[\ud800-\udfff]")
-_ANSWER_ROLE: Final = ANSWER.role
-_PIECE_CHARS: Final = 16 << 10
 _EXCERPT_HELD_BYTES: Final = 32 << 10
 _NOT_WORDS: Final = 'must be a list of words, in JSON if it is a cell of text: ["New", "York"]'
 
 
-def repair_bytes(row: Row, word_roles: Collection[str]) -> int:
-    """The most that `repair` would add to a row; 0 if its fields are right as they are.
+def clean(row: Row, word_roles: Collection[str], limit_bytes: int) -> Row | BadRow:
+    """The same row, with its fields as the task expects them; the copies count towards its size."""
+    if extra_bytes := _repair_bytes(row, word_roles):
+        row.size_bytes = row_size(row.size_bytes, row.held_bytes + extra_bytes)
+        if row.size_bytes > limit_bytes:
+            return bad_row(row, too_large(limit_bytes, row.size_bytes))
+        try:
+            _repair(row, word_roles)
+        except Unusable as error:
+            return bad_row(row, str(error))
+    return row
+
+
+def _repair_bytes(row: Row, word_roles: Collection[str]) -> int:
+    """The most that `_repair` would add to a row; 0 if its fields are right as they are.
 
     Files give no lone surrogates: decoders refuse them, and the JSON reader replaces its own.
     """
     extra = 0
     for role, value in row.fields.items():
         if type(value) is str:
-            if role in word_roles or role == _ANSWER_ROLE:
+            if role in word_roles or role == ANSWER.role:
                 values = 1 + sum(map(value.count, ",:[{{"))
                 if role in word_roles:  # numpy prints no commas
                     values = max(values, 1 + value.count(" "))
@@ -51,11 +62,11 @@ def repair_bytes(row: Row, word_roles: Collection[str]) -> int:
     return extra
 
 
-def repair(row: Row, word_roles: Collection[str]) -> None:
+def _repair(row: Row, word_roles: Collection[str]) -> None:
     """Raises Unusable for a field that is no text."""
     for role, value in row.fields.items():
         fixed: Any
-        if role != _ANSWER_ROLE:
+        if role != ANSWER.role:
             fixed = _words(value, role, row) if role in word_roles else _text(value, role, row)
         else:  # it comes after the context, which is clean by now
             fixed = value if type(value) is Answer else first_answer(value, row.fields.get("context") or "")
@@ -66,13 +77,13 @@ def repair(row: Row, word_roles: Collection[str]) -> None:
 
 def bad_row(row: Row, reason: str) -> BadRow:
     """For a fault that is found once the row's own text is gone."""
-    return BadRow(row.file, row.line, row.unit, reason, _excerpt(row))
-
-
-def _excerpt(row: Row) -> str:
-    """Its values as JSON, shortened if it is large."""
     values = dict(row.cells) if isinstance(row.cells, dict) and row.cells else row.fields
-    if row.held_bytes > _EXCERPT_HELD_BYTES:
+    return BadRow(row.file, row.line, row.unit, reason, shown(values, row.held_bytes), row.size_bytes)
+
+
+def shown(values: dict[str, Any], held_bytes: int) -> str:
+    """For `BadRow.raw`: the values as JSON, shortened if they are large."""
+    if held_bytes > _EXCERPT_HELD_BYTES:
         return reprlib.repr(values)
     return orjson.dumps(values, default=_spell, option=orjson.OPT_NON_STR_KEYS).decode()
 
@@ -92,16 +103,15 @@ def python_rows(rows: Iterable[object], options: ReadOptions) -> Iterator[Row]:
 
 def _python_rows(rows: Iterable[object], options: ReadOptions) -> Iterator[Row]:
     word_roles = {w.role for alternative in options.wanted for w in alternative if w.words}
-    limits = Limits(options.max_row_bytes, options.max_row_bytes)
     number = 0
     for item in rows:
         number += 1  # noqa: SIM113 - enumerate would keep the item alive
         row = Row("the input", number, "row", {}, {}, ROW_BYTES)
         try:
             row.fields = _python_fields(item, options.wanted, row.place)
-            _check_size(row.fields.values(), limits)
+            row.size_bytes = _checked_size(row.fields.values(), options.max_row_bytes)
             row.held_bytes += sum(map(weigh, row.fields.values()))
-            repair(row, word_roles)
+            _repair(row, word_roles)
         except Unusable as error:
             raise InputError(f"{row.place}: {error}") from None
         yield row
@@ -140,24 +150,19 @@ def _plain(value: Any) -> Any:
     return value
 
 
-def _check_size(values: Iterable[Any], limits: Limits) -> None:
-    size = words = 0
+def _checked_size(values: Iterable[Any], limit_bytes: int) -> int:
+    stored_bytes = words = 0
     for value in values:
-        if isinstance(value, list):
-            words += len(value)
+        words += len(value) if isinstance(value, list) else 0
         for text in value if isinstance(value, list) else (value,):
-            if isinstance(text, bytes) or (isinstance(text, str) and text.isascii()):
-                size += len(text)
-            elif isinstance(text, str):
-                size += sum(len(piece.encode(errors="replace")) for piece in _pieces(text))
-    if size > limits.max_row_bytes:
-        raise Unusable(limits.too_long)
-    if size + words * VALUE_BYTES > limits.max_held_bytes:
-        raise Unusable(limits.too_costly(size + words * VALUE_BYTES, f"its {words:,} words need"))
-
-
-def _pieces(text: str) -> Iterator[str]:
-    return (text[at : at + _PIECE_CHARS] for at in range(0, len(text), _PIECE_CHARS))
+            if isinstance(text, str) and not text.isascii() and len(text) <= limit_bytes:
+                stored_bytes += len(text.encode(errors="replace"))
+            elif isinstance(text, str | bytes):
+                stored_bytes += len(text)
+    size_bytes = row_size(stored_bytes, stored_bytes + words * VALUE_BYTES)
+    if size_bytes > limit_bytes:
+        raise Unusable(too_large(limit_bytes, size_bytes if stored_bytes <= limit_bytes else 0))
+    return size_bytes
 
 
 def _is_null(value: Any) -> bool:
@@ -179,7 +184,7 @@ def _text(value: Any, role: str, row: Row) -> str | None:
             value = value.replace("\0", "\ufffd")
         if not value.isascii() and _SURROGATE.search(value):
             row.replaced = True
-            value = "".join(_SURROGATE.sub("\ufffd", piece) for piece in _pieces(value))
+            value = value.translate(dict.fromkeys(range(0xD800, 0xE000), 0xFFFD))
         return str(value)
     if _is_null(value):
         return None

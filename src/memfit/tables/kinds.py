@@ -82,23 +82,36 @@ JSON: Final = Kind("json")
 _LONG_INT64: Final = Kind("int64", past_float=True)
 
 
-def kind_of(value: Any) -> Kind:
-    return including(NULL, value)
-
-
-def including(kind: Kind, value: Any, depth: int = 0) -> Kind:
-    """The narrowest kind that holds `kind`'s values and `value`: `kind` itself, if it does."""
+def kind_of(value: Any, kind: Kind = NULL, depth: int = 0) -> Kind:
+    """The narrowest kind that holds `value`, and the values of `kind`: `kind` itself, if it does."""
     if value is None or kind is JSON:
         return kind
-    if isinstance(value, list | dict):
-        shape = "list" if isinstance(value, list) else "struct"
-        if depth >= _MAX_DEPTH or kind.name not in ("null", shape):
-            return JSON
-        if isinstance(value, list):
-            return _including_items(kind, value, depth + 1)
-        return _including_fields(kind, value, depth + 1)
-    other = _scalar_kind(value)
+    if isinstance(value, list) and depth < _MAX_DEPTH:
+        item = kind.item or NULL
+        for each in value:
+            item = kind_of(each, item, depth + 1)
+        other = kind if item is kind.item else _list_of(item)
+    elif isinstance(value, dict) and depth < _MAX_DEPTH and len(value) < _MAX_NODES:
+        known = dict(kind.fields)
+        fields = known | {key: kind_of(each, known.get(key, NULL), depth + 1) for key, each in value.items()}
+        other = kind if known and fields == known else _struct_of(fields)
+    else:
+        other = _scalar_kind(value)
     return kind if other is kind else widen(kind, other)
+
+
+def _scalar_kind(value: Any) -> Kind:
+    if isinstance(value, str):
+        return STRING
+    if isinstance(value, bool):
+        return BOOL
+    if isinstance(value, int):
+        if abs(value) <= _EXACT_IN_FLOAT:
+            return INT64
+        return _LONG_INT64 if -(1 << 63) <= value < 1 << 63 else JSON
+    if isinstance(value, float) or (isinstance(value, SpelledNumber) and _fits_float(value.spelling)):
+        return FLOAT
+    return JSON
 
 
 def widen(a: Kind, b: Kind) -> Kind:
@@ -111,8 +124,8 @@ def widen(a: Kind, b: Kind) -> Kind:
         return _list_of(widen(a.item, b.item))
     if a.fields and b.fields:
         fields = dict(a.fields)
-        for key, field in b.fields:
-            fields[key] = widen(fields.get(key, NULL), field)
+        for key, kind in b.fields:
+            fields[key] = widen(fields.get(key, NULL), kind)
         return _struct_of(fields)
     names = {a.name, b.name}
     if names & {"list", "struct", "json"}:
@@ -124,22 +137,6 @@ def widen(a: Kind, b: Kind) -> Kind:
     return STRING if "string" in names else JSON
 
 
-def _scalar_kind(value: Any) -> Kind:
-    if isinstance(value, str):
-        return STRING
-    if isinstance(value, bool):
-        return BOOL
-    if isinstance(value, int):
-        if abs(value) <= _EXACT_IN_FLOAT:
-            return INT64
-        return _LONG_INT64 if -(1 << 63) <= value < 1 << 63 else JSON
-    if isinstance(value, float):
-        return FLOAT
-    if isinstance(value, SpelledNumber) and _fits_float(value.spelling):
-        return FLOAT
-    return JSON
-
-
 def _fits_float(spelling: str) -> bool:
     if spelling.lstrip("-").isdigit():
         return spelling == "-0"
@@ -148,38 +145,13 @@ def _fits_float(spelling: str) -> bool:
     return len(digits) <= _FLOAT_DIGITS and math.isfinite(value) and (value != 0 or not digits)
 
 
-def _including_items(kind: Kind, values: list[Any], depth: int) -> Kind:
-    item = kind.item or NULL
-    for value in values:
-        item = including(item, value, depth)
-    return kind if item is kind.item else _list_of(item)
-
-
-def _including_fields(kind: Kind, values: dict[str, Any], depth: int) -> Kind:
-    if len(values) >= _MAX_NODES:
-        return JSON
-    fields = dict(kind.fields)
-    changed = False
-    nodes = kind.nodes
-    for key, value in values.items():
-        before = fields.get(key)
-        after = including(before or NULL, value, depth)
-        if after is not before:
-            nodes += after.nodes - (before.nodes if before else 0)
-            if nodes > _MAX_NODES or len(key) > _MAX_KEY_CHARS:
-                return JSON
-            fields[key] = after
-            changed = True
-    return kind if fields and not changed else _struct_of(fields)
-
-
 def _list_of(item: Kind) -> Kind:
     return Kind("list", item=item, nodes=item.nodes + 1)
 
 
 def _struct_of(fields: dict[str, Kind]) -> Kind:
-    nodes = 1 + sum(field.nodes for field in fields.values())
+    nodes = 1 + sum(kind.nodes for kind in fields.values())
     # Parquet cannot store a struct that has no fields.
-    if not fields or nodes > _MAX_NODES:
+    if not fields or nodes > _MAX_NODES or max(map(len, fields)) > _MAX_KEY_CHARS:
         return JSON
     return Kind("struct", fields=tuple(fields.items()), nodes=nodes)

@@ -12,8 +12,7 @@ from memfit.errors import InputError
 from memfit.tables.answers import ANSWER, mismatch_note
 from memfit.tables.blocks import RowBlock
 from memfit.tables.columns import listed
-from memfit.tables.cost import Limits, Unusable
-from memfit.tables.fields import bad_row, repair, repair_bytes
+from memfit.tables.fields import clean
 from memfit.tables.inputs import Inputs, OpenInput
 from memfit.tables.options import DEFAULT_MAX_ROW_BYTES
 from memfit.tables.rejections import Rejections
@@ -124,8 +123,8 @@ class Source:
             for row in self._rows(opened, limit_bytes, number, start):
                 if number == due:
                     due += shards
-                    if type(row) is Row and (extra_bytes := repair_bytes(row, word_roles)):
-                        row = self._repaired(row, extra_bytes, limit_bytes)
+                    if type(row) is Row:
+                        row = clean(row, word_roles, limit_bytes)
                     if type(row) is BadRow or self._wants_answers:
                         self._check(row, opened)
                     yield row
@@ -172,8 +171,8 @@ class Source:
                 types.declare({name: table.columns[name] for name in names})
             is_whole &= table.rereadable
             for row in self._rows(opened, limit_bytes, number) if table.rereadable else ():
-                if type(row) is Row and (extra_bytes := repair_bytes(row, self._word_roles)):
-                    row = self._repaired(row, extra_bytes, limit_bytes)
+                if type(row) is Row:
+                    row = clean(row, self._word_roles, limit_bytes)
                 if isinstance(row, Row):
                     largest_bytes = max(largest_bytes, row.size_bytes, row.held_bytes // HELD_FACTOR)
                     if infer:
@@ -217,19 +216,6 @@ class Source:
                     break
         if is_first or number < self._limit:
             table.check_columns()
-
-    def _repaired(self, row: Row, extra_bytes: int, limit_bytes: int) -> Row | BadRow:
-        limits, held_bytes = Limits(limit_bytes), row.held_bytes + extra_bytes
-        row.size_bytes = max(row.size_bytes, held_bytes // HELD_FACTOR)
-        try:
-            if held_bytes > limits.max_held_bytes:
-                raise Unusable(limits.too_costly(held_bytes, "a cleaned copy of its text needs"))
-            repair(row, self._word_roles)
-        except Unusable as error:
-            bad = bad_row(row, str(error))
-            bad.size_bytes = row.size_bytes
-            return bad
-        return row
 
     def _check(self, row: Row | BadRow, opened: OpenInput) -> None:
         """For each row of this shard."""

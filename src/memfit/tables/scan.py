@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Final
 
 from memfit.errors import InputError
-from memfit.tables.kinds import JSON, NULL, STRING, Kind, including, widen
+from memfit.tables.kinds import JSON, NULL, STRING, Kind, kind_of, widen
 from memfit.tables.rows import Row
 
 # JSON rows name their own columns, so these keep the result from growing with the input.
@@ -41,8 +41,7 @@ class ColumnTypes:
                 continue
             if before is None:
                 before = self._admit(name, row)
-            after = including(before, value)
-            if after is not before:
+            if (after := kind_of(value, before)) is not before:
                 if self._nodes + after.nodes - before.nodes > _MAX_NODES:
                     after = JSON
                 self._nodes += after.nodes - before.nodes

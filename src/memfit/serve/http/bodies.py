@@ -13,7 +13,7 @@ from memfit.serve.server.planner import BODY_BYTES_A_VALUE
 from memfit.serve.server.refusals import Empty, Malformed, Refusal, TooLarge
 from memfit.tables.cost import Unusable
 from memfit.tables.fields import python_rows
-from memfit.tables.formats.json_text import parse_quickly
+from memfit.tables.formats import json_text
 from memfit.tables.rows import InputColumn, ReadOptions
 
 Document = dict[str, Any]
@@ -45,7 +45,7 @@ def parse(body: bytearray, settings: ServeOptions) -> Document:
     if body.startswith(b"\xef\xbb\xbf"):
         del body[:3]
     try:
-        document = parse_quickly(body)[0]
+        document = json_text.parse(body)[0]
     except Unusable as error:
         reason = str(error) if "JSON" in str(error) else "it is not UTF-8"
         raise Malformed(f"the body cannot be read: {reason}") from None

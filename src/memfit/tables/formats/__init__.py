@@ -49,7 +49,7 @@ def _open(text: TextInput, format: str | None, options: ReadOptions) -> TextTabl
 
 def _by_content(text: TextInput, sample: Sample, named: str | None, options: ReadOptions) -> str:
     if named in ("json", "jsonl") or (named is None and looks_like_json(sample)):
-        return find_qa_format(text, sample, options.wanted) or named or "json"
+        return find_qa_format(text, options.wanted) or named or "json"
     may_be_conll = (named is None and bool(options.wanted)) or (
         named in ("txt", "csv", "tsv") and takes_words(options.wanted)
     )

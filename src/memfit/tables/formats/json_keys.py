@@ -23,6 +23,7 @@ class WantedKeys:
             alternatives = [[w for w in alternative if w != ANSWER] for alternative in alternatives]
         self._alternatives = alternatives
         self._name = name
+        self.has_rows = False
         self._seen: dict[str, None] = {}  # for the message
         found = find_fields(alternatives, first_keys, name)
         self.settled = found is not None
@@ -33,6 +34,7 @@ class WantedKeys:
 
     def fields(self, row: Mapping[Any, Any]) -> dict[str, Any]:
         if not self.settled:
+            self.has_rows = True
             self._learn(row)
         fields = {}
         complete = True

@@ -1,16 +1,19 @@
-"""Parses one row's JSON, after checking that its values will fit."""
+"""Parses one row's JSON, and says beforehand what that will take."""
 
 import json
 import re
+from collections.abc import Iterable, Iterator
 from typing import Any, Final
 
 import orjson
 
-from memfit.tables.cost import VALUE_BYTES, Unusable, release, tidy
+from memfit.tables.cost import VALUE_BYTES, Unusable, release, row_size, tidy
 from memfit.tables.formats.text_input import NOT_UTF8
 from memfit.tables.kinds import MAX_NESTING, parse_float, parse_int
 from memfit.tables.rows import HELD_FACTOR
 from memfit.tables.streams import CHUNK_BYTES
+
+LONG_BYTES: Final = 64 << 10  # past this, no more copies of a row are made than are needed
 
 # Not strict: a raw tab inside a string means only one thing.
 _DECODER: Final = json.JSONDecoder(parse_float=parse_float, parse_int=parse_int, strict=False)
@@ -21,92 +24,73 @@ _SURROGATES: Final = re.compile(
 )
 # An escape is matched too, so that a stray backslash cannot join one that is written after it.
 _NOT_ASCII: Final = re.compile(rb"(?s)\\.|([\x80-\xff]+)")
-_LONG_BYTES: Final = 64 << 10
-QUICK_BYTES: Final = 256 << 10  # orjson works on a copy, so longer JSON is left to `parse`
 _ASCII: Final = bytes(range(0x80))
 _NOT_STRUCTURE: Final = bytes(set(range(256)) - set(b",:[{"))
-_CONTINUATIONS: Final = bytes(range(0x80, 0xC0))
 
 
-class Masker:
-    """Blanks escaped quotes and backslashes, chunk by chunk: any quote left opens or closes a string."""
-
-    def __init__(self) -> None:
-        self._escaped = False
-
-    def mask(self, chunk: bytes) -> bytes:
-        if self._escaped:
-            chunk = b"_" + chunk[1:]
-        if b"\\" in chunk:
-            chunk = chunk.replace(b"\\\\", b"__").replace(b'\\"', b"__")
-        self._escaped = chunk.endswith(b"\\")
-        return chunk
+def with_masks(chunks: Iterable[bytes]) -> Iterator[tuple[bytes, bytes]]:
+    """Each chunk, and a copy without escaped quotes and backslashes: any quote left bounds a string."""
+    mask = b""
+    for chunk in chunks:
+        mask = b"_" + chunk[1:] if mask.endswith(b"\\") else chunk
+        if b"\\" in mask:
+            mask = mask.replace(b"\\\\", b"__").replace(b'\\"', b"__")
+        yield chunk, mask
 
 
 def rough_cost(raw: bytes | bytearray) -> int:
-    """A quick upper bound on the parsed row's memory; it counts punctuation inside strings too."""
+    """A quick upper bound on the parsed value's memory; it counts punctuation inside strings too."""
     return HELD_FACTOR * len(raw) + VALUE_BYTES * (1 + _count_values(raw))
 
 
-def longest_within(cost_bytes: int) -> int:
-    """No JSON of this length has a `rough_cost` over `cost_bytes`, so it need not be looked at."""
-    return cost_bytes // (HELD_FACTOR + 2 * VALUE_BYTES) - 1
-
-
-def close_cost(raw: bytes | bytearray) -> tuple[int, int]:
-    """A closer upper bound, and the number of values."""
-    masker = Masker()
-    inside = 0
-    values = 1
-    characters = 0
-    for at in range(0, len(raw), CHUNK_BYTES):
-        parts = masker.mask(bytes(raw[at : at + CHUNK_BYTES])).split(b'"')
+def parsed_cost(raw: bytes | bytearray) -> int:
+    """A closer bound, where that would change the row's size: 4 MiB of `{},` takes 125 MiB."""
+    if row_size(len(raw), cost_bytes := rough_cost(raw)) == len(raw):
+        return cost_bytes
+    widening = 0 if raw.isascii() and b"\\u" not in raw else HELD_FACTOR - 1
+    cost_bytes, inside = len(raw) + VALUE_BYTES, 0
+    for _, mask in with_masks(bytes(raw[at : at + CHUNK_BYTES]) for at in range(0, len(raw), CHUNK_BYTES)):
+        parts = mask.split(b'"')
         outside = b"".join(parts[inside::2])
-        values += _count_values(outside)
-        characters += len(b"".join(parts).translate(None, _CONTINUATIONS))
+        text_bytes = len(mask) - len(outside) - (len(parts) - 1)
+        cost_bytes += VALUE_BYTES * _count_values(outside) + widening * text_bytes
         inside ^= (len(parts) - 1) & 1
-    width = 1 if raw.isascii() and b"\\u" not in raw else HELD_FACTOR
-    return width * characters + VALUE_BYTES * values, values
+    return cost_bytes
 
 
-def parse(raw: bytes | bytearray) -> tuple[Any, bool]:
-    """The value, and whether a lone surrogate was replaced. A bytearray is emptied on the way."""
-    replaced = False
+def parse(raw: bytes | bytearray, spellings: bool = False) -> tuple[Any, bool]:
+    """The value, and whether a lone surrogate was replaced. A long bytearray is emptied on the way.
+
+    Numbers are sure to keep their spelling only with `spellings`, which is slower.
+    """
+    size_bytes, replaced = len(raw), False
+    if size_bytes <= LONG_BYTES:
+        raw = bytes(raw)
+        try:
+            if not spellings:
+                return orjson.loads(raw), False
+        except orjson.JSONDecodeError:  # `json` takes more, such as NaN, and says what is wrong with the rest
+            pass
     if b"\\ud" in raw or b"\\uD" in raw:
         raw = raw if isinstance(raw, bytearray) else bytearray(raw)
-        replaced = _replace_lone_surrogates(raw)
-    size_bytes = len(raw)
+        for match in _SURROGATES.finditer(raw):
+            if match.lastindex:
+                raw[match.start() : match.end()], replaced = b"\\ufffd", True
     try:
-        if size_bytes > _LONG_BYTES and _is_mostly_ascii(raw):
+        if size_bytes > LONG_BYTES and 0 < 3 * len(raw.translate(None, _ASCII)) < size_bytes:
             raw = _escaped(raw)
         text = raw.decode()
+        release(raw)
+        return _DECODER.decode(text), replaced
     except UnicodeDecodeError:
         raise Unusable(NOT_UTF8) from None
-    release(raw)
-    try:
-        return _DECODER.decode(text), replaced
     except json.JSONDecodeError as error:
-        what = error.msg.removesuffix(" at").removesuffix(" starting").lower()
-        raise Unusable(f"it is not valid JSON ({what} at character {error.pos + 1}): repair it") from None
+        raise Unusable(f"it is not valid JSON ({error.msg}: character {error.pos + 1}): repair it") from None
     except RecursionError:
         raise Unusable(f"it is nested more than {MAX_NESTING} deep: flatten it") from None
     finally:
-        del text
+        text = ""
         tidy(size_bytes)
-
-
-def parse_quickly(raw: bytes | bytearray) -> tuple[Any, bool]:
-    """`parse`, for a caller that does not need numbers to keep their spelling."""
-    if len(raw) <= QUICK_BYTES:
-        try:
-            return orjson.loads(raw), False
-        except orjson.JSONDecodeError:  # `parse` takes more, and says what is wrong with the rest
-            pass
-    return parse(raw)
-
-
-def _is_mostly_ascii(raw: bytes | bytearray) -> bool:
-    return not raw.isascii() and 3 * len(raw.translate(None, _ASCII)) < len(raw)
 
 
 def _escaped(raw: bytes | bytearray) -> bytearray:
@@ -127,12 +111,3 @@ def _escaped(raw: bytes | bytearray) -> bytearray:
 def _count_values(data: bytes | bytearray) -> int:
     marks = data.translate(None, _NOT_STRUCTURE)
     return len(marks) + marks.count(b"{")  # a dict costs as much as two values
-
-
-def _replace_lone_surrogates(raw: bytearray) -> bool:
-    replaced = False
-    for match in _SURROGATES.finditer(raw):
-        if match.lastindex:
-            raw[match.start() : match.end()] = b"\\ufffd"
-            replaced = True
-    return replaced

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Final, TypeAlias, TypeVar, cast
 
 from memfit.errors import InputError
 from memfit.tables.answers import (
+    LIKE_ANSWERS,
     NO_ANSWER,
     answers_column,
     first_answer,
@@ -48,7 +49,10 @@ class QaFormat:
     marks: ClassVar[frozenset[str]]  # keys that tell a file of this format
     keys: ClassVar[frozenset[str]]  # the record's members that are read
     names: ClassVar[Mapping[str, str]]  # the file's keys for the plain columns
-    nested = False  # the records lie in articles, and those in one document
+    levels: tuple[str, ...] = ()  # the keys of the arrays that records lie in, from the outside
+
+    def reads(self, key: str) -> bool:
+        return key in self.keys
 
     def context(self, record: Members) -> str:
         return member(record, self.names["context"], str)
@@ -64,8 +68,6 @@ class QaFormat:
         raise NotImplementedError
 
     def cell(self, name: str, record: Members, entry: Members, context: str) -> Any:
-        if name == "context":
-            return context
         if name == "answers":
             spans = self.spans(record, entry, context)
             if spans is None:
@@ -84,9 +86,12 @@ class QaFormat:
 class Squad(QaFormat):
     columns = columns_of("id", "title", "context", "question", "answers")
     marks = frozenset({"data", "paragraphs"})
-    keys = frozenset({"id", "title", "context", "qas", "question", "answers", "answer", "is_impossible"})
+    keys = frozenset({"id", "title", "context", "qas", "question", "is_impossible"})
     names: ClassVar[Mapping[str, str]] = {name: name for name in columns}
-    nested = True
+    levels: tuple[str, ...] = ("data", "paragraphs")
+
+    def reads(self, key: str) -> bool:
+        return key in self.keys or bool(LIKE_ANSWERS.fullmatch(key))  # misnamed answers must be noticed
 
     def entries(self, record: Members) -> list[Any]:
         if "qas" in record:
@@ -121,7 +126,7 @@ class Mrqa(Squad):
     columns = columns_of("id", "context", "question", "answers") | {"accepted_answers": kind_of([""])}
     marks = frozenset({"header", "qas", "context_tokens"})
     keys = frozenset({"header", "context", "qas"})
-    nested = False
+    levels = ()
 
     def entries(self, record: Members) -> list[Any]:
         return [] if "header" in record and "qas" not in record else member(record, "qas", list)

@@ -8,7 +8,7 @@ import numpy as np
 
 from memfit.job.output.packaging import Emit
 from memfit.tables.output.contract import Format, Style
-from memfit.tables.output.spelling import WHOLE_ROW_BYTES, as_json, is_long, settle, text_pieces, utf8
+from memfit.tables.output.spelling import as_json, is_small, settle, text_pieces, utf8
 from memfit.tables.rows import Row
 
 _FORMULA_STARTS: Final = ("=", "+", "-", "@", "\t", "\r")
@@ -36,14 +36,14 @@ class Csv(Format):
 
     def write(self, row: Row, result: Any, emit: Emit) -> None:
         values = [*map(row.cells.get, self._names), settle(result, self.result)]
-        if row.held_bytes <= WHOLE_ROW_BYTES and not is_long(result, self.result):
+        if is_small(row, result, self.result):
             # Readers skip a blank line, so a lone empty cell is quoted.
             emit((b",".join(map(self._cell, values)) or b'""') + b"\n")
             return
         for index, value in enumerate(values):
             if index:
                 emit(b",")
-            if _is_small(value):
+            if _is_short(value):
                 emit(self._cell(value) or (b"" if self._names else b'""'))
                 continue
             emit(b"\"'" if self._escapes(value) else b'"')
@@ -89,7 +89,7 @@ def escaped_note(count: int, target: str) -> str:
     )
 
 
-def _is_small(value: Any) -> bool:
+def _is_short(value: Any) -> bool:
     if isinstance(value, str | bytes):
         return len(value) <= _WHOLE_CELL_CHARS
     return not hasattr(value, "__len__")

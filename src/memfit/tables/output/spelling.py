@@ -10,12 +10,12 @@ import numpy as np
 import orjson
 
 from memfit.tables.kinds import SpelledNumber
-from memfit.tables.rows import ResultColumn
+from memfit.tables.rows import ResultColumn, Row
 
 # A row that holds more than this is written in pieces: JSON can be six times its text, and a str
 # keeps the UTF-8 copy that orjson asks of it.
-WHOLE_ROW_BYTES: Final = 32 << 10
-WHOLE_RECORDS: Final = 64
+_WHOLE_ROW_BYTES: Final = 32 << 10
+_WHOLE_RECORDS: Final = 64
 
 _PIECE_CHARS: Final = 3 << 12  # a multiple of three, so that pieces of base64 join
 _PIECE_ITEMS: Final = 1024
@@ -42,7 +42,12 @@ def json_pieces(value: Any) -> Iterator[bytes]:
         yield b'"'
     elif isinstance(value, Mapping):
         yield b"{"
-        yield from member_pieces(value)
+        for index, (key, member) in enumerate(value.items()):
+            if index:
+                yield b","
+            yield from json_pieces(key)
+            yield b":"
+            yield from json_pieces(member)
         yield b"}"
     elif isinstance(value, Sequence | np.ndarray):
         yield b"["
@@ -55,16 +60,6 @@ def json_pieces(value: Any) -> Iterator[bytes]:
         yield b"%d" % value
     else:
         yield orjson.dumps(value, _spell, _OPTIONS)
-
-
-def member_pieces(members: Mapping[str, Any]) -> Iterator[bytes]:
-    """An object without its braces."""
-    for index, (key, value) in enumerate(members.items()):
-        if index:
-            yield b","
-        yield from json_pieces(key)
-        yield b":"
-        yield from json_pieces(value)
 
 
 def text_pieces(value: Any) -> Iterator[bytes]:
@@ -98,8 +93,10 @@ def settle(result: Any, column: ResultColumn) -> Any:
     return vector
 
 
-def is_long(result: Any, column: ResultColumn) -> bool:
-    return column.shape == "records" and result is not None and len(result) > WHOLE_RECORDS
+def is_small(row: Row, result: Any, column: ResultColumn) -> bool:
+    """Whether the row and its result may be spelled at once."""
+    is_long = column.shape == "records" and result is not None and len(result) > _WHOLE_RECORDS
+    return row.held_bytes <= _WHOLE_ROW_BYTES and not is_long
 
 
 def _item_pieces(items: Any) -> Iterator[bytes]:
