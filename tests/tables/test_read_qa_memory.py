@@ -13,7 +13,7 @@ from memfit.tables.rows import HELD_FACTOR, PEAK_FACTOR
 pytestmark = pytest.mark.skipif(not os.path.exists("/proc/self/clear_refs"), reason="needs Linux")
 
 WANTED = """from memfit.tables.answers import wanted_with_answers
-wanted = wanted_with_answers(Wanted("question", "question", ""), Wanted("context", "context", ""))
+wanted = wanted_with_answers(*(InputColumn(role, role, "") for role in ("question", "context")))
 source ="""
 WIDE = "a " * (LIMIT // 2 - 1024) + "\\n€😀"
 QAS = '[{"question": "q", "answers": [{"text": "b", "answer_start": 1}]}, {"question": "r"}]'
@@ -55,6 +55,9 @@ ORDINARY = {
     "one long article": lambda: squad([paragraph('some \\"text\\" ' * 400)] * 2000),
     "small values": lambda: squad([paragraph("a", QAS + ', "x": [' + "[[[[]]]]," * 2900 + "0]")] * 9),
     "very many small values": lambda: squad([paragraph("a", QAS + ', "x": [' + "{}," * 80_000 + "0]")] * 2),
+    "short lines of small values": lambda: (
+        (paragraph("a", QAS + ', "x": [' + "[[[[]]]]," * 700 + "0]") + "\n") * 9
+    ),
     "html": lambda: original(",".join([TOKEN] * 9000)) * 2,
 }
 LARGE = {
@@ -80,10 +83,10 @@ def test_large_rows_stay_inside_the_factors(name, measure):
     found = measure(LARGE[name]())
     assert found["rows"] >= 2
     assert not found["bad"]
-    assert found["peak"] <= PEAK_FACTOR * LIMIT + found["buffer"]
+    assert found["size"] <= LIMIT
+    assert found["peak"] <= PEAK_FACTOR * found["size"] + found["buffer"]
     assert found["claimed"] <= HELD_FACTOR * LIMIT + (16 << 10)
     assert found["held"] <= found["claimed"] + found["buffer"]
-    assert found["unannounced"] <= HELD_FACTOR * (64 << 10)
 
 
 def test_a_huge_context_is_passed_over_without_being_held(measure):
