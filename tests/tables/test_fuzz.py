@@ -73,7 +73,7 @@ def rows_or_error(path, wanted, skip_bad_rows):
     try:
         with closing(open_source([path], ReadOptions(wanted, skip_bad_rows=skip_bad_rows))) as source:
             counted = source.scan(True).rows
-            rows = [item for item in source.read(1 << 16) if isinstance(item, Row | BadRow)]
+            rows = list(source.read())
     except InputError as error:
         assert path.name in str(error) and len(str(error)) < 2000
         return None
