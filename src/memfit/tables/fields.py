@@ -24,24 +24,11 @@ _NOT_WORDS: Final = 'must be a list of words, in JSON if it is a cell of text: [
 
 
 def clean(row: Row, word_roles: Collection[str], limit_bytes: int) -> Row | BadRow:
-    """The same row, with its fields as the task expects them; the copies count towards its size."""
-    if extra_bytes := _repair_bytes(row, word_roles):
-        row.size_bytes = row_size(row.size_bytes, row.held_bytes + extra_bytes)
-        if row.size_bytes > limit_bytes:
-            return bad_row(row, too_large(limit_bytes, row.size_bytes))
-        try:
-            _repair(row, word_roles)
-        except Unusable as error:
-            return bad_row(row, str(error))
-    return row
-
-
-def _repair_bytes(row: Row, word_roles: Collection[str]) -> int:
-    """The most that `_repair` would add to a row; 0 if its fields are right as they are.
+    """The same row, with its fields as the task expects them; the copies count towards its size.
 
     Files give no lone surrogates: decoders refuse them, and the JSON reader replaces its own.
     """
-    extra = 0
+    extra = 0  # the most that `_repair` would add
     for role, value in row.fields.items():
         if type(value) is str:
             if role in word_roles or role == ANSWER.role:
@@ -59,7 +46,15 @@ def _repair_bytes(row: Row, word_roles: Collection[str]) -> int:
                 extra += 2 * sum(map(getsizeof, value)) + VALUE_BYTES * len(value)
         else:
             extra += VALUE_BYTES
-    return extra
+    if extra:
+        row.size_bytes = row_size(row.size_bytes, row.held_bytes + extra)
+        if row.size_bytes > limit_bytes:
+            return bad_row(row, too_large(limit_bytes, row.size_bytes))
+        try:
+            _repair(row, word_roles)
+        except Unusable as error:
+            return bad_row(row, str(error))
+    return row
 
 
 def _repair(row: Row, word_roles: Collection[str]) -> None:

@@ -74,15 +74,18 @@ class JsonTable(TextTable):
     def rows(self, limit_bytes: int, start: int = 0) -> Iterator[Row | BadRow]:
         text, hint = self.text, self._hint
         texts = _lines(text.lines(limit_bytes)) if self._by_line else self._items(text.chunks(), limit_bytes)
+        spellings = self._kept != ()
         for number, raw in texts:
-            if isinstance(raw, TooLong):
+            if type(raw) is bytes and (size_bytes := len(raw)) <= _SHORT_BYTES:
+                yield self._row(number, raw, size_bytes, hint, spellings)
+            elif isinstance(raw, TooLong):
                 reason = too_large(limit_bytes) + hint
                 yield BadRow(self.name, number, self._unit, reason, raw.start, raw.size_bytes)
-            elif (size_bytes := len(raw) if len(raw) <= _SHORT_BYTES else _size(raw)) > limit_bytes:
+            elif (size_bytes := _size(raw)) > limit_bytes:
                 reason = too_large(limit_bytes, size_bytes) + hint
                 yield BadRow(self.name, number, self._unit, reason, excerpt(raw), size_bytes)
             else:
-                yield self._row(number, raw, size_bytes, hint, self._kept != () or len(raw) > LONG_BYTES)
+                yield self._row(number, raw, size_bytes, hint, spellings or len(raw) > LONG_BYTES)
             hint = ""
 
     def _items(self, chunks: Iterable[bytes], limit_bytes: int) -> Iterator[tuple[int, _Raw]]:
@@ -108,7 +111,7 @@ class JsonTable(TextTable):
     def _row(
         self, number: int, raw: bytes | bytearray, size_bytes: int, hint: str, spellings: bool
     ) -> Row | BadRow:
-        start = raw[:LONG_BYTES]  # parsing empties a long row
+        start = raw if size_bytes <= LONG_BYTES else raw[:LONG_BYTES]  # parsing empties a long row
         try:
             value, replaced = parse(raw, spellings)
             cells = value if type(value) is dict else _as_object(value)
@@ -147,7 +150,7 @@ class JsonTable(TextTable):
 
 def _lines(lines: Iterable[_Raw]) -> Iterator[tuple[int, _Raw]]:
     for number, raw in enumerate(lines, 1):
-        if not isinstance(raw, TooLong) and not (raw and raw[0] == _OPEN_OBJECT):
+        if not (type(raw) is bytes and raw and raw[0] == _OPEN_OBJECT) and not isinstance(raw, TooLong):
             raw = raw[3:] if raw.startswith(codecs.BOM_UTF8) else raw  # files joined with cat
             if not raw or raw.isspace():
                 continue

@@ -63,14 +63,14 @@ def parse(raw: bytes | bytearray, spellings: bool = False) -> tuple[Any, bool]:
 
     Numbers are sure to keep their spelling only with `spellings`, which is slower.
     """
-    size_bytes, replaced = len(raw), False
-    if size_bytes <= LONG_BYTES:
-        raw = bytes(raw)
+    if not spellings and len(raw) <= LONG_BYTES:
         try:
-            if not spellings:
-                return orjson.loads(raw), False
+            return orjson.loads(raw), False
         except orjson.JSONDecodeError:  # `json` takes more, such as NaN, and says what is wrong with the rest
             pass
+    size_bytes, replaced = len(raw), False
+    if size_bytes <= LONG_BYTES and isinstance(raw, bytearray):
+        raw = bytes(raw)  # the caller's stays as it is
     if b"\\ud" in raw or b"\\uD" in raw:
         raw = raw if isinstance(raw, bytearray) else bytearray(raw)
         for match in _SURROGATES.finditer(raw):

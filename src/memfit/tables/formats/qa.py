@@ -16,7 +16,7 @@ from memfit.tables.formats.qa_annotated import NaturalQuestions, Tydi
 from memfit.tables.formats.qa_formats import Mrqa, QaFormat, Squad, member
 from memfit.tables.formats.qa_records import SMALL_COST_BYTES, Record, Records
 from memfit.tables.formats.text_input import TextInput, TextTable
-from memfit.tables.rows import BadRow, ReadOptions, Row
+from memfit.tables.rows import HELD_FACTOR, BadRow, ReadOptions, Row
 from memfit.tables.table import Selection
 
 QA_FORMATS: Final = {"tydi": Tydi(), "nq": NaturalQuestions(), "mrqa": Mrqa(), "squad": Squad()}
@@ -99,7 +99,9 @@ class QaTable(TextTable):
                 if fault:
                     raise Unusable(fault)
                 row = self._row(line, record, entry, context, held_bytes)
-                row.size_bytes = size_bytes = row_size(record_bytes, row.held_bytes)
+                if row.held_bytes > HELD_FACTOR * size_bytes:  # its answers may repeat the context
+                    size_bytes = row_size(size_bytes, row.held_bytes)
+                row.size_bytes = size_bytes
                 if size_bytes > limit_bytes:
                     raise Unusable(too_large(limit_bytes, size_bytes))
             except Unusable as error:

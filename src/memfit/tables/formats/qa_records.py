@@ -96,8 +96,9 @@ class Records:
     def _read_member(self, cursor: Cursor, record: Record, key: str) -> None:
         """After a fault, the other members still tell the questions."""
         limit_bytes = self._limit_bytes
-        is_tokens = key == "document_tokens" and cursor.peek() == b"["
-        is_text, room_bytes = is_tokens or cursor.peek() == b'"', limit_bytes - record.stored_bytes
+        first, room_bytes = cursor.peek(), limit_bytes - record.stored_bytes
+        is_tokens = key == "document_tokens" and first == b"["
+        is_text = is_tokens or first == b'"'
         raw = gather(_token_text(cursor, record), room_bytes) if is_tokens else cursor.read(room_bytes)
         if isinstance(raw, TooLong):
             record.fault, record.refused_bytes = too_large(limit_bytes), record.stored_bytes + raw.size_bytes
