@@ -62,7 +62,7 @@ def test_help_imports_no_numpy():
 
 def test_one_module_imports_the_runtime():
     importers = [path.name for path in SOURCE.rglob("*.py") if "onnxruntime" in imports(path)]
-    assert importers == ["runtime.py"]
+    assert importers == ["onnx_runtime.py"]
 
 
 _WATCHED = """

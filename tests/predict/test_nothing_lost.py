@@ -104,3 +104,12 @@ def test_a_prepared_folder_is_not_replaced_by_one_with_no_rows(zoo, source, tmp_
     with pytest.raises(memfit.InputError, match="makes no prepared row, so blocks is left as it was"):
         memfit.prepare(zoo(), source, "blocks", task="pack", max_length=128, overwrite=True)
     assert json.loads((tmp_path / "blocks/memfit.json").read_text())["rows"] == rows > 0
+
+
+def test_an_output_that_was_read_by_other_rules_is_not_up_to_date(zoo, source, tmp_path, monkeypatch):
+    (tmp_path / "a.conll").write_text("Marta PER-B\nleft O\n\nLisbon LOC-B\n")
+    with monkeypatch.context() as patch:
+        patch.setattr("memfit.tables.formats.conll.ConllTable._rules", lambda *given: ())
+        memfit.prepare(zoo(), "a.conll", "tags", task="ner")
+    with pytest.raises(memfit.InputError, match="the way that memfit reads the input changed"):
+        memfit.prepare(zoo(), "a.conll", "tags", task="ner")

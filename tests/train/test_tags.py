@@ -196,7 +196,7 @@ def test_a_fine_tuned_tagger_keeps_its_labels_and_their_rows(here, zoo, names, r
 
 def test_files_held_in_memory_are_in_the_plan(here, zoo, monkeypatch):
     data = write_conll(here / "a.conll", sentences(200))
-    for module in ("models.folder", "train.method"):
+    for module in ("job.life_cycle", "train.method"):
         monkeypatch.setattr(import_module(f"memfit.{module}"), "is_in_memory", lambda folder: True)
     plan = memfit.train(zoo(), data, "out", dry_run=True, **SMALL).plan
     held = [size for name, size in plan["parts_bytes"].items() if "tmpfs" in name]

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import MISSING, dataclass
 
+from memfit.errors import InputError
 from memfit.job.options import (
     AS_GIVEN,
     PATH,
@@ -10,11 +11,17 @@ from memfit.job.options import (
     DeviceOptions,
     ModelOptions,
     Options,
-    one_of,
+    ValueType,
     option,
     whole_number,
 )
 from memfit.tables.options import InputOptions, TableOutputOptions
+
+
+def _decimal_mark(mark: object, flag: str) -> object:
+    if mark not in (".", ","):
+        raise InputError(f"{flag} takes . or , and not {mark!r}")
+    return mark
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +57,9 @@ class ForecastOptions(TableOutputOptions, InputOptions, HorizonOptions, DeviceOp
         None, AS_GIVEN, "of a long table; of a wide one, A,B (default: all the others)"
     )
     decimal: str | None = option(
-        None, one_of(".", ","), "the values' decimal mark, . or , (default: as the numbers show)", "MARK"
+        None,
+        ValueType(_decimal_mark),
+        "the values' decimal mark, . or , (default: as the numbers show)",
+        "MARK",
     )
     plot: str | None = option(None, PATH, "draw the first six series, as .png, .svg or .pdf")

@@ -7,6 +7,7 @@ from typing import Any
 
 from memfit.errors import InputError
 from memfit.job.life_cycle import WritingJob
+from memfit.job.output.changes import READING
 from memfit.job.output.packaging import Json
 from memfit.memory.allocator import trim
 from memfit.memory.receipt import Receipt
@@ -110,7 +111,13 @@ class _Prediction(WritingJob):
             "raw_csv": self.options.raw_csv,
         }
         model, rules = self._folder.identity(with_files=True), sorted(self._task.model.rules)
-        return {"input": inputs, "model": model, "rules": rules, "options": options}
+        return {
+            "input": inputs,
+            "model": model,
+            "rules": rules,
+            "options": options,
+            READING: self._source.rules,
+        }
 
     def columns(self) -> Mapping[str, Any]:
         return self._scan.columns

@@ -11,6 +11,7 @@ from typing import Any
 
 from memfit.errors import InputError
 from memfit.job.life_cycle import WritingJob
+from memfit.job.output.changes import READING
 from memfit.job.output.packaging import Json
 from memfit.memory.allocator import trim
 from memfit.memory.plan import make_plan
@@ -114,7 +115,7 @@ class _Preparation(WritingJob):
             return None
         options = stored_options(self._recipe, self._reading) | {"task": self._recipe.name}
         tokenizer = self._tokenizer.folder.identity(with_files=True)
-        return {"input": inputs, "tokenizer": tokenizer, "options": options}
+        return {"input": inputs, "tokenizer": tokenizer, "options": options, READING: self._source.rules}
 
     def columns(self) -> Mapping[str, Any]:
         if not self._reading.keep_columns:

@@ -12,6 +12,7 @@ from typing import Any
 
 from memfit.errors import InputError
 from memfit.job.extras import require_extra
+from memfit.job.output.changes import READING
 from memfit.job.output.packaging import Json
 from memfit.job.report import Report, describe_dry_run
 from memfit.memory.allocator import trim
@@ -243,7 +244,8 @@ class _Training(Rank):
         if (inputs := data.identity()) is None:
             return None
         model = {"model": self._method.identity(), "rules": sorted(self._method.rules)}
-        return {**inputs, **model, "options": self._options(data)}
+        reading = sorted({rule for source in data.sources.values() for rule in source.rules})
+        return {**inputs, **model, "options": self._options(data), READING: reading}
 
     def _options(self, data: Data) -> dict[str, Any]:
         options = asdict(self._hyper) | {name: getattr(self.options, name) for name in _OPTIONS}

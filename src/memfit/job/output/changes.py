@@ -9,6 +9,7 @@ from typing import Any, TypeGuard
 
 from memfit.job.output.packaging import Json
 
+READING = "way that memfit reads the input"  # the key of its rules, in an identity
 _NAMED_FILES = 100
 
 
