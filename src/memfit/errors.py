@@ -1,10 +1,24 @@
 """The few kinds of error. The command line turns them into exit statuses."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
+
+_AS_KEYS = ContextVar("options_as_keys", default=False)
 
 
 class MemfitError(Exception):
     """Something went wrong that memfit can explain; the message says what to do."""
+
+    # Among several processes: 0 for its own fault, 1 for word of another's, 2 for another's silence.
+    _remoteness = 0
+
+
+class OtherRankError(MemfitError):
+    """Another rank did not do its part, and may have more to say about why."""
+
+    _remoteness = 1
 
 
 class InputError(MemfitError):
@@ -21,3 +35,18 @@ class DoesNotFit(MemfitError):
     def __reduce__(self) -> tuple[Any, ...]:
         # Executors and process pools send errors back by pickling them.
         return type(self), (str(self), self.smallest_budget_bytes)
+
+
+def spelled(option: str) -> str:
+    """An option's name for a message: `--top-k`, or `top_k` inside `options_as_keys`."""
+    return option if _AS_KEYS.get() else f"--{option.replace('_', '-')}"
+
+
+@contextmanager
+def options_as_keys() -> Iterator[None]:
+    """For work whose options came from a TOML table or a request, where there are no flags."""
+    token = _AS_KEYS.set(True)
+    try:
+        yield
+    finally:
+        _AS_KEYS.reset(token)

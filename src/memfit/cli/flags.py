@@ -4,7 +4,8 @@ from argparse import Action, ArgumentParser, BooleanOptionalAction, Namespace
 from dataclasses import MISSING, fields
 from typing import Any
 
-from memfit.job.options import Options, flag_of
+from memfit.errors import spelled
+from memfit.job.options import Options
 
 _COUNTS = {"one": None, "some": "+", "any": "*"}
 
@@ -40,7 +41,7 @@ def add_flags(parser: ArgumentParser, options: type[Options]) -> None:
             groups[title] = parser.add_argument_group(title)
         takes_value = form not in ("switch", "on or off")
         value = {"metavar": declared.metavar, "type": declared.type.from_text} if takes_value else {}
-        names = ["-o", "--output"] if name == "output" else [flag_of(name)]
+        names = ["-o", "--output"] if name == "output" else [spelled(name)]
         groups[title].add_argument(
             *names, action=_ACTIONS[form], default=None, required=name in required, help=help, **value
         )

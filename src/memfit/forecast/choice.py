@@ -1,6 +1,6 @@
 """From options to a forecaster and what is asked of it, and to the table's columns."""
 
-from memfit.errors import InputError
+from memfit.errors import InputError, spelled
 from memfit.forecast.models.choice import read_forecaster
 from memfit.forecast.models.footprint import Costs
 from memfit.forecast.options import ForecastOptions, HorizonOptions
@@ -27,15 +27,15 @@ def find_costs(folder: ModelFolder, options: HorizonOptions, device: str) -> Cos
     if device != "cpu":
         raise InputError(f"forecasters run on the CPU only: leave out --device {device}")
     if not 1 <= options.horizon <= MOST_STEPS:
-        raise InputError(f"--horizon takes a number of steps from 1 to {MOST_STEPS:,}")
+        raise InputError(f"{spelled('horizon')} takes a number of steps from 1 to {MOST_STEPS:,}")
     if context is not None and not 2 <= context <= traits.context:
         raise InputError(
-            f"--context takes a number from 2 to {traits.context:,}, the most that this model reads"
+            f"{spelled('context')} takes a number from 2 to {traits.context:,}, the most that the model reads"
         )
     if samples is not None and not model.is_sampled:
-        raise InputError(f"{traits.family} draws no samples: leave out --samples")
+        raise InputError(f"{traits.family} draws no samples: leave out {spelled('samples')}")
     if samples is not None and not 1 <= samples <= MOST_SAMPLES:
-        raise InputError(f"--samples takes a number from 1 to {MOST_SAMPLES:,}")
+        raise InputError(f"{spelled('samples')} takes a number from 1 to {MOST_SAMPLES:,}")
     levels = traits.levels(options.quantiles)
     request = ForecastRequest(options.horizon, levels, samples or DEFAULT_SAMPLES, options.seed)
     return Costs(model, context or traits.context, request)

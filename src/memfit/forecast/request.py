@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Final
 
-from memfit.errors import InputError
+from memfit.errors import InputError, spelled
 
 DEFAULT_LEVELS: Final = (0.1, 0.5, 0.9)
 DEFAULT_SAMPLES: Final = 20
@@ -49,21 +49,22 @@ class Traits:
         if low is None or high is None:
             if levels:
                 raise InputError(
-                    f"{self.family} gives one value a step and no quantiles: leave out --quantiles"
+                    f"{self.family} gives one value a step and no quantiles: leave out {spelled('quantiles')}"
                 )
             return ()
         if levels is None:
             return tuple(level for level in DEFAULT_LEVELS if low <= level <= high)
         if beyond := [level for level in levels if not low <= level <= high]:
             raise InputError(
-                f"{self.family} gives quantiles from {low} to {high}, and --quantiles asks for {beyond[0]}"
+                f"{self.family} gives quantiles from {low} to {high}, "
+                f"and {spelled('quantiles')} asks for {beyond[0]}"
             )
         return levels
 
 
 def _read_levels(given: object) -> tuple[float, ...]:
     refusal = InputError(
-        f"--quantiles takes up to {MOST_LEVELS} numbers between 0 and 1, such as 0.1,0.5,0.9, "
+        f"{spelled('quantiles')} takes up to {MOST_LEVELS} numbers between 0 and 1, such as 0.1,0.5,0.9, "
         f"not {given!r:.80}"
     )
     try:

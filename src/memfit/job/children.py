@@ -72,22 +72,26 @@ def die_with(parent: int, by: signal.Signals = signal.SIGKILL) -> None:
 
 
 def error_as_json(error: MemfitError) -> Json:
-    refusal = {"smallest_budget_bytes": error.smallest_budget_bytes} if isinstance(error, DoesNotFit) else {}
-    return {"raised": str(error), "bad_input": isinstance(error, InputError), **refusal}
+    told = {"raised": str(error), "bad_input": isinstance(error, InputError), "remoteness": error._remoteness}
+    if isinstance(error, DoesNotFit):
+        told["smallest_budget_bytes"] = error.smallest_budget_bytes
+    return told
 
 
-def error_from_json(told: Json, prefix: str = "") -> MemfitError:
+def error_from_json(told: Json, rank: int | None = None) -> MemfitError:
+    """`rank` is the one that raised it, if that is another."""
+    message = told["raised"] if rank is None else f"rank {rank}: {told['raised']}"
+    error = (InputError if told["bad_input"] else MemfitError)(message)
     if "smallest_budget_bytes" in told:
-        return DoesNotFit(prefix + told["raised"], told["smallest_budget_bytes"])
-    return (InputError if told["bad_input"] else MemfitError)(prefix + told["raised"])
+        error = DoesNotFit(message, told["smallest_budget_bytes"])
+    error._remoteness = max(told["remoteness"], int(rank is not None))
+    return error
 
 
 def raise_first_cause(answers: Iterable[Json]) -> None:
-    """If any rank raised. Those that only lost another, or heard of its failure, come last."""
+    """If any rank raised. Those that only heard of another's failure, or lost it, come last."""
     if errors := [answer for answer in answers if "raised" in answer]:
-        raise error_from_json(
-            min(errors, key=lambda e: (e.get("lost", False), e["raised"].startswith("rank ")))
-        )
+        raise error_from_json(min(errors, key=lambda told: told["remoteness"]))
 
 
 def answer_parent(work: Callable[..., Json]) -> None:

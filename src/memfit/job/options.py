@@ -12,7 +12,7 @@ from dataclasses import MISSING, dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any, Literal, Self, TypeVar
 
-from memfit.errors import InputError
+from memfit.errors import InputError, spelled
 from memfit.memory.limits import usable_cores
 
 Size = str | int
@@ -36,7 +36,7 @@ class Declaration:
     type: ValueType
     help: str
     metavar: str
-    count: Literal["flag", "one", "some", "any"]  # on a command line: a flag, or so many arguments
+    count: Literal["flag", "one", "some", "any", "none"]  # on a command line: a flag, or so many arguments
 
 
 def option(default: Any, type: ValueType, help: str, metavar: str = "") -> Any:
@@ -46,20 +46,26 @@ def option(default: Any, type: ValueType, help: str, metavar: str = "") -> Any:
     )
 
 
+def key_only(default: Any, type: ValueType) -> Any:
+    """A field that only a TOML file can set."""
+    return field(default=default, metadata={"option": Declaration(type, "", "", "none")})
+
+
 def argument(metavar: str, help: str, count: Literal["one", "some", "any"] = "one") -> Any:
     """A field that a command takes by its position."""
     type, default = PATH if count == "one" else AS_GIVEN, () if count == "any" else MISSING
     return field(default=default, metadata={"option": Declaration(type, help, metavar, count)})
 
 
-def flag_of(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
-
-
 @dataclass(frozen=True, kw_only=True)
 class Options:
     @classmethod
     def declarations(cls) -> dict[str, Declaration]:
+        """Of the options that a command and its function take."""
+        return {name: one for name, one in cls.all_declarations().items() if one.count != "none"}
+
+    @classmethod
+    def all_declarations(cls) -> dict[str, Declaration]:
         return {one.name: one.metadata["option"] for one in fields(cls) if one.metadata}
 
     @classmethod
@@ -77,8 +83,8 @@ class Options:
 
     @classmethod
     def _spelled(cls, name: str) -> str:
-        declared = cls.declarations()[name]
-        return flag_of(name) if declared.count == "flag" else declared.metavar
+        declared = cls.all_declarations()[name]
+        return spelled(name) if declared.count == "flag" else declared.metavar or name
 
     def check(self) -> None:
         """Refuses options that do not go together. Each class calls its parents' first."""
@@ -98,7 +104,7 @@ def _text(value: object, flag: str) -> str:
 
 def _switch(value: object, flag: str) -> bool:
     if value not in (True, False):
-        raise InputError(f"{flag} takes True or False, not {value!r}")
+        raise InputError(f"{flag} takes true or false, not {value!r}")
     return bool(value)
 
 
@@ -165,11 +171,17 @@ DEVICE = ValueType(_device)
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelOptions(Options):
+class RevisionOptions(Options):
+    """model"""
+
+    revision: str | None = option(None, TEXT, "a hub model's branch, tag or commit")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions(RevisionOptions):
     """model"""
 
     model: str = argument("MODEL", "a Hugging Face name or a local folder, with safetensors weights")
-    revision: str | None = option(None, TEXT, "a hub model's branch, tag or commit")
 
 
 @dataclass(frozen=True, kw_only=True)

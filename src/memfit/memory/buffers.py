@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from memfit.errors import InputError, MemfitError
+from memfit.errors import InputError, MemfitError, spelled
 
 _MOST_FLOATS = 1 << 60  # numpy cannot describe an array that is much larger
 
@@ -53,7 +53,9 @@ class Scratch:
         self._used += aligned(floats)
         if self._buffer is None:
             if floats > _MOST_FLOATS:
-                raise InputError("no machine holds a model of these sizes: check its config and --max-length")
+                raise InputError(
+                    f"no machine holds a model of these sizes: check its config and {spelled('max_length')}"
+                )
             self._peak[0] = max(self._peak[0], self._used)
             return np.broadcast_to(dtype(), shape)
         part: NDArray[Any] = self._buffer[start : start + floats]

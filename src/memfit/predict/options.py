@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from memfit.errors import InputError
+from memfit.errors import InputError, spelled
 from memfit.job.options import (
     NAMES,
     ON_OR_OFF,
@@ -78,7 +78,7 @@ class RuntimeOptions(DeviceOptions, BudgetOptions, ModelOptions):
         super().check()
         if self.dtype not in (_CPU_DTYPES if self.device == "cpu" else DTYPES):
             raise InputError(
-                f"--dtype {self.dtype} is not available on {self.device}: "
+                f"{spelled('dtype')} {self.dtype} is not available on {self.device}: "
                 f"the CPU has {', '.join(_CPU_DTYPES)}, and CUDA {', '.join(DTYPES)}"
             )
 

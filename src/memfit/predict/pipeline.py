@@ -7,6 +7,7 @@ from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from memfit.errors import spelled
 from memfit.memory.allocator import trim
 from memfit.memory.meter import Meter
 from memfit.memory.plan import Plan
@@ -190,5 +191,5 @@ def _conclude(finished: RowResult, reading: Reading | None) -> RowResult:
             finished.result, finished.truncated = reading.result(), reading.truncated
         except ResultTooLarge as error:
             assert isinstance(finished.row, Row)
-            finished.row = bad_row(finished.row, f"{error}: split it, or raise --max-row-bytes")
+            finished.row = bad_row(finished.row, f"{error}: split it, or raise {spelled('max_row_bytes')}")
     return finished

@@ -1,6 +1,6 @@
 """Which backend runs a model: the encoder where it can, and `transformers` for the rest."""
 
-from memfit.errors import InputError
+from memfit.errors import InputError, spelled
 from memfit.job.extras import require_extra
 from memfit.models import keys
 from memfit.models.families import describe_encoder
@@ -41,8 +41,8 @@ def make_backend(
         return EncoderBackend(model, EncoderCosts(model.spec, max_length, int8=dtype == "int8"), task)
     if dtype == "int8":
         raise InputError(
-            f"--dtype int8 is for the families that memfit's own encoder runs, and {model.name} is not "
-            "one of them: leave the flag out"
+            f"{spelled('dtype')} int8 is for the families that memfit's own encoder runs, and "
+            f"{model.name} is not one of them: leave it out"
         )
     if isinstance(model.spec, VectorsSpec):
         return VectorsBackend(model)

@@ -16,7 +16,7 @@ from pathlib import Path
 import pyarrow as pa
 from pyspark import BarrierTaskContext
 
-from memfit.errors import InputError, MemfitError
+from memfit.errors import InputError, MemfitError, OtherRankError
 from memfit.job.atomic import write_atomically
 from memfit.job.children import Json, ask_child, error_as_json
 from memfit.job.output.packaging import explain
@@ -102,7 +102,7 @@ class _Task:
         ready = self._context.allGather("" if fault else str(own_bytes))
         if "" in ready:
             self._has_met = True
-            raise fault or MemfitError(f"rank {ready.index('')} could not start")
+            raise fault or OtherRankError(f"rank {ready.index('')} could not start")
         hosts = hosts_of([info.address for info in self._context.getTaskInfos()])
         flags = stage.flags | {role: str(path) for role, path in self._files.items()}
         flags |= {
@@ -184,7 +184,7 @@ class _Task:
         if not self._has_met and (asked := self._folder / "asked").exists():
             said = self.meet(asked.read_text())
             if "" in said:
-                raise MemfitError(f"rank {said.index('')} could not start")
+                raise OtherRankError(f"rank {said.index('')} could not start")
             write_atomically(self._folder / "answered", json.dumps(said).encode())
 
 

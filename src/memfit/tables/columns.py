@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 from itertools import islice
 from typing import Final
 
-from memfit.errors import InputError
+from memfit.errors import InputError, spelled
 from memfit.tables.rows import InputColumn
 
 Alternatives = Sequence[Sequence[InputColumn]]
@@ -38,7 +38,8 @@ def find_column(column: str, names: Collection[str], where: str, flag: str) -> s
     # The length check spares folding a huge JSON key.
     matches = [name for name in names if len(name) < len(column) + 256 and loosely(name) == loose]
     if len(matches) > 1:
-        raise InputError(f"{where}: {listed(matches)} could each be {column!r}: name one exactly with {flag}")
+        fix = f"name one exactly with {flag}" if flag else "keep one"
+        raise InputError(f"{where}: {listed(matches)} could each be {column!r}: {fix}")
     return matches[0] if matches else None
 
 
@@ -48,10 +49,11 @@ def find_fields(alternatives: Alternatives, names: Collection[str], where: str) 
         found = {w.role: find_column(w.column, names, where, w.flag) for w in alternative}
         if None not in found.values():
             for w in alternative:
-                if w.rival and (rival := find_column(w.rival, names, where, f"--{w.rival}-column")):
+                if w.rival and (rival := find_column(w.rival, names, where, spelled(f"{w.rival}_column"))):
+                    both, alone = spelled(f"{w.rival}_column"), spelled(f"{w.role}_column")
                     raise InputError(
                         f"{where} has {rival!r} beside {found[w.role]!r}, and the model may be meant for "
-                        f"pairs: give --{w.rival}-column {rival} to read both, or {w.flag} {found[w.role]} "
+                        f"pairs: give {both} {rival} to read both, or {alone} {found[w.role]} "
                         "to read that alone"
                     )
             return {role: name for role, name in found.items() if name is not None}
@@ -86,9 +88,8 @@ def missing_column(
         hint = (
             "; rows that are tokenized already are for memfit.Loader, so give the files that they came from"
         )
-    return InputError(
-        f"{where} has no column {columns}; {present}. Name the right one with {absent[0].flag}{hint}"
-    )
+    fix = f". Name the right one with {absent[0].flag}{hint}" if absent[0].flag else ""
+    return InputError(f"{where} has no column {columns}; {present}{fix}")
 
 
 def listed(names: Collection[str]) -> str:

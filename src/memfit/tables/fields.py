@@ -87,28 +87,30 @@ def _spell(value: object) -> object:
     return orjson.Fragment(value.spelling) if isinstance(value, SpelledNumber) else str(value)
 
 
-def python_rows(rows: Iterable[object], options: ReadOptions) -> Iterator[Row]:
-    """Rows from a caller's own objects, lazily. A bad one raises InputError with its number, from 1."""
+def python_rows(
+    rows: Iterable[object], options: ReadOptions, place: str = "the input, row {}"
+) -> Iterator[Row]:
+    """Rows from a caller's own objects, lazily. A bad one raises InputError with its number in `place`."""
     if isinstance(rows, str | bytes | Mapping):
         raise InputError(f"rows must be a list or another iterable of rows, not one {type(rows).__name__}")
     if hasattr(rows, "columns") and hasattr(rows, "shape"):  # iterating would give the columns
         raise InputError('rows is a table: pass one column, as in table["text"], or use memfit.predict')
-    return _python_rows(rows, options)
+    return _python_rows(rows, options, place)
 
 
-def _python_rows(rows: Iterable[object], options: ReadOptions) -> Iterator[Row]:
+def _python_rows(rows: Iterable[object], options: ReadOptions, place: str) -> Iterator[Row]:
     word_roles = {w.role for alternative in options.wanted for w in alternative if w.words}
     number = 0
     for item in rows:
         number += 1  # noqa: SIM113 - enumerate would keep the item alive
         row = Row("the input", number, "row", {}, {}, ROW_BYTES)
         try:
-            row.fields = _python_fields(item, options.wanted, row.place)
+            row.fields = _python_fields(item, options.wanted, place.format(number))
             row.size_bytes = _checked_size(row.fields.values(), options.max_row_bytes)
             row.held_bytes += sum(map(weigh, row.fields.values()))
             _repair(row, word_roles)
         except Unusable as error:
-            raise InputError(f"{row.place}: {error}") from None
+            raise InputError(f"{place.format(number)}: {error}") from None
         yield row
         del row, item
 

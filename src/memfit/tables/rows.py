@@ -38,7 +38,7 @@ class InputColumn:
 
     role: str  # "text", "tokens", "question", "context" or "query"
     column: str  # its name in the file: the role, unless a flag says otherwise
-    flag: str  # the flag that names it, for messages
+    flag: str  # the flag that names it, for messages; empty where the user has none
     words: bool = False  # a list of strings rather than a string
     named: bool = False  # numbered classes come by their names, where the input has those
     rival: str = ""  # a role that the task could read too: an input with that column has two readings

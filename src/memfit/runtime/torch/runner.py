@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from transformers.utils import logging
 
-from memfit.errors import InputError, MemfitError
+from memfit.errors import InputError, MemfitError, spelled
 from memfit.job.thread_pool import Pending, ThreadPool
 from memfit.memory.allocator import is_settled, trim
 from memfit.runtime.backend import Head, TextWave
@@ -153,7 +153,7 @@ class TorchRunner(Runner[TokenSequence]):
             if (rows := getattr(output, "pooler_output", None)) is None:
                 raise InputError(
                     "the model's modality_config takes pooler_output, which this kind of model does not "
-                    "give: choose a vector with --pooling"
+                    f"give: choose a vector with {spelled('pooling')}"
                 )
         elif self._job.task == "one-mask":
             rows = (

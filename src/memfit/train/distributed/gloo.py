@@ -33,6 +33,8 @@ _RESUMES = "run the job again, and it goes on from its last checkpoint"
 class LostRank(MemfitError):
     """Another rank has gone without saying why."""
 
+    _remoteness = 2
+
 
 @contextmanager
 def joined(ranks: Ranks) -> Iterator[ProcessGroup]:
@@ -165,7 +167,7 @@ class _Working(_Gloo):
                 if (states == _FAILED).any():
                     source = int(states.argmax())
                     told = self._pulse.broadcast_object(error and error_as_json(error), source)
-                    self._verdict = error_from_json(told, f"rank {source}: ")
+                    self._verdict = error_from_json(told, source)
                     break
         except RuntimeError:
             self._verdict = self._lost()

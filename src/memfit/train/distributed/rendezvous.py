@@ -10,7 +10,7 @@ from typing import Any
 
 import torch.distributed
 
-from memfit.errors import MemfitError
+from memfit.errors import MemfitError, OtherRankError
 from memfit.train.distributed.process_group import Ranks
 
 RENDEZVOUS_SECONDS = 300.0
@@ -41,7 +41,7 @@ def connect(ranks: Ranks, timeouts: dict[str, float]) -> tuple[Any, list[Any]]:
                 groups[-1].set_timeout(timedelta(seconds=seconds))
     except (RuntimeError, OSError) as error:
         reason = str(error).strip().partition("\n")[0]
-        raise MemfitError(
+        raise OtherRankError(
             f"rank {ranks.rank} cannot reach the other ranks ({reason}): the hosts must reach each other on "
             "any TCP port, and GLOO_SOCKET_IFNAME names the interface to use"
         ) from None
@@ -88,7 +88,7 @@ def _roll_call(store: Any, ranks: Ranks) -> str:
     def wait(absent: Callable[[], list[int]]) -> None:
         while missing := absent():
             if time.monotonic() > deadline:
-                raise MemfitError(
+                raise OtherRankError(
                     f"rank {missing[0]} of {ranks.size} did not join within {RENDEZVOUS_SECONDS:g} s: every "
                     "rank must run the same training job (--workers 1 trains in one process alone)"
                 )

@@ -131,8 +131,6 @@ def _live(
         die_with(parent)
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent reports Ctrl-C, and ends the ranks
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        from memfit.train.distributed.gloo import LostRank
-
         try:
             answer = asdict(run_rank(options, True, ranks, tree))
         except OSError as error:
@@ -140,7 +138,7 @@ def _live(
                 MemfitError(f"{error.filename}: {error.strerror}" if error.filename else error)
             )
         except MemfitError as error:
-            answer = error_as_json(error) | {"lost": isinstance(error, LostRank)}
+            answer = error_as_json(error)
         line.sendall(json.dumps(answer).encode())
     except BaseException:
         traceback.print_exc()

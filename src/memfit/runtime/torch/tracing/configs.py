@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 
-from memfit.errors import InputError
+from memfit.errors import InputError, spelled
 from memfit.models.settings import Settings
 from memfit.runtime.torch.tracing.job import MODEL_CLASSES
 from memfit.runtime.torch.tracing.program import model_class
@@ -58,7 +58,7 @@ def build_empty(config: Any, task: str, dtype: str, untied: Iterable[str] = ()) 
     if type(config) not in model_class(task)._model_mapping:
         raise InputError(
             f"transformers has no {task} model of the type {config.model_type}: "
-            f"--task can be {', '.join(tasks_of(config)) or 'nothing for it'}"
+            f"{spelled('task')} can be {', '.join(tasks_of(config)) or 'nothing for it'}"
         )
     try:
         with torch.device("meta"):
