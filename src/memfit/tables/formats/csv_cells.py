@@ -43,8 +43,7 @@ class CellReader:
             except csv.Error:
                 self.is_open, self.is_broken = False, True
             # Else a file in which every line leaves a quote open would be read again for each.
-            if self.is_open and self._cells > 2 * self._width and piece[-1] in b"\r\n":
-                self.is_open, self.is_broken = False, True
+            self.is_broken |= self.is_open and self._cells > 2 * self._width and piece[-1] in b"\r\n"
 
     def cut(self, raw: bytearray) -> list[bytearray]:
         """The row's cells; past the table's width, only the first that is filled."""
@@ -80,8 +79,16 @@ class CellReader:
         return cells
 
     def _parse(self, text: str) -> tuple[list[str], bool]:
-        """The reader asks for a second line only if a quote is open."""
-        reader = csv.reader((text, '"'), self.dialect)
+        """The cells, and whether the last one's quote is open."""
+        line, delimiter = text.rstrip("\r\n"), self.dialect.delimiter
+        if not self._padding:
+            if '"' not in line:
+                return line.split(delimiter), False
+            if cells := around_one_quoted(text + '"', delimiter):
+                return cells, True
+            if cells := around_one_quoted(line, delimiter):
+                return cells, False
+        reader = csv.reader((text, '"'), self.dialect)  # it asks for a second line only inside quotes
         return next(reader) or [""], reader.line_num > 1
 
     def _unescaped(self, cell: str) -> bytearray:
@@ -89,3 +96,19 @@ class CellReader:
             cell = cell.replace(_TWO_ESCAPES, escape * 2).replace(_ONE_ESCAPE, escape)
             cell = cell.replace(_ESCAPED_QUOTE, '"')
         return bytearray(cell, "latin-1")
+
+
+def around_one_quoted(line: str, delimiter: str) -> list[str] | None:
+    """The cells of a row that quotes just one, as most do: `csv` would go a character at a time."""
+    before, _, rest = line.partition('"')
+    inside, closed, after = rest.rpartition('"')
+    cells, others = before.split(delimiter), after.split(delimiter)
+    if not closed or cells[-1] or others[0]:
+        return None
+    if '"' in inside:
+        parts = inside.split('""')
+        if '"' in "".join(parts):
+            return None
+        inside = '"'.join(parts)
+    cells[-1:] = inside, *others[1:]
+    return cells

@@ -11,7 +11,7 @@ from typing import Final
 from memfit.errors import InputError
 from memfit.tables.blocks import RowBlock
 from memfit.tables.cost import BLOCK_BYTES, ROW_BYTES, excerpt, release, row_size, tidy, too_large
-from memfit.tables.formats.csv_cells import NO_DELIMITER, CellReader
+from memfit.tables.formats.csv_cells import NO_DELIMITER, CellReader, around_one_quoted
 from memfit.tables.formats.csv_header import Header
 from memfit.tables.formats.text_input import NOT_UTF8, TextTable
 from memfit.tables.rows import BadRow, Row, RowOverLimit
@@ -123,7 +123,7 @@ class CsvRows:
                     elif self._quoting == "none" or self._doubtful_line or escape in text:
                         cells = []
                     else:
-                        cells = next(csv.reader((text,), dialect))
+                        cells = around_one_quoted(text, delimiter) or next(csv.reader((text,), dialect))
                 except (UnicodeDecodeError, csv.Error):
                     cells = []
                 if len(cells) == width and cells[last] != last_heading:
@@ -146,7 +146,7 @@ class CsvRows:
             fields[role] = cells[at] or None
         for name, at in self._cells:
             kept[name] = cells[at]
-        size_bytes = row_size(stored_bytes, held_bytes)
+        size_bytes = stored_bytes if held_bytes < CHUNK_BYTES else row_size(stored_bytes, held_bytes)
         return Row(self._table.name, line, "line", fields, kept, held_bytes, False, size_bytes)
 
     def _any_row(self, piece: bytes) -> Iterator[Row | BadRow]:
@@ -158,8 +158,8 @@ class CsvRows:
             if len(raw) > self._limit_bytes + len(_ENDS):
                 break
         size_bytes = len(raw) - len(piece) + len(piece.rstrip(_ENDS))
-        first_end = end.end() if (end := _LINE_END.search(raw)) else len(raw)
-        has_lines = first_end < len(raw)
+        has_lines = self._line - (piece[-1] in _ENDS) >= line
+        first_end = end.end() if has_lines and (end := _LINE_END.search(raw)) else len(raw)
         has_rows = has_lines and self._reads_as_separate_rows(raw)
         if size_bytes > self._limit_bytes and not (has_rows and first_end <= self._limit_bytes):
             reason = too_large(self._limit_bytes) + ", unless a quote here is never closed" * has_lines
@@ -204,7 +204,7 @@ class CsvRows:
             ends_line = piece[-1] in _ENDS
             self._line += ends_line
             yield piece
-            if ends_line and not self._reader.is_open:
+            if ends_line and (self._reader.is_broken or not self._reader.is_open):
                 return
             piece = next(self._again, b"") or next(self._file, b"")
 
@@ -238,6 +238,10 @@ class CsvRows:
         width, headings = self._width, len(self._header.cells)
         if 0xFF in raw:
             return NOT_UTF8
+        if len(raw) < CHUNK_BYTES and not (literal or self._escape or self._header.padded):
+            quick = around_one_quoted(raw.decode().rstrip("\r\n"), self._reader.dialect.delimiter)
+            if quick and len(quick) == width:
+                return quick
         if literal:
             cells = raw.rstrip(_ENDS).split(self._delimiter, width)
             cells = [cell.lstrip(b" ") for cell in cells] if self._header.padded else cells

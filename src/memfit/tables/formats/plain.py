@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from sys import getsizeof
 
 from memfit.tables.cost import ROW_BYTES, excerpt, release, too_large
-from memfit.tables.formats.text_input import NOT_UTF8, UNDECODED, TextInput, TextTable, TooLong
+from memfit.tables.formats.text_input import NOT_UTF8, TextInput, TextTable, TooLong
 from memfit.tables.kinds import STRING
 from memfit.tables.rows import BadRow, ReadOptions, Row
 
@@ -20,18 +20,20 @@ class PlainTable(TextTable):
         roles, kept = tuple(self.selection.fields), self.selection.cells
         fixed_bytes = ROW_BYTES + getsizeof({"text": ""}) + 32
         name, blanks = self.name, 0
+        role = roles[0] if len(roles) == 1 else None  # a dict display is several times faster
         for number, line in enumerate(self.text.lines(limit_bytes), 1):
             item: Row | BadRow
             if isinstance(line, TooLong):
                 item = BadRow(name, number, "line", too_large(limit_bytes), line.start, line.size_bytes)
-            elif UNDECODED[0] in line:
+            elif 0xFF in line:
                 item = BadRow(name, number, "line", NOT_UTF8, excerpt(line), len(line))
             elif (text := line.decode()) and not text.isspace():
-                fields, cells = dict.fromkeys(roles, text), dict.fromkeys(kept, text)
+                fields = {role: text} if role else dict.fromkeys(roles, text)
+                held_bytes = fixed_bytes + text.__sizeof__()
                 item = Row(
-                    name, number, "line", fields, cells, fixed_bytes + text.__sizeof__(), False, len(line)
+                    name, number, "line", fields, {"text": text} if kept else {}, held_bytes, False, len(line)
                 )
-                del text, fields, cells
+                del text, fields
                 if type(line) is bytearray:
                     release(line)
             else:

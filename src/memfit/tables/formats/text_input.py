@@ -18,7 +18,7 @@ from memfit.errors import InputError
 from memfit.tables.compression import Compression
 from memfit.tables.cost import excerpt, release, tidy
 from memfit.tables.rows import ReadOptions
-from memfit.tables.streams import CHUNK_BYTES, ByteInput, InputStream, unreadable
+from memfit.tables.streams import CHUNK_BYTES, ByteInput, CallbackFile, InputStream, unreadable
 from memfit.tables.table import Selection, Table
 
 NOT_UTF8: Final = "it has bytes that are not UTF-8: repair it, or name the file's encoding with --encoding"
@@ -116,11 +116,16 @@ class TextInput:
 
     def chunks(self, end_last_line: bool = False) -> Iterator[bytes]:
         """Runs of whole lines, or parts of a long one. None is empty."""
-        chunk = b"\n"
+        chunk, self.bytes_read = b"\n", 0
+
+        def read() -> bytes:
+            data = raw.read(CHUNK_BYTES) or b""
+            self.bytes_read += len(data)
+            return data
+
         try:
-            with self.source.open() as raw, self._compression.unpacked(raw, self.name) as file:
+            with self.source.open() as raw, self._compression.unpacked(CallbackFile(read), self.name) as file:
                 for chunk in self._decoded(file, by_line=not self.source.rereadable):
-                    self.bytes_read = raw.tell() if self.source.path else 0
                     yield chunk
         except OSError as error:
             raise unreadable(self.name, error) from None
