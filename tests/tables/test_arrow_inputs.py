@@ -15,9 +15,10 @@ import pytest
 import memfit
 from memfit.errors import InputError
 from memfit.tables.formats.arrow import open_arrow
-from memfit.tables.rows import LARGE_ROW_AHEAD, BadRow, ReadOptions, Row
+from memfit.tables.rows import BadRow, ReadOptions, Row
 from memfit.tables.table import Selection
 
+LIMIT = ReadOptions(()).max_row_bytes
 TEXTS = [f"text number {number}, é" for number in range(3000)]
 TABLE = pa.table({"id": range(len(TEXTS)), "text": TEXTS})
 
@@ -31,7 +32,7 @@ def opened(source, format=None, cells=None, **options):
 
 
 def texts(table, start=0):
-    return [row.fields["text"] for row in table.rows(1 << 16, start) if row is not LARGE_ROW_AHEAD]
+    return [row.fields["text"] for row in table.rows(LIMIT, start)]
 
 
 def save(table, path, rows=700, **options):
@@ -52,7 +53,7 @@ def path(request, tmp_path):
 def test_reading_from_a_row(path, start):
     table = opened(save(TABLE, path), cells=("id",))
     assert table.row_count == 3000
-    rows = [(row.line, row.cells, row.fields) for row in table.rows(1 << 16, start)]
+    rows = [(row.line, row.cells, row.fields) for row in table.rows(LIMIT, start)]
     assert rows == [(n + 1, {"id": n}, {"text": TEXTS[n]}) for n in range(start, 3000)]
 
 
@@ -100,41 +101,44 @@ def test_a_large_compressed_batch(tmp_path, codec):
     table = opened(
         save(pa.table({"text": values, "words": words}), tmp_path / "in.arrow", 4000, compression=codec)
     )
-    rows = [(row.cells["text"], row.cells["words"]) for row in table.rows(1 << 16) if isinstance(row, Row)]
+    rows = [(row.cells["text"], row.cells["words"]) for row in table.rows(LIMIT) if isinstance(row, Row)]
     assert rows == list(zip(values, words, strict=True))
     assert texts(table, 3990) == values[3990:]
 
 
 @pytest.mark.parametrize("type", [pa.string(), pa.string_view(), pa.dictionary(pa.int32(), pa.string())])
-def test_large_rows_are_announced_and_oversize_ones_are_bad(path, type):
-    values = ["a", "L" * 90_000, "b", "X" * 100_100, None]
-    table = opened(save(pa.table({"text": pa.array(values).cast(type)}), path), max_row_bytes=100_000)
-    a, ahead, large, b, bad, null = table.rows(20_000)
-    assert ahead is LARGE_ROW_AHEAD
-    assert [row.fields["text"] for row in (a, large, b, null)] == ["a", values[1], "b", None]
+def test_rows_have_their_sizes_and_oversize_ones_are_bad(path, type):
+    values = ["a" * 40, "L" * 90_000, "é" * 50, "X" * 100_100, None]
+    table = opened(save(pa.table({"text": pa.array(values).cast(type)}), path))
+    a, large, b, bad, null = table.rows(100_000)
+    assert (large.size_bytes, bad.size_bytes) == (90_000, 100_100)
+    assert all(32 <= row.size_bytes < 64 << 10 for row in (a, b, null))
+    assert [row.fields["text"] for row in (a, large, b, null)] == [*values[:3], None]
     assert (bad.line, bad.raw) == (4, "X" * 1000)
     assert "--max-row-bytes" in bad.reason
 
 
 def test_too_many_values_and_invalid_text_are_bad_rows(path):
     given = pa.table({"text": [b"a", b"b\xff", b"c", b"d"], "words": [[], [], [""] * 4000, ["w"]]})
-    a, invalid, many, d = opened(save(given, path), max_row_bytes=100_000).rows(20_000)
+    a, invalid, many, d = opened(save(given, path)).rows(100_000)
     assert (a.fields, d.cells) == ({"text": "a"}, {"text": "d", "words": ["w"]})
     assert "UTF-8" in invalid.reason
     assert "3,125 values" in many.reason
+    assert many.size_bytes > 100_000
 
 
 def test_parquet_headers_refuse_a_row_without_loading_it(tmp_path):
     given = pa.table({"text": ["a", "x" * (20 << 20), "b"]})
     alone = opened(save(given, tmp_path / "alone.parquet", 1), skip_bad_rows=True)
-    assert [type(row) for row in alone.rows(1 << 16)] == [Row, BadRow, Row]
-    assert alone.buffer_bytes < 16 << 20
+    assert [type(row) for row in alone.rows(LIMIT)] == [Row, BadRow, Row]
+    without = opened(save(given.take([0, 2]), tmp_path / "without.parquet", 1))
+    assert alone.buffer_bytes < without.buffer_bytes + (1 << 20)
 
     together = save(given, tmp_path / "together.parquet")
     with pytest.raises(InputError, match=r"together.parquet, one of rows 1 to 3: .*--max-row-bytes"):
         opened(together)
     skipping = opened(together, skip_bad_rows=True)
-    assert [type(row) for row in skipping.rows(1 << 16)] == [Row, BadRow, Row]
+    assert [type(row) for row in skipping.rows(LIMIT)] == [Row, BadRow, Row]
     assert "a page of 20 MiB" in skipping.notes[0]
 
 
@@ -148,10 +152,10 @@ def test_held_bytes_cover_what_rows_keep_alive(path):
         }
     )
     table = opened(save(given, path))
-    list(table.rows(1 << 16))
+    list(table.rows(LIMIT))
     before = pa.system_memory_pool().bytes_allocated()
     tracemalloc.start()
-    kept = [row for row in table.rows(1 << 16) if row.line % 10 == 0]
+    kept = [row for row in table.rows(LIMIT) if row.line % 10 == 0]
     gc.collect()
     used = tracemalloc.get_traced_memory()[0] + pa.system_memory_pool().bytes_allocated() - before
     tracemalloc.stop()
@@ -179,7 +183,7 @@ def test_damage_gives_rows_or_an_input_error(path, compression):
         path.write_bytes(damaged)
         try:
             if "text" in open_arrow(path, path.suffix[1:], ReadOptions(())).columns:
-                list(opened(path).rows(1 << 16))
+                list(opened(path).rows(LIMIT))
         except InputError as error:
             assert path.name in str(error)
 
@@ -215,7 +219,7 @@ def test_a_datasets_object(tmp_path):
     ],
 )
 def test_objects(make):
-    assert [row.cells for row in opened(make()).rows(1 << 16)] == TABLE.to_pylist()
+    assert [row.cells for row in opened(make()).rows(LIMIT)] == TABLE.to_pylist()
 
 
 def test_objects_that_cannot_be_read():
@@ -256,15 +260,15 @@ def test_large_categories_are_read_as_pyarrow_reads_them(tmp_path):
         }
     )
     path = save(table, tmp_path / "in.parquet", rows=2000)
-    found = [row.cells for row in opened(path).rows(1 << 16)]
+    found = [row.cells for row in opened(path).rows(LIMIT)]
     assert [row["text"] for row in found] == values.to_pylist()
-    assert found == [row.cells for row in opened(table).rows(1 << 16)]
+    assert found == [row.cells for row in opened(table).rows(LIMIT)]
 
 
 def test_rows_share_the_categories_of_many_columns(tmp_path):
     columns = [pa.array([f"{column} {row}" for row in range(4)]).dictionary_encode() for column in range(40)]
     table = pa.table([["a"] * 4, *columns], names=["text", *map(str, range(40))])
-    rows = list(opened(save(table, tmp_path / "in.parquet", rows=1)).rows(1 << 16))
+    rows = list(opened(save(table, tmp_path / "in.parquet", rows=1)).rows(LIMIT))
     assert len({id(row.cells["7"].levels) for row in rows}) == 1
 
 

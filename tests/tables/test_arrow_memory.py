@@ -34,7 +34,7 @@ table.select(Selection({"text": "text"}, tuple(table.columns)[: int(sys.argv[3])
 trim()
 Path("/proc/self/clear_refs").write_text("5")
 before, started = status("VmRSS"), time.process_time()
-for item in table.rows(1 << 16):
+for item in table.rows(4 << 20):
     del item
 print(json.dumps({
     "planned": table.buffer_bytes,

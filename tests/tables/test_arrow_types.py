@@ -87,7 +87,7 @@ def copy(inputs, target, options=OPTIONS):
     output = open_output(str(target), ResultColumn("score", "number"))
     try:
         output.start({"job": 1}, source.scan(output.needs_columns).columns, overwrite=False)
-        for row in source.read(1 << 16):
+        for row in source.read():
             if isinstance(row, Row):
                 output.write(row, 0.5)
                 if row.line == 100:

@@ -80,7 +80,7 @@ class Schema:
             self._count(field.type)
 
     def _count(self, type: Any) -> None:
-        type = _stored(type)
+        type = types.stored(type)
         self.nodes += 1
         no_validity = pa.types.is_null(type) or pa.types.is_union(type) or pa.types.is_run_end_encoded(type)
         self.buffers += 2 if types.is_view(type) else type.num_buffers - no_validity
@@ -138,13 +138,9 @@ def padding_value(name: str, pad_token_id: int | None) -> int:
     return {"word_ids": -1, "special_tokens_mask": 1}.get(name, 0)
 
 
-def _stored(type: Any) -> Any:
-    return _stored(type.storage_type) if types.is_extension(type) else type
-
-
 def _describe(name: str, type: Any, node: int, buffer: int) -> LoaderColumn | None:
     lists: list[ArrayLevel] = []
-    while types.is_list(type := _stored(type)) and not types.is_list_view(type):
+    while types.is_list(type := types.stored(type)) and not types.is_list_view(type):
         if pa.types.is_fixed_size_list(type):
             lists.append(ArrayLevel(node, buffer, size=type.list_size))
         else:

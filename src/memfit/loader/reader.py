@@ -9,7 +9,7 @@ import numpy as np
 from memfit.errors import InputError
 from memfit.loader.columns import ArrayLevel, LoaderColumn
 from memfit.loader.store import ArrowFolder, advise, reading, stamp
-from memfit.tables.formats.arrow.layout import Damaged
+from memfit.tables.formats.arrow.buffers import Damaged
 
 _MOST_OPEN_FILES: Final = 64
 _PROBE_EVERY: Final = 16  # advice on pages that are cached already costs a quarter of reading them

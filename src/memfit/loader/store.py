@@ -18,9 +18,8 @@ import pyarrow as pa
 
 from memfit.errors import InputError
 from memfit.loader.columns import ArrayLevel, LoaderColumn, Schema
-from memfit.tables.formats.arrow.buffers import FileBuffer
+from memfit.tables.formats.arrow.buffers import Damaged, FileBuffer, open_buffer
 from memfit.tables.formats.arrow.ipc_messages import BATCH, messages, read_schema
-from memfit.tables.formats.arrow.layout import Damaged
 from memfit.tables.manifest import read_manifest
 from memfit.tables.storage.folders import saved_dataset
 
@@ -188,5 +187,5 @@ def _describe_folder(folder: Path) -> tuple[dict[str, Any] | None, list[Path], s
 
 
 def _read_schema(path: Path) -> Schema:
-    with reading(path), open(path, "rb", buffering=0) as file:
-        return Schema(read_schema(path, FileBuffer(file.fileno(), 0, stamp(file.fileno())[0])))
+    with reading(path), open_buffer(path) as file:
+        return Schema(read_schema(path, file))

@@ -181,7 +181,7 @@ def _array(column: Column, type: Any) -> Any:
 
 def _kept_type(type: Any) -> Any:
     """A type for the same values that `datasets` knows, and that needs no dictionary in the stream."""
-    if getattr(type, "extension_name", None) == "arrow.uuid":
+    if types.is_uuid(type):
         return pa.string()
     type = types.plain(type)
     if pa.types.is_map(type):

@@ -28,8 +28,7 @@ from memfit.spark.session import Batches, batch_of
 from memfit.spark.shares import Executors
 from memfit.spark.shipping import Address
 from memfit.spark.worker import BATCHES_HELD, task_threads, unload
-from memfit.tables.formats.arrow.columns import Numbers, Texts
-from memfit.tables.formats.arrow.layout import layout_of
+from memfit.tables.formats.arrow.columns import column_of
 
 ROLES = ("inputs", "validation", "test")
 # A task gives its outcome; and the first, if it cannot write the output itself, the pieces of its files.
@@ -190,8 +189,8 @@ class _Task:
 
 def _runs(batches: Batches) -> Iterator[tuple[str, list[bytes]]]:
     for batch in batches:
-        lines, start = Texts(layout_of(batch.column(1)), decode=False), 0
-        for role, run in groupby(Numbers(layout_of(batch.column(0))).cells(0, len(batch))):
+        lines, start = column_of(batch.column(1)), 0
+        for role, run in groupby(column_of(batch.column(0)).cells(0, len(batch))):
             end = start + sum(1 for _ in run)
             yield ROLES[role], lines.cells(start, end)
             start = end

@@ -17,8 +17,7 @@ from memfit.spark.session import Batches, bound_batches, classic, map_batches
 from memfit.tables.columns import find_fields, wanted_columns
 from memfit.tables.fields import clean
 from memfit.tables.formats import open_text
-from memfit.tables.formats.arrow.columns import Texts
-from memfit.tables.formats.arrow.layout import layout_of
+from memfit.tables.formats.arrow.columns import column_of
 from memfit.tables.formats.text_input import choose_encoding
 from memfit.tables.options import FormatOptions, TaggedOptions, input_list
 from memfit.tables.output.builders import builder_for
@@ -101,8 +100,8 @@ def _sentences(options: ReadOptions, batches: Batches) -> Batches:
 def _pieces(batches: Batches) -> Iterator[tuple[_File, bytes]]:
     """Runs of one file's lines, with line feeds between them."""
     for batch in batches:
-        lines, start = Texts(layout_of(batch.column(2)), decode=False), 0
-        for url, run in groupby(Texts(layout_of(batch.column(0)), decode=True).cells(0, len(batch))):
+        lines, start = column_of(batch.column(2)), 0
+        for url, run in groupby(column_of(batch.column(0)).cells(0, len(batch))):
             end = start + sum(1 for _ in run)
             yield (url, batch.column(1)[start].as_py()), b"\n".join(lines.cells(start, end))
             start = end

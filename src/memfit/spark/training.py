@@ -59,7 +59,8 @@ def train(
         )
     # A sentence's place follows from its words alone, so the same rows give the same model, however they
     # were partitioned; and a job that runs again finds its checkpoint and its vectors.
-    rows = rows.repartition(tasks, "key").sortWithinPartitions("role", "key", "line").select("role", "line")
+    rows = rows.repartition(tasks, "key").sortWithinPartitions("role", "key", "line")
+    rows = rows.select("role", rows.line.cast("binary"))
 
     with ExitStack() as stack:
         folder = stack.enter_context(closing(ModelOutput(target)))

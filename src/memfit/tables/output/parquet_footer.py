@@ -2,19 +2,18 @@
 
 pyarrow keeps about a KiB for every column of every row group until it closes a file. So a large file is
 written as segments, each a file of its own to pyarrow, one after another. Their footers are moved aside as
-they come, with the offsets shifted, and are joined at the end. A footer is a FileMetaData of parquet.thrift,
-in Thrift's compact protocol.
+they come, with the offsets shifted, and are joined at the end. A footer is a FileMetaData of parquet.thrift.
 """
 
-import os
 import shutil
 from collections.abc import Iterator
 from typing import Any, BinaryIO, Final
 
 from memfit.errors import InputError
+from memfit.tables.formats.arrow.buffers import FileBuffer
+from memfit.tables.formats.arrow.thrift import FALSE, LIST, STRUCT, Thrift, varint
 
 _MAGIC: Final = b"PAR1"
-_TRUE, _FALSE, _BYTE, _I16, _I32, _I64, _DOUBLE, _BINARY, _LIST, _STRUCT = 1, 2, 3, 4, 5, 6, 7, 8, 9, 12
 _ROWS, _ROW_GROUPS = 3, 4  # of FileMetaData
 _OFFSET, _ORDINAL = "offset", "ordinal"
 # By field number: a RowGroup, its ColumnChunks, and their ColumnMetaData.
@@ -39,26 +38,31 @@ class Segments:
         self._file.write(view[skipped:])
 
     def end_segment(self) -> None:
-        file = self._file
-        file.seek(-8, os.SEEK_END)
-        size = int.from_bytes(file.read(4), "little")
-        end = file.seek(-8 - size, os.SEEK_END)
-        footer = _Cursor(file.read(size))
+        self._file.flush()
+        data = FileBuffer(self._file.fileno(), 0, self._file.tell())
+        footer = Thrift.at_footer(data)
+        start = footer.at
         for number, kind in footer.fields():
-            if number == _ROWS:
-                self._before_rows = footer.data[: footer.at]
-                self._rows += footer.integer()
-            elif number == _ROW_GROUPS:
-                for _ in range(footer.list_head()[0]):
-                    self._footers.write(footer.shifted(self._shift, min(self._groups, _MOST_ORDINAL)))
-                    self._groups += 1
-                self._after_groups = footer.data[footer.at :]
+            if number == _ROW_GROUPS:
                 break
-            else:
-                footer.step(kind, None)
-        file.seek(end)
-        file.truncate()
-        self._shift, self._unwritten = end - len(_MAGIC), len(_MAGIC)
+            if number == _ROWS:
+                self._before_rows = data[start : footer.at]
+            value = footer.value(kind)
+            self._rows += value if number == _ROWS else 0
+        for kind in footer.items():
+            done = footer.at
+            for at, value, role in _numbers(footer, kind, _ROW_GROUP):
+                # An offset of 0 stands for none.
+                changed = (
+                    value and value + self._shift if role == _OFFSET else min(self._groups, _MOST_ORDINAL)
+                )
+                self._footers.write(data[done:at] + varint(changed << 1))
+                done = footer.at
+            self._footers.write(data[done : footer.at])
+            self._groups += 1
+        self._after_groups = data[footer.at : data.length - 8]
+        self._file.truncate(self._file.seek(start))
+        self._shift, self._unwritten = start - len(_MAGIC), len(_MAGIC)
 
     def finish(self) -> None:
         if not self._groups:  # pyarrow wrote the only segment, footer and all
@@ -66,8 +70,8 @@ class Segments:
         self.end_segment()
         file, start = self._file, self._file.tell()
         # The list is the next field after the rows, and its length follows its head.
-        file.write(self._before_rows + _varint(self._rows << 1))
-        file.write(bytes([1 << 4 | _LIST, 0xF0 | _STRUCT]) + _varint(self._groups))
+        file.write(self._before_rows + varint(self._rows << 1))
+        file.write(bytes([1 << 4 | LIST, 0xF0 | STRUCT]) + varint(self._groups))
         self._footers.seek(0)
         shutil.copyfileobj(self._footers, file)
         file.write(self._after_groups)
@@ -78,71 +82,16 @@ class Segments:
         file.write(size.to_bytes(4, "little") + _MAGIC)
 
 
-class _Cursor:
-    def __init__(self, data: bytes) -> None:
-        self.data, self.at = data, 0
-        self._places: list[tuple[int, int, int, str]] = []  # the numbers to change: start, end, value, role
-
-    def shifted(self, shift: int, ordinal: int) -> bytearray:
-        """The next row group."""
-        copied, done = bytearray(), self.at
-        self.step(_STRUCT, _ROW_GROUP)
-        for start, end, value, role in self._places:
-            # An offset of 0 stands for none.
-            copied += self.data[done:start] + _varint(
-                (value and value + shift if role == _OFFSET else ordinal) << 1
-            )
-            done = end
-        self._places.clear()
-        return copied + self.data[done : self.at]
-
-    def step(self, kind: int, role: Any) -> None:
-        """Over one value, noting where the numbers are that `role` names."""
-        if kind in (_I16, _I32, _I64):
-            start, value = self.at, self.integer()
-            if role:
-                self._places.append((start, self.at, value, role))
-        elif kind == _STRUCT:
-            for number, inner in self.fields():
-                if inner > _FALSE:  # a field's head holds its truth
-                    self.step(inner, role and role.get(number))
-        elif kind == _LIST:
-            count, inner = self.list_head()
-            for _ in range(count):
-                self.step(inner, role)
-        else:
-            size = self._unsigned() if kind == _BINARY else {_TRUE: 1, _FALSE: 1, _BYTE: 1, _DOUBLE: 8}[kind]
-            self.at += size
-
-    def fields(self) -> Iterator[tuple[int, int]]:
-        number = 0
-        while head := self._byte():
-            number = number + (head >> 4) if head >> 4 else self.integer()
-            yield number, head & 15
-
-    def list_head(self) -> tuple[int, int]:
-        head = self._byte()
-        return self._unsigned() if head >> 4 == 15 else head >> 4, head & 15
-
-    def integer(self) -> int:
-        zigzag = self._unsigned()
-        return (zigzag >> 1) ^ -(zigzag & 1)
-
-    def _unsigned(self) -> int:
-        value = shift = 0
-        while (byte := self._byte()) & 0x80:
-            value |= (byte & 0x7F) << shift
-            shift += 7
-        return value | byte << shift
-
-    def _byte(self) -> int:
-        self.at += 1
-        return self.data[self.at - 1]
-
-
-def _varint(value: int) -> bytes:
-    spelled = bytearray()
-    while value > 0x7F:
-        spelled.append(value & 0x7F | 0x80)
-        value >>= 7
-    return bytes([*spelled, value])
+def _numbers(footer: Thrift, kind: int, role: Any) -> Iterator[tuple[int, int, str]]:
+    """Steps over one value, and gives the place, value and role of each number in it that `role` names."""
+    if not role:
+        footer.value(kind)
+    elif kind == STRUCT:
+        for number, inner in footer.fields():
+            if inner > FALSE:
+                yield from _numbers(footer, inner, role.get(number))
+    elif kind == LIST:
+        for inner in footer.items():
+            yield from _numbers(footer, inner, role)
+    else:
+        yield footer.at, footer.value(kind), role

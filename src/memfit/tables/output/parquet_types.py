@@ -4,7 +4,7 @@ from typing import Any, Final
 
 import pyarrow as pa
 
-from memfit.tables.formats.arrow.types import is_bytes, is_large, is_list, is_list_view, is_text, is_view
+from memfit.tables.formats.arrow.types import is_bytes, is_text, is_view, with_children
 from memfit.tables.rows import ResultColumn
 
 _FIELD_TYPES: Final = {str: pa.string(), int: pa.int64(), float: pa.float64()}
@@ -20,17 +20,7 @@ def stored_type(type: Any, is_inner: bool = False) -> Any:
         if not (is_text(type.value_type) or is_bytes(type.value_type)):
             return stored_type(type.value_type, is_inner)
         return pa.dictionary(type.index_type, stored_type(type.value_type, True), type.ordered)
-    fields = [type.field(index) for index in range(type.num_fields)]
-    fields = [field.with_type(stored_type(field.type, True)) for field in fields]
-    if pa.types.is_struct(type):
-        return pa.struct(fields)
-    if pa.types.is_map(type):
-        return pa.map_(*fields[0].type, keys_sorted=type.keys_sorted)
-    if pa.types.is_fixed_size_list(type):
-        return pa.list_(fields[0], type.list_size)
-    if is_list_view(type):
-        return (pa.large_list_view if is_large(type) else pa.list_view)(fields[0])
-    return (pa.large_list if is_large(type) else pa.list_)(fields[0]) if is_list(type) else type
+    return with_children(type, lambda child: stored_type(child, True))
 
 
 def result_type(column: ResultColumn) -> Any:

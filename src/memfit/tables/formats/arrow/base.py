@@ -1,10 +1,12 @@
 """What all Arrow inputs share: checking the chosen columns, and making rows a few at a time."""
 
 import contextlib
+import json
 import struct
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from itertools import repeat
 from operator import add
 from pathlib import Path
@@ -13,19 +15,17 @@ from typing import Any, Final, NamedTuple
 import pyarrow as pa
 
 from memfit.errors import InputError
+from memfit.tables.cost import BLOCK_BYTES, ROW_BYTES, too_large, weigh
 from memfit.tables.formats.arrow import types
-from memfit.tables.formats.arrow.class_names import class_names, named
-from memfit.tables.formats.arrow.columns import Column
-from memfit.tables.formats.arrow.layout import ArrayBuffers, Damaged, layout_of
-from memfit.tables.formats.arrow.nested import column_for, is_readable
-from memfit.tables.rows import BYTES_PER_VALUE, LARGE_ROW_AHEAD, BadRow, ReadOptions, Row
-from memfit.tables.table import Item, Selection, Table
+from memfit.tables.formats.arrow.buffers import Damaged
+from memfit.tables.formats.arrow.columns import Allowance, Column, OverAllowance, column_of, dicts
+from memfit.tables.rows import BYTES_PER_VALUE, BadRow, ReadOptions, Row
+from memfit.tables.table import Selection, Table
 
-# Rows are made together while they weigh no more than this; a larger one is made alone.
-_WINDOW_BYTES: Final = 64 << 10
+# Rows are made together while their size is no more than this, and each is given the size of them all: every
+# plan has room for that much. A larger row is made alone, and has its own size.
+_WINDOW_BYTES: Final = (64 << 10) - 1
 _WINDOW_ROWS: Final = 256
-_OPENING_BYTES: Final = 1000
-_ROW_OBJECT_BYTES: Final = 400  # a Row and its `fields`
 
 # A window's rows, and library pages first touched by reading. To measure again, run
 # pytest -s tests/tables/test_arrow_memory.py.
@@ -44,20 +44,14 @@ class Run(NamedTuple):
 class ArrowTable(Table, ABC):
     """A `Table`, given its runs."""
 
-    rereadable = True
-    folder = None
-    row_count: int | None
+    columns: Mapping[str, Any]
+    paths: Sequence[Path]
+    notes: list[str]
 
     def __init__(self, name: str, paths: Sequence[Path], options: ReadOptions) -> None:
-        self.name = name
-        self.paths = paths
-        self.options = options
-        self.notes: list[str] = []
-        self.columns: Mapping[str, Any] = {}
-        self.buffer_bytes = 0
-        self.selection = Selection({}, ())
+        self.name, self.paths, self.options, self.notes = name, paths, options, []
         self.reads: tuple[str, ...] = ()  # the selected columns, each once
-        self._step = _WINDOW_ROWS
+        self._window_rows = _WINDOW_ROWS
         self._class_names: dict[str, dict[int, str]] = {}
 
     @abstractmethod
@@ -65,13 +59,13 @@ class ArrowTable(Table, ABC):
         """The most that `runs` holds for `reads`."""
 
     @abstractmethod
-    def runs(self, start: int) -> Iterator[Run | str]:
-        """A str stands for one row that was not read, and says why."""
+    def runs(self, start: int) -> Iterator[Run | None]:
+        """None stands for one row that was not read, being over --max-row-bytes."""
 
     def describe(self, schema: Any) -> None:
         self.columns = dict(zip(schema.names, schema.types, strict=True))
-        if any(ask.named for alternative in self.options.wanted for ask in alternative):
-            self._class_names = class_names((schema.metadata or {}).get(b"huggingface", b""))
+        if any(column.named for alternative in self.options.wanted for column in alternative):
+            self._class_names = _class_names((schema.metadata or {}).get(b"huggingface", b""))
         if len(self.columns) < len(schema):
             twice = next(name for name in self.columns if schema.names.count(name) > 1)
             raise InputError(f"{self.name} has two columns named {twice!r}: rename one")
@@ -79,41 +73,36 @@ class ArrowTable(Table, ABC):
     def select(self, selection: Selection) -> None:
         self.selection = selection
         self.reads = tuple(dict.fromkeys((*selection.fields.values(), *selection.cells)))
+        self._row_bytes = ROW_BYTES + BLOCK_BYTES + sys.getsizeof(dict.fromkeys(selection.cells))
+        self.buffer_bytes = _BASE_BYTES
         for name in self.reads:
-            if not is_readable(self.columns[name]):
+            if not types.is_readable(type := self.columns[name]):
                 raise InputError(
-                    f"{self.name}: the column {name!r} has a type that memfit cannot read "
-                    f"({self.columns[name]}): cast it, or leave it out with --keep-columns"
+                    f"{self.name}: the column {name!r} has a type that memfit cannot read ({type}): cast it, "
+                    "or leave it out with --keep-columns"
                 )
-        kinds = [self.columns[name] for name in self.reads]
+            self.buffer_bytes += _NODE_BYTES * types.count_nodes(
+                type
+            ) + _LEVELS_BYTES * pa.types.is_dictionary(type)
+        # The task reads a column of binary as UTF-8, and it is written as text too.
+        leaves = {name: types.leaves(types.plain(self.columns[name])) for name in selection.fields.values()}
+        self._decoded = {name for name, found in leaves.items() if any(map(types.is_bytes, found))}
         with self.reading():
-            self.buffer_bytes = (
-                self.plan()
-                + _BASE_BYTES
-                + _NODE_BYTES * sum(map(types.count_nodes, kinds))
-                + _LEVELS_BYTES * sum(map(pa.types.is_dictionary, kinds))
-            )
+            self.buffer_bytes += self.plan()
 
-    def column(self, name: str, layout: ArrayBuffers) -> Column:
-        return column_for(layout, self.columns[name], as_text=name in self.selection.fields.values())
+    def run_of(self, batch: Any, start: int = 0) -> Run:
+        return Run([(column_of(batch.column(name)), start) for name in self.reads], len(batch) - start)
 
-    def run_of(self, batch: Any) -> Run:
-        return Run([(self.column(name, layout_of(batch.column(name))), 0) for name in self.reads], len(batch))
-
-    def rows(self, large_row_bytes: int, start: int = 0) -> Iterator[Item]:
+    def rows(self, limit_bytes: int, start: int = 0) -> Iterator[Row | BadRow]:
         line = start + 1
         with self.reading():
             for run in self.runs(start):
-                if isinstance(run, str):
-                    yield BadRow(self.name, line, "row", run, "")
-                    line += 1
-                    continue
-                yield from self._rows_of(run, line, large_row_bytes)
-                line += run.length
+                if run is None:
+                    yield BadRow(self.name, line, "row", too_large(limit_bytes), "", sys.maxsize)
+                else:
+                    yield from self._rows_of(run, line, limit_bytes)
+                line += 1 if run is None else run.length
                 del run  # or its batch would live on while the next is read
-
-    def too_large(self) -> str:
-        return f"it is larger than the limit of {self.options.max_row_bytes:,} bytes: raise --max-row-bytes"
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
@@ -126,98 +115,85 @@ class ArrowTable(Table, ABC):
                 raise InputError(f"cannot read {self.name}: {error}") from error
             raise InputError(f"{self.name} is damaged, cut short or in another format: {error}") from error
 
-    def _rows_of(self, run: Run, line: int, large_row_bytes: int) -> Iterator[Item]:
-        limit = self.options.max_row_bytes
-        most_values = limit // BYTES_PER_VALUE
-        light = min(_WINDOW_BYTES, large_row_bytes, limit)
-        at = alone_until = 0
+    def _rows_of(self, run: Run, line: int, limit_bytes: int) -> Iterator[Row | BadRow]:
+        at = 0
         while at < run.length:
-            count = 1 if at < alone_until else min(self._step, run.length - at)
-            cap = most_values if count == 1 else light // BYTES_PER_VALUE
-            weights = [column.weigh(first + at, first + at + count, cap) for column, first in run.columns]
-            size, values = map(sum, zip(*weights, strict=True))
-            weight = size + BYTES_PER_VALUE * values
-            if count > 1 and weight > light:
-                self._step = count // 2
-                continue
-            if 2 * weight <= light and count == self._step:
-                self._step = min(2 * count, _WINDOW_ROWS)
-            made: list[Row | BadRow]
-            if size > limit:
-                made = [self._bad(run, at, line, self.too_large())]
-            elif values > most_values:
-                reason = f"it holds more than {most_values:,} values: raise --max-row-bytes"
-                made = [self._bad(run, at, line, reason)]
-            else:
-                if weight > large_row_bytes:
-                    yield LARGE_ROW_AHEAD
-                try:
-                    made = self._make(run, at, count, line)
-                except UnicodeDecodeError:
-                    if count > 1:
-                        alone_until = at + count
-                        continue
-                    made = [self._bad(run, at, line, "it holds text that is not valid UTF-8")]
+            count = min(self._window_rows, run.length - at)
+            allowance = Allowance(limit_bytes if count == 1 else min(_WINDOW_BYTES, limit_bytes))
+            try:
+                made: list[Row | BadRow] = [*self._make(run, at, count, line, allowance)]
+            except (OverAllowance, UnicodeDecodeError):
+                if count > 1:
+                    self._window_rows = count // 2
+                    continue
+                openings = (column.opening(first + at) for column, first in run.columns)
+                opening = next(filter(None, openings), "")
+                made = [BadRow(self.name, line + at, "row", _fault(allowance), opening, allowance.size_bytes)]
+            if count == self._window_rows < _WINDOW_ROWS and 2 * allowance.size_bytes <= _WINDOW_BYTES:
+                self._window_rows = min(2 * count, _WINDOW_ROWS)
             made.reverse()
             while made:
                 yield made.pop()  # so that no row is kept here once the job is done with it
             at += count
 
-    def _make(self, run: Run, at: int, count: int, line: int) -> list[Row | BadRow]:
+    def _make(self, run: Run, at: int, count: int, line: int, allowance: Allowance) -> Iterator[Row]:
         """A column at a time, which leaves the loops over rows to C."""
         fields, kept = self.selection.fields, self.selection.cells
         cells, plain = {}, {}
-        held: Iterator[int] = repeat(_ROW_OBJECT_BYTES + sys.getsizeof(dict(zip(kept, kept, strict=True))))
+        held: Iterator[int] = repeat(self._row_bytes)
         for name, (column, first) in zip(self.reads, run.columns, strict=True):
-            values = cells[name] = plain[name] = column.cells(first + at, first + at + count)
+            values = cells[name] = plain[name] = column.cells(first + at, first + at + count, allowance)
             if set(map(type, values)) == {str}:
-                held = map(add, held, [value.__sizeof__() + 16 for value in values])
-            else:
-                held = map(add, held, list(map(held_bytes, values)))
-                if name in fields.values():
-                    plain[name] = list(map(_plain, values))
-                    if name in self._class_names:
-                        plain[name] = [named(value, self._class_names[name]) for value in plain[name]]
-        return list(
-            map(
-                Row,
-                repeat(self.name),
-                range(line + at, line + at + count),
-                repeat("row"),
-                _dicts({role: plain[name] for role, name in fields.items()}, count),
-                _dicts({name: cells[name] for name in kept}, count),
-                held,
-            )
+                held = map(add, held, [value.__sizeof__() + BLOCK_BYTES for value in values])
+                continue
+            if name in fields.values():
+                plain[name] = list(map(_plain, values))
+                if name in self._decoded:
+                    values = cells[name] = plain[name]
+                if names := self._class_names.get(name):
+                    plain[name] = [_named(value, names) for value in plain[name]]
+            held = map(add, held, list(map(weigh, values)))
+        by_role = dicts(list(fields), [plain[name] for name in fields.values()], count)
+        by_name = dicts(kept, [cells[name] for name in kept], count)
+        lines, size = range(line + at, line + at + count), repeat(allowance.size_bytes)
+        return map(Row, repeat(self.name), lines, repeat("row"), by_role, by_name, held, repeat(False), size)
+
+
+def _fault(allowance: Allowance) -> str:
+    if allowance.stored_bytes > allowance.limit_bytes:
+        return too_large(allowance.limit_bytes)
+    if allowance.value_bytes > allowance.limit_bytes:
+        return (
+            f"it holds more than {allowance.limit_bytes // BYTES_PER_VALUE:,} values: raise --max-row-bytes"
         )
-
-    def _bad(self, run: Run, at: int, line: int, reason: str) -> BadRow:
-        openings = (column.opening(first + at, _OPENING_BYTES) for column, first in run.columns)
-        return BadRow(self.name, line + at, "row", reason, next(filter(None, openings), ""))
-
-
-def held_bytes(value: Any) -> int:
-    """The memory that a cell keeps alive, with the allocator's rounding."""
-    if isinstance(value, list):
-        return sys.getsizeof(value) + 16 + sum(map(held_bytes, value))
-    if isinstance(value, dict):
-        return sys.getsizeof(value) + 16 + sum(map(held_bytes, value)) + sum(map(held_bytes, value.values()))
-    if isinstance(value, str | bytes | int | float):
-        return sys.getsizeof(value) + 16
-    return 0 if value is None else sys.getsizeof(value) + 144  # and what it wraps: ticks, a spelling
-
-
-def _dicts(columns: dict[str, list[Any]], count: int) -> list[dict[str, Any]]:
-    if not columns:
-        return [{} for _ in range(count)]
-    if len(columns) == 1:
-        ((name, values),) = columns.items()
-        return [{name: value} for value in values]
-    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    return "it holds text that is not valid UTF-8"
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, list) and any(type(item) is not str for item in value):
+    """A cell as a task takes it. Raises UnicodeDecodeError."""
+    if isinstance(value, list) and set(map(type, value)) != {str}:
         return [_plain(item) for item in value]
-    if isinstance(value, str):
-        return str(value)  # not a Level
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, str | bytes):
+        return value.decode() if isinstance(value, bytes) else str(value)  # not a Level
     return value.tolist() if hasattr(value, "tolist") else value
+
+
+@lru_cache(1)  # a folder's parts all say the same
+def _class_names(metadata: bytes) -> dict[str, dict[int, str]]:
+    """The names that `datasets` keeps in a schema, for each column that is a list of `ClassLabel`s."""
+    found = {}
+    with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        for column, feature in json.loads(metadata)["info"]["features"].items():
+            item = feature[0] if isinstance(feature, list) else feature.get("feature", {})
+            if isinstance(item, dict) and item.get("_type") == "ClassLabel":
+                found[column] = dict(enumerate(map(str, item["names"])))
+    return found
+
+
+def _named(numbers: Any, names: dict[int, str]) -> Any:
+    """A number with no name, such as the -1 of an unlabelled row, stays a number."""
+    if type(numbers) is not list:
+        return numbers
+    return [names.get(item, item) if type(item) is int else item for item in numbers]

@@ -1,77 +1,108 @@
-"""Arrow buffers that stay in their file, and are read a slice at a time.
+"""Arrow buffers that stay in their file, and are read a range at a time.
 
-A mapping would be simpler, but mapped pages count as resident, and one touch can map megabytes.
+pyarrow can only map a file or load a whole batch. Mapped pages count as resident, and one touch can map
+megabytes; a compressed batch of the size that pandas writes inflates to 65,536 rows.
 """
 
-import io
+import bisect
+import contextlib
+import functools
 import os
-from typing import Any, Final
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Final, Protocol
 
 import pyarrow as pa
 
 from memfit.tables.compression import ZSTD_HEADER_BYTES, zstd_window
-from memfit.tables.formats.arrow.layout import Damaged, read
 from memfit.tables.formats.arrow.types import POOL
 
 _STEP_BYTES: Final = 128 << 10
-_BEHIND_BYTES: Final = 256 << 10  # rows are weighed before they are read, so reading steps back a little
+_BEHIND_BYTES: Final = 256 << 10  # rows that prove too large together are read again, in fewer
 _STREAM_BYTES: Final = 1 << 20  # what is kept behind, a step, and pyarrow's own buffers
 
 
-class FileBuffer:
-    __slots__ = ("_descriptor", "length", "start")
-    held_bytes = 0
+class Damaged(Exception):
+    """The input contradicts itself or its format."""
 
-    def __init__(self, descriptor: int, start: int, length: int) -> None:
-        self._descriptor = descriptor
-        self.start = start
-        self.length = length
+
+class Buffer(Protocol):
+    def __getitem__(self, span: slice, /) -> bytes | memoryview:
+        """Fewer bytes than asked for, past the end."""
+
+
+def read(buffer: Buffer, start: int, stop: int) -> bytes | memoryview:
+    data = buffer[start:stop] if 0 <= start < stop else b""
+    if len(data) != stop - start:
+        raise Damaged("an offset points outside its buffer")
+    return data
+
+
+@dataclass(slots=True)
+class FileBuffer:
+    descriptor: int
+    start: int
+    length: int
+    held_bytes = 0
+    closed = False  # with `read` and `close`, this makes it a file to pyarrow
 
     def __getitem__(self, span: slice) -> bytes:
         size = min(span.stop, self.length) - span.start
-        return os.pread(self._descriptor, size, self.start + span.start) if size > 0 else b""
+        return os.pread(self.descriptor, size, self.start + span.start) if size > 0 else b""
 
     def part(self, start: int, length: int) -> "FileBuffer":
         if start < 0 or length < 0 or start + length > self.length:
             raise Damaged("it ends before its data does")
-        return FileBuffer(self._descriptor, self.start + start, length)
+        return FileBuffer(self.descriptor, self.start + start, length)
+
+    def read(self, size: int) -> bytes:
+        """Takes bytes off its front."""
+        data = self[0:size]
+        self.start, self.length = self.start + len(data), self.length - len(data)
+        return data
+
+    def close(self) -> None:
+        """The descriptor is not its own."""
 
 
-class InflatedBuffer:
-    """A compressed buffer, inflated whole when it is first read."""
-
-    def __init__(self, packed: FileBuffer, length: int, codec: str) -> None:
-        self._packed = packed
-        self._length = length
-        self._codec = codec
-        self._data: memoryview | None = None
-        self.held_bytes = length + packed.length
-
-    def __getitem__(self, span: slice) -> memoryview:
-        if self._data is None:
-            packed = read(self._packed, 0, self._packed.length)
-            self._data = memoryview(pa.decompress(packed, self._length, self._codec, memory_pool=POOL))
-        return self._data[span]
+@contextlib.contextmanager
+def open_buffer(path: Path) -> Iterator[FileBuffer]:
+    with open(path, "rb", buffering=0) as file:
+        yield FileBuffer(file.fileno(), 0, os.fstat(file.fileno()).st_size)
 
 
-class StreamedBuffer:
-    """A compressed buffer that is read from start to end. A long step back starts it again."""
+class CompressedBuffer:
+    """Inflated as a stream if it is read in order and that holds less; else whole, when it is first read."""
 
-    def __init__(self, packed: FileBuffer, length: int, codec: str) -> None:
-        self._packed = packed
-        self._length = length
-        self._codec = codec
+    def __init__(self, packed: FileBuffer, length: int, codec: str, in_order: bool) -> None:
+        if not 0 <= length <= packed.length << 16:  # neither codec packs tighter
+            raise Damaged("a compressed buffer has an impossible length")
+        self._packed, self._length, self._codec = packed, length, codec
         self._stream: Any = None
         self._kept = bytearray()
         self._position = 0  # of the stream, which is the end of `_kept`
-        self.held_bytes = _STREAM_BYTES + _decoder_bytes(
-            read(packed, 0, min(ZSTD_HEADER_BYTES, packed.length)), length, codec
-        )
+        self.held_bytes = length + packed.length
+        if in_order and length > _STREAM_BYTES:
+            header = read(packed, 0, ZSTD_HEADER_BYTES)  # it says how much the decoder keeps
+            if codec == "lz4":
+                decoder_bytes = 2 * (1 << (8 + 2 * (header[5] >> 4 & 7))) + (128 << 10)
+            else:
+                decoder_bytes = min(zstd_window(header), length) + (512 << 10)
+            self.held_bytes = min(self.held_bytes, _STREAM_BYTES + decoder_bytes)
 
-    def __getitem__(self, span: slice) -> bytes | memoryview:
+    @functools.cached_property
+    def _whole(self) -> memoryview:
+        packed = read(self._packed, 0, self._packed.length)
+        return memoryview(pa.decompress(packed, self._length, self._codec, memory_pool=POOL))
+
+    def __getitem__(self, span: slice) -> memoryview:
+        if self.held_bytes >= self._length + self._packed.length:
+            return self._whole[span]
         start, stop = span.start, min(span.stop, self._length)
         if self._stream is None or start < self._position - len(self._kept):
-            self._stream = pa.CompressedInputStream(_Reader(self._packed), self._codec)
+            source = pa.PythonFile(self._packed.part(0, self._packed.length), mode="r")
+            self._stream = pa.CompressedInputStream(source, self._codec)
             self._kept, self._position = bytearray(), 0
         found = bytearray()
         while True:
@@ -84,41 +115,46 @@ class StreamedBuffer:
             self._position += len(data)
 
 
-def compressed_buffer(
-    stored: FileBuffer, codec: str, in_order: bool
-) -> FileBuffer | InflatedBuffer | StreamedBuffer:
-    """Whichever way to read it holds least."""
-    if not stored.length:
-        return stored
-    length = int.from_bytes(read(stored, 0, 8), "little", signed=True)
-    packed = stored.part(8, stored.length - 8)
-    if length == -1:  # the writer found that it did not shrink
-        return packed
-    if not 0 <= length <= packed.length << 16:  # neither codec packs tighter
-        raise Damaged("a compressed buffer has an impossible length")
-    whole = InflatedBuffer(packed, length, codec)
-    if in_order and length > _STREAM_BYTES:
-        streamed = StreamedBuffer(packed, length, codec)
-        return streamed if streamed.held_bytes < whole.held_bytes else whole
-    return whole
+class MappedFiles:
+    """Reads a caller's memory-mapped table through its files. Only Linux says which those are."""
+
+    def __init__(self) -> None:
+        self._mappings: list[tuple[int, int, int, int, bytes]] = []
+        self._path, self._descriptor = b"", -1  # one is open at a time, since there may be thousands
+        with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as lines:
+            for line in lines:
+                span, access, offset, _, inode, *path = line.rstrip(b"\n").split(maxsplit=5)
+                if access.startswith(b"r--") and path and int(inode) and b".so" not in path[0][-12:]:
+                    start, stop = (int(address, 16) for address in span.split(b"-"))
+                    self._mappings.append((start, stop, int(offset, 16), int(inode), path[0]))
+
+    def read(self, buffer: Any, span: slice) -> bytes | memoryview:
+        address = buffer.address
+        if after := bisect.bisect(self._mappings, (address + 1,)):
+            start, stop, offset, inode, path = self._mappings[after - 1]
+            if address + buffer.size <= stop and self._open(path, inode):
+                return FileBuffer(self._descriptor, address - start + offset, buffer.size)[span]
+        return memoryview(buffer)[span]
+
+    def _open(self, path: bytes, inode: int) -> bool:
+        """False if the file has been deleted or replaced."""
+        if path != self._path:
+            self.close()
+            with contextlib.suppress(OSError):
+                self._descriptor = os.open(path, os.O_RDONLY)
+                self._path = path if os.fstat(self._descriptor).st_ino == inode else b""
+        return path == self._path
+
+    def close(self) -> None:
+        if self._descriptor >= 0:
+            os.close(self._descriptor)
+        self._path, self._descriptor = b"", -1
 
 
-def _decoder_bytes(header: bytes | memoryview, length: int, codec: str) -> int:
-    """What the frame's header asks its decoder to keep."""
-    if codec == "lz4":
-        return 2 * (1 << (8 + 2 * (header[5] >> 4 & 7))) + (128 << 10)
-    return min(zstd_window(header), length) + (512 << 10)
+@dataclass(slots=True)
+class MappedBuffer:
+    files: MappedFiles
+    buffer: Any
 
-
-class _Reader(io.RawIOBase):
-    def __init__(self, buffer: FileBuffer) -> None:
-        self._buffer = buffer
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def read(self, size: int = -1) -> bytes:
-        data = self._buffer[self._position : self._position + size if size >= 0 else self._buffer.length]
-        self._position += len(data)
-        return data
+    def __getitem__(self, span: slice) -> bytes | memoryview:
+        return self.files.read(self.buffer, span)

@@ -1,16 +1,18 @@
 """The cells of Arrow inputs that plain Python cannot hold exactly.
 
 Any other is None, a bool, an int, a float, a numpy float32, a `SpelledNumber` (a decimal), a str, bytes,
-a `UUID`, a numpy array (a list of numbers), a list or a dict.
+a numpy array (a list of numbers), a list or a dict.
 """
 
 import datetime
 import functools
 import zoneinfo
 from dataclasses import dataclass
-from typing import Final, Literal
+from typing import Any, Final
+from weakref import WeakValueDictionary
 
 import numpy as np
+import pyarrow as pa
 
 DIGITS: Final = {"s": 0, "ms": 3, "us": 6, "ns": 9}
 _DAY_SECONDS: Final = 86_400
@@ -27,11 +29,33 @@ class Levels(list[str]):
     """Unlike a list or a tuple, it can be held weakly."""
 
 
+_LIVING_LEVELS: Final = WeakValueDictionary[tuple[str, ...], Levels]()
+
+
+@functools.lru_cache(maxsize=16)
+def shared_levels(values: tuple[str, ...]) -> tuple[Level, ...]:
+    """Every batch brings its own copy of a dictionary, and rows should not keep them all alive."""
+    shared = _LIVING_LEVELS.setdefault(values, Levels(values))  # a table may have more columns than the cache
+    levels = tuple(map(Level, values))
+    for level in levels:
+        level.levels = shared
+    return levels
+
+
 @dataclass(frozen=True, slots=True)
 class Clock:
-    kind: Literal["date", "time", "timestamp", "duration"]
+    kind: str  # "date", "time", "timestamp" or "duration"
     unit: str  # "D" (days), or one of DIGITS
     zone: str | None = None
+
+
+@functools.lru_cache(maxsize=64)  # so that rows share it
+def clock_of(type: Any) -> Clock:
+    if pa.types.is_date(type):
+        return Clock("date", "D" if pa.types.is_date32(type) else "ms")
+    if pa.types.is_timestamp(type):
+        return Clock("timestamp", type.unit, type.tz)
+    return Clock("time" if pa.types.is_time(type) else "duration", type.unit)
 
 
 @dataclass(slots=True)
@@ -40,6 +64,13 @@ class Moment:
 
     ticks: int
     clock: Clock
+
+    def ticks_in(self, unit: str | None) -> int:
+        """`unit` is its own or a finer one, as where inputs differ."""
+        return int(self.ticks * 10 ** (DIGITS[unit] - DIGITS[self.clock.unit])) if unit else self.ticks
+
+    def __sizeof__(self) -> int:
+        return object.__sizeof__(self) + 48  # with its ticks
 
     def __str__(self) -> str:
         """ISO 8601."""

@@ -1,224 +1,299 @@
-"""Ranges of an Arrow array as cells, and their size before they are made: the types with no children.
+"""A range of an Arrow array as cells.
 
-Only the bytes of the range are read, which is what keeps memory flat over one huge batch. It also keeps
-pandas out, which `to_pylist` imports for nanoseconds.
+Only the bytes of the range are read, which keeps memory flat over one huge batch. `to_pylist` needs the
+whole array in memory, and imports pandas for nanoseconds.
 """
 
+import bisect
+import contextlib
+import functools
 import itertools
 import struct
+import sys
 import uuid
-from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, Final
 
 import numpy as np
 import pyarrow as pa
 
 from memfit.tables.formats.arrow import types
-from memfit.tables.formats.arrow.cells import Clock, Moment
-from memfit.tables.formats.arrow.layout import ArrayBuffers, Damaged, read, read_bits, read_numbers
+from memfit.tables.formats.arrow.buffers import Buffer, Damaged, read
+from memfit.tables.formats.arrow.cells import Level, Moment, clock_of, shared_levels
 from memfit.tables.kinds import SpelledNumber
+from memfit.tables.rows import BYTES_PER_VALUE
 
 _VIEW: Final = struct.Struct("<i4sii")
 _INLINE_BYTES: Final = 12
 _COPIED_BYTES: Final = 64 << 10
-_INT32: Final = np.dtype("<i4")
-_INT64: Final = np.dtype("<i8")
+_OPENING_BYTES: Final = 1000
+# A dictionary this small is a set of categories: it is decoded once, and keeps its order in the output.
+_MOST_LEVEL_BYTES: Final = 32 << 10
 
 
-class Column(ABC):
-    def __init__(self, layout: ArrayBuffers) -> None:
-        self.layout = layout
-        self.offset = layout.offset
-        self._offset_dtype = _INT64 if types.is_large(layout.type) else _INT32
+class OverAllowance(Exception):
+    """The cells would take more than they were allowed."""
 
-    @abstractmethod
-    def weigh(self, start: int, stop: int, most_values: int) -> tuple[int, int]:
-        """Bytes of data, and Python objects. Past `most_values` of those, the counting may stop."""
 
-    @abstractmethod
-    def values(self, start: int, stop: int, valid: list[bool] | None) -> list[Any]:
-        """Anything at all may stand where `valid` is false."""
+@dataclass(slots=True)
+class Allowance:
+    """What making some cells may take. Each thing is charged before it is read."""
 
-    def cells(self, start: int, stop: int) -> list[Any]:
-        if start == stop:
-            return []
-        valid = self.valid(start, stop)
-        values = self.values(start, stop, valid)
-        if valid is None:
-            return values
-        return [value if is_valid else None for value, is_valid in zip(values, valid, strict=True)]
+    limit_bytes: int = sys.maxsize
+    stored_bytes: int = 0
+    value_bytes: int = 0
 
-    def valid(self, start: int, stop: int) -> list[bool] | None:
-        """None if every value is."""
-        if self.layout.validity is None:
-            return None
-        bits = read_bits(self.layout.validity, self.offset + start, self.offset + stop)
-        return None if bits.all() else list(bits.tolist())
+    @property
+    def size_bytes(self) -> int:
+        return max(self.stored_bytes, self.value_bytes)
 
-    def all_valid(self, start: int, stop: int) -> bool:
-        validity = self.layout.validity
-        return validity is None or bool(read_bits(validity, self.offset + start, self.offset + stop).all())
+    def charge(self, stored_bytes: int, values: int = 0) -> None:
+        self.stored_bytes += stored_bytes
+        self.value_bytes += BYTES_PER_VALUE * values
+        if self.stored_bytes > self.limit_bytes or self.value_bytes > self.limit_bytes:
+            raise OverAllowance
 
-    def opening(self, index: int, most_bytes: int) -> str:
+
+@dataclass
+class Column:
+    """An array as its bare buffers, wherever those are. This class reads the types of a fixed width."""
+
+    type: Any  # never an extension type, but the type that stores it
+    length: int
+    offset: int
+    validity: Buffer | None  # None if no value is null
+    buffers: Sequence[Buffer]  # the rest, in Arrow's order
+    children: Sequence["Column"]  # a struct's start at its offset; a dictionary's are its values, in parts
+
+    def cells(self, start: int, stop: int, allowance: Allowance | None = None) -> list[Any]:
+        """Raises OverAllowance and UnicodeDecodeError."""
+        allowance = allowance or Allowance()
+        allowance.charge(0, stop - start)
+        if start == stop or pa.types.is_null(self.type):
+            return [None] * (stop - start)
+        valid = self._valid(start, stop)
+        values = self._values(start, stop, valid, allowance)
+        return [value if ok else None for value, ok in zip(values, valid, strict=True)] if valid else values
+
+    def opening(self, index: int) -> str:
         """The start of a text, to show which row is meant."""
         return ""
 
-    def offsets(self, start: int, stop: int, buffer: int = 0) -> list[int]:
+    def _values(self, start: int, stop: int, valid: list[bool], allowance: Allowance) -> list[Any]:
+        """Anything at all may stand where `valid` is false."""
+        type = self.type
+        if pa.types.is_boolean(type):
+            return list(self._bits(self.buffers[0], start, stop).tolist())
+        allowance.charge((stop - start) * type.byte_width)
+        if dtype := types.number_dtype(type):
+            numbers = self._numbers(dtype, start, stop)
+            # As a Python float, the float32 0.1 would be spelled 0.10000000149011612.
+            return list(numbers if dtype.char in "ef" else numbers.tolist())
+        if types.is_moment(type):
+            ticks = self._numbers(f"i{type.byte_width}", start, stop).tolist()
+            return list(map(Moment, ticks, itertools.repeat(clock_of(type))))
+        data = pa.py_buffer(self._numbers(f"V{type.byte_width}", start, stop))
+        found: list[Any] = pa.Array.from_buffers(type, stop - start, [None, data]).to_pylist()
+        return [SpelledNumber(f"{value:f}") for value in found] if pa.types.is_decimal(type) else found
+
+    def _valid(self, start: int, stop: int) -> list[bool]:
+        """Empty if every value is."""
+        bits = None if self.validity is None else self._bits(self.validity, start, stop)
+        return [] if bits is None or bits.all() else list(bits.tolist())
+
+    def _bits(self, buffer: Buffer, start: int, stop: int) -> np.ndarray:
         start, stop = self.offset + start, self.offset + stop
-        return list(read_numbers(self.layout.buffers[buffer], self._offset_dtype, start, stop).tolist())
+        packed = np.frombuffer(read(buffer, start // 8, (stop + 7) // 8), np.uint8)
+        return np.unpackbits(packed, bitorder="little")[start % 8 : start % 8 + stop - start].view(bool)
 
-    def span(self, start: int, stop: int) -> tuple[int, int]:
-        """Where a range starts and ends in the data or the child."""
-        if start == stop:
-            return 0, 0
-        if stop - start <= 256:
-            offsets = self.offsets(start, stop + 1)
+    def _numbers(self, dtype: Any, start: int, stop: int, buffer: int = 0) -> np.ndarray:
+        width = np.dtype(dtype).itemsize
+        data = read(self.buffers[buffer], (self.offset + start) * width, (self.offset + stop) * width)
+        return np.frombuffer(data, dtype)
+
+    def _spans(self, start: int, stop: int) -> tuple[int, int, Iterable[tuple[int, int]]]:
+        """Where a range starts and ends in the data or the child, and where each value lies within that."""
+        if pa.types.is_fixed_size_list(self.type):
+            offsets = [(self.offset + index) * self.type.list_size for index in range(start, stop + 1)]
         else:
-            offsets = self.offsets(start, start + 1) + self.offsets(stop, stop + 1)
-        if offsets[0] > offsets[-1]:
-            raise Damaged("its offsets run backwards")
-        return offsets[0], offsets[-1]
-
-    def bounds(self, start: int, stop: int) -> tuple[int, int, list[tuple[int, int]]]:
-        """The span, and where each value lies within it."""
-        offsets = self.offsets(start, stop + 1)
+            offsets = self._numbers(types.offset_dtype(self.type), start, stop + 1).tolist()
         if offsets != sorted(offsets):
             raise Damaged("its offsets run backwards")
         first = offsets[0]
-        return first, offsets[-1], list(itertools.pairwise([offset - first for offset in offsets]))
+        return first, offsets[-1], itertools.pairwise([offset - first for offset in offsets])
 
 
-class Nulls(Column):
-    def weigh(self, start: int, stop: int, most_values: int) -> tuple[int, int]:
-        return 0, stop - start
-
-    def values(self, start: int, stop: int, valid: list[bool] | None) -> list[Any]:
-        return [None] * (stop - start)
+class _Uuids(Column):
+    def _values(self, start: int, stop: int, valid: list[bool], allowance: Allowance) -> list[Any]:
+        return [str(uuid.UUID(bytes=data)) for data in super()._values(start, stop, valid, allowance)]
 
 
-class Fixed(Column):
-    """Values of one width. As it stands, for fixed-size binary."""
+class _Texts(Column):
+    """Strings and binary."""
 
-    def weigh(self, start: int, stop: int, most_values: int) -> tuple[int, int]:
-        return (stop - start) * self.layout.type.bit_width // 8, stop - start
+    def opening(self, index: int) -> str:
+        first, last, _ = self._spans(index, index + 1)
+        return str(read(self.buffers[1], first, min(last, first + _OPENING_BYTES)), "utf-8", "replace")
 
-    def values(self, start: int, stop: int, valid: list[bool] | None) -> list[Any]:
-        width = self.layout.type.bit_width // 8
-        data = read(self.layout.buffers[0], (self.offset + start) * width, (self.offset + stop) * width)
-        return [bytes(data[index * width : (index + 1) * width]) for index in range(stop - start)]
-
-
-class FixedTexts(Fixed):
-    def values(self, start: int, stop: int, valid: list[bool] | None) -> list[Any]:
-        pairs = zip(super().values(start, stop, valid), valid or itertools.repeat(True), strict=False)
-        return [data.decode() if is_valid else None for data, is_valid in pairs]
-
-
-class Uuids(Fixed):
-    def values(self, start: int, stop: int, valid: list[bool] | None) -> list[Any]:
-        return [uuid.UUID(bytes=data) for data in super().values(start, stop, valid)]
-
-
-class Decimals(Fixed):
-    def values(self, start: int, stop: int, valid: list[bool] | None) -> list[Any]:
-        return [
-            self._spell(int.from_bytes(data, "little", signed=True))
-            for data in super().values(start, stop, valid)
-        ]
-
-    def _spell(self, unscaled: int) -> SpelledNumber:
-        scale = self.layout.type.scale
-        if scale <= 0:
-            return SpelledNumber(f"{unscaled}e{-scale}" if scale else str(unscaled))
-        digits = str(abs(unscaled)).zfill(scale + 1)
-        return SpelledNumber(f"{'-' if unscaled < 0 else ''}{digits[:-scale]}.{digits[-scale:]}")
-
-
-class Booleans(Fixed):
-    def values(self, start: int, stop: int, valid: list[bool] | None) -> list[Any]:
-        return list(read_bits(self.layout.buffers[0], self.offset + start, self.offset + stop).tolist())
-
-
-class Numbers(Fixed):
-    def __init__(self, layout: ArrayBuffers) -> None:
-        super().__init__(layout)
-        self._dtype = types.number_dtype(layout.type) or np.dtype(f"<i{layout.type.bit_width // 8}")
-
-    def array(self, start: int, stop: int) -> np.ndarray:
-        return read_numbers(self.layout.buffers[0], self._dtype, self.offset + start, self.offset + stop)
-
-    def values(self, start: int, stop: int, valid: list[bool] | None) -> list[Any]:
-        array = self.array(start, stop)
-        # As a Python float, the float32 0.1 would be spelled 0.10000000149011612.
-        return list(array if self._dtype.char in "ef" else array.tolist())
-
-
-class Moments(Numbers):
-    def values(self, start: int, stop: int, valid: list[bool] | None) -> list[Any]:
-        type = self.layout.type
-        if pa.types.is_date(type):
-            clock = Clock("date", "D" if pa.types.is_date32(type) else "ms")
-        elif pa.types.is_timestamp(type):
-            clock = Clock("timestamp", type.unit, type.tz)
-        else:
-            clock = Clock("time" if pa.types.is_time(type) else "duration", type.unit)
-        return [Moment(ticks, clock) for ticks in super().values(start, stop, valid)]
-
-
-class Texts(Column):
-    """Strings, or with `decode` off, bytes. Raises UnicodeDecodeError."""
-
-    def __init__(self, layout: ArrayBuffers, decode: bool) -> None:
-        super().__init__(layout)
-        self._decode = decode
-
-    def weigh(self, start: int, stop: int, most_values: int) -> tuple[int, int]:
-        first, last = self.span(start, stop)
-        return last - first, stop - start
-
-    def values(self, start: int, stop: int, valid: list[bool] | None) -> list[Any]:
-        first, last, bounds = self.bounds(start, stop)
-        data = read(self.layout.buffers[1], first, last)
+    def _values(self, start: int, stop: int, valid: list[bool], allowance: Allowance) -> list[Any]:
+        first, last, spans = self._spans(start, stop)
+        allowance.charge(last - first)
+        data = read(self.buffers[1], first, last)
         if valid:
-            bounds = [pair if is_valid else (0, 0) for pair, is_valid in zip(bounds, valid, strict=True)]
-        if self._decode and len(data) <= _COPIED_BYTES:  # slices of bytes decode faster than those of a view
-            data = bytes(data)
-            return [data[left:right].decode() for left, right in bounds]
-        if self._decode:
-            return [str(data[left:right], "utf-8") for left, right in bounds]
-        return [bytes(data[left:right]) for left, right in bounds]
-
-    def opening(self, index: int, most_bytes: int) -> str:
-        first, last = self.span(index, index + 1)
-        return str(read(self.layout.buffers[1], first, min(last, first + most_bytes)), "utf-8", "replace")
+            spans = [span if ok else (0, 0) for span, ok in zip(spans, valid, strict=True)]
+        if not types.is_text(self.type):
+            return [bytes(data[left:right]) for left, right in spans]
+        if len(data) > _COPIED_BYTES:
+            return [str(data[left:right], "utf-8") for left, right in spans]
+        data = bytes(data)  # its slices decode faster than those of a view
+        return [data[left:right].decode() for left, right in spans]
 
 
-class Views(Texts):
-    def weigh(self, start: int, stop: int, most_values: int) -> tuple[int, int]:
-        words = read_numbers(
-            self.layout.buffers[0], _INT32, 4 * (self.offset + start), 4 * (self.offset + stop)
+class _Views(Column):
+    def opening(self, index: int) -> str:
+        ((data, at, length),) = self._places(index, index + 1, self._valid(index, index + 1))
+        return str(read(data, at, at + min(length, _OPENING_BYTES)), "utf-8", "replace")
+
+    def _values(self, start: int, stop: int, valid: list[bool], allowance: Allowance) -> list[Any]:
+        places = self._places(start, stop, valid)
+        allowance.charge(sum(abs(length) for _, _, length in places))
+        found = (read(data, at, at + length) for data, at, length in places)
+        return [str(data, "utf-8") for data in found] if types.is_text(self.type) else list(map(bytes, found))
+
+    def _places(self, start: int, stop: int, valid: list[bool]) -> list[tuple[Buffer, int, int]]:
+        places: list[tuple[Buffer, int, int]] = []
+        for index, view in enumerate(self._numbers("V16", start, stop).tolist()):
+            length, _, buffer, at = _VIEW.unpack(view if not valid or valid[index] else bytes(16))
+            places.append(
+                (view, 4, length) if length <= _INLINE_BYTES else (self.buffers[1 + buffer], at, length)
+            )
+        return places
+
+
+class _Lists(Column):
+    def _values(self, start: int, stop: int, valid: list[bool], allowance: Allowance) -> list[Any]:
+        if not types.is_list_view(self.type):
+            return self._cut(*self._spans(start, stop), allowance)
+        firsts, sizes = (
+            self._numbers(types.offset_dtype(self.type), start, stop, n).tolist() for n in (0, 1)
         )
-        valid = self.valid(start, stop)
-        return int(
-            words[::4].clip(0).sum(where=True if valid is None else valid, dtype=np.int64)
-        ), stop - start
+        pairs = zip(firsts, sizes, strict=True)
+        return [self._cut(first, first + size, [(0, size)], allowance)[0] for first, size in pairs]
 
-    def values(self, start: int, stop: int, valid: list[bool] | None) -> list[Any]:
-        views = read(self.layout.buffers[0], 16 * (self.offset + start), 16 * (self.offset + stop))
-        found = (
-            self._follow(views[16 * index : 16 * index + 16]) if valid is None or valid[index] else b""
-            for index in range(stop - start)
+    def _cut(
+        self, first: int, last: int, spans: Iterable[tuple[int, int]], allowance: Allowance
+    ) -> list[Any]:
+        """A list of numbers with no null among them is a numpy array, at a tenth of a list's memory."""
+        child = self.children[0]
+        if (dtype := types.number_dtype(child.type)) and child.validity is None:
+            allowance.charge((last - first) * dtype.itemsize)
+            numbers = child._numbers(dtype, first, last)
+            return [numbers[left:right].copy() for left, right in spans]  # a view would keep the batch
+        items = child.cells(first, last, allowance)
+        return [items[left:right] for left, right in spans]
+
+
+class _Maps(_Lists):
+    """An object, if the keys are distinct strings; else a list of [key, value]."""
+
+    def _values(self, start: int, stop: int, valid: list[bool], allowance: Allowance) -> list[Any]:
+        keys_are_text = types.is_text(types.plain(self.type.key_type))
+        maps: list[Any] = []
+        for entries in super()._values(start, stop, valid, allowance):
+            pairs = [list(entry.values()) for entry in entries if entry]
+            members = {str(key): value for key, value in pairs} if keys_are_text else None
+            maps.append(members if members is not None and len(members) == len(pairs) else pairs)
+        return maps
+
+
+class _Structs(Column):
+    def _values(self, start: int, stop: int, valid: list[bool], allowance: Allowance) -> list[Any]:
+        fields = [child.cells(start, stop, allowance) for child in self.children]
+        return dicts([field.name for field in self.type], fields, stop - start)
+
+
+class _Dictionary(Column):
+    def opening(self, index: int) -> str:
+        (used,) = self._indexes(index, index + 1)
+        part, at = self._find(used or 0)
+        return "" if used is None else part.opening(at)
+
+    def _values(self, start: int, stop: int, valid: list[bool], allowance: Allowance) -> list[Any]:
+        indexes = self._indexes(start, stop)
+        if levels := self._levels:
+            allowance.charge(sum(len(levels[index]) for index in indexes if index is not None))
+            return [levels[index or 0] for index in indexes]
+        places = (None if index is None else self._find(index) for index in indexes)
+        return [place and place[0].cells(place[1], place[1] + 1, allowance)[0] for place in places]
+
+    @functools.cached_property
+    def _starts(self) -> list[int]:
+        return list(itertools.accumulate((part.length for part in self.children), initial=0))
+
+    @functools.cached_property
+    def _levels(self) -> tuple[Level, ...]:
+        if types.is_text(self.type.value_type):
+            # Of text that is not UTF-8, only the rows that use it are bad.
+            with contextlib.suppress(OverAllowance, UnicodeDecodeError):
+                allowance = Allowance(_MOST_LEVEL_BYTES)
+                values = tuple(v for part in self.children for v in part.cells(0, part.length, allowance))
+                return () if None in values else shared_levels(values)
+        return ()
+
+    def _indexes(self, start: int, stop: int) -> list[int | None]:
+        indexes = Column(self.type.index_type, 0, self.offset, self.validity, self.buffers, ()).cells(
+            start, stop
         )
-        return [str(data, "utf-8") if self._decode else bytes(data) for data in found]
+        if not all(index is None or 0 <= index < self._starts[-1] for index in indexes):
+            raise Damaged("an index points outside its dictionary")
+        return indexes
 
-    def opening(self, index: int, most_bytes: int) -> str:
-        if self.valid(index, index + 1):
-            return ""
-        view = read(self.layout.buffers[0], 16 * (self.offset + index), 16 * (self.offset + index + 1))
-        return str(self._follow(view, most_bytes), "utf-8", "replace")
+    def _find(self, index: int) -> tuple[Column, int]:
+        number = bisect.bisect(self._starts, index, hi=len(self.children)) - 1
+        return self.children[number], index - self._starts[number]
 
-    def _follow(self, view: bytes | memoryview, most_bytes: int = 1 << 31) -> bytes | memoryview:
-        length, _, buffer, start = _VIEW.unpack(view)
-        if length <= _INLINE_BYTES:
-            return read(view, 4, 4 + length)
-        return read(self.layout.buffers[1 + buffer], start, start + min(length, most_bytes))
+
+_CLASSES: Final = (
+    (types.is_view, _Views),
+    (pa.types.is_fixed_size_binary, Column),
+    (types.is_text, _Texts),
+    (types.is_bytes, _Texts),
+    (types.is_list, _Lists),
+    (pa.types.is_map, _Maps),
+    (pa.types.is_struct, _Structs),
+    (pa.types.is_dictionary, _Dictionary),
+)
+
+
+def column_class(declared: Any) -> type[Column]:
+    type = types.stored(declared)
+    return (
+        _Uuids if types.is_uuid(declared) else next((c for matches, c in _CLASSES if matches(type)), Column)
+    )
+
+
+def column_of(array: Any, wrap: Callable[[Any], Buffer] = memoryview) -> Column:
+    """No byte of the array's data is touched."""
+    found = column_class(array.type)
+    while types.is_extension(array.type):
+        array = array.storage
+    type = array.type
+    if pa.types.is_struct(type):
+        children = [column_of(array.field(index), wrap) for index in range(type.num_fields)]
+    elif pa.types.is_dictionary(type):
+        children = [column_of(array.dictionary, wrap)]
+    else:
+        children = [column_of(array.values, wrap)] if type.num_fields else []
+        if children and not array.values.null_count:
+            children[0].validity = None
+    first, *rest = array.buffers()[: None if types.is_view(type) else type.num_buffers]
+    buffers = [b"" if buffer is None else wrap(buffer) for buffer in rest]
+    return found(type, len(array), array.offset, None if first is None else wrap(first), buffers, children)
+
+
+def dicts(names: Sequence[str], columns: Sequence[list[Any]], count: int) -> list[dict[str, Any]]:
+    if len(names) == 1:  # the usual case, at twice the speed
+        return [{names[0]: value} for value in columns[0]]
+    rows = zip(*columns, strict=True) if names else [()] * count
+    return list(map(dict, map(zip, itertools.repeat(names), rows)))

@@ -6,7 +6,8 @@ from typing import Any, Final
 import pyarrow as pa
 
 from memfit.errors import InputError
-from memfit.tables.formats.arrow.base import ArrowTable, Run, held_bytes
+from memfit.tables.cost import weigh
+from memfit.tables.formats.arrow.base import ArrowTable, Run
 from memfit.tables.formats.arrow.types import POOL
 from memfit.tables.rows import ReadOptions
 
@@ -31,7 +32,7 @@ class PolarsTable(ArrowTable):
     def plan(self) -> int:
         return _LIBRARY_BYTES + _SLICE_ROWS * _FIXED_VALUE_BYTES * len(self.columns)
 
-    def runs(self, start: int) -> Iterator[Run | str]:
+    def runs(self, start: int) -> Iterator[Run]:
         for first in range(start, self.row_count, _SLICE_ROWS):
             yield from map(
                 self.run_of, pa.RecordBatchReader.from_stream(self._frame.slice(first, _SLICE_ROWS))
@@ -57,7 +58,7 @@ class PandasTable(ArrowTable):
         copied = max((size for _, _, size in self._slices(0)), default=0)
         return _LIBRARY_BYTES + 2 * copied + _SLICE_ROWS * _FIXED_VALUE_BYTES * len(self.reads)
 
-    def runs(self, start: int) -> Iterator[Run | str]:
+    def runs(self, start: int) -> Iterator[Run]:
         for first, stop, _ in self._slices(start):
             arrays = [self._convert(name, first, stop) for name in self.reads]
             yield from map(self.run_of, pa.Table.from_arrays(arrays, self.reads).to_batches())
@@ -71,7 +72,7 @@ class PandasTable(ArrowTable):
             for end, row in enumerate(
                 zip(*(values[block:stop].tolist() for values in objects), strict=True), block + 1
             ):
-                size += sum(map(held_bytes, row))
+                size += sum(map(weigh, row))
                 if size >= _SLICE_BYTES:
                     yield first, end, size
                     first, size = end, 0

@@ -12,8 +12,7 @@ from typing import Any, Final, NamedTuple
 import pyarrow as pa
 
 from memfit.errors import InputError
-from memfit.tables.formats.arrow.buffers import FileBuffer
-from memfit.tables.formats.arrow.layout import Buffer, Damaged, read
+from memfit.tables.formats.arrow.buffers import Buffer, Damaged, FileBuffer, read
 from memfit.tables.formats.arrow.types import POOL
 
 FILE_MAGIC: Final = b"ARROW1"

@@ -9,17 +9,16 @@ import functools
 import itertools
 import sys
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Final
 
 import pyarrow as pa
 
 from memfit.errors import InputError
 from memfit.tables.formats.arrow.base import ArrowTable, Run
-from memfit.tables.formats.arrow.columns import Column, Numbers
+from memfit.tables.formats.arrow.buffers import MappedBuffer, MappedFiles
+from memfit.tables.formats.arrow.columns import Column, column_of
 from memfit.tables.formats.arrow.frames import PandasTable, PolarsTable
-from memfit.tables.formats.arrow.layout import layout_of
-from memfit.tables.formats.arrow.mappings import Mappings
 from memfit.tables.rows import ReadOptions
 
 _INDICES_AT_ONCE: Final = 1024
@@ -71,42 +70,39 @@ class _HeldTable(ArrowTable):
     def plan(self) -> int:
         return 8 * sum(self._table.column(name).num_chunks for name in self.reads)
 
-    def runs(self, start: int) -> Iterator[Run | str]:
-        with contextlib.closing(Mappings()) as mappings:
-            columns = [_Chunks(self, name, self._table.column(name), mappings) for name in self.reads]
-            for first, stop in self._ranges(start, mappings):
+    def runs(self, start: int) -> Iterator[Run]:
+        with contextlib.closing(MappedFiles()) as files:
+            opened = functools.partial(column_of, wrap=functools.partial(MappedBuffer, files))
+            finders = [_finder(self._table.column(name), opened) for name in self.reads]
+            for first, stop in self._ranges(start, opened):
                 while first < stop:
-                    places = [column.find(first) for column in columns]
-                    length = min(stop - first, *(column.layout.length - at for column, at in places))
+                    places = [find(first) for find in finders]
+                    length = min(stop - first, *(column.length - at for column, at in places))
                     yield Run(places, length)
                     first += length
 
-    def _ranges(self, start: int, mappings: Mappings) -> Iterator[tuple[int, int]]:
+    def _ranges(self, start: int, opened: Callable[[Any], Column]) -> Iterator[tuple[int, int]]:
         if self._indices is None:
             yield start, len(self._table)
             return
-        for chunk in self._indices.slice(start).iterchunks():
-            numbers = Numbers(layout_of(chunk, mappings.wrap))
-            for at in range(0, len(chunk), _INDICES_AT_ONCE):
-                indices = numbers.cells(at, min(at + _INDICES_AT_ONCE, len(chunk)))
+        for numbers in map(opened, self._indices.slice(start).iterchunks()):
+            for at in range(0, numbers.length, _INDICES_AT_ONCE):
+                indices = numbers.cells(at, min(at + _INDICES_AT_ONCE, numbers.length))
                 for _, group in itertools.groupby(enumerate(indices), lambda pair: pair[1] - pair[0]):
                     consecutive = [index for _, index in group]
                     yield consecutive[0], consecutive[-1] + 1
 
 
-class _Chunks:
-    def __init__(self, table: ArrowTable, name: str, chunked: Any, mappings: Mappings) -> None:
-        self._column = functools.partial(table.column, name)
-        self._chunked = chunked
-        self._mappings = mappings
-        self._starts = array("q", itertools.accumulate(map(len, chunked.iterchunks()), initial=0))
-        self._last: tuple[int, Column] | None = None
+def _finder(chunked: Any, opened: Callable[[Any], Column]) -> Callable[[int], tuple[Column, int]]:
+    """From a row's number to its chunk, and its place in that."""
+    starts = array("q", itertools.accumulate(map(len, chunked.iterchunks()), initial=0))
+    chunk = functools.lru_cache(1)(lambda number: opened(chunked.chunk(number)))
 
-    def find(self, row: int) -> tuple[Column, int]:
-        number = bisect.bisect_right(self._starts, row) - 1
-        if self._last is None or self._last[0] != number:
-            self._last = number, self._column(layout_of(self._chunked.chunk(number), self._mappings.wrap))
-        return self._last[1], row - self._starts[number]
+    def find(row: int) -> tuple[Column, int]:
+        number = bisect.bisect(starts, row) - 1
+        return chunk(number), row - starts[number]
+
+    return find
 
 
 class _StreamTable(ArrowTable):
@@ -126,5 +122,5 @@ class _StreamTable(ArrowTable):
     def plan(self) -> int:
         return 0
 
-    def runs(self, start: int) -> Iterator[Run | str]:
+    def runs(self, start: int) -> Iterator[Run]:
         yield from map(self.run_of, self._reader)

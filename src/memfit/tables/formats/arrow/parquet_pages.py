@@ -7,9 +7,8 @@ from typing import Any, Final, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from memfit.tables.formats.arrow.buffers import FileBuffer
-from memfit.tables.formats.arrow.layout import Damaged, read
-from memfit.tables.formats.arrow.thrift import Thrift
+from memfit.tables.formats.arrow.buffers import Damaged, FileBuffer, read
+from memfit.tables.formats.arrow.thrift import FALSE, STRUCT, Thrift
 from memfit.tables.formats.arrow.types import POOL
 
 # Planning must itself stay small, so a larger page is judged by its header alone.
@@ -20,7 +19,7 @@ _MOST_OPENED_VALUES: Final = 2 << 20
 BY_DICTIONARY: Final = (2, 8)  # encodings
 _DATA, _INDEX, _DICTIONARY, _DATA_V2 = range(4)
 _DETAILS: Final = {_DATA: 5, _DICTIONARY: 7, _DATA_V2: 8}
-_RLE: Final = 3
+_RLE, _ROW_GROUPS = 3, 4
 _CODECS: Final = {1: "snappy", 2: "gzip", 4: "brotli", 6: "zstd", 7: "lz4_raw"}
 _BITS: Final = [bytes(byte >> bit & 1 for bit in range(8)) for byte in range(256)]
 
@@ -54,9 +53,14 @@ class Opened(NamedTuple):
 
 def row_groups(file: FileBuffer) -> Iterator[tuple[int, list[ColumnChunk]]]:
     """Each group's rows and chunks. pyarrow's `RowGroupMetaData.column` aborts the process on some damage."""
-    footer_bytes = int.from_bytes(read(file, file.length - 8, file.length - 4), "little")
+    footer = Thrift.at_footer(file)
+    for number, kind in footer.fields():
+        if number == _ROW_GROUPS:
+            break
+        if kind > FALSE:
+            footer.value(kind)
     try:
-        for group in Thrift(file, file.length - 8 - footer_bytes).items_of(4):
+        for group in map(footer.value, footer.items()):
             chunks = []
             for column in group[1]:
                 data_at, dictionary_at = column[3][9], column[3].get(11, 0)
@@ -71,7 +75,7 @@ def pages(file: FileBuffer, chunk: ColumnChunk) -> Iterator[Page]:
     at, left = chunk.start, chunk.values
     while left > 0:
         thrift = Thrift(file, at)
-        header = thrift.struct()
+        header = thrift.value(STRUCT)
         try:
             kind, size, stored = header[1], header[2], file.part(thrift.at, header[3])
             if kind != _INDEX:

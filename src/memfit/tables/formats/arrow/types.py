@@ -1,5 +1,6 @@
 """Arrow's many types in a few families, and the one type that holds the values of two."""
 
+from collections.abc import Callable
 from typing import Any, Final
 
 import numpy as np
@@ -12,16 +13,29 @@ POOL: Final = pa.system_memory_pool()
 
 _SCALAR_KINDS: Final = {"null": pa.null(), "bool": pa.bool_(), "int64": pa.int64(), "float": pa.float64()}
 _UNITS: Final = ("s", "ms", "us", "ns")
-_LARGE: Final = frozenset(
-    type.id
-    for type in (
-        pa.large_string(),
-        pa.large_binary(),
-        pa.large_list(pa.null()),
-        pa.large_list_view(pa.null()),
-    )
-)
+_DTYPES: Final = {pa.from_numpy_dtype(np.dtype(code)).id: np.dtype(code) for code in "bhilBHILefd"}
+_ANY: Final = pa.null()
 _types: Final = pa.types
+
+
+def _family(*members: Any) -> Callable[[Any], bool]:
+    ids = {member.id for member in members}
+    return lambda type: type.id in ids
+
+
+is_text = _family(pa.string(), pa.large_string(), pa.string_view())
+is_bytes = _family(pa.binary(), pa.large_binary(), pa.binary_view(), pa.binary(1))
+is_view = _family(pa.string_view(), pa.binary_view())
+is_list_view = _family(pa.list_view(_ANY), pa.large_list_view(_ANY))
+is_list = _family(
+    pa.list_(_ANY), pa.large_list(_ANY), pa.list_(_ANY, 1), pa.list_view(_ANY), pa.large_list_view(_ANY)
+)
+# Its offsets take eight bytes and not four.
+is_large = _family(pa.large_string(), pa.large_binary(), pa.large_list(_ANY), pa.large_list_view(_ANY))
+# One integer that counts ticks.
+is_moment = _family(
+    pa.date32(), pa.date64(), pa.time32("s"), pa.time64("us"), pa.timestamp("s"), pa.duration("s")
+)
 
 
 def default_pool_hoards() -> bool:
@@ -29,70 +43,64 @@ def default_pool_hoards() -> bool:
     return bool(pa.default_memory_pool().backend_name != "system")
 
 
-def is_text(type: Any) -> bool:
-    return bool(_types.is_string(type) or _types.is_large_string(type) or _types.is_string_view(type))
-
-
-def is_bytes(type: Any) -> bool:
-    return bool(
-        _types.is_binary(type)
-        or _types.is_large_binary(type)
-        or _types.is_binary_view(type)
-        or _types.is_fixed_size_binary(type)
-    )
-
-
-def is_view(type: Any) -> bool:
-    return bool(_types.is_string_view(type) or _types.is_binary_view(type))
-
-
-def is_list_view(type: Any) -> bool:
-    return bool(_types.is_list_view(type) or _types.is_large_list_view(type))
-
-
-def is_list(type: Any) -> bool:
-    return bool(
-        _types.is_list(type)
-        or _types.is_large_list(type)
-        or _types.is_fixed_size_list(type)
-        or is_list_view(type)
-    )
-
-
-def is_large(type: Any) -> bool:
-    """Whether its offsets take eight bytes and not four."""
-    return type.id in _LARGE
-
-
-def is_moment(type: Any) -> bool:
-    """A date, time, timestamp or duration: one integer that counts ticks."""
-    return bool(_types.is_temporal(type) and not _types.is_interval(type))
-
-
 def is_extension(type: Any) -> bool:
     return isinstance(type, pa.BaseExtensionType)
 
 
+def is_uuid(type: Any) -> bool:
+    return isinstance(type, pa.UuidType)
+
+
 def number_dtype(type: Any) -> np.dtype[Any] | None:
     """`DataType.to_pandas_dtype`, for integers and floats, without pandas."""
-    if _types.is_floating(type):
-        return np.dtype(f"<f{type.bit_width // 8}")
-    if _types.is_integer(type):
-        return np.dtype(f"<{'i' if _types.is_signed_integer(type) else 'u'}{type.bit_width // 8}")
-    return None
+    return _DTYPES.get(type.id)
+
+
+def offset_dtype(type: Any) -> str:
+    return "q" if is_large(type) else "i"
+
+
+def stored(type: Any) -> Any:
+    return stored(type.storage_type) if is_extension(type) else type
 
 
 def plain(type: Any) -> Any:
-    """The type of the values, without dictionaries, runs or extensions around them."""
-    if is_extension(type):
-        return plain(type.storage_type)
-    if _types.is_dictionary(type) or _types.is_run_end_encoded(type):
-        return plain(type.value_type)
-    return type
+    """The type of the values, without dictionaries or extensions around them."""
+    type = stored(type)
+    return plain(type.value_type) if _types.is_dictionary(type) else type
 
 
 def children(type: Any) -> list[Any]:
     return [type.field(index).type for index in range(type.num_fields)]
+
+
+def leaves(type: Any) -> list[Any]:
+    """Depth first. A dictionary is one, whatever its values are."""
+    type = stored(type)
+    return [leaf for child in children(type) for leaf in leaves(child)] if type.num_fields else [type]
+
+
+def with_children(type: Any, change: Callable[[Any], Any]) -> Any:
+    """The same kind of list, map or struct, of changed types. Any other type comes back as it is."""
+    fields = [type.field(index).with_type(change(child)) for index, child in enumerate(children(type))]
+    if _types.is_struct(type):
+        return pa.struct(fields)
+    if _types.is_map(type):
+        return pa.map_(*fields[0].type, keys_sorted=type.keys_sorted)
+    if _types.is_fixed_size_list(type):
+        return pa.list_(fields[0], type.list_size)
+    if is_list_view(type):
+        return (pa.large_list_view if is_large(type) else pa.list_view)(fields[0])
+    return (pa.large_list if is_large(type) else pa.list_)(fields[0]) if is_list(type) else type
+
+
+def is_readable(type: Any) -> bool:
+    """All are but unions, run-end encoding, calendar intervals, and a dictionary inside another."""
+    type = stored(type)
+    if _types.is_dictionary(type):
+        return is_readable(type.value_type) and not any(map(_types.is_dictionary, leaves(type.value_type)))
+    is_odd = _types.is_union(type) or _types.is_run_end_encoded(type) or _types.is_interval(type)
+    return not is_odd and all(map(is_readable, children(type)))
 
 
 def count_nodes(type: Any) -> int:
