@@ -120,6 +120,8 @@ class Inputs:
         self.has_stream |= is_stream
         self.has_object |= not table.paths
         if isinstance(given, FoundFile) and not is_stream:
+            # Detecting the format again would take a third of each pass over many short texts.
+            given = given._replace(format="txt") if table.is_running_text else given
             self._files.append("\0".join((str(opened.stamp or 0), *given)))
             self._reopens |= number >= _HELD_TABLES and not given.folder
         else:

@@ -17,16 +17,7 @@ from memfit.tables.inputs import Inputs, OpenInput
 from memfit.tables.options import DEFAULT_MAX_ROW_BYTES
 from memfit.tables.rejections import Rejections
 from memfit.tables.row_estimate import estimate_rows
-from memfit.tables.rows import (
-    HELD_FACTOR,
-    PEAK_FACTOR,
-    BadRow,
-    LargeRowAhead,
-    ReadOptions,
-    Row,
-    RowOverLimit,
-    Scan,
-)
+from memfit.tables.rows import PEAK_FACTOR, BadRow, ReadOptions, Row, RowOverLimit, Scan
 from memfit.tables.scan import ColumnTypes, count_columns
 from memfit.tables.storage.listing import Paths
 
@@ -150,8 +141,7 @@ class Source:
                 for item in opened.table.blocks(options.max_row_bytes):
                     if type(item) is BadRow:
                         self._check(item, opened)
-                    if not isinstance(item, LargeRowAhead):
-                        yield item
+                    yield item
 
     def close(self) -> None:
         self._inputs.streams.close()
@@ -173,17 +163,17 @@ class Source:
             for row in self._rows(opened, limit_bytes, number) if table.rereadable else ():
                 if type(row) is Row:
                     row = clean(row, self._word_roles, limit_bytes)
+                if row.size_bytes > largest_bytes:
+                    largest_bytes = row.size_bytes
                 if isinstance(row, Row):
-                    largest_bytes = max(largest_bytes, row.size_bytes, row.held_bytes // HELD_FACTOR)
                     if infer:
                         infer(row)
                 elif limit_bytes < min(row.size_bytes, options.max_row_bytes):
                     raise RowOverLimit(row.place)
                 else:
-                    largest_bytes = max(largest_bytes, row.size_bytes)
                     rejections.add(row)
                     rejected += options.skip_bad_rows
-                if number % shards == index:
+                if (type(row) is BadRow or self._wants_answers) and number % shards == index:
                     self._check(row, opened)
                 number += 1
                 del row
@@ -204,9 +194,10 @@ class Source:
             return
         table, is_first = opened.table, number == 0
         with opened.unchanged():
-            for row in table.rows(limit_bytes, start):
-                if isinstance(row, LargeRowAhead):
-                    continue
+            rows = table.rows(limit_bytes, start)
+            if self._options.limit is None and not self._unseen:
+                yield from rows  # there is nothing to count, so the loop below finds no rows left
+            for row in rows:
                 number += 1
                 if self._unseen and isinstance(row, Row) and table.columns is None:
                     self._unseen.difference_update(row.cells)

@@ -113,24 +113,13 @@ class RowOverLimit(InputError):
     """A reader cannot pass over a row that is larger than its limit, as with a quote that stays open."""
 
 
-class LargeRowAhead:
-    """Yielded just before a reader takes the memory for a large row, so the job can make room.
-
-    The next item is that row, or a `BadRow`. If the row turns out to be one that is not yielded
-    (another shard's, say), the next item is whatever follows.
-    """
-
-
-LARGE_ROW_AHEAD: Final = LargeRowAhead()
-
-
 @dataclass(frozen=True)
 class Scan:
     """What one pass over the whole input found, before any work."""
 
     rows: int | None  # in this shard, bad ones included; None for a stream, which is read once
     # The kept columns in order, each with a type that holds all its values: a `pyarrow.DataType`
-    # from Arrow sources, else a `files.kinds.Kind`. Empty if the input was not passed over.
+    # from Arrow sources, else a `kinds.Kind`. Empty if the input was not passed over.
     columns: dict[str, Any] = field(default_factory=dict)
     largest_row_bytes: int = 0  # what a plan must have room for: the row limit, if there is a stream
 

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from memfit.tables.blocks import RowBlock
-from memfit.tables.rows import BadRow, LargeRowAhead, Row
+from memfit.tables.rows import BadRow, Row
 from memfit.tables.storage.listing import Listing
 
-Item: TypeAlias = Row | BadRow | LargeRowAhead
+Item: TypeAlias = Row | BadRow
 
 
 def arrow_format(start: bytes) -> str | None:

@@ -4,12 +4,13 @@ import os
 import re
 import stat
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Final
 
 from memfit.errors import InputError
 from memfit.tables.formats import TEXT_FORMATS, open_text
+from memfit.tables.formats.text_input import TextInput
 from memfit.tables.rows import ReadOptions
 from memfit.tables.storage.find import FileFinder, FoundFile
 from memfit.tables.streams import ByteInput, InputFile, InputStream, is_descriptor, unreadable
@@ -48,6 +49,9 @@ def open_table(
         table = _open_arrow(Path(given.path), given.format, options, opening)
         return FolderPart(table, given.folder, given.partition, opening)
     data = _open_bytes(given.path)
+    if given.format:  # from an earlier opening
+        with suppress(InputError):  # which may have needed a longer sample
+            return TEXT_FORMATS[given.format](TextInput(data, options.encoding, patient=False), options)
     if isinstance(data, InputStream):
         streams.callback(data.close)
     format = (

@@ -20,7 +20,7 @@ _URL: Final = re.compile(r"\w\w+://")
 class FoundFile(NamedTuple):
     path: str  # or - for standard input
     folder: str = ""  # of which it is a part
-    format: str = ""  # of a part
+    format: str = ""  # if it is known already, as a part's is
 
     @property
     def partition(self) -> str:

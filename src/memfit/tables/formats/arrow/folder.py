@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from memfit.errors import InputError
 from memfit.tables.columns import listed
-from memfit.tables.rows import Row
+from memfit.tables.rows import HELD_FACTOR, Row
 from memfit.tables.table import Item, Opening, Selection, Table
 
 _HIVE_NULL: Final = "__HIVE_DEFAULT_PARTITION__"
@@ -48,6 +48,7 @@ class FolderPart(Table):
             if isinstance(row, Row):
                 row.cells = {name: row.cells.get(name, self._values.get(name)) for name in names}
                 row.held_bytes += 64 * len(names)
+                row.size_bytes = max(row.size_bytes, row.held_bytes // HELD_FACTOR)
             return row
 
         return rows if names == self._cells else map(complete, rows)
