@@ -15,11 +15,12 @@ from memfit.models.hub import DOWNLOAD_BYTES
 from memfit.runtime.runner import Layout
 from memfit.tables.open import Source
 from memfit.tables.output import Output
-from memfit.tables.rows import PEAK_FACTOR
+from memfit.tables.rows import PEAK_FACTOR, room_for_row, row_room_name
 
 _SLACK_BYTES: Final = 8 * MIB  # what Python's own allocator keeps of the rows, and library code paged in
 _NAME_BYTES: Final = 5 * KIB
 _CELL_BYTES: Final = 40
+_BLOCK_BYTES: Final = MIB  # short rows are read many at a time, in the room for one large row
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Footprints:
     downloads: bool
     plots: bool
     files_in_memory: Parts
+    largest_row_bytes: int | None = None  # if the table has been scanned
 
     def __call__(self, layout: Layout) -> Footprint:
         costs, request = self.costs, self.costs.request
@@ -41,9 +43,12 @@ class Footprints:
             "plot": plot.held_bytes(costs) if self.plots else 0,
             **self.files_in_memory,
         }
+        row_bytes = self.max_row_bytes
+        if self.largest_row_bytes is not None:
+            row_bytes = room_for_row(max(self.largest_row_bytes, _BLOCK_BYTES), row_bytes)
         reading = {
             "file buffers": self.source.buffer_bytes,
-            "room for one row of --max-row-bytes": PEAK_FACTOR * self.max_row_bytes,
+            row_room_name(row_bytes, self.max_row_bytes): PEAK_FACTOR * row_bytes,
             "sorting": max(GATHERING_BYTES, sorting_bytes(costs.context)),
         }
         labels = (

@@ -90,15 +90,26 @@ class _Forecasting(WritingJob):
         downloads = (
             bool(folder.peak_with_download_bytes) or folder.download_bytes(self._weight_files) is not None
         )
-        row_bytes, baseline_bytes = self.reading.max_row_bytes, self.meter.baseline_bytes
-        cost = Footprints(
-            costs, source, self.output, row_bytes, baseline_bytes, downloads, bool(self._plot), files
+        footprint = Footprints(
+            costs,
+            source,
+            self.output,
+            self.reading.max_row_bytes,
+            self.meter.baseline_bytes,
+            downloads,
+            bool(self._plot),
+            files,
         )
-        plan = make_plan(costs.layouts(self.options.thread_count), cost, self.budget)
-        self._layout, details = (
-            plan.way,
-            {"task": "forecast", **plan.way.describe(), "context": costs.context},
-        )
+        layouts = costs.layouts(self.options.thread_count)
+        plan = make_plan(layouts, footprint, self.budget)
+        # A pass for the largest row takes longer than sorting the table, so a job that fits does without.
+        if source.is_rereadable and (self.options.dry_run or not plan.fits):
+            scan = source.scan(False, self.room_bytes - source.buffer_bytes)
+            plan = make_plan(
+                layouts, replace(footprint, largest_row_bytes=scan.largest_row_bytes), self.budget
+            )
+        self._layout = plan.way
+        details = {"task": "forecast", **plan.way.describe(), "context": costs.context}
         receipt = self.accept(plan, details, folder.name)
         self.report.note(*source.notes)
         if costs.model.traits.lowest_level is None:
