@@ -7,9 +7,12 @@ from contextlib import suppress
 from itertools import islice, repeat
 from typing import Any, Final, Literal, TypeAlias
 
+import orjson
+
 from memfit.errors import InputError
+from memfit.tables.answers import ANSWER
 from memfit.tables.columns import find_kept
-from memfit.tables.cost import ROW_BYTES, Unusable, excerpt, release, row_size, too_large, weigh
+from memfit.tables.cost import BLOCK_BYTES, ROW_BYTES, Unusable, excerpt, release, row_size, too_large, weigh
 from memfit.tables.formats.json_cursor import Broken, Cursor
 from memfit.tables.formats.json_keys import WantedKeys
 from memfit.tables.formats.json_text import LONG_BYTES, parse, parsed_cost, rough_cost
@@ -75,9 +78,12 @@ class JsonTable(TextTable):
         text, hint = self.text, self._hint
         texts = _lines(text.lines(limit_bytes)) if self._by_line else self._items(text.chunks(), limit_bytes)
         spellings = self._kept != ()
+        is_bare = not spellings and not any(w.words or w == ANSWER for ws in self.options.wanted for w in ws)
         for number, raw in texts:
             if type(raw) is bytes and (size_bytes := len(raw)) <= _SHORT_BYTES:
-                yield self._row(number, raw, size_bytes, hint, spellings)
+                yield (is_bare and self._bare_row(number, raw)) or self._row(
+                    number, raw, size_bytes, hint, spellings
+                )
             elif isinstance(raw, TooLong):
                 reason = too_large(limit_bytes) + hint
                 yield BadRow(self.name, number, self._unit, reason, raw.start, raw.size_bytes)
@@ -107,6 +113,21 @@ class JsonTable(TextTable):
                 )
         except Broken as error:
             raise InputError(f"{self.name}, line {line or cursor.line}: {error}") from None
+
+    def _bare_row(self, number: int, raw: bytes) -> Row | None:
+        """`_row` in fewer steps, for what `prepare` mostly reads: strings, with no column kept."""
+        try:
+            value = orjson.loads(raw)
+        except orjson.JSONDecodeError:
+            return None
+        if type(value) is not dict:
+            return None
+        fields, held_bytes = self._keys.fields(value), ROW_BYTES + _NO_CELLS_BYTES
+        for field in fields.values():
+            if type(field) is not str:
+                return None
+            held_bytes += field.__sizeof__() + BLOCK_BYTES
+        return Row(self.name, number, self._unit, fields, {}, held_bytes, False, len(raw))
 
     def _row(
         self, number: int, raw: bytes | bytearray, size_bytes: int, hint: str, spellings: bool

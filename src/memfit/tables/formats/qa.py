@@ -14,7 +14,7 @@ from memfit.tables.fields import shown
 from memfit.tables.formats.json_cursor import Broken, Cursor
 from memfit.tables.formats.qa_annotated import NaturalQuestions, Tydi
 from memfit.tables.formats.qa_formats import Mrqa, QaFormat, Squad, member
-from memfit.tables.formats.qa_records import SMALL_COST_BYTES, Record, Records
+from memfit.tables.formats.qa_records import SMALL_COST_BYTES, QaRecord, Records
 from memfit.tables.formats.text_input import TextInput, TextTable
 from memfit.tables.rows import HELD_FACTOR, BadRow, ReadOptions, Row
 from memfit.tables.table import Selection
@@ -24,7 +24,7 @@ QA_FORMATS: Final = {"tydi": Tydi(), "nq": NaturalQuestions(), "mrqa": Mrqa(), "
 _NOT_BY_LINE: Final = re.compile(rb"\s*(?:\[|\{[ \t]*[\r\n])")
 _OBJECTS: Final = re.compile(rb"\[\s*(?:[{\]]|\Z)")
 _SAMPLE_KEYS: Final = 64
-_FIXED_BYTES: Final = ROW_BYTES + 4 * VALUE_BYTES  # with an `Answer`, and `cells`
+_FIXED_BYTES: Final = ROW_BYTES + 4 * VALUE_BYTES  # with an `Answer`, `cells` and what the allocator adds
 
 
 def find_qa_format(text: TextInput, wanted: Alternatives) -> str | None:
@@ -78,7 +78,7 @@ class QaTable(TextTable):
             raise InputError(f"{self.name}, line {cursor.line}: {_where(records)}{error}") from None
 
     def _questions(
-        self, record: Record, records: Records, before: int, limit_bytes: int
+        self, record: QaRecord, records: Records, before: int, limit_bytes: int
     ) -> Generator[Row | BadRow, None, int]:
         """Returns their number."""
         format, members, fault = self._format, record.members, record.fault
@@ -113,10 +113,10 @@ class QaTable(TextTable):
                 del row
         return len(entries)
 
-    def _row(self, line: int, record: Record, entry: Any, context: str, held_bytes: int) -> Row:
+    def _row(self, line: int, record: QaRecord, entry: Any, context: str, held_bytes: int) -> Row:
         format, members = self._format, record.members
         question = member(entry, format.names["question"], str)
-        held_bytes += weigh(question)
+        held_bytes += question.__sizeof__()
         values: dict[str, Any] = {"question": question, "context": context}
         for name in self._other_columns:
             values[name] = format.cell(name, members, entry, context)

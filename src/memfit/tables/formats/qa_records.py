@@ -22,7 +22,7 @@ _NOT_OBJECT: Final = "it is not a JSON object: repair it, or name the file's for
 
 
 @dataclass(slots=True)
-class Record:
+class QaRecord:
     members: Members = field(default_factory=dict)
     stored_bytes: int = 0  # of the members that were read
     cost_bytes: int = 0  # the most that those hold
@@ -40,10 +40,10 @@ class Records:
         self.place: dict[str, int] = {}  # the numbers of its article and paragraph
         self._format, self._limit_bytes, self._on_late_title = format, limit_bytes, on_late_title
 
-    def by_line(self, text: TextInput) -> Iterator[Record]:
+    def by_line(self, text: TextInput) -> Iterator[QaRecord]:
         pieces, ends = text.pieces(), text.line_ends
         for self.line, piece in enumerate(pieces, 1):
-            record = Record(start=piece.removeprefix(codecs.BOM_UTF8) or b" ")
+            record = QaRecord(start=piece.removeprefix(codecs.BOM_UTF8) or b" ")
             is_short = piece[-1] in ends and len(piece) <= self._limit_bytes
             line = _line(record.start, pieces, ends)
             try:
@@ -61,27 +61,27 @@ class Records:
             yield record
             deque(line, maxlen=0)
 
-    def in_document(self, cursor: Cursor) -> Iterator[Record]:
+    def in_document(self, cursor: Cursor) -> Iterator[QaRecord]:
         """Raises Broken."""
         while first := cursor.peek():
             if first not in b"[{":
                 raise Broken("it is not a JSON object or array: name the file's format with --input-format")
             for number in cursor.items() if first == b"[" else (0,):
                 self.place = {"article": number} if self._format.levels else {}
-                yield from self._walk(cursor, Record(), self._format.levels)
+                yield from self._walk(cursor, QaRecord(), self._format.levels)
 
-    def _walk(self, cursor: Cursor, record: Record, levels: tuple[str, ...]) -> Iterator[Record]:
+    def _walk(self, cursor: Cursor, record: QaRecord, levels: tuple[str, ...]) -> Iterator[QaRecord]:
         """An object is a record, unless it has an array of them under one of the keys in `levels`."""
         if cursor.peek() != b"{":
             cursor.skip()
-            yield Record(fault=_NOT_OBJECT, start=record.start)
+            yield QaRecord(fault=_NOT_OBJECT, start=record.start)
             return
         level = None  # of the records that were found inside
         for key in cursor.members():
             if key in levels and cursor.peek() == b"[":
                 level = "article" if key == "data" else "paragraph"
                 for self.place[level] in cursor.items():
-                    inner = Record() if key == "data" else _within(record)
+                    inner = QaRecord() if key == "data" else _within(record)
                     yield from self._walk(cursor, inner, levels[levels.index(key) + 1 :])
                 self.place.pop(level, None)
             elif level is None and self._format.reads(key):
@@ -93,7 +93,7 @@ class Records:
         if level is None:
             yield record
 
-    def _read_member(self, cursor: Cursor, record: Record, key: str) -> None:
+    def _read_member(self, cursor: Cursor, record: QaRecord, key: str) -> None:
         """After a fault, the other members still tell the questions."""
         limit_bytes = self._limit_bytes
         first, room_bytes = cursor.peek(), limit_bytes - record.stored_bytes
@@ -121,7 +121,7 @@ class Records:
             record.fault = f"in its {key!r}, {error}"
 
 
-def _token_text(cursor: Cursor, record: Record) -> Iterator[bytes]:
+def _token_text(cursor: Cursor, record: QaRecord) -> Iterator[bytes]:
     """Natural Questions' tokens as text, which is a fifteenth of their JSON."""
     for number in cursor.items():
         try:
@@ -135,10 +135,10 @@ def _token_text(cursor: Cursor, record: Record) -> Iterator[bytes]:
             record.fault = str(error)
 
 
-def _within(article: Record) -> Record:
+def _within(article: QaRecord) -> QaRecord:
     """A paragraph starts with its article's title."""
     members = {"title": article.members["title"]} if "title" in article.members else {}
-    return Record(
+    return QaRecord(
         members,
         article.stored_bytes,
         article.cost_bytes,
