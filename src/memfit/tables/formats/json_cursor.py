@@ -6,6 +6,7 @@ ijson would hold a string that is only passed over, and misreads lone surrogates
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any, Final
 
 import orjson
@@ -22,6 +23,7 @@ _FLAT: Final = re.compile(rb'"[^"]*+"|\{[^"{}]*+(?:"[^"]*+"[^"{}]*+){0,64}\}')  
 _CLOSERS: Final = {ord(opener): ord(closer) for opener, closer in ('""', "[]", "{}")}
 _QUOTE: Final = ord('"')
 _KEY_BYTES: Final = 256
+_SMALL_BYTES: Final = 8 << 10
 RUN_BYTES: Final = 16 << 10
 _CUT_SHORT: Final = "the JSON ends too soon: it is cut short, or lacks a quote or a bracket"
 _MISPLACED: Final = "it is not valid JSON (a comma, a quote or a bracket is missing or misplaced): repair it"
@@ -120,6 +122,16 @@ class Cursor:
             if not self._advance():
                 raise Broken(_CUT_SHORT)
             at = 0
+
+    def small(self, limit_bytes: int) -> tuple[Any, int] | None:
+        """A short value that lies in this chunk, parsed, and its length; or else None, without moving."""
+        start = self._at
+        raw = next(self._pieces())
+        if len(raw) <= min(limit_bytes, _SMALL_BYTES):
+            with suppress(orjson.JSONDecodeError):
+                return orjson.loads(raw), len(raw)
+        self._at = start
+        return None
 
     def run(self) -> list[Any]:
         """In an array of small objects, the next few hundred, parsed at once; none if that fails.

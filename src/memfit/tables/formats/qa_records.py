@@ -76,6 +76,11 @@ class Records:
             cursor.skip()
             yield QaRecord(fault=_NOT_OBJECT, start=record.start)
             return
+        if not levels and (small := cursor.small(self._limit_bytes - record.stored_bytes)):
+            record.members |= small[0]  # SQuAD's paragraphs are read faster at once
+            record.stored_bytes += small[1]
+            yield record
+            return
         level = None  # of the records that were found inside
         for key in cursor.members():
             if key in levels and cursor.peek() == b"[":
