@@ -44,10 +44,7 @@ class CsvTable(TextTable):
             )
         self.header, self.delimiter = header, header.delimiter
         self.columns = dict.fromkeys(header.names, STRING)
-
-    @property
-    def buffer_bytes(self) -> int:
-        return self.text.buffer_bytes + _COLUMN_BYTES * len(self.columns or ())
+        self.buffer_bytes += _COLUMN_BYTES * len(header.names)
 
     def rows(self, limit_bytes: int, start: int = 0) -> Iterator[Item]:
         if self.header:

@@ -219,30 +219,18 @@ class TextTable(Table):
     may_be_blank = True
 
     def __init__(self, text: TextInput, options: ReadOptions) -> None:
-        self.text = text
-        self.name = text.name
-        self.options = options
+        self.text, self.name, self.options = text, text.name, options
+        self.paths = [text.source.path] if text.source.path else []
+        self.rereadable, self.buffer_bytes = text.source.rereadable, text.buffer_bytes
         self.columns: Mapping[str, Any] | None = None
         self.selection = Selection({}, ())
 
     @property
-    def notes(self) -> list[str]:
+    def notes(self) -> Sequence[str]:  # type: ignore[override]
         if not self.blank_lines:
             return self.text.notes
         lines = "1 blank line was" if self.blank_lines == 1 else f"{self.blank_lines:,} blank lines were"
         return [*self.text.notes, f"{self.name}: {lines} left out, so the rows after them move up"]
-
-    @property
-    def paths(self) -> Sequence[Path]:
-        return [self.text.source.path] if self.text.source.path else []
-
-    @property
-    def rereadable(self) -> bool:
-        return self.text.source.rereadable
-
-    @property
-    def buffer_bytes(self) -> int:
-        return self.text.buffer_bytes
 
     def select(self, selection: Selection) -> None:
         self.selection = selection
@@ -250,3 +238,4 @@ class TextTable(Table):
     def spool(self, folder: Path | None) -> None:
         if isinstance(self.text.source, InputStream):
             self.text.source.spool(folder)
+            self.rereadable = self.text.source.rereadable
