@@ -14,8 +14,11 @@ from pyspark.ml.param import Param, Params
 import memfit
 from memfit import cli
 from memfit.predict.options import LoadOptions
-from memfit.serve import config as settings
-from memfit.serve.http import native, openapi
+from memfit.predict.tasks import TASKS
+from memfit.serve.http import openapi
+from memfit.serve.http.catalog import Catalog
+from memfit.serve.options import MODEL_KEYS, SERVER_KEYS, ServeOptions
+from memfit.serve.worker import forecasts
 
 
 def _parameters(name, function):
@@ -51,12 +54,13 @@ def surface():
     for name in cli.COMMANDS:
         actions = [action for action in cli.command_parser(name)._actions if action.dest != "help"]
         yield from (f"memfit {name} {flag}" for action in actions for flag in action.option_strings)
-    for path, methods in openapi.document(settings.ServeOptions(()), "0")["paths"].items():
+    for path, methods in openapi.document(Catalog({}, ServeOptions()), "0")["paths"].items():
         yield from (f"route {method.upper()} {path}" for method in methods)
-    for task, names in native.PARAMETERS.items():
-        yield from (f"route parameter {task}.{name}" for name in names)
-    yield from (f"config {key}" for key in settings._SERVER_KEYS)
-    yield from (f"config models.NAME.{key}" for key in settings._MODEL_KEYS)
+    for task in TASKS.values():
+        yield from (f"route parameter {task.name}.{name}" for name in ("max_length", *task.parameters))
+    yield from (f"route parameter forecast.{name}" for name in forecasts.PARAMETERS)
+    yield from (f"config {key}" for key in SERVER_KEYS)
+    yield from (f"config models.NAME.{key}" for key in MODEL_KEYS)
 
 
 def test_the_public_surface_is_the_pinned_one():
@@ -73,6 +77,7 @@ def test_a_function_takes_its_options_fields_with_their_defaults(name):
     needed = {
         key: 1 if key == "horizon" else "x" for key, one in parameters.items() if one.default is one.empty
     }
+    needed |= {"models": "x"} if name == "serve" else {}
     assert kind.parse({key: one.default for key, one in parameters.items()} | needed) == kind.parse(needed)
 
 

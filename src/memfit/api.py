@@ -16,7 +16,7 @@ from memfit.predict.job import run_predict
 from memfit.predict.options import LoadOptions, PredictOptions
 from memfit.predict.predictor import Predictor, run_load
 from memfit.prepare.options import PrepareOptions
-from memfit.serve.options import ServeFlags
+from memfit.serve.options import ServeOptions
 from memfit.train.evaluate import run_evaluate
 from memfit.train.job import run_train
 from memfit.train.options import EvaluateOptions, TrainOptions
@@ -336,7 +336,7 @@ def serve(
     A model is `"MODEL"` or `"NAME=MODEL"`; a mapping gives names too. The models run in processes of their
     own, which the budget covers whole. A keyword that is left out comes from `config`.
     """
-    options = ServeFlags.parse(locals())
+    options = ServeOptions.parse(locals())
     from memfit.serve.job import run_serve
 
     return run_serve(options, whole_process=False)

@@ -9,7 +9,9 @@ import pytest
 
 import memfit
 from memfit.memory.budget import Budget
-from memfit.serve.config import read_settings
+from memfit.models.folder import ModelFolder
+from memfit.predict.traits import ResultTraits
+from memfit.serve.options import ServeOptions
 from memfit.serve.server.allowance import Allowance
 from memfit.serve.server.batcher import Batcher, Request
 from memfit.serve.server.planner import HOST, plan_server
@@ -26,19 +28,21 @@ BERT = (
 )
 
 
-def profile(ways=BERT, device="cpu", task="embed"):
-    return Profile(task, device, (), 512, task == "ner", (), 8, 1, 384, "mean", 10**8, ways)
+def profile(ways=BERT, device="cpu"):
+    return Profile("embed", device, 512, 10**8, ways, results=ResultTraits(width=384))
 
 
 def settings(count=1, **flags):
-    return read_settings({"config": None, "models": [f"m{at}=owner/model" for at in range(count)], **flags})
+    return ServeOptions.parse(
+        {"config": None, "models": [f"m{at}=owner/model" for at in range(count)], **flags}
+    )
 
 
 def plan(profiles, budget_bytes, threads=8, devices=None, **flags):
     limits = {device: Budget(size) for device, size in (devices or {}).items()}
-    return plan_server(
-        settings(len(profiles), **flags), profiles, Budget(budget_bytes), limits, threads, BASELINE
-    )
+    options = settings(len(profiles), **flags)
+    named = dict(zip(options.models, profiles, strict=True))
+    return plan_server(options, named, Budget(budget_bytes), limits, threads, BASELINE)
 
 
 def test_plans_stay_inside_any_budget():
@@ -97,8 +101,8 @@ def test_on_a_gpu_each_worker_counts_its_own_context_and_weights():
 
 def test_each_worker_has_room_for_a_compact_tokenizers_scratch(zoo):
     def worker_bytes(family):
-        options = {**settings().models[0].options, "model": str(zoo(family)), "device_budget": None}
-        return ServedTask(options, 1 << 16).holdings()[0].worker_bytes
+        (options,) = settings(models=[zoo(family)]).models.values()
+        return ServedTask(ModelFolder(options.model, None), options, 1 << 16).profile().ways[0].worker_bytes
 
     assert worker_bytes("xlm-roberta") - worker_bytes("bert") > 5 * MIB
 
@@ -198,7 +202,7 @@ def test_a_long_request_does_not_hold_up_a_short_one():
 
 def from_file(tmp_path, text, **flags):
     (tmp_path / "serve.toml").write_bytes(text if isinstance(text, bytes) else text.encode())
-    return read_settings({"config": tmp_path / "serve.toml", "models": [], **flags})
+    return ServeOptions.parse({"config": tmp_path / "serve.toml", "models": [], **flags})
 
 
 def test_flags_override_the_environment_and_the_file(tmp_path, monkeypatch):
@@ -212,7 +216,7 @@ def test_flags_override_the_environment_and_the_file(tmp_path, monkeypatch):
         tmp_path, text.encode("utf-8-sig"), port=0, preload=False, models=["owner/b", "c=owner/b"]
     )
     assert (found.port, found.api_key, found.max_body_bytes, found.host) == (0, "inherited", MIB, "127.0.0.1")
-    named = [(one.name, one.options["model"], one.max_workers, one.preload) for one in found.models]
+    named = [(name, one.model, one.max_workers, one.preload) for name, one in found.models.items()]
     assert named == [
         ("a", str(tmp_path / "local"), 1, False),
         ("owner/b", "owner/b", 3, True),
@@ -238,6 +242,10 @@ def test_flags_override_the_environment_and_the_file(tmp_path, monkeypatch):
         ("api_key = ''", "API key is empty"),
         (b"# a\n# \xe9", "line 2: this is not UTF-8"),
         ("[models.bge-v1.5]\nmodel = 'x'", 'in quotes, as in .models."bge-v1.5"'),
+        ("max_row_bytes = 5", "line 1: max_row_bytes must be from 1KiB"),
+        ("[models.a]\nmodel = 'x'\ntop_k = 1.5", "line 3: top_k takes a whole number"),
+        ("[models.a]\nmodel = 'x'\ndtype = 'float16'", "a: dtype float16 is not available"),
+        ("device_budget = '1GiB'\n[models.a]\nmodel = 'x'", "every model is on the CPU"),
         ("", "nothing to serve"),
         ("[models.'a?b']\nmodel = 'x'", "a name starts with"),
     ],

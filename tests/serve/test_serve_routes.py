@@ -9,7 +9,6 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote
 
-import jsonschema
 import numpy as np
 import openai
 import pytest
@@ -18,8 +17,8 @@ from openapi_spec_validator import validate
 from prometheus_client.parser import text_string_to_metric_families
 
 import memfit
-from memfit.serve.config import read_settings
-from support.server import Server, config
+from memfit.serve.options import ServeOptions
+from support.server import Server, config, hold_to_schema
 
 KEY = "open-sesame"
 TASKS = ("embed", "classify", "ner", "qa", "rerank")
@@ -58,11 +57,8 @@ def documented(server):
     document = server.ok("/openapi.json")
 
     def ask(path, body=None, name=""):
-        operation = document["paths"][path]["get" if body is None else "post"]
         answer = server.ok(path.format(name=name), body)
-        if body is not None:
-            jsonschema.validate(body, operation["requestBody"]["content"]["application/json"]["schema"])
-        jsonschema.validate(answer, operation["responses"]["200"]["content"]["application/json"]["schema"])
+        hold_to_schema(document, path, body, answer)
         return answer
 
     return ask
@@ -214,7 +210,7 @@ def test_fields_that_ask_for_nothing_are_taken(server):
 
 def test_text_embeddings_inferences_key_is_required(monkeypatch, tmp_path):
     def key(**flags):
-        return read_settings({"models": ["m"], "config": None} | flags).api_key
+        return ServeOptions.parse({"models": ["m"], "config": None} | flags).api_key
 
     monkeypatch.delenv("MEMFIT_API_KEY", raising=False)
     monkeypatch.setenv("API_KEY", "theirs")
@@ -284,10 +280,11 @@ def test_the_hubs_parameters_and_pairs_are_honoured(server):
         ("/embed", b'{"inputs": "\xe9"}', 400, "not UTF-8"),
         ("/embed", b"", 400, "not valid JSON"),
         ("/embed", ["a"], 422, "JSON object"),
-        ("/embed", {"input": "a"}, 422, "lacks inputs"),
+        ("/embed", {"input": "a"}, 422, "unknown field `input`: the body takes inputs"),
+        ("/embed", {"inputs": None}, 422, "missing required field `inputs`"),
         ("/embed", {"inputs": []}, 400, "at least one"),
         ("/embed", {"inputs": ["a", ""]}, 400, "inputs[1] is an empty string"),
-        ("/embed", {"inputs": ["a", 1]}, 422, "inputs[1] must be a string"),
+        ("/embed", {"inputs": ["a", 1]}, 422, "Expected `str`, got `int` - at `$.inputs[1]`"),
         ("/embed", {"inputs": ["a"] * 2049}, 422, "at most 2,048"),
         ("/embed", {"inputs": "a" * 300_000}, 413, "input 1 is over the limit of 256 KiB"),
         ("/embed", {"inputs": "\x01" * 60_000}, 413, "input 1 is over the limit"),
@@ -297,26 +294,28 @@ def test_the_hubs_parameters_and_pairs_are_honoured(server):
         ("/embed", b'{"inputs":"' + b'\\"' * 500_000, 400, "not valid JSON"),
         ("/embed", {"inputs": ["a", TEXTS[2]], "truncate": False}, 422, "input 2 is longer than 512"),
         ("/embed", {"inputs": "a", "dimensions": 33}, 422, "dimensions 33 is out of range"),
-        ("/embed", {"inputs": "a", "dimensions": True}, 422, "whole number"),
+        ("/embed", {"inputs": "a", "dimensions": True}, 422, "got `bool` - at `$.dimensions`"),
         ("/embed", {"inputs": "a", "dimensions": 10**30}, 422, "dimensions"),
         ("/embed", {"inputs": "a", "prompt_name": "other"}, 422, "it has query"),
         ("/embed", {"inputs": "a", "dimensions": 40}, 422, "range: the model gives 32"),
-        ("/embed", {"inputs": "a", "prompt": "query: "}, 422, "only prompt_name"),
-        ("/models/embed", {"inputs": "a", "parameters": {"pooling": "cls"}}, 422, "not a parameter"),
+        ("/embed", {"inputs": "a", "prompt": "query: "}, 422, "unknown field `prompt`"),
+        ("/models/embed", {"inputs": "a", "parameters": {"pooling": "cls"}}, 422, "unknown field `pooling`"),
         ("/predict", {"inputs": ["a", "b", "c"]}, 422, "one pair"),
         ("/rerank", {"query": "", "texts": ["a"]}, 400, "query is an empty"),
-        ("/rerank", {"query": "a", "texts": ["a"], "top_n": 0}, 422, "top_n 0"),
-        ("/rerank", {"query": "a", "texts": ["a"], "return_documents": True}, 422, "'return_documents'"),
-        ("/embed", {"inputs": "a", "encoding_format": "base64"}, 422, "must be float"),
-        ("/embed", {"inputs": "a", "parameters": {"pooling": "cls"}}, 422, "'pooling'"),
-        ("/embed", {"inputs": "a", "options": {"use_gpu": True}}, 422, "'use_gpu'"),
-        ("/predict", {"inputs": "a", "top_k": 1}, 422, "'top_k'"),
+        ("/rerank", {"query": "a", "texts": ["a"], "top_n": 0}, 422, ">= 1 - at `$.top_n`"),
+        ("/rerank", {"query": "a", "texts": ["a"], "return_documents": True}, 422, "`return_documents`"),
+        ("/embed", {"inputs": "a", "encoding_format": "base64"}, 422, "encoding_format (float)"),
+        ("/embed", {"inputs": "a", "parameters": {"pooling": "cls"}}, 422, "`pooling`"),
+        ("/embed", {"inputs": "a", "options": {"use_gpu": True}}, 422, "`use_gpu`"),
+        ("/predict", {"inputs": "a", "top_k": 1}, 422, "`top_k`"),
         ("/predict", {"inputs": ["", ""]}, 400, "empty string"),
         ("/predict", {"inputs": "a", "model": "rerank"}, 422, "scores pairs"),
         ("/predict", {"inputs": "a", "model": "other"}, 404, "choose from classify, rerank"),
-        ("/v1/embeddings", {"input": "a", "input_type": "query"}, 422, "'input_type'"),
-        ("/models/classify", {"inputs": "a", "top_k": 1}, 422, "'top_k'"),
-        ("/models/classify/predict", {"inputs": [{"query": "a", "text": "b"}]}, 422, "query_column"),
+        ("/v1/embeddings", {"input": "a", "input_type": "query"}, 422, "`input_type`"),
+        ("/models/classify", {"inputs": "a", "top_k": 1}, 422, "`top_k`"),
+        ("/models/classify/predict", {"inputs": [{"query": "a", "text": "b"}]}, 422, "give query_column"),
+        ("/models/embed", {"inputs": "a", "model": "ner"}, 422, "does not follow model"),
+        ("/rerank", {"query": "a" * 300_000, "texts": ["a"]}, 413, "query is over the limit"),
         (
             "/models/ner",
             {"inputs": "a", "parameters": {"aggregation_strategy": "max"}},
@@ -324,9 +323,14 @@ def test_the_hubs_parameters_and_pairs_are_honoured(server):
             "first or simple",
         ),
         ("/v1/embeddings", {"input": "a", "encoding_format": "hex"}, 422, "float or base64"),
-        ("/models/embed/predict", {"inputs": "a"}, 422, "list of rows"),
-        ("/models/embed/predict", {"inputs": ["a"], "top_k": 1}, 422, "object of parameters"),
-        ("/models/embed/predict", {"inputs": ["a"], "parameters": {"model": "/etc"}}, 422, "not a parameter"),
+        ("/models/embed/predict", {"inputs": "a"}, 422, "Expected `array`"),
+        ("/models/embed/predict", {"inputs": ["a"], "top_k": 1}, 422, "takes inputs, parameters"),
+        (
+            "/models/embed/predict",
+            {"inputs": ["a"], "parameters": {"model": "/etc"}},
+            422,
+            "the task embed takes max",
+        ),
         ("/models/embed/predict", {"inputs": ["a"], "parameters": {"max_length": 513}}, 422, "to 512 tokens"),
         ("/models/qa/predict", {"inputs": [{"question": "a"}]}, 422, "input 1 has no column 'context'"),
         ("/models/ner/predict", {"inputs": ["a", ["b", None]]}, 422, "input 2: word 2"),

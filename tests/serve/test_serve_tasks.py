@@ -2,15 +2,15 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-import jsonschema
 import numpy as np
 import pytest
 from huggingface_hub import InferenceClient
 
 import memfit
+from memfit.predict.traits import ResultTraits
 from memfit.serve.server.profile import Profile
 from support.forecasters import shared, wave
-from support.server import Server
+from support.server import Server, hold_to_schema
 
 NLI = {"id2label": dict(enumerate(("contradiction", "neutral", "entailment")))}
 TEXTS = ["Marta left Lisbon on Monday.", None, "The match ended in a draw."]
@@ -46,13 +46,12 @@ def server(folders, tmp_path_factory):
 @pytest.fixture(scope="module")
 def predict(server):
     """Holds the request and its answer to the OpenAPI document."""
-    operation = server.ok("/openapi.json")["paths"]["/models/{name}/predict"]["post"]
+    document = server.ok("/openapi.json")
 
     def predict(name, rows, **parameters):
         body = {"inputs": rows, "parameters": parameters}
         answer = server.ok(f"/models/{name}/predict", body)
-        for value, part in ((body, operation["requestBody"]), (answer, operation["responses"]["200"])):
-            jsonschema.validate(value, part["content"]["application/json"]["schema"])
+        hold_to_schema(document, "/models/{name}/predict", body, answer)
         return answer["results"]
 
     return predict
@@ -69,6 +68,8 @@ def test_forecasts(server, predict, tmp_path_factory):
     for ours, history in ((long, wave(90)[-64:]), (short, np.array(gappy, float))):
         np.testing.assert_allclose(as_rows(ours), answer(history, 20, (0.1, 0.5, 0.9)), atol=1e-3)
     assert server.count("truncated", "bolt") == 1
+    tiny = [1e-07, 2.5e-07] * 15_000  # a long body, of numbers that Python writes with exponents
+    assert predict("bolt", [tiny], horizon=2) == predict("bolt", [tiny[-64:]], horizon=2)
     (only,) = server.predict("timer", [wave(30).tolist()], horizon=2880)
     assert len(only["forecast"]) == 2880 and only["quantiles"] == {}
 
@@ -120,7 +121,7 @@ def test_a_table_may_ask_for_pooling_pairs_and_logits(predict, folders):
 
 
 def test_each_label_counts_as_a_sequence():
-    profile = Profile("zero-shot", "cpu", (), 512, False, ("a",), 3, 1, 0, "", 10**8, ())
+    profile = Profile("zero-shot", "cpu", 512, 10**8, (), ("labels", "top_k"), results=ResultTraits(("a",)))
     one, many = profile.sizing({}), profile.sizing({"labels": ["a long label"] * 7, "top_k": 9})
     assert profile.tokens(400, many) == 7 * profile.tokens(400, one)
     assert profile.result_bytes(400, many) > 7 * len('{"label":"a long label","score":0.12345678901234567},')
@@ -129,22 +130,23 @@ def test_each_label_counts_as_a_sequence():
 @pytest.mark.parametrize(
     ("name", "rows", "parameters", "message"),
     [
-        ("bolt", [[1, 2]], {}, "the horizon is missing"),
+        ("bolt", [[1, 2]], {}, "horizon is missing"),
         ("bolt", [[1, 2]], {"horizon": 41}, "from 1 to 40"),
         ("timer", [[1, 2]], {"horizon": 2881}, "from 1 to 2,880"),
         ("timer", [[1, 2]], {"horizon": 1, "quantiles": [0.5]}, "no quantiles"),
         ("bolt", [[1, 2]], {"horizon": 1, "quantiles": [0.01]}, "from 0.1 to 0.9"),
-        ("bolt", [[1, 2]], {"horizon": 1, "quantiles": ["a"]}, "between 0 and 1"),
-        ("bolt", [[1, 2]], {"horizon": 1, "top_k": 1}, "not a parameter"),
-        ("bolt", [1, 2], {"horizon": 1}, "input 1 must be a list of numbers"),
-        ("bolt", [[1], [True, "2"]], {"horizon": 1}, "input 2 must be a list of numbers"),
+        ("bolt", [[1, 2]], {"horizon": 1, "quantiles": ["a"]}, "`$.quantiles[0]`"),
+        ("bolt", [[1, 2]], {"horizon": 1, "quantiles": [2]}, "between 0 and 1"),
+        ("bolt", [[1, 2]], {"horizon": 1, "top_k": 1}, "unknown field `top_k`"),
+        ("bolt", [1, 2], {"horizon": 1}, "`$.inputs[0]`"),
+        ("bolt", [[1], [True, "2"]], {"horizon": 1}, "`$.inputs[1][0]`"),
         ("bolt", [[]], {"horizon": 1}, "input 1 has no numbers"),
         ("bolt", [[1] + [None] * 64], {"horizon": 1}, "among its last 64"),
         ("bolt", [[1e300]], {"horizon": 1}, "too large"),
         ("fill", ["[MASK]", "no mask"], {}, "input 2: the text has no [MASK]"),
         ("fill", ["[MASK]"], {"top_k": 101}, "at most 100"),
-        ("nli", ["a"], {}, "labels must be a list of strings"),
-        ("nli", ["a"], {"labels": [1]}, "labels must be a list of strings"),
+        ("nli", ["a"], {}, "labels is missing"),
+        ("nli", ["a"], {"labels": [1]}, "`$.labels[0]`"),
         ("nli", ["a"], {"labels": ["a" * 20_000]}, "shorter ones"),
         ("nli", ["a"], {"labels": ["a"], "template": "none"}, "template has no {}"),
     ],
@@ -158,7 +160,7 @@ def test_refusals(server, name, rows, parameters, message):
     ("name", "keys", "message"),
     [
         ("bolt", "top_k = 3", "top_k does not apply to the task forecast"),
-        ("bolt", "quantiles = 0.5", "quantiles takes a list"),
+        ("bolt", "quantiles = ['a']", "^quantiles takes up to"),
         pytest.param("bolt", "horizon = 3000", "above max_horizon", marks=pytest.mark.slow),
         pytest.param("fill", "horizon = 3", "horizon does not apply", marks=pytest.mark.slow),
     ],

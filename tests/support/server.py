@@ -170,3 +170,14 @@ class Server:
             self.process.kill()
         self.stop()
         assert "Traceback" not in self.log, self.log
+
+
+def hold_to_schema(document, path, body, answer):
+    """Checks a request and its answer against the OpenAPI document. A GET has no body."""
+    import jsonschema
+
+    operation = document["paths"][path]["get" if body is None else "post"]
+    for value, part in ((body, operation.get("requestBody")), (answer, operation["responses"]["200"])):
+        if part:
+            schema = part["content"]["application/json"]["schema"]
+            jsonschema.validate(value, schema | {"components": document["components"]})

@@ -17,7 +17,7 @@ from memfit.memory.allocator import settle_process
 from memfit.memory.sizes import format_size
 from memfit.predict.options import PredictOptions
 from memfit.prepare.options import PrepareOptions
-from memfit.serve.options import ServeFlags
+from memfit.serve.options import ServeOptions
 from memfit.train.options import EvaluateOptions, TrainOptions
 
 
@@ -99,7 +99,7 @@ def _evaluate(options: EvaluateOptions, format: str) -> None:
         print(table.encode(encoding, "backslashreplace").decode(encoding))  # a label may be in any script
 
 
-def _serve(options: ServeFlags, _: str) -> None:
+def _serve(options: ServeOptions, _: str) -> None:
     settle_process()
     from memfit.serve.job import run_serve
 
@@ -180,7 +180,7 @@ scores from 0 to 1.""",
         ("table", "json"),
     ),
     "serve": Command(
-        ServeFlags,
+        ServeOptions,
         _serve,
         "[NAME=]MODEL... [flags]",
         "serve models over HTTP, with pools of workers sized by one memory budget",

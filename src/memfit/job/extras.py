@@ -7,7 +7,7 @@ from memfit.errors import InputError
 _PACKAGES = {
     "torch": ("torch", "transformers"),
     "plot": ("matplotlib",),
-    "serve": ("starlette", "uvicorn", "prometheus_client"),
+    "serve": ("msgspec", "starlette", "uvicorn", "prometheus_client"),
     "spark": ("pyspark",),
 }
 _CPU_BUILD = ". With no GPU, install torch's CPU build first: pip's own choice brings several GB of CUDA"

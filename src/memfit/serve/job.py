@@ -9,10 +9,12 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
 
+import msgspec
+
 from memfit.errors import InputError, MemfitError
 from memfit.job.extras import require_extra
 from memfit.job.job import Job
-from memfit.job.options import JobOptions, advise_shorter
+from memfit.job.options import advise_shorter
 from memfit.job.report import describe_download, describe_memory
 from memfit.memory.allocator import trim
 from memfit.memory.budget import Budget
@@ -20,8 +22,7 @@ from memfit.memory.meter import process_bytes, shared_out_bytes
 from memfit.memory.receipt import Receipt
 from memfit.memory.sizes import format_size, parse_size
 from memfit.models.hub import DOWNLOAD_BYTES
-from memfit.serve.config import ServedModelOptions, ServeOptions, as_keys, read_settings
-from memfit.serve.options import ServeFlags
+from memfit.serve.options import ServeOptions
 from memfit.serve.server.log import Log
 from memfit.serve.server.planner import ServerPlan, plan_server
 from memfit.serve.server.processes import ForkServer
@@ -31,11 +32,10 @@ from memfit.serve.server.supervisor import Supervisor
 _FORK_SERVER = "memfit.serve.worker.fork_server"
 
 
-def run_serve(flags: ServeFlags, *, whole_process: bool) -> Receipt:
+def run_serve(settings: ServeOptions, *, whole_process: bool) -> Receipt:
     require_extra("serve", "serving")
     if not hasattr(os, "fork"):
         raise MemfitError("serving forks its workers, which this system cannot do: use Linux")
-    settings = read_settings(vars(flags))
     try:
         asyncio.get_running_loop()
     except RuntimeError:
@@ -69,7 +69,7 @@ class _Serving(Job):
     is_one_process = False
 
     def __init__(self, settings: ServeOptions, whole_process: bool, uncounted_bytes: int) -> None:
-        super().__init__(JobOptions.parse(vars(settings)), whole_process)
+        super().__init__(settings, whole_process)
         self._settings, self._threads = settings, self.options.thread_count
         self._uncounted_bytes = uncounted_bytes
         self.fork_server = ForkServer(_FORK_SERVER)
@@ -95,12 +95,11 @@ class _Serving(Job):
         if settings.api_key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             self.report.note("anyone who can reach this address can use the server: set MEMFIT_API_KEY")
         self.save(receipt)
-        for place, (model, profile) in enumerate(zip(settings.models, profiles, strict=True)):
+        for name, profile in profiles.items():
             if profile.download_bytes is not None:
-                log.say(f"{model.name}: downloading the weights")
-                planned = replace(model, options={**model.options, "revision": profile.commit})
-                answer = await self._ask(planned, "fetch", show_progress=self.report.on_terminal)
-                profiles[place] = replace(profile, checksums=answer["checksums"])
+                log.say(f"{name}: downloading the weights")
+                answer = await self._ask(name, "fetch", profile.commit, show_progress=self.report.on_terminal)
+                profiles[name] = replace(profile, checksums=answer["checksums"])
 
         def is_swollen() -> bool:
             """From Python the process is also the caller's, and nothing tells its memory from ours."""
@@ -127,14 +126,15 @@ class _Serving(Job):
         )
         return self.save(receipt)
 
-    async def _plan(self) -> tuple[list[Profile], ServerPlan, Receipt]:
+    async def _plan(self) -> tuple[dict[str, Profile], ServerPlan, Receipt]:
         settings = self._settings
-        answers = [await self._ask(model, "describe", dry_run=settings.dry_run) for model in settings.models]
-        profiles = [Profile.from_json(answer["profile"]) for answer in answers]
+        answers = [await self._ask(name, "describe", dry_run=settings.dry_run) for name in settings.models]
+        profiles = [msgspec.convert(answer["profile"], Profile) for answer in answers]
+        named = dict(zip(settings.models, profiles, strict=True))
         baseline = {"the server": self.meter.baseline_bytes, "libraries": answers[0]["fork_server_bytes"]}
         if held_bytes := sum(answer["download_in_memory_bytes"] for answer in answers):
             baseline["downloads (HF_HOME is held in memory, as tmpfs)"] = held_bytes
-        # A download is started by a process that has sized the model, and holds no more than its loader.
+        # A download is started by a process that has sized the model, and is smaller than once it is loaded.
         fetching = [
             min(way.shared_bytes for way in one.ways) for one in profiles if one.download_bytes is not None
         ]
@@ -146,7 +146,7 @@ class _Serving(Job):
             if (free := profile.device_free_bytes) is not None
         }
         start_up_bytes = DOWNLOAD_BYTES + max(fetching) if fetching else 0
-        plan = plan_server(settings, profiles, self.budget, devices, self._threads, baseline, start_up_bytes)
+        plan = plan_server(settings, named, self.budget, devices, self._threads, baseline, start_up_bytes)
         details = {
             "models": {
                 name: {
@@ -166,17 +166,16 @@ class _Serving(Job):
         receipt = self.accept(replace(plan.host, advice=advice), details, "the server")
         for device, one in plan.devices.items():
             one.require_fit(f"the server, on {device},", "--device-budget")
-        return profiles, plan, receipt
+        return named, plan, receipt
 
-    async def _ask(self, model: ServedModelOptions, role: str, **more: Any) -> dict[str, Any]:
-        on_gpu = model.options["device"] != "cpu"
-        options = {**model.options, "device_budget": self._settings.device_budget if on_gpu else None}
+    async def _ask(self, name: str, role: str, commit: str | None = None, **more: Any) -> dict[str, Any]:
+        options = self._settings.models[name]
+        options = replace(options, revision=commit or options.revision)
         request = {"role": role, "options": options, "max_row_bytes": self._settings.max_row_bytes}
         try:
             return await self.fork_server.ask(request | more)
         except InputError as error:
-            prefix = f"{model.name}: " if len(self._settings.models) > 1 else ""
-            raise InputError(prefix + as_keys(str(error))) from None
+            raise InputError(f"{name}: {error}") if len(self._settings.models) > 1 else error from None
 
 
 def describe_plan(receipt: Receipt) -> str:

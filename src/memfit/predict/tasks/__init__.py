@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 
-from memfit.errors import InputError
+from memfit.errors import InputError, spelled
 from memfit.models.model import Model
 from memfit.predict.options import TaskOptions
 from memfit.predict.tasks.classify import Classify
@@ -16,15 +16,8 @@ from memfit.predict.tasks.tagger import Tagger
 from memfit.predict.tasks.task import Task
 from memfit.predict.tasks.zero_shot import ZeroShot
 
-# Each task, with the head that it needs.
-_TASKS: dict[str, tuple[type[Task], str | None]] = {
-    "embed": (Embed, None),
-    "classify": (Classify, "classify"),
-    "ner": (Ner, "ner"),
-    "qa": (Qa, "qa"),
-    "rerank": (Rerank, "classify"),
-    "fill-mask": (FillMask, "fill-mask"),
-    "zero-shot": (ZeroShot, "classify"),
+TASKS: dict[str, type[Task]] = {
+    task.name: task for task in (Embed, Classify, Ner, Qa, Rerank, FillMask, ZeroShot)
 }
 
 
@@ -35,21 +28,25 @@ def make_task(name: str | None, model: Model, options: TaskOptions, *, vectors: 
     """
     if name is None:
         name = _own_task(model, options, vectors)
-    if name not in _TASKS:
-        raise InputError(f"--task {name!r} is not available: choose from {', '.join(_TASKS)}")
-    task, head = _TASKS[name]
+    if name not in TASKS:
+        raise InputError(f"{spelled('task')} {name!r} is not available: choose from {', '.join(TASKS)}")
+    task = TASKS[name]
     if model.tagger:
         if name != "ner":
-            raise InputError(f"{model.name} is a tagger, and does not do --task {name}: leave the flag out")
-        task, head = Tagger, None
-    if head and not has_head(model, head):
+            raise InputError(
+                f"{model.name} is a tagger, and does not do {spelled('task')} {name}: leave it out"
+            )
+        task = Tagger
+    if task.head and not has_head(model, task.head):
         raise InputError(
-            f"{model.name} was not trained for --task {name}: use --task {_own_task(model, TaskOptions())}, "
-            f"or a ...{CLASS_ENDINGS[head]} model"
+            f"{model.name} was not trained for {spelled('task')} {name}: "
+            f"use {spelled('task')} {_own_task(model, TaskOptions())}, "
+            f"or a ...{CLASS_ENDINGS[task.head]} model"
         )
+    own = ("max_length", *task.flags, *task.parameters)
     for option, value in asdict(options).items():
-        if value is not None and value is not False and option not in ("max_length", *task.flags):
-            raise InputError(f"--{option.replace('_', '-')} does not apply to the task {name}: leave it out")
+        if value is not None and value is not False and option not in own:
+            raise InputError(f"{spelled(option)} does not apply to the task {name}: leave it out")
     return task(model, options)
 
 

@@ -6,13 +6,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from memfit.errors import InputError
 from memfit.models.model import Model
 from memfit.models.sentence_modules import scorer_settings
 from memfit.models.settings import Settings
 from memfit.models.weights import Floats
 from memfit.predict.options import TaskOptions
 from memfit.predict.tasks.task import Reading, Task, WholeText, sigmoid, softmax
+from memfit.predict.traits import HubDialect, ResultTraits
 from memfit.runtime.tiles import Tile
 from memfit.tables.rows import ResultColumn
 from memfit.tokenize.windows import truncate_pair, truncate_text
@@ -21,6 +21,8 @@ from memfit.tokenize.windows import truncate_pair, truncate_text
 class SequenceTask(Task):
     """A task whose head scores labels from one state for each sequence."""
 
+    head = "classify"
+    column = ResultColumn("classification", "records", fields=(("label", str), ("score", float)))
     first_token_only = True
 
     def __init__(self, model: Model, options: TaskOptions) -> None:
@@ -36,7 +38,9 @@ class SequenceTask(Task):
 
 class Classify(SequenceTask):
     name = "classify"
-    flags: ClassVar[tuple[str, ...]] = ("query_column", "text_column", "top_k", "raw_scores")
+    flags = ("query_column", "text_column")
+    parameters: ClassVar[tuple[str, ...]] = ("top_k", "raw_scores")
+    hub = HubDialect(choices={"function_to_apply": ("none",)}, raw_choice="none", all_records=True)
     needs_pairs = False
 
     def __init__(self, model: Model, options: TaskOptions) -> None:
@@ -54,7 +58,6 @@ class Classify(SequenceTask):
             # Most cross-encoders' files are just like those of a classifier of single texts.
             is_settled = options.text_column is not None
             self.wanted = ((text if is_settled else replace(text, rival="query"),),)
-        self.column = ResultColumn("classification", "records", fields=(("label", str), ("score", float)))
         self._take_options()
 
     def _default_length(self) -> int:
@@ -62,15 +65,11 @@ class Classify(SequenceTask):
         return min(stated, self.model.spec.max_tokens) if stated else super()._default_length()
 
     def _take_options(self) -> None:
-        top_k = self.options.top_k
-        if top_k is not None and top_k < 1:
-            raise InputError(f"--top-k {top_k} keeps no label: give 1 or more")
-        self._top_k = min(top_k or 1, len(self._labels))
+        self._top_k = min(self._count(1, "label"), len(self._labels))
         self.sequence_bytes = 96 + 240 * self._top_k
 
-    def vary(self, options: TaskOptions, raw: bool) -> None:
-        super().vary(options, raw)
-        self._take_options()
+    def result_traits(self) -> ResultTraits:
+        return ResultTraits(tuple(self._labels), records=self._top_k)
 
     def begin(self, fields: Mapping[str, Any], max_items: int) -> Reading:
         if "query" in fields:

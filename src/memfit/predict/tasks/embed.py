@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from memfit.errors import InputError
+from memfit.errors import InputError, spelled
 from memfit.models.families.spec import DenseSpec, EncoderSpec
 from memfit.models.model import Model
 from memfit.models.sentence_modules import (
@@ -21,6 +21,7 @@ from memfit.models.sentence_modules import (
 from memfit.models.weights import Floats, Weights
 from memfit.predict.options import TaskOptions
 from memfit.predict.tasks.task import Reading, Task, WholeText
+from memfit.predict.traits import ResultTraits
 from memfit.runtime.kernels import Dense
 from memfit.runtime.tiles import Tile
 from memfit.tables.rows import ResultColumn
@@ -32,7 +33,8 @@ _MOST_STATED_TOKENS = 1 << 20  # a longer max_seq_length is a placeholder for no
 
 class Embed(Task):
     name = "embed"
-    flags = ("text_column", "prompt", "prompt_name", "dimensions", "pooling")
+    flags = ("text_column", "pooling")
+    parameters = ("prompt", "prompt_name", "dimensions")
 
     def __init__(self, model: Model, options: TaskOptions) -> None:
         model.folder.require_known("modules.json")
@@ -46,7 +48,7 @@ class Embed(Task):
         self.lowercase = self._settings.get("do_lower_case", False)
         if options.pooling is not None and options.pooling not in _MODES:
             raise InputError(
-                f"--pooling {options.pooling!r} is not available: choose from {', '.join(_MODES)}"
+                f"{spelled('pooling')} {options.pooling!r} is not available: choose from {', '.join(_MODES)}"
             )
         mode = _MODES.get(options.pooling or "")
         self._recipe = recipe = read_recipe(
@@ -74,7 +76,7 @@ class Embed(Task):
         if spec.text_pooler is None:
             raise InputError(
                 f"{self._settings.path}: modality_config takes {POOLER}, which this kind of model does not "
-                "give: choose a vector with --pooling"
+                f"give: choose a vector with {spelled('pooling')}"
             )
         return [spec.text_pooler]
 
@@ -84,7 +86,7 @@ class Embed(Task):
         self._dimensions = usual if self.options.dimensions is None else self.options.dimensions
         if not 1 <= self._dimensions <= self.width:
             raise InputError(
-                f"--dimensions {self._dimensions} is out of range: {self.model.name} gives {self.width}"
+                f"{spelled('dimensions')} {self._dimensions} is out of range: the model gives {self.width}"
             )
         self._skips_prompt = bool(self._prompt) and not self._recipe.pools_prompt
         self.first_token_only = self.takes_pooler or (self.pooling == ("cls",) and not self._skips_prompt)
@@ -93,8 +95,10 @@ class Embed(Task):
 
     def vary(self, options: TaskOptions, raw: bool) -> None:
         super().vary(options, raw)
-        self._take_options()
         self._measure_prompt()
+
+    def result_traits(self) -> ResultTraits:
+        return ResultTraits(width=self.width, pooling="+".join(self.pooling))
 
     def _default_length(self) -> int:
         stated = self._settings.optional("max_seq_length", int)
@@ -104,13 +108,15 @@ class Embed(Task):
         options, settings = self.options, self._own
         if options.prompt is not None:
             if options.prompt_name is not None:
-                raise InputError("--prompt and --prompt-name both choose the prompt: give one of them")
+                raise InputError(
+                    f"{spelled('prompt')} and {spelled('prompt_name')} both choose the prompt: give one"
+                )
             return options.prompt
         prompts = settings.optional("prompts", dict) or {}
         if options.prompt_name is not None and options.prompt_name not in prompts:
             raise InputError(
-                f"{self.model.name} has no prompt named {options.prompt_name!r} (it has "
-                f"{', '.join(prompts) or 'none'}): give the text itself with --prompt"
+                f"the model has no prompt named {options.prompt_name!r} (it has "
+                f"{', '.join(prompts) or 'none'}): give the text itself with {spelled('prompt')}"
             )
         return saved_prompt(settings, options.prompt_name)
 

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from memfit.errors import InputError
+from memfit.errors import InputError, spelled
 from memfit.models.families.masked_lm import describe_masked_lm
 from memfit.models.families.spec import EncoderSpec
 from memfit.models.model import Model
@@ -13,6 +13,7 @@ from memfit.predict.options import TaskOptions
 from memfit.predict.tasks import vocabulary_head
 from memfit.predict.tasks.task import Reading, Task
 from memfit.predict.tasks.vocabulary_head import Leaders, VocabularyHead
+from memfit.predict.traits import HubDialect, ResultTraits
 from memfit.runtime.tiles import Tile
 from memfit.tables.rows import ResultColumn
 from memfit.tokenize.tokenizer import TokenSequence
@@ -21,13 +22,16 @@ from memfit.tokenize.windows import truncate_around
 _USUAL_TOP_K = 5
 MOST_VARIED_TOP_K = 100  # every plan has room for this many, whatever it was made for
 _FILL_BYTES = 420  # a record and its text, and the pair that it is made from
+_TEXT_BYTES = 80  # a token's text: the longest of any usual vocabulary
 
 
 class FillMask(Task):
     """The encoder gives states, and the head runs here; `transformers` gives the logits at the mask."""
 
     name = "fill-mask"
-    flags = ("text_column", "top_k")
+    head = "fill-mask"
+    parameters = ("top_k",)
+    hub = HubDialect(keys={"text": "token_str"})
 
     def __init__(self, model: Model, options: TaskOptions) -> None:
         super().__init__(model, options)
@@ -43,17 +47,15 @@ class FillMask(Task):
         self._take_options()
 
     def _take_options(self) -> None:
-        top_k = _USUAL_TOP_K if self.options.top_k is None else self.options.top_k
-        if top_k < 1:
-            raise InputError(f"--top-k {top_k} keeps no token: give 1 or more")
-        if top_k > self.most_top_k:
-            raise InputError(f"--top-k {top_k} is more than was planned for: give at most {self.most_top_k}")
+        if (top_k := self._count(_USUAL_TOP_K, "token")) > self.most_top_k:
+            raise InputError(
+                f"{spelled('top_k')} {top_k} is more than was planned for: give at most {self.most_top_k}"
+            )
         self.top_k = min(top_k, self.model.spec.vocabulary)
         self.sequence_bytes = 512 + _FILL_BYTES * self.top_k
 
-    def vary(self, options: TaskOptions, raw: bool) -> None:
-        super().vary(options, raw)
-        self._take_options()
+    def result_traits(self) -> ResultTraits:
+        return ResultTraits(text_bytes=_TEXT_BYTES, records=self.top_k, most_records=self.most_top_k)
 
     @property
     def head_bytes(self) -> int:
@@ -83,7 +85,7 @@ class FillMask(Task):
         if masks > 1:
             return f"the text holds {mask} {masks} times, and one is filled at a time: make a row for each"
         if not masks:
-            return f"the text has no {mask} to fill: put one in, or for vectors give --task embed"
+            return f"the text has no {mask} to fill: put one in, or for vectors give {spelled('task')} embed"
         return None
 
     def begin(self, fields: Mapping[str, Any], max_items: int) -> Reading:

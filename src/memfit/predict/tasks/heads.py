@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from memfit.errors import InputError
+from memfit.errors import InputError, spelled
 from memfit.models.families.spec import DenseSpec, EncoderSpec, NormSpec
 from memfit.models.model import Model
 from memfit.models.vectors import VectorsSpec
@@ -72,13 +72,13 @@ def own_head(model: Model) -> str | None:
     fix = "memfit does not compute such a head, and never runs a model's own code"
     if fitting:
         choices = " or ".join(
-            f"--task {head} if it works as ...{CLASS_ENDINGS[head]} does" for head in fitting
+            f"{spelled('task')} {head} if it works as ...{CLASS_ENDINGS[head]} does" for head in fitting
         )
         fix = f"they do not say how the head is applied, so give {choices}"
     raise InputError(
         f"{model.config.path} names {saved_from} in architectures, and the weights have "
         f"{', '.join(tensors[:6])}{' and more' * (len(tensors) > 6)}: {fix}. "
-        "--task embed gives the vectors from under the head"
+        f"{spelled('task')} embed gives the vectors from under the head"
     )
 
 

@@ -6,12 +6,13 @@ from typing import Any, overload
 
 import numpy as np
 
-from memfit.errors import InputError
+from memfit.errors import InputError, spelled
 from memfit.models.model import Model
 from memfit.models.weights import Floats
 from memfit.predict.options import TaskOptions
 from memfit.predict.tasks.task import Reading, ResultTooLarge, Task, softmax, trim_span
 from memfit.predict.tasks.word_breaks import is_punctuation, without_punctuation, word_runs
+from memfit.predict.traits import HubDialect, ResultTraits
 from memfit.runtime.kernels import inner_row_bytes
 from memfit.runtime.tiles import Tile
 from memfit.tables.rows import InputColumn, ResultColumn
@@ -31,16 +32,25 @@ def text_or_words(options: TaskOptions) -> tuple[tuple[InputColumn, ...], ...]:
     column = options.text_column
     if options.word_column is not None:
         if column is not None:
-            raise InputError("--text-column and --word-column both name what is tagged: give one of them")
-        return ((InputColumn("tokens", options.word_column, "--word-column", words=True),),)
-    text = InputColumn("text", "text" if column is None else column, "--text-column")
+            raise InputError(
+                f"{spelled('text_column')} and {spelled('word_column')} both name what is tagged: give one"
+            )
+        return ((InputColumn("tokens", options.word_column, spelled("word_column"), words=True),),)
+    text = InputColumn("text", "text" if column is None else column, spelled("text_column"))
     words = InputColumn("tokens", "tokens", text.flag, words=True)
     return ((text,), (words,)) if column is None else ((words if column == words.column else text,),)
 
 
 class Ner(Task):
     name = "ner"
-    flags = ("text_column", "word_column", "stride")
+    head = "ner"
+    flags = ("text_column", "word_column")
+    parameters = ("stride",)
+    hub = HubDialect(
+        keys={"label": "entity_group", "text": "word"},
+        choices={"aggregation_strategy": ("first", "simple")},
+        raw_choice="simple",
+    )
     column = ENTITIES
     sequence_bytes = 1536
     token_bytes = 56  # a row of the token table, a tag and its score, and perhaps an entity
@@ -59,6 +69,9 @@ class Ner(Task):
         )
         if family != "modernbert" and not named.lower().startswith(_SPLIT_AT_MARKS):
             model.rules.add("punctuation is a word")
+
+    def result_traits(self) -> ResultTraits:
+        return ResultTraits(tuple(self.model.labels()), records=0)
 
     def load_tokenizer(self) -> None:
         super().load_tokenizer()

@@ -13,6 +13,7 @@ from memfit.models.model import Model
 from memfit.models.weights import Floats
 from memfit.predict.options import TaskOptions
 from memfit.predict.tasks.task import Reading, Task, softmax, trim_span
+from memfit.predict.traits import HubDialect
 from memfit.runtime.kernels import inner_row_bytes
 from memfit.runtime.tiles import Tile
 from memfit.tables.rows import ResultColumn
@@ -29,7 +30,15 @@ _SQUAD_2 = re.compile(r"squad[ _-]?v?2", re.IGNORECASE)
 
 class Qa(Task):
     name = "qa"
-    flags = ("question_column", "context_column", "stride", "allow_no_answer")
+    head = "qa"
+    flags = ("question_column", "context_column")
+    parameters = ("stride", "allow_no_answer")
+    hub = HubDialect(
+        {"doc_stride": "stride", "max_seq_len": "max_length", "handle_impossible_answer": "allow_no_answer"},
+        keys={"text": "answer"},
+        choices={"top_k": (1,)},
+        reads_null=False,
+    )
     sequence_bytes = 1024
     token_bytes = 32  # a row of the token table, two logits, and the question's ids
 

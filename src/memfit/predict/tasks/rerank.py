@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from memfit.errors import InputError
+from memfit.errors import InputError, spelled
 from memfit.models.model import Model
 from memfit.models.sentence_modules import own_settings
 from memfit.models.weights import Floats
@@ -18,7 +18,7 @@ class Rerank(Classify):
     """The score that `classify` gives a pair's last label: the only one, or "relevant" of two."""
 
     name = "rerank"
-    flags = ("query_column", "text_column", "raw_scores")
+    parameters = ("raw_scores",)
     needs_pairs = True
 
     def __init__(self, model: Model, options: TaskOptions) -> None:
@@ -27,7 +27,7 @@ class Rerank(Classify):
         if len(self._labels) > (1 if self._is_regression else 2):
             raise InputError(
                 f"{model.name} has {len(self._labels)} labels, and a reranker gives one score: "
-                "use --task classify, with --query-column for pairs"
+                f"use {spelled('task')} classify, with {spelled('query_column')} for pairs"
             )
         if self._is_regression:
             model.rules.add("regression is raw")

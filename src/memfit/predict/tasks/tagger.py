@@ -19,6 +19,7 @@ from memfit.predict.tasks.ner import ENTITIES, Entities, Joiner, Ner, text_or_wo
 from memfit.predict.tasks.task import Reading
 from memfit.predict.tasks.word_breaks import RUN_WORDS, word_runs
 from memfit.predict.tasks.words import Pooling, WordTask
+from memfit.predict.traits import ResultTraits
 from memfit.runtime.tagger.decoder import (
     CONTEXT_WORDS,
     STRETCH_WORDS,
@@ -40,7 +41,7 @@ LABEL_BYTES = 640  # its name and its two tags
 
 
 class Tagger(WordTask):
-    flags = Ner.flags
+    flags, parameters, hub = Ner.flags, Ner.parameters, Ner.hub
     column = ENTITIES
     item_bytes = Ner.item_bytes
     sequence_bytes = 2048
@@ -56,6 +57,9 @@ class Tagger(WordTask):
         model.folder.find(tagger.WEIGHTS)  # which makes it part of the model's identity
         self.vector_bytes = self.token_bytes = self.vector_bytes + _WORD_BYTES
         self.lock = threading.Lock()  # a loaded model may be used from many threads
+
+    def result_traits(self) -> ResultTraits:
+        return ResultTraits(tuple(tag.label or "" for tag in self.tags), records=0)
 
     @property
     def head_bytes(self) -> int:

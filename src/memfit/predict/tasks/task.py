@@ -8,11 +8,12 @@ from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
-from memfit.errors import InputError
+from memfit.errors import InputError, spelled
 from memfit.models.families.spec import DenseSpec
 from memfit.models.model import Model
 from memfit.models.weights import Floats, Weights
 from memfit.predict.options import TaskOptions
+from memfit.predict.traits import HubDialect, ResultTraits
 from memfit.runtime.kernels import Dense, dense_bytes
 from memfit.runtime.tiles import Tile
 from memfit.tables.fields import bad_row
@@ -67,7 +68,13 @@ class Task(ABC):
     """Making a task reads only the model's settings, so that it can be planned before `load`."""
 
     name: ClassVar[str]
-    flags: ClassVar[tuple[str, ...]]  # the options that it takes, besides max_length
+    head: ClassVar[str | None] = None  # the one of `heads.CLASS_ENDINGS` that it needs
+    # The options that it takes besides max_length: those that are fixed, and those that `vary` can change.
+    flags: ClassVar[tuple[str, ...]] = ("text_column",)
+    parameters: ClassVar[tuple[str, ...]] = ()
+    # Parameters that have no default, with a value that a server loads it with if requests will bring theirs.
+    stand_ins: ClassVar[Mapping[str, Any]] = {}
+    hub: ClassVar[HubDialect] = HubDialect()
 
     column: ResultColumn
     wanted: tuple[tuple[InputColumn, ...], ...]
@@ -96,7 +103,7 @@ class Task(ABC):
         length = usual if self.options.max_length is None else self.options.max_length
         if not _SHORTEST_LENGTH <= length <= most:
             raise InputError(
-                f"--max-length {length} is out of range: {self.model.name} takes from "
+                f"{spelled('max_length')} {length} is out of range: the model takes from "
                 f"{_SHORTEST_LENGTH} to {most} tokens"
             )
         return length
@@ -105,8 +112,21 @@ class Task(ABC):
         """Give a loaded task other options, while none of its rows is running."""
         self.options, self.raw = options, raw or bool(options.raw_scores)
         self.max_length = self._length(self._planned_length, self._planned_length)
-        if "stride" in self.flags:
+        self._take_options()
+
+    def _take_options(self) -> None:
+        """Follow the `parameters`: at the end of `__init__`, and whenever they change."""
+        if "stride" in self.parameters:
             self.overlap = self._overlap()
+
+    def _count(self, usual: int, of: str) -> int:
+        """How many records a result has."""
+        if self.options.top_k == 0:
+            raise InputError(f"{spelled('top_k')} 0 keeps no {of}: give 1 or more")
+        return self.options.top_k or usual
+
+    def result_traits(self) -> ResultTraits:
+        return ResultTraits(width=self.column.dimensions)
 
     @cached_property
     def tokenizer_files(self) -> TokenizerFiles:
@@ -122,21 +142,21 @@ class Task(ABC):
     @property
     def backend_task(self) -> str:
         """The task whose class a backend loads."""
-        return self.name
+        return self.head or "embed"
 
     def _default_length(self) -> int:
         return self.tokenizer_files.max_length
 
     def _wanted(self, role: str) -> InputColumn:
         column = getattr(self.options, f"{role}_column")
-        return InputColumn(role, role if column is None else column, f"--{role}-column")
+        return InputColumn(role, role if column is None else column, spelled(f"{role}_column"))
 
     def _overlap(self) -> int:
         """For tasks that cover a long text by windows."""
         stride = self.max_length // 4 if self.options.stride is None else self.options.stride
         if not 0 <= stride <= self.max_length - _SHORTEST_LENGTH // 2 - 2:
             raise InputError(
-                f"--stride {stride} is the overlap of windows of {self.max_length} tokens: "
+                f"{spelled('stride')} {stride} is the overlap of windows of {self.max_length} tokens: "
                 f"give from 0 to {self.max_length - _SHORTEST_LENGTH // 2 - 2}"
             )
         return stride

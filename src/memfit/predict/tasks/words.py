@@ -40,10 +40,6 @@ class WordTask(Task):
         self.vector_bytes = self.token_bytes = 4 * model.spec.hidden + 32
         self._lexicon: Lexicon | None = None
 
-    @property
-    def backend_task(self) -> str:
-        return "embed"
-
     def _default_length(self) -> int:
         if self.model.tagger:
             return self.model.tagger.max_length

@@ -1,18 +1,18 @@
 """The best of the user's own labels for each text, by a model that judges entailment."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
-from memfit.errors import InputError
+from memfit.errors import InputError, spelled
 from memfit.models.model import Model
 from memfit.models.weights import Floats
 from memfit.predict.options import TaskOptions
 from memfit.predict.tasks.classify import SequenceTask
 from memfit.predict.tasks.task import Reading, sigmoid, softmax
+from memfit.predict.traits import HubDialect, ResultTraits
 from memfit.runtime.tiles import Tile
-from memfit.tables.rows import ResultColumn
 from memfit.tokenize.tokenizer import TokenSequence
 
 USUAL_TEMPLATE = "This example is {}."
@@ -25,14 +25,19 @@ class ZeroShot(SequenceTask):
     """A text is paired with a hypothesis for each label: the template, with the label in it."""
 
     name = "zero-shot"
-    flags = ("text_column", "labels", "template", "top_k")
+    parameters = ("labels", "template", "top_k")
+    stand_ins: ClassVar = {"labels": ("A", "B")}
+    hub = HubDialect(
+        parameters={"candidate_labels": "labels", "hypothesis_template": "template"},
+        choices={"multi_label": (False,)},
+        all_records=True,
+    )
     sequence_bytes = 448
 
     def __init__(self, model: Model, options: TaskOptions) -> None:
         super().__init__(model, options)
         self._entailment = entailment_label(model)
         self.wanted = ((self._wanted("text"),),)
-        self.column = ResultColumn("classification", "records", fields=(("label", str), ("score", float)))
         self.most_labels = max(len(options.labels or ()), MOST_VARIED_LABELS)
         self._take_options()
 
@@ -41,23 +46,25 @@ class ZeroShot(SequenceTask):
         self.candidates = tuple(dict.fromkeys(options.labels or ()))
         self._template = USUAL_TEMPLATE if options.template is None else options.template
         if not self.candidates or not all(label.strip() for label in self.candidates):
-            raise InputError("zero-shot chooses among --labels, none of them blank: give --labels A,B")
+            raise InputError(
+                f"zero-shot needs labels to choose among, none of them blank: give {spelled('labels')} A,B"
+            )
         if len(self.candidates) > self.most_labels:
-            raise InputError(f"--labels has more than were planned for: give at most {self.most_labels}")
+            raise InputError(
+                f"{spelled('labels')} has more than were planned for: give at most {self.most_labels}"
+            )
         if "{}" not in self._template:
-            raise InputError(f"--template has no {{}} for the label: give one like {USUAL_TEMPLATE!r}")
-        if options.top_k is not None and options.top_k < 1:
-            raise InputError(f"--top-k {options.top_k} keeps no label: give 1 or more")
-        self.top_k = options.top_k or 1
+            raise InputError(
+                f"{spelled('template')} has no {{}} for the label: give one like {USUAL_TEMPLATE!r}"
+            )
+        self.top_k = self._count(1, "label")
 
     def vary(self, options: TaskOptions, raw: bool) -> None:
         super().vary(options, raw)
-        self._take_options()
         self._tokenize_labels()
 
-    @property
-    def backend_task(self) -> str:
-        return "classify"
+    def result_traits(self) -> ResultTraits:
+        return ResultTraits(self.candidates, records=self.top_k)
 
     def reducing_bytes(self, tile_tokens: int) -> int:
         labels_bytes = self.most_labels * (_LABEL_BYTES + 4 * _MOST_HYPOTHESIS_TOKENS)

@@ -23,7 +23,7 @@ class EncoderBackend:
 
     def __init__(self, model: Model, costs: EncoderCosts, task: str) -> None:
         self._model, self._costs = model, costs
-        self._by_mean = costs.spec.pools_mean and task in ("classify", "rerank")
+        self._by_mean = costs.spec.pools_mean and task == "classify"
 
     def for_length(self, max_length: int) -> "EncoderBackend":
         shorter = copy(self)

@@ -76,7 +76,7 @@ class TransformersBackend:
             config.return_dict, config.output_attentions, config.output_hidden_states = True, False, False
             # T5's encoder, saved alone, says that it has no decoder; AutoModel would still build one.
             embed = "encode" if config.is_encoder_decoder or type(config).is_encoder_decoder else "embed"
-            task = {"rerank": "classify", "embed": embed, "fill-mask": "one-mask"}.get(task, task)
+            task = {"embed": embed, "fill-mask": "one-mask"}.get(task, task)
             # A decoder's classifier finds the last token by the padding id, and without one takes one text.
             lone = task == "classify" and config.get_text_config().pad_token_id is None
             self._job = job = TorchJob(task, 1 if lone else 2, max_length, dtype=dtype, device=device)

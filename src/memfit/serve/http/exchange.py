@@ -10,11 +10,12 @@ from typing import Final
 from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
+from memfit.errors import InputError, options_as_keys
 from memfit.memory.sizes import KIB, format_size
 from memfit.serve.http import bodies
+from memfit.serve.http.catalog import Catalog, Endpoint, Submission
 from memfit.serve.http.connections import Connection
 from memfit.serve.http.metrics import Metrics
-from memfit.serve.http.orders import Catalog, Protocol
 from memfit.serve.server.allowance import Allowance, Hold
 from memfit.serve.server.batcher import Request
 from memfit.serve.server.pool import Pool
@@ -25,30 +26,28 @@ _SEND_BYTES: Final = 16 * KIB
 
 @dataclass
 class Exchange:
-    """An ASGI endpoint."""
+    """An ASGI application."""
 
-    protocol: Protocol
+    endpoint: Endpoint
     catalog: Catalog
     allowance: Allowance
     metrics: Metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started, status = time.monotonic(), 500
-        pool, hold = self.protocol.find(self.catalog, scope["path_params"]), None
+        pool, hold = self.endpoint.find(self.catalog, scope["path_params"]), None
         try:
             declared = int(Headers(scope=scope).get("content-length", 0))
             self._check_length(declared)
             # Until the body says which model it is for, one full queue must not keep it from another.
-            choices = self.catalog.doing(pool.profile.task) if self.protocol.may_choose else [pool]
+            choices = self.catalog.doing(pool.profile.task) if self.endpoint.may_choose else [pool]
             hold = self.allowance.admit(self.allowance.emptiest(one.name for one in choices))
             body = await self._receive(receive, hold, declared)
-            if self.protocol.glance:
-                self.protocol.glance(body)
-            order = self.protocol.read(self.catalog, pool, bodies.parse(body, self.catalog.settings))
-            pool, render = order.pool, order.render
+            asked = self._read(pool, body)
+            pool, render = asked.pool, asked.render
             hold.move(pool.name)
-            request = Request(pool.profile, order.rows, order.options, hold, order.common)
-            del body, order
+            request = Request(pool.profile, asked.rows, asked.options, hold, asked.common)
+            del body, asked
             if request.rows:
                 await self._wait(pool, request, scope["state"]["connection"])
             await self._send(partial(render, request), scope, send)
@@ -60,6 +59,15 @@ class Exchange:
             if hold:
                 hold.release()
             self.metrics.observe(pool.name, status, time.monotonic() - started)
+
+    def _read(self, pool: Pool, body: bytearray) -> Submission:
+        if self.endpoint.glance:
+            self.endpoint.glance(body)
+        try:
+            with options_as_keys():
+                return self.endpoint.read(self.catalog, pool, bodies.parse(body, self.catalog.settings))
+        except InputError as error:
+            raise Refusal(str(error)) from None
 
     def _check_length(self, size_bytes: int) -> None:
         if size_bytes > (most := self.catalog.settings.max_body_bytes):

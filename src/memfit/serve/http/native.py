@@ -1,66 +1,89 @@
 """`POST /models/{name}/predict`: the rows and results of `predict` and `forecast`."""
 
-from collections.abc import Collection
-from typing import Any, Final
+import math
+from array import array
+from collections.abc import Iterable
+from functools import cache
+from typing import Any, Final, get_type_hints
 
+import msgspec
 import orjson
 
-from memfit.serve.http.bodies import Document, encode_rows, optional, required
-from memfit.serve.http.orders import Catalog, Protocol, Submission, in_path, listed
-from memfit.serve.http.series import encode_series, settle_options
+from memfit.forecast.request import LARGEST_VALUE
+from memfit.serve.http.bodies import (
+    Body,
+    Count,
+    Document,
+    ShortText,
+    check_count,
+    checked,
+    encode_rows,
+    take_object,
+)
+from memfit.serve.http.catalog import Catalog, Endpoint, Submission, in_path, listed
+from memfit.serve.options import ServedModelOptions
+from memfit.serve.server.batcher import Request
 from memfit.serve.server.pool import Pool
 from memfit.serve.server.refusals import Refusal
 
-PARAMETERS: Final[dict[str, dict[str, type]]] = {
-    "embed": {"max_length": int, "prompt": str, "prompt_name": str, "dimensions": int},
-    "classify": {"max_length": int, "top_k": int, "raw_scores": bool},
-    "rerank": {"max_length": int, "raw_scores": bool},
-    "ner": {"max_length": int, "stride": int},
-    "qa": {"max_length": int, "stride": int, "allow_no_answer": bool},
-    "fill-mask": {"max_length": int, "top_k": int},
-    "zero-shot": {"max_length": int, "top_k": int, "labels": list, "template": str},
-    "forecast": {"horizon": int, "quantiles": list, "seed": int},
-}
+_BOUNDED: Final[dict[Any, Any]] = {int: Count | None, int | None: Count | None, str | None: ShortText | None}
 _LABELS_BYTES: Final = 16 << 10
 
 
-def check_names(given: dict[str, Any], known: Collection[str], task: str) -> None:
-    if unknown := sorted(given.keys() - set(known)):
-        raise Refusal(
-            f"{unknown[0][:100]!r} is not a parameter of the task {task}: choose from {', '.join(known)}"
-        )
+class RowsBody(Body):
+    inputs: list[Any]
+    parameters: Document = {}  # noqa: RUF012 - msgspec copies it
 
 
-def read_parameters(given: dict[str, Any], pool: Pool) -> dict[str, Any]:
-    known = PARAMETERS[pool.profile.task]
-    check_names(given, known, pool.profile.task)
-    options = {key: optional(given, key, known[key]) for key in given if given[key] is not None}
-    if pool.profile.task == "zero-shot":
-        _check_labels(options.get("labels", pool.profile.labels), is_own="labels" in options)
-    return settle_options(options, pool.profile.forecasting) if pool.profile.forecasting else options
+class _SeriesBody(RowsBody):
+    inputs: list[list[float | None] | None]
 
 
-def _check_labels(labels: Collection[Any], is_own: bool) -> None:
-    if not labels or not all(isinstance(label, str) for label in labels):
-        raise Refusal(
-            'labels must be a list of strings, as in "parameters": {"labels": ["sport", "politics"]}'
-        )
-    if is_own and len(orjson.dumps(labels)) > _LABELS_BYTES:
+@cache
+def parameters_type(names: tuple[str, ...]) -> type[Body]:
+    """A parameter has the type of the option of its name."""
+    hints = get_type_hints(ServedModelOptions)
+    fields = [(name, _BOUNDED.get(hints[name], hints[name]), None) for name in names]
+    return msgspec.defstruct("Parameters", fields, bases=(Body,))  # type: ignore[return-value]
+
+
+def read_parameters(given: Document, pool: Pool) -> Document:
+    profile = pool.profile
+    parameters = checked(dict(given), parameters_type(profile.parameters), f"the task {profile.task}")
+    options = {name: getattr(parameters, name) for name in given}
+    for name, example in profile.required.items():
+        if name not in options:
+            raise Refusal(f'{name} is missing: add "parameters": {orjson.dumps({name: example}).decode()}')
+    if len(orjson.dumps(options.get("labels"))) > _LABELS_BYTES:
         raise Refusal(f"labels take more than {_LABELS_BYTES:,} bytes in all: send fewer, or shorter ones")
+    return profile.forecasting.settle(options) if profile.forecasting else options
 
 
 def _read(catalog: Catalog, pool: Pool, document: Document) -> Submission:
-    inputs = required(document, "inputs")
-    if unknown := sorted(document.keys() - {"inputs", "parameters"}):
-        raise Refusal(f"the body has {unknown[0][:100]!r}: it takes inputs, and an object of parameters")
-    if not isinstance(inputs, list):
-        raise Refusal("inputs must be a list of rows: put a single row in brackets")
-    options = read_parameters(optional(document, "parameters", dict, {}), pool)
-    if pool.profile.forecasting:
-        rows = encode_series(inputs, pool.profile.max_length, catalog.settings)
+    profile, options = pool.profile, read_parameters(take_object(document, "parameters"), pool)
+    if profile.forecasting:
+        check_count(series := checked(document, _SeriesBody).inputs, catalog.settings)
+        rows = [_packed(one, number, profile.max_length) for number, one in enumerate(series, 1)]
     else:
-        rows = encode_rows(inputs, pool.profile.wanted, catalog.settings)
-    return Submission(pool, rows, lambda request: listed(request.results, b'{"results":', b"}"), options)
+        rows = encode_rows(checked(document, RowsBody).inputs, profile.wanted, catalog.settings)
+    return Submission(pool, rows, _render, options)
 
 
-PREDICT: Final = Protocol(in_path, _read)
+def _packed(series: list[float | None] | None, number: int, context: int) -> bytes:
+    """As doubles. A gap is NaN, and a null row is empty. One point beyond `context` shows that it was cut."""
+    if series is None:
+        return b""
+    points = series[-context - 1 :]
+    if all(point is None for point in points[-context:]):
+        where = f" among its last {context:,} points" * (len(series) > context)
+        raise Refusal(f"input {number} has no numbers{where}")
+    if not all(point is None or abs(point) <= LARGEST_VALUE for point in points):
+        raise Refusal(f"input {number} has a number that is not finite, or is too large to forecast")
+    return array("d", [math.nan if point is None else point for point in points]).tobytes()
+
+
+def _render(request: Request) -> Iterable[bytes]:
+    return listed(request.results, b'{"results":', b"}")
+
+
+PREDICT: Final = Endpoint(in_path, _read)

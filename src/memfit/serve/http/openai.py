@@ -3,13 +3,12 @@
 import re
 from collections.abc import Iterable
 from functools import partial
-from typing import Any, Final
+from typing import Any, Final, Literal
 
 import orjson
 
-from memfit.serve.http.bodies import Document, choice, encode_rows, optional, refuse_others, required, texts
-from memfit.serve.http.orders import Catalog, Protocol, Submission, first_of, listed
-from memfit.serve.http.tei import TEXT
+from memfit.serve.http.bodies import TEXT_ROW, Body, Count, Document, checked, encode_rows, texts
+from memfit.serve.http.catalog import Catalog, Endpoint, Submission, first_of, listed
 from memfit.serve.server.batcher import Request
 from memfit.serve.server.pool import Pool
 from memfit.serve.server.refusals import Refusal
@@ -26,16 +25,20 @@ def _refuse_token_ids(body: bytearray) -> None:
         )
 
 
+class EmbeddingsBody(Body):
+    input: str | list[str]
+    model: str | None = None
+    dimensions: Count | None = None
+    encoding_format: Literal["float", "base64"] = "float"
+    user: Any = None  # it only tells OpenAI whom to blame for abuse
+
+
 def _read(catalog: Catalog, pool: Pool, document: Document) -> Submission:
-    inputs, pool = required(document, "input"), catalog.chosen(document, pool, ["embed"])
-    # `user` only tells OpenAI whom to blame for abuse.
-    refuse_others(document, ("input", "model", "dimensions", "encoding_format", "user"))
-    options: dict[str, Any] = {"unit": True}
-    if (dimensions := optional(document, "dimensions", int)) is not None:
-        options["dimensions"] = dimensions
-    if choice(document, "encoding_format", ("float", "base64")) == "base64":
-        options["base64"] = True
-    rows = encode_rows(texts(inputs, "input"), TEXT, catalog.settings)
+    body = checked(document, EmbeddingsBody)
+    asked = {"unit": True, "dimensions": body.dimensions, "base64": body.encoding_format == "base64" or None}
+    options = {key: value for key, value in asked.items() if value is not None}
+    pool = catalog.chosen(body.model, pool, ["embed"])
+    rows = encode_rows(texts(body.input, "input"), TEXT_ROW, catalog.settings)
     return Submission(pool, rows, partial(_render, pool.name), options)
 
 
@@ -63,4 +66,4 @@ def spell_error(refusal: Refusal) -> dict[str, Any]:
     }
 
 
-EMBEDDINGS: Final = Protocol(first_of("embed"), _read, _refuse_token_ids, may_choose=True)
+EMBEDDINGS: Final = Endpoint(first_of("embed"), _read, _refuse_token_ids, may_choose=True)

@@ -1,4 +1,4 @@
-"""Every route, with what the OpenAPI document says of it."""
+"""Every route, and what answers it."""
 
 import base64
 import hashlib
@@ -15,12 +15,12 @@ from starlette.routing import Route, Router
 from starlette.types import ASGIApp
 
 from memfit.serve.http import hub, native, openai, tei
+from memfit.serve.http.catalog import Catalog
 from memfit.serve.http.connections import HEALTHY
 from memfit.serve.http.exchange import Exchange
 from memfit.serve.http.gate import Gate
 from memfit.serve.http.metrics import Metrics
 from memfit.serve.http.openapi import document
-from memfit.serve.http.orders import Catalog
 from memfit.serve.server.allowance import Allowance
 from memfit.serve.server.refusals import NotReady
 from memfit.serve.server.supervisor import Supervisor
@@ -39,6 +39,7 @@ POSTS = {
 def make_app(supervisor: Supervisor, allowance: Allowance, metrics: Metrics) -> ASGIApp:
     settings, started, version = supervisor.settings, int(time.time()), metadata.version("memfit")
     catalog = Catalog(supervisor.pools, settings)
+    described = orjson.dumps(document(catalog, version))
 
     def health() -> Response:
         if supervisor.preloading:
@@ -58,7 +59,7 @@ def make_app(supervisor: Supervisor, allowance: Allowance, metrics: Metrics) -> 
         "/v1/models": lambda: _json(openai.list_models(catalog, started)),
         "/pools": lambda: _json(metrics.pools()),
         "/metrics": lambda: Response(metrics.prometheus(), media_type="text/plain; version=0.0.4"),
-        "/openapi.json": lambda: _json(document(settings, version)),
+        "/openapi.json": lambda: Response(described, media_type="application/json"),
         "/": _status_page,
     }
     routes = [

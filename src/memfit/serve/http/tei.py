@@ -2,111 +2,113 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, Final
+from typing import Annotated, Any, Final, Literal
 
+import msgspec
 import orjson
 
 from memfit.serve.http.bodies import (
+    TEXT_ROW,
+    Body,
+    Count,
     Document,
-    check_size,
-    choice,
+    ShortText,
+    checked,
     encode_rows,
-    optional,
-    refuse_others,
-    required,
+    take_object,
     texts,
 )
-from memfit.serve.http.orders import Catalog, Protocol, Submission, as_list, as_one, first_of, listed
+from memfit.serve.http.catalog import Catalog, Endpoint, Submission, as_list, first_of, listed
 from memfit.serve.server.batcher import Request
 from memfit.serve.server.pool import Pool
 from memfit.serve.server.refusals import Empty, Refusal
 from memfit.tables.rows import InputColumn
 
-TEXT: Final = ((InputColumn("text", "text", ""),),)
-_SINGLE_OR_PAIR: Final = ((InputColumn("query", "query", ""), *TEXT[0]), TEXT[0])
-_CUTTING: Final = ("truncate", "truncation_direction")
-# What each task's route takes beside its texts.
-PARAMETERS: Final = {
-    "embed": ("normalize", "dimensions", "prompt_name", "encoding_format", *_CUTTING),
-    "rerank": ("raw_scores", "return_text", "top_n", *_CUTTING),
-}
+_PAIR_OR_TEXT: Final = ((InputColumn("query", "query", ""), *TEXT_ROW[0]), *TEXT_ROW)
 
 
-def _options(document: Document, **others: Any) -> dict[str, Any]:
-    """Only what departs from the model's own settings, so that usual requests share a pass."""
-    direction = choice(document, "truncation_direction", ("left", "right"))
-    options = others | {
-        "keeps_end": direction and direction == "left",
-        "truncate": None if optional(document, "truncate", bool, True) else False,
-    }
-    return {key: value for key, value in options.items() if value is not None}
+class _TeiBody(Body, kw_only=True):
+    model: str | None = None
+    truncate: bool = True
+    truncation_direction: Literal["left", "right", "Left", "Right", None] = None
+
+    def options(self, **others: Any) -> Document:
+        """Only what departs from the model's own settings, so that usual requests share a pass."""
+        others["keeps_end"] = self.truncation_direction and self.truncation_direction.lower() == "left"
+        others["truncate"] = None if self.truncate else False
+        return {key: value for key, value in others.items() if value is not None}
+
+
+class EmbedBody(_TeiBody):
+    inputs: str | list[str]
+    normalize: bool = True
+    dimensions: Count | None = None
+    prompt_name: ShortText | None = None
+    encoding_format: Literal["float"] = "float"  # huggingface_hub can ask for base64, but not read it
+
+
+class ClassifyBody(_TeiBody):
+    """`inputs` is a text, one pair, or a batch of lists that are each a text or a pair."""
+
+    inputs: str | list[str | list[str]]
+    raw_scores: bool | None = None
+
+
+class RerankBody(_TeiBody):
+    query: str
+    texts: list[str]
+    raw_scores: bool | None = None
+    return_text: bool = False
+    top_n: Annotated[int, msgspec.Meta(ge=1)] | None = None
+
+
+class _HubOptions(Body):
+    wait_for_model: Any = None
+    use_cache: Any = None
 
 
 def drop_hub_options(document: Document) -> None:
     """Older clients of Hugging Face's API send these. The server always waits, and has no cache."""
-    refuse_others(optional(document, "options", dict, {}), ("wait_for_model", "use_cache"), "options")
-    document.pop("options", None)
-
-
-def lift_parameters(document: Document) -> None:
-    """Older clients put fields in `parameters`, and newer ones beside it."""
-    parameters = optional(document, "parameters", dict, {})
-    document.pop("parameters", None)
-    document |= {key: value for key, value in parameters.items() if value is not None}
+    checked(take_object(document, "options"), _HubOptions, "options")
 
 
 def read_embed(catalog: Catalog, pool: Pool, document: Document) -> Submission:
-    if document.get("prompt") is not None:
-        raise Refusal("this route takes only prompt_name: prompt is a parameter of /models/NAME/predict")
-    inputs = required(document, "inputs")
-    refuse_others(document, ("inputs", *PARAMETERS["embed"]))
-    choice(document, "encoding_format", ("float",))  # huggingface_hub can ask for base64, but not read it
-    options = _options(
-        document,
-        dimensions=optional(document, "dimensions", int),
-        prompt_name=optional(document, "prompt_name", str),
-        **{"unit" if optional(document, "normalize", bool, True) else "raw": True},
-    )
-    rows = encode_rows(texts(inputs, "inputs"), TEXT, catalog.settings)
+    body = checked(document, EmbedBody)
+    options = body.options(dimensions=body.dimensions, prompt_name=body.prompt_name)
+    options["unit" if body.normalize else "raw"] = True
+    rows = encode_rows(texts(body.inputs, "inputs"), TEXT_ROW, catalog.settings)
     return Submission(pool, rows, as_list, options)
 
 
 def _read_predict(catalog: Catalog, pool: Pool, document: Document) -> Submission:
-    inputs = required(document, "inputs")
-    refuse_others(document, ("inputs", "raw_scores", *_CUTTING))
-    is_batch = isinstance(inputs, list) and bool(inputs) and isinstance(inputs[0], list)
-    items = []
-    for at, item in enumerate(inputs if is_batch else [inputs]):
-        in_pair = isinstance(item, list) and any(item)
-        parts = texts(item, f"inputs[{at}]" if is_batch else "inputs", in_pair=in_pair)
+    body, items = checked(document, ClassifyBody), []
+    is_batch = bool(body.inputs) and isinstance(body.inputs[0], list)
+    batch: Any = body.inputs if is_batch else [body.inputs]
+    for at, item in enumerate(batch):
+        is_pair = isinstance(item, list) and any(item)  # of which one half may be empty
+        parts = item if is_pair else texts(item, f"inputs[{at}]" if is_batch else "inputs")
         if len(parts) > 2:
             raise Refusal('a list of strings is one text or one pair: send a batch as [["a"], ["b"], ["c"]]')
         if len(parts) < len(pool.profile.wanted[0]):
             raise Refusal(f"{pool.name} scores pairs: send [query, text]")
         items.append(dict(zip(("query", "text")[-len(parts) :], parts, strict=True)))
-    options = _options(document, raw_scores=optional(document, "raw_scores", bool))
-    rows = encode_rows(items, _SINGLE_OR_PAIR, catalog.settings)
-    return Submission(
-        pool, rows, as_list if is_batch else as_one, options | {"top_k": len(pool.profile.labels)}
-    )
+    options = body.options(raw_scores=body.raw_scores, top_k=len(pool.profile.results.labels))
+    rows = encode_rows(items, _PAIR_OR_TEXT, catalog.settings)
+    return Submission(pool, rows, as_list if is_batch else lambda request: request.results, options)
 
 
 def read_rerank(catalog: Catalog, pool: Pool, document: Document) -> Submission:
-    query, candidates = required(document, "query"), required(document, "texts")
-    refuse_others(document, ("query", "texts", *PARAMETERS["rerank"]))
-    if not isinstance(query, str) or not isinstance(candidates, list):
-        raise Refusal("query must be a string, and texts a list of strings")
-    if not query:
-        raise Empty("query is an empty string")
-    check_size([query], "query", catalog.settings)
+    body = checked(document, RerankBody)
+    if not body.texts:
+        raise Empty("texts is empty: send at least one text")
     # The query is kept once, not once for each text.
-    common = {"query": orjson.loads(encode_rows([query], TEXT, catalog.settings)[0])["text"]}
-    options = _options(document, raw_scores=optional(document, "raw_scores", bool))
-    if (top_n := optional(document, "top_n", int)) == 0:
-        raise Refusal("top_n 0 keeps no text: give 1 or more, or leave it out")
-    render = partial(_ranked, optional(document, "return_text", bool, False), top_n)
-    rows = encode_rows(texts(candidates, "texts", in_pair=True), TEXT, catalog.settings)
-    return Submission(pool, rows, render, options, common)
+    (query,) = encode_rows(texts(body.query, "query"), TEXT_ROW, catalog.settings, "query")
+    rows, options = (
+        encode_rows(body.texts, TEXT_ROW, catalog.settings),
+        body.options(raw_scores=body.raw_scores),
+    )
+    render = partial(_ranked, body.return_text, body.top_n)
+    return Submission(pool, rows, render, options, {"query": orjson.loads(query)["text"]})
 
 
 def _ranked(with_text: bool, top_n: int | None, request: Request) -> Iterable[bytes]:
@@ -120,17 +122,17 @@ def _ranked(with_text: bool, top_n: int | None, request: Request) -> Iterable[by
 
 def describe(catalog: Catalog, pool: Pool, version: str, max_requests: int) -> dict[str, Any]:
     """`GET /info`."""
-    profile, labels = pool.profile, dict(enumerate(pool.profile.labels))
+    profile, labels = pool.profile, dict(enumerate(pool.profile.results.labels))
     kind = {"embed": "embedding", "rerank": "reranker"}.get(profile.task, "classifier")
-    pooling = profile.pooling.replace("lasttoken", "last_token").replace("pooler_output", "cls")
+    pooling = profile.results.pooling.replace("lasttoken", "last_token").replace("pooler_output", "cls")
     names = {
         "id2label": {str(number): label for number, label in labels.items()},
         "label2id": {label: number for number, label in labels.items()},
     }
     return {
-        "model_id": pool.model.options["model"] if profile.commit else pool.name,  # never a path
+        "model_id": pool.options.model if profile.commit else pool.name,  # never a path
         "model_sha": profile.commit,
-        "model_dtype": pool.model.options["dtype"],
+        "model_dtype": pool.options.dtype,
         "served_model_name": pool.name,
         "model_type": {kind: {"pooling": pooling} if kind == "embedding" else names},
         "max_concurrent_requests": max_requests,
@@ -146,17 +148,15 @@ def describe(catalog: Catalog, pool: Pool, version: str, max_requests: int) -> d
     }
 
 
-def _route(read: Callable[[Catalog, Pool, Document], Submission], *tasks: str) -> Protocol:
+def _route(read: Callable[[Catalog, Pool, Document], Submission], *tasks: str) -> Endpoint:
     """text-embeddings-inference has one model. Here a body may name one of several."""
 
     def read_chosen(catalog: Catalog, pool: Pool, document: Document) -> Submission:
-        lift_parameters(document)
-        pool = catalog.chosen(document, pool, tasks)
-        document.pop("model", None)
+        document |= take_object(document, "parameters")  # where older clients put their fields
         drop_hub_options(document)
-        return read(catalog, pool, document)
+        return read(catalog, catalog.chosen(document.get("model"), pool, tasks), document)
 
-    return Protocol(first_of(*tasks), read_chosen, may_choose=True)
+    return Endpoint(first_of(*tasks), read_chosen, may_choose=True)
 
 
 EMBED: Final = _route(read_embed, "embed")

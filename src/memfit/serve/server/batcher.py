@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Final
 
+import msgspec
 import orjson
 
-from memfit.serve.config import as_keys
 from memfit.serve.server.allowance import Hold
 from memfit.serve.server.planner import REQUEST_BYTES, ROW_BYTES
 from memfit.serve.server.profile import REPLY_BYTES, Profile
@@ -96,8 +96,8 @@ class Batch:
         return {
             "pieces": [
                 {
-                    "options": orjson.Fragment(piece.request.options),
-                    "common": orjson.Fragment(piece.request.common),
+                    "options": msgspec.Raw(piece.request.options),
+                    "common": msgspec.Raw(piece.request.common),
                     "start": piece.start,
                     "sizes": list(map(len, piece.request.rows[piece.start : piece.end])),
                 }
@@ -185,9 +185,7 @@ class Batcher:
                 continue
             if "raised" in outcome:
                 failure = Failed("the model failed on this request: the server's log says why")
-                self.drop(
-                    piece.request, Refusal(as_keys(outcome["raised"])) if outcome["bad_input"] else failure
-                )
+                self.drop(piece.request, Refusal(outcome["raised"]) if outcome["bad_input"] else failure)
                 continue
             try:
                 piece.request.answer(piece.start, results, outcome["tokens"])

@@ -1,7 +1,7 @@
 """How a budget is shared among the server, its queue and its pools. Pure arithmetic."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Final
 
@@ -9,7 +9,7 @@ from memfit.memory.budget import Budget
 from memfit.memory.footprint import Footprint, Parts
 from memfit.memory.plan import Plan, make_plan
 from memfit.memory.sizes import KIB, MIB, format_size
-from memfit.serve.config import ServedModelOptions, ServeOptions
+from memfit.serve.options import ServeOptions
 from memfit.serve.server.profile import PoolWay, Profile
 
 HOST: Final = "cpu"
@@ -60,7 +60,7 @@ class ServerPlan:
 
 def plan_server(
     settings: ServeOptions,
-    profiles: Sequence[Profile],
+    profiles: Mapping[str, Profile],
     budget: Budget,
     device_budgets: Mapping[str, Budget],
     threads: int,
@@ -68,9 +68,8 @@ def plan_server(
     start_up_bytes: int = 0,
 ) -> ServerPlan:
     """`baseline` is the server's process, then the fork server. `start_up_bytes` is taken before any pool."""
-    least_queue = _largest_request_bytes(settings, profiles) + FLOOR_BYTES * len(profiles)
-    named = list(zip(settings.models, profiles, strict=True))
-    leanest = {model.name: min(_pools(profile), key=lambda pool: pool.peak[HOST]) for model, profile in named}
+    least_queue = _largest_request_bytes(settings, profiles.values()) + FLOOR_BYTES * len(profiles)
+    leanest = {name: min(_pools(one), key=lambda pool: pool.peak[HOST]) for name, one in profiles.items()}
 
     def own(connections: int) -> dict[str, int]:
         parsing = _PARSING_FACTOR * settings.max_body_bytes + _SLACK_BYTES
@@ -90,7 +89,7 @@ def plan_server(
     room[HOST] -= sum(host.footprint.held.values())
 
     together = _fits(sum((pool.peak for pool in leanest.values()), Counter()), room)
-    pools = _choose_ways(named, leanest, room, together, threads)
+    pools = _choose_ways(settings, profiles, leanest, room, together, threads)
     most = min(room[HOST], max(start_up_bytes, sum(pool.peak[HOST] for pool in pools.values())))
     spare = min(room[HOST] - most, _MOST_SPARE_QUEUE_BYTES)
     room[HOST] -= spare
@@ -106,7 +105,8 @@ def plan_server(
 
 
 def _choose_ways(
-    named: Sequence[tuple[ServedModelOptions, Profile]],
+    settings: ServeOptions,
+    profiles: Mapping[str, Profile],
     leanest: Mapping[str, PoolPlan],
     room: Memory,
     together: bool,
@@ -114,13 +114,16 @@ def _choose_ways(
 ) -> dict[str, PoolPlan]:
     """Each model gets its fastest way that does not crowd out another, the smallest model first."""
     chosen = dict(leanest)
-    for model, profile in sorted(named, key=lambda pair: max(way.shared_bytes for way in pair[1].ways)):
-        others = [pool.memory(1, True) for name, pool in chosen.items() if name != model.name]
+    for name, profile in sorted(
+        profiles.items(), key=lambda pair: max(way.shared_bytes for way in pair[1].ways)
+    ):
+        others = [pool.memory(1, True) for other, pool in chosen.items() if other != name]
         left = room.copy()
         left.subtract(sum(others, Counter()))
         roomy = [pool for pool in _pools(profile) if together and _fits(pool.peak, left)]
-        sized = [_sized(pool, room, model.max_workers, threads) for pool in roomy or [leanest[model.name]]]
-        chosen[model.name] = max(sized, key=lambda pool: pool.workers * pool.way.speed)
+        max_workers = settings.models[name].max_workers
+        sized = [_sized(pool, room, max_workers, threads) for pool in roomy or [leanest[name]]]
+        chosen[name] = max(sized, key=lambda pool: pool.workers * pool.way.speed)
     return chosen
 
 
@@ -148,7 +151,7 @@ def _pools(profile: Profile) -> list[PoolPlan]:
     return [PoolPlan(way, profile.device, 1) for way in profile.ways]
 
 
-def _largest_request_bytes(settings: ServeOptions, profiles: Sequence[Profile]) -> int:
+def _largest_request_bytes(settings: ServeOptions, profiles: Collection[Profile]) -> int:
     """So that the stated limits hold at every budget."""
     row_bytes = settings.max_body_bytes // settings.max_inputs + 32  # a string gains the name of its column
     result_bytes = max(profile.result_bytes(row_bytes, profile.sizing({})) for profile in profiles)

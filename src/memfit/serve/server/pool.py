@@ -4,12 +4,12 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Callable, Coroutine
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Final
 
 from memfit.errors import MemfitError
 from memfit.memory.sizes import format_size
-from memfit.serve.config import ServedModelOptions, ServeOptions
+from memfit.serve.options import ServeOptions
 from memfit.serve.server.batcher import Batch, Batcher, Request
 from memfit.serve.server.log import Log
 from memfit.serve.server.planner import Memory, PoolPlan
@@ -49,7 +49,7 @@ class Worker:
 class Pool:
     def __init__(
         self,
-        model: ServedModelOptions,
+        name: str,
         profile: Profile,
         plan: PoolPlan,
         settings: ServeOptions,
@@ -57,10 +57,10 @@ class Pool:
         changed: Callable[[], None],
         log: Log,
     ) -> None:
-        self.name, self.model, self.profile, self.plan = model.name, model, profile, plan
+        self.name, self.options, self.profile, self.plan = name, settings.models[name], profile, plan
         self._settings, self._fork_server, self._changed, self._log = settings, fork_server, changed, log
         self.batcher = Batcher(settings.max_row_bytes)
-        self.loader: Child | None = None
+        self.process: Child | None = None  # the model process
         self.workers: list[Worker] = []
         self.wanted = 0  # workers; those that die are replaced up to this
         self.leaving = False
@@ -92,10 +92,10 @@ class Pool:
 
     def memory(self, settled: bool = False) -> Memory:
         """What it holds; or, `settled`, what it will once the processes that are stopping have gone."""
-        if self.loader is None or (settled and self.leaving):
+        if self.process is None or (settled and self.leaving):
             return Counter()
         workers = self.staying if settled else self.workers
-        return self.plan.memory(len(workers), self.loader.state == "starting")
+        return self.plan.memory(len(workers), self.process.state == "starting")
 
     def submit(self, request: Request) -> None:
         tokens, (seconds, timed_tokens) = sum(map(request.row_tokens, request.rows)), self._timing
@@ -125,17 +125,17 @@ class Pool:
         worker.child.send(batch.header(), batch.payload())
 
     def load(self) -> None:
-        options = {**self.model.options, "revision": self.profile.commit}
-        options["device_budget"] = self.plan.way.device_bytes or None
+        device_budget = self.plan.way.device_bytes or None
+        options = replace(self.options, revision=self.profile.commit, device_budget=device_budget)
         request: Header = {"options": options, "max_row_bytes": self._settings.max_row_bytes}
         request |= {"role": "load", "way": self.plan.way.weights, "checksums": self.profile.checksums}
-        self.loader = self._fork_server.fork(request)
+        self.process = self._fork_server.fork(request)
         self.wanted = max(1, self.wanted)
-        self._spawn(self._tend_loader(self.loader))
+        self._spawn(self._tend_process(self.process))
 
     def add_worker(self) -> None:
-        assert self.loader
-        worker = Worker(self.loader.fork({}))
+        assert self.process
+        worker = Worker(self.process.fork({}))
         self.workers.append(worker)
         self.wanted = max(self.wanted, len(self.staying))
         self._spawn(self._tend_worker(worker))
@@ -154,8 +154,8 @@ class Pool:
         self.leaving, self.wanted = True, 0
         for worker in self.workers:
             self.retire(worker)
-        if self.loader and not self.workers:
-            self.loader.kill()
+        if self.process and not self.workers:
+            self.process.kill()
 
     def watch(self, seconds: float) -> None:
         """Called every `seconds`, to end the workers that hang, or that work on for nobody."""
@@ -182,26 +182,26 @@ class Pool:
         self.tasks.add(task)
         task.add_done_callback(self.tasks.discard)
 
-    async def _tend_loader(self, loader: Child) -> None:
+    async def _tend_process(self, process: Child) -> None:
         started, was_ready = time.monotonic(), False
         try:
-            await loader.ready(self._settings.ready_timeout_seconds)
+            await process.ready(self._settings.ready_timeout_seconds)
             self.load_seconds, was_ready = time.monotonic() - started, True
             self.counts["loads"] += 1
             self._log.say(f"{self.name}: loaded in {self.load_seconds:.1f} s")
             self._changed()
-            await loader.receive()
+            await process.receive()
         except MemfitError as error:
             if not self.leaving:
-                self._lost("its loader", error, was_ready)
+                self._lost("its model process", error, was_ready)
         finally:
-            await loader.end()
+            await process.end()
             # The weights stay in memory for as long as any worker does.
             for worker in self.workers:
                 worker.child.kill()
             if others := self.tasks - {asyncio.current_task()}:
                 await asyncio.wait(others)
-            self.loader, self.leaving, self.ready_since = None, False, None
+            self.process, self.leaving, self.ready_since = None, False, None
             self.waiting_since = time.monotonic()
             self._changed()
 

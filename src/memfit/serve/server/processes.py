@@ -1,7 +1,7 @@
 """The server's handles on its processes.
 
-The fork server has done the imports. It forks a loader for each model, and a loader forks that model's
-workers. Each has a socket to the server, whose end of file says that the process and its memory are gone.
+The fork server has done the imports. It forks a model process for each model, which forks its workers.
+Each has a socket to the server, whose end of file says that the process and its memory are gone.
 """
 
 import asyncio
@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-import orjson
+import msgspec
 
 from memfit.errors import MemfitError
 from memfit.job.children import child_command, error_from_json
@@ -71,7 +71,7 @@ class Child(Parent):
         read = self._reader.readexactly
         try:
             head_bytes, payload_bytes = SIZES.unpack(await read(SIZES.size))
-            return orjson.loads(await read(head_bytes)), await read(payload_bytes)
+            return msgspec.json.decode(await read(head_bytes)), await read(payload_bytes)
         except (asyncio.IncompleteReadError, ConnectionError):
             self._gone = True
             raise Gone("died") from None
@@ -140,7 +140,7 @@ class ForkServer(Parent):
         try:
             return await child.ready(None)
         except Gone:
-            raise MemfitError(f"the process that opened {request['options']['model']} died") from None
+            raise MemfitError(f"the process that opened {request['options'].model} died") from None
         finally:
             await child.end()
 

@@ -4,12 +4,12 @@ import asyncio
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Final
 
 from memfit.memory.meter import shared_out_bytes
-from memfit.serve.config import ServeOptions
+from memfit.serve.options import ServeOptions
 from memfit.serve.server.log import Log
 from memfit.serve.server.planner import Memory, ServerPlan
 from memfit.serve.server.pool import Pool
@@ -27,7 +27,7 @@ class Supervisor:
     def __init__(
         self,
         settings: ServeOptions,
-        profiles: Sequence[Profile],
+        profiles: Mapping[str, Profile],
         plan: ServerPlan,
         threads: int,
         fork_server: ForkServer,
@@ -38,10 +38,8 @@ class Supervisor:
         self.settings, self.plan, self._threads = settings, plan, threads
         self._fork_server, self._log, self._uncounted_bytes = fork_server, log, uncounted_bytes
         self.pools = {
-            model.name: Pool(
-                model, profile, plan.pools[model.name], settings, fork_server, self._changed, log
-            )
-            for model, profile in zip(settings.models, profiles, strict=True)
+            name: Pool(name, profile, plan.pools[name], settings, fork_server, self._changed, log)
+            for name, profile in profiles.items()
         }
         self.preloading: list[Pool] = []
         self.peak_bytes = self._used_bytes = 0
@@ -54,7 +52,7 @@ class Supervisor:
     async def preload(self) -> None:
         """Start a worker for each model that asks for it, as far as they fit together."""
         for pool in self.pools.values():
-            if not pool.model.preload:
+            if not pool.options.preload:
                 continue
             if self._shortage(pool.plan.memory(1, loading=True)):
                 self._log.say(f"{pool.name}: not preloaded, since it does not fit beside the others")
@@ -85,7 +83,7 @@ class Supervisor:
         if fresh or time.monotonic() - self._measured_at > _FRESH_SECONDS:
             pids = [os.getpid(), self._fork_server.pid]
             for pool in self.pools.values():
-                pids += [pool.loader.pid if pool.loader else None, *(one.child.pid for one in pool.workers)]
+                pids += [pool.process.pid if pool.process else None, *(one.child.pid for one in pool.workers)]
             self._used_bytes = max(0, sum(map(shared_out_bytes, filter(None, pids))) - self._uncounted_bytes)
             self._measured_at, self.peak_bytes = time.monotonic(), max(self.peak_bytes, self._used_bytes)
         return self._used_bytes
@@ -139,11 +137,11 @@ class Supervisor:
     def _staff(self) -> None:
         now = time.monotonic()
         pools = [pool for pool in self.pools.values() if now >= pool.paused_until]
-        loaded = [pool for pool in pools if pool.loader and pool.loader.state == "ready" and not pool.leaving]
+        loaded = [one for one in pools if one.process and one.process.state == "ready" and not one.leaving]
         for pool in loaded:
             if not pool.workers:  # its room is kept
                 pool.add_worker()
-        unloaded = [pool for pool in pools if pool.loader is None and (pool.batcher or pool.wanted)]
+        unloaded = [pool for pool in pools if pool.process is None and (pool.batcher or pool.wanted)]
         for pool in sorted(unloaded, key=lambda pool: pool.waiting_since):
             if self._claim(pool, pool.plan.memory(1, loading=True), is_first=bool(pool.batcher)):
                 pool.load()

@@ -5,14 +5,16 @@ import struct
 from collections.abc import Iterable
 from typing import Any, Final
 
-import orjson
+import msgspec
+
+from memfit.job.children import plain_option
 
 Header = dict[str, Any]
 SIZES: Final = struct.Struct("<II")
 
 
 def frame(header: Header, payload: Iterable[bytes] = ()) -> bytes:
-    head, parts = orjson.dumps(header), list(payload)
+    head, parts = msgspec.json.encode(header, enc_hook=plain_option), list(payload)
     return b"".join((SIZES.pack(len(head), sum(map(len, parts))), head, *parts))
 
 
@@ -34,7 +36,7 @@ class Channel:
         try:
             start, descriptors, _, _ = socket.recv_fds(self._socket, SIZES.size, 1)
             head_bytes, payload_bytes = SIZES.unpack(self._read(SIZES.size, start))
-            return orjson.loads(self._read(head_bytes)), self._read(payload_bytes), descriptors
+            return msgspec.json.decode(self._read(head_bytes)), self._read(payload_bytes), descriptors
         except ConnectionError:
             raise EOFError from None
 

@@ -1,1 +1,1 @@
-"""The processes that hold a served model: the fork server, and the loaders and workers forked from it."""
+"""The processes that hold a served model: the fork server, the model processes, and their workers."""

@@ -3,11 +3,13 @@
 import os
 import signal
 import sys
+from functools import partial
 
+from memfit.errors import options_as_keys
 from memfit.job.children import die_with
 from memfit.memory.allocator import settle_process, trim
 from memfit.memory.meter import process_bytes
-from memfit.serve.server.wire import Channel, Header
+from memfit.serve.server.wire import Channel
 from memfit.serve.worker.forking import fork_on_request
 
 
@@ -20,15 +22,12 @@ def _main() -> None:
     # A thread pool that has run leaves a forked child hanging, and a worker is one core's work.
     os.environ.update(TOKENIZERS_PARALLELISM="false", OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
     settle_process()
-    from memfit.serve.worker.model_process import ROLES
+    from memfit.serve.worker.model_process import play
 
     trim()
     inherited = {field: process_bytes(field) for field in ("VmRSS", "RssAnon", "RssFile")}
-
-    def play(channel: Channel, request: Header) -> None:
-        ROLES[request["role"]](channel, request | {"inherited": inherited})
-
-    fork_on_request(Channel(int(sys.argv[1])), play)
+    with options_as_keys():
+        fork_on_request(Channel(int(sys.argv[1])), partial(play, inherited))
 
 
 if __name__ == "__main__":

@@ -1,47 +1,47 @@
 """Serving the tasks of `predict`, with its own pipeline."""
 
 import base64
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 import orjson
 
 from memfit.errors import InputError, MemfitError
+from memfit.forecast.options import HorizonOptions
 from memfit.job.children import error_as_json
 from memfit.memory.plan import Plan
+from memfit.models.folder import ModelFolder
 from memfit.models.vectors import VectorsSpec
 from memfit.predict.choice import find_task
 from memfit.predict.footprint import RUNNING, PredictWay, PredictWays
-from memfit.predict.options import LoadOptions, TaskOptions
 from memfit.predict.pipeline import Pipeline, RowResult
-from memfit.predict.tasks.embed import Embed, normalize
-from memfit.predict.tasks.fill_mask import FillMask
-from memfit.serve.config import FORECAST_KEYS
-from memfit.serve.server.profile import Profile
-from memfit.serve.worker.served import Holding, Served, refuse_keys
-from memfit.serve.worker.worker import RequestPart, WorkerLoop
+from memfit.predict.tasks import TASKS
+from memfit.predict.tasks.embed import normalize
+from memfit.serve.options import ServedModelOptions
+from memfit.serve.server.profile import RECORD_BYTES, PoolWay, Profile, longest_bytes
+from memfit.serve.worker.worker import RequestPart, Served
 from memfit.tables.output.spelling import as_json
 from memfit.tables.rows import HELD_FACTOR, BadRow, Row
 from memfit.tokenize.tokenizer import TOKENIZING_BYTES
 
-_TASK_OPTIONS = {option.name for option in fields(TaskOptions)}
 # Room for twice a batch, whose tokens are only guessed, so that it is seldom split.
 _WAVE_TOKENS = 2048
-_RECORD_BYTES = 400  # an entity, on its way to JSON
-_FILL_BYTES = 80  # a token's text: the longest of any usual vocabulary
+_ENTITY_BYTES = 400  # on its way to JSON
+_VALUE_BYTES = {str: 8, int: 13, float: 28}  # a field's JSON, beside its name and its text
 
 
 class ServedTask(Served):
-    def __init__(self, options: Mapping[str, Any], max_row_bytes: int) -> None:
-        self._labels = options["labels"]
-        if options["task"] == "zero-shot" and self._labels is None:  # every request must then bring its own
-            options = {**options, "labels": ["any"]}
-        task, backend = find_task(LoadOptions.parse(options))
-        refuse_keys(options, FORECAST_KEYS, task.name)
+    def __init__(self, planned: ModelFolder, options: ServedModelOptions, max_row_bytes: int) -> None:
+        super().__init__(planned)
+        stand_ins = TASKS[options.task].stand_ins if options.task in TASKS else {}
+        self._required = {name: value for name, value in stand_ins.items() if getattr(options, name) is None}
+        task, backend = find_task(replace(options, **self._required))
+        options.refuse(HorizonOptions, task.name)
+        self._task, self._defaults, self._options = task, task.options, dict[str, Any]()
         self.folder, self.weight_files = task.model.folder, task.weight_files
-        self._device, self._ways = options["device"], PredictWays(task, backend, 1, max_row_bytes)
+        self._device, self._ways = options.device, PredictWays(task, backend, 1, max_row_bytes)
         offered = [way for way in self._ways.all if way.ordinary_row_bytes == max_row_bytes]
         if self._device == "cpu":
             offered.sort(key=lambda way: abs(way.layout.wave_tokens - _WAVE_TOKENS))
@@ -50,64 +50,48 @@ class ServedTask(Served):
             self._offered.setdefault(backend.describe(way.layout)["weights"], way)
 
     def profile(self) -> Profile:
-        task, model = self._ways.task, self._ways.task.model
-        labels = list(dict.fromkeys(self._labels or ()))
-        if task.name in ("classify", "rerank", "ner"):
-            labels = list(model.tagger.labels if model.tagger else model.labels())
-        longest_label_bytes = max((len(orjson.dumps(label)) for label in labels), default=0)
-        filler = task if isinstance(task, FillMask) else None
+        task, results, fields = self._task, self._task.result_traits(), dict(self._task.column.fields)
         return Profile(
             task=task.name,
             device="cuda:0" if self._device == "cuda" else self._device,
-            wanted=task.wanted,
             max_length=task.max_length,
-            has_windows="stride" in task.flags,
-            labels=tuple(labels) if task.name != "ner" else (),
-            longest_label_bytes=_FILL_BYTES if filler else longest_label_bytes,
-            top_k=filler.top_k if filler else task.options.top_k or 1,
-            width=task.width if isinstance(task, Embed) else 0,
-            pooling="+".join(task.pooling) if isinstance(task, Embed) else "",
             flops_a_token=(self._ways.backend.flops(64) + task.head_flops(64)) // 64,
-            ways=(),
-            most_fills=filler.most_top_k if filler else 0,
+            ways=tuple(self._way(weights, way) for weights, way in self._offered.items()),
+            parameters=("max_length", *task.parameters),
+            required=self._required,
+            # A client cannot name another column.
+            wanted=tuple(tuple(replace(one, flag="") for one in columns) for columns in task.wanted),
+            results=results,
+            record_bytes=max(
+                RECORD_BYTES, 2 + sum(len(key) + _VALUE_BYTES[of] for key, of in fields.items())
+            ),
+            label_bytes=results.text_bytes + longest_bytes(results.labels),
+            has_spans="start" in fields,
+            hub=task.hub,
         )
 
-    def holdings(self) -> list[Holding]:
-        task = self._ways.task
-        piece_bytes = (
-            0 if isinstance(task.model.spec, VectorsSpec) else task.tokenizer_files.cost().piece_bytes
-        )
-        return [self._holding(weights, way, piece_bytes) for weights, way in self._offered.items()]
-
-    def _holding(self, weights: str, way: PredictWay, piece_bytes: int) -> Holding:
+    def _way(self, weights: str, way: PredictWay) -> PoolWay:
         """What tokenizing takes is each worker's own. Loading counts on the room of a compact one's piece."""
-        ways, backend = self._ways, self._ways.backend
-        footprint = ways.footprint(way)
+        task, backend, footprint = self._task, self._ways.backend, self._ways.footprint(way)
+        piece = 0 if isinstance(task.model.spec, VectorsSpec) else task.tokenizer_files.cost().piece_bytes
         phases = {name: sum(parts.values()) for name, parts in footprint.phases.items()}
-        records = _RECORD_BYTES * ways.max_items * bool(ways.task.item_bytes)
-        return Holding(
+        entities = _ENTITY_BYTES * self._ways.max_items * bool(task.item_bytes)
+        return PoolWay(
             weights,
-            shared_bytes=sum(footprint.held.values()) - TOKENIZING_BYTES - piece_bytes,
-            loading_bytes=piece_bytes
-            + max(size for name, size in phases.items() if name.startswith("loading")),
-            worker_bytes=phases[RUNNING] + TOKENIZING_BYTES + piece_bytes + records,
+            shared_bytes=sum(footprint.held.values()) - TOKENIZING_BYTES - piece,
+            loading_bytes=piece + max(size for name, size in phases.items() if name.startswith("loading")),
+            worker_bytes=phases[RUNNING] + TOKENIZING_BYTES + piece + entities,
+            device_bytes=backend.device_plan.footprint.peak_bytes if backend.device_plan else 0,
             batch_tokens=way.layout.wave_tokens // 2,
             speed=backend.speed(way.layout),
-            device_bytes=backend.device_plan.footprint.peak_bytes if backend.device_plan else 0,
         )
 
-    def load(self, weights: str) -> WorkerLoop:
+    def load(self, weights: str) -> None:
         way = self._offered[weights]
         footprint = self._ways.footprint(way)
-        plan = Plan(way, footprint, footprint.peak_bytes, footprint.peak_bytes)
-        return _TaskWorker(Pipeline(self._ways, plan))
-
-
-class _TaskWorker(WorkerLoop):
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline, self._task = pipeline, pipeline.ways.task
-        super().__init__(self._task.model.name)
-        self._defaults, self._options = self._task.options, dict[str, Any]()
+        self._pipeline = Pipeline(
+            self._ways, Plan(way, footprint, footprint.peak_bytes, footprint.peak_bytes)
+        )
         self._tokenizer = getattr(self._task, "tokenizer", None)
         self._keeps_end = bool(self._tokenizer and self._tokenizer.keeps_end)
 
@@ -120,7 +104,7 @@ class _TaskWorker(WorkerLoop):
         if options == self._options:
             return
         self._options = {"": "half taken"}
-        own = {key: options[key] for key in options.keys() & _TASK_OPTIONS}
+        own = {key: options[key] for key in options.keys() & vars(self._defaults)}
         if own.keys() & {"prompt", "prompt_name"}:  # either replaces the configured prompt
             own = {"prompt": None, "prompt_name": None} | own
         if self._tokenizer:

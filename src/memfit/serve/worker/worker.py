@@ -1,6 +1,5 @@
-"""A worker: takes a batch of requests' rows, and gives back each result as JSON."""
+"""A served model of any kind, and its workers' loop: a batch of rows in, each result out as JSON."""
 
-import os
 import signal
 import time
 from abc import ABC, abstractmethod
@@ -15,6 +14,7 @@ from memfit.job.children import error_as_json
 from memfit.memory.allocator import trim
 from memfit.memory.meter import private_bytes
 from memfit.models.folder import ModelFolder
+from memfit.serve.server.profile import Profile
 from memfit.serve.server.wire import Channel, Header
 
 _REPORT_SECONDS = 1.0  # between signs of life, and between looks at its own memory
@@ -32,13 +32,25 @@ class RequestPart:
     error: Header | None = None
 
 
-class WorkerLoop(ABC):
-    """It is made in the loader, and each forked process then calls `work`."""
+class Served(ABC):
+    """Making one reads only its settings. A model process calls `load`, and its forked workers `work`."""
 
-    def __init__(self, model_name: str) -> None:
-        self._model_name = model_name
+    folder: ModelFolder
+    weight_files: list[str]
+
+    def __init__(self, planned: ModelFolder) -> None:
+        """`planned` watches the files that the server planned for."""
+        self._planned = planned
         self._heard_at = float("inf")
         self._measured_at, self._private_bytes = 0.0, 0
+
+    @abstractmethod
+    def profile(self) -> Profile:
+        """Its ways are without what processes and their messages add."""
+
+    @abstractmethod
+    def load(self, weights: str) -> None:
+        """`weights` names one of the ways."""
 
     @abstractmethod
     def warm_up(self) -> None:
@@ -52,11 +64,11 @@ class WorkerLoop(ABC):
     def run(self, group: list[RequestPart]) -> None:
         """Give each piece its results or its error. What is raised is the model's fault."""
 
-    def work(self, folder: ModelFolder, channel: Channel, _: Header) -> None:
+    def work(self, channel: Channel) -> None:
         """Raises once the model's weights have changed, so that the server loads it again, or refuses."""
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # its batch will be run by another
-        self._channel, self._folder = channel, folder
-        folder.check_unchanged(only_weights=True)
+        self._channel = channel
+        self._planned.check_unchanged(only_weights=True)
         self.warm_up()
         channel.send({})
         while True:
@@ -79,7 +91,7 @@ class WorkerLoop(ABC):
             alike.setdefault(orjson.dumps(piece.options, option=orjson.OPT_SORT_KEYS), []).append(piece)
         for group in alike.values():
             self._attempt(group)
-        self._folder.check_unchanged(only_weights=True)
+        self._planned.check_unchanged(only_weights=True)
         if time.monotonic() - self._measured_at >= _REPORT_SECONDS:
             trim()
             self._private_bytes, self._measured_at = private_bytes(), time.monotonic()
@@ -97,10 +109,8 @@ class WorkerLoop(ABC):
         try:
             self.take(group[0].options)
         except InputError as error:
-            path = self._model_name  # clients know it by another name
-            refusal = InputError(str(error).replace(path, "the model")) if os.sep in path else error
             for piece in group:
-                piece.error = error_as_json(refusal)
+                piece.error = error_as_json(error)
             return
         try:
             self.run(group)

@@ -4,8 +4,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from memfit.serve.config import ServeOptions
-from memfit.serve.http.bodies import Document, optional
+from memfit.serve.http.bodies import Document
+from memfit.serve.options import ServeOptions
 from memfit.serve.server.batcher import Request
 from memfit.serve.server.pool import Pool
 from memfit.serve.server.refusals import Failed, Unknown
@@ -25,7 +25,7 @@ class Submission:
 
 
 @dataclass(frozen=True)
-class Protocol:
+class Endpoint:
     """`find` names the model before the body is read, so that a full queue refuses at once."""
 
     find: Callable[["Catalog", Mapping[str, str]], Pool]
@@ -53,12 +53,14 @@ class Catalog:
     def doing(self, task: str) -> list[Pool]:
         return [pool for pool in self.pools.values() if pool.profile.task == task]
 
-    def chosen(self, document: Document, usual: Pool, tasks: Collection[str]) -> Pool:
+    def chosen(self, name: object, usual: Pool, tasks: Collection[str]) -> Pool:
         """The body's `model`, among those that do `tasks`. Where there is only one, it goes by any name."""
-        name, peers = optional(document, "model", str), [pool for task in tasks for pool in self.doing(task)]
-        if (named := self.lookup(name or "")) and named in peers:
+        if not isinstance(name, str):
+            return usual
+        peers = [pool for task in tasks for pool in self.doing(task)]
+        if (named := self.lookup(name)) and named in peers:
             return named
-        if name is not None and len(peers) > 1:
+        if len(peers) > 1:
             names = ", ".join(pool.name for pool in peers)
             raise Unknown(f"no model for this route is named {name[:100]!r}: choose from {names}")
         return usual
@@ -94,7 +96,3 @@ def listed(items: Iterable[bytes], before: bytes = b"", after: bytes = b"") -> I
 
 def as_list(request: Request) -> Iterable[bytes]:
     return listed(request.results)
-
-
-def as_one(request: Request) -> Iterable[bytes]:
-    return request.results
