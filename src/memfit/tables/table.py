@@ -7,13 +7,11 @@ checksums, and noticing that a file changed.
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from memfit.tables.blocks import RowBlock
 from memfit.tables.rows import BadRow, Row
 from memfit.tables.storage.listing import Listing
-
-Item: TypeAlias = Row | BadRow
 
 
 def arrow_format(start: bytes) -> str | None:
@@ -75,7 +73,7 @@ class Table:
         """
         raise NotImplementedError
 
-    def rows(self, limit_bytes: int, start: int = 0) -> Iterator[Item]:
+    def rows(self, limit_bytes: int, start: int = 0) -> Iterator[Row | BadRow]:
         """A `Row` or a `BadRow` for each row from `start`, which is 0 unless `row_count` is known.
 
         A row over the limit is a `BadRow`, whether or not they are skipped; only a fault that ends the input
@@ -84,7 +82,7 @@ class Table:
         """
         raise NotImplementedError
 
-    def blocks(self, limit_bytes: int) -> Iterator[Item | RowBlock]:
+    def blocks(self, limit_bytes: int) -> Iterator[Row | BadRow | RowBlock]:
         """The same rows, many at once where that is faster."""
         return self.rows(limit_bytes)
 

@@ -14,7 +14,7 @@ from memfit.tables.formats.csv_rows import CsvRows, pieces_of
 from memfit.tables.formats.text_input import TextInput, TextTable
 from memfit.tables.kinds import STRING
 from memfit.tables.rows import BadRow, ReadOptions
-from memfit.tables.table import Item, Selection
+from memfit.tables.table import Selection
 
 # Its name, its places in a pass's tables and its cell; tests/tables/test_read_memory.py measures it.
 _COLUMN_BYTES: Final = 4 * VALUE_BYTES
@@ -46,11 +46,11 @@ class CsvTable(TextTable):
         self.columns = dict.fromkeys(header.names, STRING)
         self.buffer_bytes += _COLUMN_BYTES * len(header.names)
 
-    def rows(self, limit_bytes: int, start: int = 0) -> Iterator[Item]:
+    def rows(self, limit_bytes: int, start: int = 0) -> Iterator[Row | BadRow]:
         if self.header:
             yield from CsvRows(self, self.header, self.text.pieces(), limit_bytes).rows()
 
-    def blocks(self, limit_bytes: int) -> Iterator[Item | RowBlock]:
+    def blocks(self, limit_bytes: int) -> Iterator[Row | BadRow | RowBlock]:
         """The same rows, with runs of plain lines as blocks."""
         if self.header:
             yield from CsvRows(self, self.header, self.text.pieces(), limit_bytes).blocks()

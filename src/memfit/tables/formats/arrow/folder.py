@@ -8,8 +8,8 @@ import pyarrow as pa
 
 from memfit.errors import InputError
 from memfit.tables.columns import listed
-from memfit.tables.rows import HELD_FACTOR, Row
-from memfit.tables.table import Item, Opening, Selection, Table
+from memfit.tables.rows import HELD_FACTOR, BadRow, Row
+from memfit.tables.table import Opening, Selection, Table
 
 _HIVE_NULL: Final = "__HIVE_DEFAULT_PARTITION__"
 
@@ -41,10 +41,10 @@ class FolderPart(Table):
         self._table.select(Selection(fields, self._cells))
         self.buffer_bytes, self.notes = self._table.buffer_bytes, self._table.notes
 
-    def rows(self, limit_bytes: int, start: int = 0) -> Iterator[Item]:
+    def rows(self, limit_bytes: int, start: int = 0) -> Iterator[Row | BadRow]:
         names, rows = tuple(self._opening.part_cells), self._table.rows(limit_bytes, start)
 
-        def complete(row: Item) -> Item:
+        def complete(row: Row | BadRow) -> Row | BadRow:
             if isinstance(row, Row):
                 row.cells = {name: row.cells.get(name, self._values.get(name)) for name in names}
                 row.held_bytes += 64 * len(names)
