@@ -13,7 +13,7 @@ from memfit.tables.formats.csv_header import Header, find_header
 from memfit.tables.formats.csv_rows import CsvRows, pieces_of
 from memfit.tables.formats.text_input import TextInput, TextTable
 from memfit.tables.kinds import STRING
-from memfit.tables.rows import BadRow, ReadOptions
+from memfit.tables.rows import BadRow, ReadOptions, Row
 from memfit.tables.table import Selection
 
 # Its name, its places in a pass's tables and its cell; tests/tables/test_read_memory.py measures it.

@@ -64,7 +64,7 @@ class QaTable(TextTable):
         self._unit: Literal["line", "row"] = "line" if self._by_line else "row"
         if b"\r" not in text.sample.data:  # the first line may be longer than the sample
             text.line_ends = b"\n"
-        text.buffer_bytes += 2 * SMALL_COST_BYTES  # tests/tables/test_read_qa_memory.py measures it
+        self.buffer_bytes += 2 * SMALL_COST_BYTES  # tests/tables/test_read_qa_memory.py measures it
 
     def rows(self, limit_bytes: int, start: int = 0) -> Iterator[Row | BadRow]:
         records = Records(self._format, limit_bytes, self._late_title)
