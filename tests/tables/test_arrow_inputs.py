@@ -94,6 +94,14 @@ def test_dictionaries_that_change_along_a_stream(tmp_path, deltas):
     assert texts(opened(path)) == list("ababcza")
 
 
+def test_a_dictionary_inside_another_and_after_one_that_is_not_read(tmp_path):
+    unread, inner, text = (pa.array([value]).dictionary_encode() for value in "abc")
+    outer = pa.DictionaryArray.from_arrays([0], pa.ListArray.from_arrays([0, 1], inner))
+    path = save(pa.table({"unread": unread, "outer": outer, "text": text}), tmp_path / "in.arrow")
+    (row,) = opened(path, cells=("outer",)).rows(LIMIT)
+    assert (row.fields, row.cells) == ({"text": "c"}, {"outer": ["b"]})
+
+
 @pytest.mark.parametrize("codec", ["lz4", "zstd"])
 def test_a_large_compressed_batch(tmp_path, codec):
     values = [f"{number} " * (number % 900) for number in range(4000)]
@@ -263,6 +271,13 @@ def test_large_categories_are_read_as_pyarrow_reads_them(tmp_path):
     found = [row.cells for row in opened(path).rows(LIMIT)]
     assert [row["text"] for row in found] == values.to_pylist()
     assert found == [row.cells for row in opened(table).rows(LIMIT)]
+
+
+def test_small_categories_keep_their_order_beside_large_ones(tmp_path):
+    large = pa.array([f"{text} {'x' * 30}" for text in TEXTS]).dictionary_encode()
+    small = pa.DictionaryArray.from_arrays([1] * len(large), ["unused", "used"])
+    path = save(pa.table({"text": large, "small": small}), tmp_path / "in.parquet", rows=2000)
+    assert {tuple(row.cells["small"].levels) for row in opened(path).rows(LIMIT)} == {("unused", "used")}
 
 
 def test_rows_share_the_categories_of_many_columns(tmp_path):

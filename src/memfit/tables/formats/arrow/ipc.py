@@ -50,22 +50,20 @@ class IpcTable(ArrowTable):
         """Each one's columns and rows, and its memory once all of `reads` has been read."""
         reads = set(self.reads)
         numbers: list[int] = []  # by which the file names each dictionary of the schema
-        value_types: dict[int, Any] = {}  # of those that are read
+        described: dict[int, tuple[Any, list[int]]] = {}  # those that are read
         parts: dict[int, list[Column]] = {}
         held_bytes: dict[int, int] = {}
         with open_buffer(self.paths[0]) as file:
             for kind, header, body in messages(file):
                 if kind == SCHEMA:
                     for (name, type), field in zip(self.columns.items(), header.tables(1), strict=False):
-                        encoded = filter(pa.types.is_dictionary, types.leaves(type))
-                        for leaf, number in zip(encoded, _dictionary_numbers(field), strict=False):
-                            numbers.append(number)
-                            value_types |= {number: leaf.value_type} if name in reads else {}
-                elif kind == DICTIONARY and (number := header.number(0, "<q")) in value_types:
+                        numbers += _dictionaries(type, field, described if name in reads else {})
+                elif kind == DICTIONARY and (number := header.number(0, "<q")) in described:
                     if not header.number(2, "?") or number not in parts:  # a replacement, not more values
                         parts[number], held_bytes[number] = [], 0
-                    cursor = _Cursor(header.required(1), body, iter(()))
-                    parts[number].append(cursor.take(value_types[number], True, in_order=False))
+                    type, inner = described[number]
+                    cursor = _Cursor(header.required(1), body, (parts.get(n, [])[:] for n in inner))
+                    parts[number].append(cursor.take(type, True, in_order=False))
                     held_bytes[number] += cursor.held_bytes
                 elif kind == BATCH:
                     cursor = _Cursor(header, body, (parts.get(number, [])[:] for number in numbers))
@@ -76,10 +74,15 @@ class IpcTable(ArrowTable):
                     yield columns, length, cursor.held_bytes + sum(held_bytes.values())
 
 
-def _dictionary_numbers(field: Flat) -> list[int]:
-    if encoding := field.table(4):
-        return [encoding.number(0, "<q")]
-    return [number for child in field.tables(5) for number in _dictionary_numbers(child)]
+def _dictionaries(declared: Any, field: Flat, described: dict[int, tuple[Any, list[int]]]) -> list[int]:
+    """The numbers of a field's outermost ones. Each is described by its values' type and dictionaries."""
+    pairs = zip(types.children(types.plain(declared)), field.tables(5), strict=False)
+    inner = [number for pair in pairs for number in _dictionaries(*pair, described)]
+    if not pa.types.is_dictionary(type := types.stored(declared)):
+        return inner
+    number = field.required(4).number(0, "<q")
+    described[number] = type.value_type, inner
+    return [number]
 
 
 class _Cursor:

@@ -95,10 +95,8 @@ def with_children(type: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def is_readable(type: Any) -> bool:
-    """All are but unions, run-end encoding, calendar intervals, and a dictionary inside another."""
-    type = stored(type)
-    if _types.is_dictionary(type):
-        return is_readable(type.value_type) and not any(map(_types.is_dictionary, leaves(type.value_type)))
+    """All are but unions, run-end encoding and calendar intervals."""
+    type = plain(type)
     is_odd = _types.is_union(type) or _types.is_run_end_encoded(type) or _types.is_interval(type)
     return not is_odd and all(map(is_readable, children(type)))
 
