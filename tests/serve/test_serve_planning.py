@@ -40,9 +40,9 @@ def settings(count=1, **flags):
 
 def plan(profiles, budget_bytes, threads=8, devices=None, **flags):
     limits = {device: Budget(size) for device, size in (devices or {}).items()}
-    options = settings(len(profiles), **flags)
+    options = settings(len(profiles), threads=threads, **flags)
     named = dict(zip(options.models, profiles, strict=True))
-    return plan_server(options, named, Budget(budget_bytes), limits, threads, BASELINE)
+    return plan_server(options, named, Budget(budget_bytes), limits, BASELINE)
 
 
 def test_plans_stay_inside_any_budget():
@@ -142,9 +142,12 @@ def queue(batcher, rows):
     return made
 
 
+def rows_of(batch):
+    return [row for *_, rows in batch.message()["parts"] for row in rows]
+
+
 def echo(batcher, batch):
-    outcomes = [{"sizes": piece["sizes"], "tokens": 0} for piece in batch.header()["pieces"]]
-    batcher.deliver(batch, outcomes, b"".join(batch.payload()))
+    batcher.deliver(batch, [{"results": rows, "tokens": 0} for *_, rows in batch.message()["parts"]])
 
 
 def test_batches_are_capped_by_tokens_and_answer_each_row_once():
@@ -160,7 +163,7 @@ def test_batches_are_capped_by_tokens_and_answer_each_row_once():
                 batcher.drop(requests.pop(rng.randrange(len(requests)))[0])
             elif action < 0.7 and batcher:
                 flying.append(batch := batcher.take(700))
-                rows = list(batch.payload())
+                rows = rows_of(batch)
                 assert len(rows) == 1 or sum(min(512, len(row) // 4) for row in rows) <= 700
                 assert rows and sum(map(len, rows)) <= 1 << 16
             elif flying:
@@ -182,7 +185,7 @@ def test_only_the_request_that_kills_workers_fails():
         before, poison, after = (queue(batcher, [row]) for row in (b"a", b"poison", b"b"))
         while batcher:
             batch = batcher.take(1000)
-            batcher.retry(batch) if b"poison" in batch.payload() else echo(batcher, batch)
+            batcher.retry(batch) if b"poison" in rows_of(batch) else echo(batcher, batch)
         assert (before.results, after.results) == ([b"a"], [b"b"])
         assert isinstance(poison.done.result(), Failed)
 

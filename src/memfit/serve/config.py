@@ -24,8 +24,8 @@ def add_named(models: object, tables: dict[str, _Table]) -> None:
     for entry in models if isinstance(models, list | tuple) else [models]:
         if not isinstance(entry, str | os.PathLike):
             raise InputError(f"a model is a name or a folder, not {entry!r}")
-        model = entry if isinstance(entry, str) else os.path.abspath(entry)
-        if model is not entry or os.path.isdir(os.path.expanduser(model)):
+        model: str = entry if isinstance(entry, str) else os.path.abspath(entry)
+        if isinstance(entry, os.PathLike) or os.path.isdir(os.path.expanduser(model)):
             name = Path(os.path.abspath(model)).name
         elif "=" in model:
             name, _, model = model.partition("=")
@@ -96,6 +96,8 @@ class ConfigFile:
                 raise InputError(f"{where}: {written!r} is not a setting here: {self._advice(key, keys)}")
             if key in checked:
                 raise InputError(f"{where}: {key} is set twice: keep one")
+            if isinstance(value, int) and value >= 1 << 63:  # TOML has none such, but tomllib reads them
+                raise InputError(f"{where}: {written} is far too large")
             if keys[key] is SIZE:  # as on the command line, a budget names its unit
                 parse_size(str(value), f"{where}: {written}", percent_of=GIB)
             checked[key] = keys[key].check(value, f"{where}: {written}")

@@ -2,10 +2,11 @@
 
 import asyncio
 import ipaddress
+import logging
 import os
 import socket
 from collections import Counter
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -23,7 +24,6 @@ from memfit.memory.receipt import Receipt
 from memfit.memory.sizes import format_size, parse_size
 from memfit.models.hub import DOWNLOAD_BYTES
 from memfit.serve.options import ServeOptions
-from memfit.serve.server.log import Log
 from memfit.serve.server.planner import ServerPlan, plan_server
 from memfit.serve.server.processes import ForkServer
 from memfit.serve.server.profile import Profile
@@ -34,8 +34,6 @@ _FORK_SERVER = "memfit.serve.worker.fork_server"
 
 def run_serve(settings: ServeOptions, *, whole_process: bool) -> Receipt:
     require_extra("serve", "serving")
-    if not hasattr(os, "fork"):
-        raise MemfitError("serving forks its workers, which this system cannot do: use Linux")
     try:
         asyncio.get_running_loop()
     except RuntimeError:
@@ -48,11 +46,13 @@ def run_serve(settings: ServeOptions, *, whole_process: bool) -> Receipt:
     _allow_more_files()
     job = _Serving(settings, whole_process, uncounted_bytes)
     job.begin()
-    with closing(job.fork_server):
+    try:
         if settings.dry_run:
             return asyncio.run(job.dry_run())
         with bind(settings.host, settings.port) as listener:
             return asyncio.run(job.run(listener))
+    finally:
+        job.fork_server.kill()
 
 
 def _allow_more_files() -> None:
@@ -70,8 +70,7 @@ class _Serving(Job):
 
     def __init__(self, settings: ServeOptions, whole_process: bool, uncounted_bytes: int) -> None:
         super().__init__(settings, whole_process)
-        self._settings, self._threads = settings, self.options.thread_count
-        self._uncounted_bytes = uncounted_bytes
+        self._settings, self._uncounted_bytes = settings, uncounted_bytes
         self.fork_server = ForkServer(_FORK_SERVER)
 
     @property
@@ -80,24 +79,23 @@ class _Serving(Job):
 
     async def dry_run(self) -> Receipt:
         receipt = (await self._plan())[2]
-        if self.whole_process:
-            print(describe_plan(receipt))
-        else:
-            self.report.say(describe_plan(receipt))
+        (print if self.whole_process else self.report.say)(describe_plan(receipt))
         return self.save(receipt)
 
     async def run(self, listener: socket.socket) -> Receipt:
         from memfit.serve.http.server import serve_http
 
-        settings, log = self._settings, Log(self._settings.quiet)
+        settings = self._settings
+        log = logging.Logger("memfit", logging.ERROR if settings.quiet else logging.INFO)
+        log.addHandler(logging.StreamHandler())  # which goes on if stderr is closed, or its disk is full
         profiles, plan, receipt = await self._plan()
-        log.say(describe_plan(receipt))
+        log.info(describe_plan(receipt))
         if settings.api_key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             self.report.note("anyone who can reach this address can use the server: set MEMFIT_API_KEY")
         self.save(receipt)
         for name, profile in profiles.items():
             if profile.download_bytes is not None:
-                log.say(f"{name}: downloading the weights")
+                log.info(f"{name}: downloading the weights")
                 answer = await self._ask(name, "fetch", profile.commit, show_progress=self.report.on_terminal)
                 profiles[name] = replace(profile, checksums=answer["checksums"])
 
@@ -109,11 +107,9 @@ class _Serving(Job):
             return process_bytes() > plan.own_bytes
 
         self.stopwatch.switch("serve")
-        supervisor = Supervisor(
-            settings, profiles, plan, self._threads, self.fork_server, log, self._uncounted_bytes
-        )
+        supervisor = Supervisor(settings, profiles, plan, self.fork_server, log, self._uncounted_bytes)
         try:
-            metrics = await serve_http(listener, supervisor, is_swollen, log.say)
+            metrics = await serve_http(listener, supervisor, is_swollen, log.info)
         finally:
             await supervisor.close()
         self.tally = sum(
@@ -121,7 +117,7 @@ class _Serving(Job):
         )
         self._tree_bytes = supervisor.peak_bytes + self._uncounted_bytes
         receipt = self.measured(receipt)
-        log.say(
+        log.info(
             f"served {receipt.rows:,} rows; the most memory seen was {format_size(supervisor.peak_bytes)}"
         )
         return self.save(receipt)
@@ -146,7 +142,7 @@ class _Serving(Job):
             if (free := profile.device_free_bytes) is not None
         }
         start_up_bytes = DOWNLOAD_BYTES + max(fetching) if fetching else 0
-        plan = plan_server(settings, named, self.budget, devices, self._threads, baseline, start_up_bytes)
+        plan = plan_server(settings, named, self.budget, devices, baseline, start_up_bytes)
         details = {
             "models": {
                 name: {

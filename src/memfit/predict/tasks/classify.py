@@ -8,7 +8,6 @@ import numpy as np
 
 from memfit.models.model import Model
 from memfit.models.sentence_modules import scorer_settings
-from memfit.models.settings import Settings
 from memfit.models.weights import Floats
 from memfit.predict.options import TaskOptions
 from memfit.predict.tasks.task import Reading, Task, WholeText, sigmoid, softmax
@@ -45,7 +44,8 @@ class Classify(SequenceTask):
 
     def __init__(self, model: Model, options: TaskOptions) -> None:
         reads_pairs = self.needs_pairs or options.query_column is not None
-        self._settings = scorer_settings(model.folder, model.modules) if reads_pairs else Settings(None)
+        if reads_pairs:
+            self._settings = scorer_settings(model.folder, model.modules)
         super().__init__(model, options)
         self.lowercase = self._settings.get("do_lower_case", False)
         if self.lowercase or self._default_length() != self.tokenizer_files.max_length:
@@ -59,10 +59,6 @@ class Classify(SequenceTask):
             is_settled = options.text_column is not None
             self.wanted = ((text if is_settled else replace(text, rival="query"),),)
         self._take_options()
-
-    def _default_length(self) -> int:
-        stated = self._settings.optional("max_seq_length", int)
-        return min(stated, self.model.spec.max_tokens) if stated else super()._default_length()
 
     def _take_options(self) -> None:
         self._top_k = min(self._count(1, "label"), len(self._labels))

@@ -100,10 +100,6 @@ class Embed(Task):
     def result_traits(self) -> ResultTraits:
         return ResultTraits(width=self.width, pooling="+".join(self.pooling))
 
-    def _default_length(self) -> int:
-        stated = self._settings.optional("max_seq_length", int)
-        return min(stated, self.model.spec.max_tokens) if stated else super()._default_length()
-
     def _choose_prompt(self) -> str:
         options, settings = self.options, self._own
         if options.prompt is not None:

@@ -11,6 +11,7 @@ import numpy as np
 from memfit.errors import InputError, spelled
 from memfit.models.families.spec import DenseSpec
 from memfit.models.model import Model
+from memfit.models.settings import Settings
 from memfit.models.weights import Floats, Weights
 from memfit.predict.options import TaskOptions
 from memfit.predict.traits import HubDialect, ResultTraits
@@ -81,6 +82,7 @@ class Task(ABC):
     dense_specs: Sequence[DenseSpec] = ()
     first_token_only = mean_of_layers = False
     lowercase = False
+    _settings = Settings(None)  # sentence-transformers', in a task that follows them
     example_text = "a"  # one that the loaded task takes, for a trial run
     # Results stop short of their last step: logits for scores, vectors of any length, tokens that are not
     # joined into words, and the empty answer for a null.
@@ -145,7 +147,8 @@ class Task(ABC):
         return self.head or "embed"
 
     def _default_length(self) -> int:
-        return self.tokenizer_files.max_length
+        stated = self._settings.optional("max_seq_length", int)
+        return min(stated, self.model.spec.max_tokens) if stated else self.tokenizer_files.max_length
 
     def _wanted(self, role: str) -> InputColumn:
         column = getattr(self.options, f"{role}_column")

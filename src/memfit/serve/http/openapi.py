@@ -12,7 +12,7 @@ from memfit.serve.http.catalog import Catalog
 
 def _record(name: str, **fields: Any) -> Any:
     """A field is a type, or a type and a default."""
-    described = [(key, *kind) if isinstance(kind, tuple) else (key, kind) for key, kind in fields.items()]
+    described: Any = [(key, *of) if isinstance(of, tuple) else (key, of) for key, of in fields.items()]
     return msgspec.defstruct(name, described)
 
 

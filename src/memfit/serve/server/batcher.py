@@ -3,18 +3,17 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Final
 
-import msgspec
 import orjson
 
 from memfit.serve.server.allowance import Hold
 from memfit.serve.server.planner import REQUEST_BYTES, ROW_BYTES
 from memfit.serve.server.profile import REPLY_BYTES, Profile
 from memfit.serve.server.refusals import Failed, Refusal
-from memfit.serve.server.wire import Header
+from memfit.serve.server.wire import Message
 
 # After one death a batch's rows run again as usual, and after two alone, so that only the request that
 # kills workers fails.
@@ -34,7 +33,8 @@ class Request:
     ) -> None:
         """`common` has the fields that all the rows share."""
         self.rows, self.hold, self._profile = rows, hold, profile
-        self.options, self.common = orjson.dumps(options), orjson.dumps(common or {})
+        self.options = orjson.dumps(options, option=orjson.OPT_SORT_KEYS)  # equal ones share a pass
+        self.common = orjson.dumps(common or {})
         self._sizing = profile.sizing(options)
         self.results = [b""] * len(rows)
         self.tokens = 0  # as the model counted them
@@ -92,22 +92,12 @@ class Batch:
     def __init__(self, pieces: list[Piece]) -> None:
         self.pieces, self.tokens = pieces, sum(piece.tokens for piece in pieces)
 
-    def header(self) -> Header:
-        return {
-            "pieces": [
-                {
-                    "options": msgspec.Raw(piece.request.options),
-                    "common": msgspec.Raw(piece.request.common),
-                    "start": piece.start,
-                    "sizes": list(map(len, piece.request.rows[piece.start : piece.end])),
-                }
-                for piece in self.pieces
-            ]
-        }
-
-    def payload(self) -> Iterator[bytes]:
-        for piece in self.pieces:
-            yield from piece.request.rows[piece.start : piece.end]
+    def message(self) -> Message:
+        parts = [
+            (one.request.options, one.request.common, one.start, one.request.rows[one.start : one.end])
+            for one in self.pieces
+        ]
+        return {"parts": parts}
 
 
 class Batcher:
@@ -174,13 +164,8 @@ class Batcher:
             tokens += cost
         return piece.end, tokens
 
-    def deliver(self, batch: Batch, outcomes: Sequence[Header], payload: bytes) -> None:
-        at = 0
+    def deliver(self, batch: Batch, outcomes: Sequence[Message]) -> None:
         for piece, outcome in zip(batch.pieces, outcomes, strict=True):
-            results = []
-            for size in outcome.get("sizes", ()):
-                results.append(payload[at : at + size])
-                at += size
             if piece.request.done.done():
                 continue
             if "raised" in outcome:
@@ -188,7 +173,7 @@ class Batcher:
                 self.drop(piece.request, Refusal(outcome["raised"]) if outcome["bad_input"] else failure)
                 continue
             try:
-                piece.request.answer(piece.start, results, outcome["tokens"])
+                piece.request.answer(piece.start, outcome["results"], outcome["tokens"])
             except Refusal as refusal:  # its results were far larger than is usual
                 self.drop(piece.request, refusal.with_traceback(None))
 

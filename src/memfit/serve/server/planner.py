@@ -63,7 +63,6 @@ def plan_server(
     profiles: Mapping[str, Profile],
     budget: Budget,
     device_budgets: Mapping[str, Budget],
-    threads: int,
     baseline: Parts,
     start_up_bytes: int = 0,
 ) -> ServerPlan:
@@ -89,7 +88,7 @@ def plan_server(
     room[HOST] -= sum(host.footprint.held.values())
 
     together = _fits(sum((pool.peak for pool in leanest.values()), Counter()), room)
-    pools = _choose_ways(settings, profiles, leanest, room, together, threads)
+    pools = _choose_ways(settings, profiles, leanest, room, together)
     most = min(room[HOST], max(start_up_bytes, sum(pool.peak[HOST] for pool in pools.values())))
     spare = min(room[HOST] - most, _MOST_SPARE_QUEUE_BYTES)
     room[HOST] -= spare
@@ -110,7 +109,6 @@ def _choose_ways(
     leanest: Mapping[str, PoolPlan],
     room: Memory,
     together: bool,
-    threads: int,
 ) -> dict[str, PoolPlan]:
     """Each model gets its fastest way that does not crowd out another, the smallest model first."""
     chosen = dict(leanest)
@@ -122,7 +120,7 @@ def _choose_ways(
         left.subtract(sum(others, Counter()))
         roomy = [pool for pool in _pools(profile) if together and _fits(pool.peak, left)]
         max_workers = settings.models[name].max_workers
-        sized = [_sized(pool, room, max_workers, threads) for pool in roomy or [leanest[name]]]
+        sized = [_sized(pool, room, max_workers, settings.thread_count) for pool in roomy or [leanest[name]]]
         chosen[name] = max(sized, key=lambda pool: pool.workers * pool.way.speed)
     return chosen
 

@@ -5,18 +5,18 @@ import time
 from collections import Counter
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field, replace
+from logging import Logger
 from typing import Any, Final
 
 from memfit.errors import MemfitError
 from memfit.memory.sizes import format_size
 from memfit.serve.options import ServeOptions
 from memfit.serve.server.batcher import Batch, Batcher, Request
-from memfit.serve.server.log import Log
 from memfit.serve.server.planner import Memory, PoolPlan
 from memfit.serve.server.processes import Child, ForkServer, Gone
 from memfit.serve.server.profile import Profile
 from memfit.serve.server.refusals import Failed, Overloaded
-from memfit.serve.server.wire import Header
+from memfit.serve.server.wire import Message
 
 _STARTS_TO_GIVE_UP: Final = 3
 _PAUSE_SECONDS: Final = 2.0  # after giving up, before the next request makes it try again
@@ -55,7 +55,7 @@ class Pool:
         settings: ServeOptions,
         fork_server: ForkServer,
         changed: Callable[[], None],
-        log: Log,
+        log: Logger,
     ) -> None:
         self.name, self.options, self.profile, self.plan = name, settings.models[name], profile, plan
         self._settings, self._fork_server, self._changed, self._log = settings, fork_server, changed, log
@@ -122,12 +122,12 @@ class Pool:
             share = min(share, max(_EFFICIENT_TOKENS, (self.batcher.tokens + running) // self.ready))
         worker.batch = batch = self.batcher.take(min(self.plan.way.batch_tokens, share))
         worker.since, worker.stalled_seconds, worker.silent_seconds = time.monotonic(), 0, 0
-        worker.child.send(batch.header(), batch.payload())
+        worker.child.send(batch.message())
 
     def load(self) -> None:
         device_budget = self.plan.way.device_bytes or None
         options = replace(self.options, revision=self.profile.commit, device_budget=device_budget)
-        request: Header = {"options": options, "max_row_bytes": self._settings.max_row_bytes}
+        request: Message = {"options": options, "max_row_bytes": self._settings.max_row_bytes}
         request |= {"role": "load", "way": self.plan.way.weights, "checksums": self.profile.checksums}
         self.process = self._fork_server.fork(request)
         self.wanted = max(1, self.wanted)
@@ -164,7 +164,7 @@ class Pool:
                 continue
             is_long = time.monotonic() - worker.since >= self._settings.stall_seconds
             if is_long and all(piece.request.done.done() for piece in worker.batch.pieces):
-                self._log.say(f"{self.name}: nobody waits for worker {worker.child.pid}, so it is replaced")
+                self._log.info(f"{self.name}: nobody waits for worker {worker.child.pid}, so it is replaced")
                 worker.batch = None
                 self.retire(worker)
                 continue
@@ -188,7 +188,7 @@ class Pool:
             await process.ready(self._settings.ready_timeout_seconds)
             self.load_seconds, was_ready = time.monotonic() - started, True
             self.counts["loads"] += 1
-            self._log.say(f"{self.name}: loaded in {self.load_seconds:.1f} s")
+            self._log.info(f"{self.name}: loaded in {self.load_seconds:.1f} s")
             self._changed()
             await process.receive()
         except MemfitError as error:
@@ -211,10 +211,10 @@ class Pool:
             await child.ready(self._settings.ready_timeout_seconds)
             self.ready_since = self.ready_since or time.monotonic()
             self._failed_starts, self.error, was_ready = 0, None, True
-            self._log.say(f"{self.name}: worker {child.pid} is ready ({self.ready} of {self.plan.workers})")
+            self._log.info(f"{self.name}: worker {child.pid} is ready ({self.ready} of {self.plan.workers})")
             while True:
                 self._changed()
-                self._hear(worker, *await child.receive())
+                self._hear(worker, await child.receive())
         except MemfitError as error:
             if not worker.leaving or worker.batch:
                 self._lost(f"worker {child.pid}", error, was_ready)
@@ -231,26 +231,26 @@ class Pool:
                 self.unload()
             self._changed()
 
-    def _hear(self, worker: Worker, header: Header, payload: bytes) -> None:
+    def _hear(self, worker: Worker, reply: Message) -> None:
         worker.silent_seconds = 0
-        if "raised" in header:
-            raise Gone(f"failed: {header['raised']}")
-        if "outcomes" not in header or not (batch := worker.batch):
+        if "raised" in reply:
+            raise Gone(f"failed: {reply['raised']}")
+        if "outcomes" not in reply or not (batch := worker.batch):
             return  # only a sign of life
         worker.batch, self.active_at = None, time.monotonic()
         worker.tokens += batch.tokens
         spent = self.active_at - worker.since
         seconds, tokens = (_MEMORY_OF_RATE * part for part in self._timing)
         self._timing = seconds + spent, tokens + batch.tokens
-        self.counts.update(header["counts"], batches=1)
-        for outcome in header["outcomes"]:
+        self.counts.update(reply["counts"], batches=1)
+        for outcome in reply["outcomes"]:
             if "raised" in outcome and not outcome["bad_input"]:
                 self._log.error(f"{self.name}: {outcome['raised']}")
-        self.batcher.deliver(batch, header["outcomes"], payload)
-        worker.private_bytes = header["private_bytes"]
+        self.batcher.deliver(batch, reply["outcomes"])
+        worker.private_bytes = reply["private_bytes"]
         if worker.private_bytes > self.plan.way.worker_bytes and not worker.leaving:
             size = format_size(worker.private_bytes)
-            self._log.say(f"{self.name}: worker {worker.child.pid} has grown to {size}, so it is replaced")
+            self._log.info(f"{self.name}: worker {worker.child.pid} has grown to {size}, so it is replaced")
             worker.leaving = True
         if worker.leaving:
             worker.child.kill()

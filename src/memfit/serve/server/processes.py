@@ -9,7 +9,6 @@ import os
 import signal
 import socket
 import subprocess
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
@@ -18,7 +17,7 @@ import msgspec
 
 from memfit.errors import MemfitError
 from memfit.job.children import child_command, error_from_json
-from memfit.serve.server.wire import SIZES, Header, frame
+from memfit.serve.server.wire import LENGTH, Message, frame
 
 
 class Gone(MemfitError):
@@ -30,7 +29,7 @@ class Parent:
 
     _socket: socket.socket
 
-    def fork(self, request: Header) -> "Child":
+    def fork(self, request: Message) -> "Child":
         ours, theirs = socket.socketpair()
         # If this process has died, so has the child, as far as anyone can tell.
         with theirs, suppress(OSError):
@@ -48,13 +47,13 @@ class Child(Parent):
         self.state: Literal["starting", "ready", "stopping"] = "starting"
         self._gone, self._ticks = False, list[bytes]()
 
-    async def ready(self, timeout_seconds: float | None) -> Header:
+    async def ready(self, timeout_seconds: float | None) -> Message:
         """Wait for what the process has to say once it has started. Always follow with `end`."""
         self._reader, self._writer = await asyncio.open_unix_connection(sock=self._socket)
         try:
             async with asyncio.timeout(timeout_seconds):
-                self.pid = (await self.receive())[0]["pid"]
-                answer = {} if self.state == "stopping" else (await self.receive())[0]
+                self.pid = (await self.receive())["pid"]
+                answer = {} if self.state == "stopping" else await self.receive()
         except TimeoutError:
             raise Gone(f"was not ready in {timeout_seconds:g} s") from None
         if "raised" in answer:
@@ -64,14 +63,13 @@ class Child(Parent):
         self.state = "ready"
         return answer
 
-    def send(self, header: Header, payload: Iterable[bytes]) -> None:
-        self._writer.write(frame(header, payload))
+    def send(self, message: Message) -> None:
+        self._writer.write(frame(message))
 
-    async def receive(self) -> tuple[Header, bytes]:
-        read = self._reader.readexactly
+    async def receive(self) -> Message:
         try:
-            head_bytes, payload_bytes = SIZES.unpack(await read(SIZES.size))
-            return msgspec.json.decode(await read(head_bytes)), await read(payload_bytes)
+            (size_bytes,) = LENGTH.unpack(await self._reader.readexactly(LENGTH.size))
+            return msgspec.msgpack.decode(await self._reader.readexactly(size_bytes), type=Message)
         except (asyncio.IncompleteReadError, ConnectionError):
             self._gone = True
             raise Gone("died") from None
@@ -121,7 +119,7 @@ class ForkServer(Parent):
     def pid(self) -> int | None:
         return self._process.pid if self._process and self._process.poll() is None else None
 
-    def fork(self, request: Header) -> Child:
+    def fork(self, request: Message) -> Child:
         if self.pid is None:
             self.kill()
             self._socket, theirs = socket.socketpair()
@@ -134,7 +132,7 @@ class ForkServer(Parent):
                 )
         return super().fork(request)
 
-    async def ask(self, request: Header) -> Header:
+    async def ask(self, request: Message) -> Message:
         """Have a child do one thing, and end."""
         child = self.fork(request)
         try:
@@ -151,5 +149,3 @@ class ForkServer(Parent):
             self._process.wait()
             self._socket.close()
             self._process = None
-
-    close = kill

@@ -6,11 +6,11 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from logging import Logger
 from typing import Final
 
 from memfit.memory.meter import shared_out_bytes
 from memfit.serve.options import ServeOptions
-from memfit.serve.server.log import Log
 from memfit.serve.server.planner import Memory, ServerPlan
 from memfit.serve.server.pool import Pool
 from memfit.serve.server.processes import ForkServer
@@ -29,13 +29,12 @@ class Supervisor:
         settings: ServeOptions,
         profiles: Mapping[str, Profile],
         plan: ServerPlan,
-        threads: int,
         fork_server: ForkServer,
-        log: Log,
+        log: Logger,
         uncounted_bytes: int = 0,
     ) -> None:
         """`uncounted_bytes` is the part of this process that is a caller's own."""
-        self.settings, self.plan, self._threads = settings, plan, threads
+        self.settings, self.plan, self._threads = settings, plan, settings.thread_count
         self._fork_server, self._log, self._uncounted_bytes = fork_server, log, uncounted_bytes
         self.pools = {
             name: Pool(name, profile, plan.pools[name], settings, fork_server, self._changed, log)
@@ -55,7 +54,7 @@ class Supervisor:
             if not pool.options.preload:
                 continue
             if self._shortage(pool.plan.memory(1, loading=True)):
-                self._log.say(f"{pool.name}: not preloaded, since it does not fit beside the others")
+                self._log.info(f"{pool.name}: not preloaded, since it does not fit beside the others")
             else:
                 self.preloading.append(pool)
                 pool.load()
@@ -189,7 +188,7 @@ class Supervisor:
                     yield pool, partial(self._evict, pool, claimant)
 
     def _evict(self, pool: Pool, claimant: Pool) -> None:
-        self._log.say(f"{pool.name}: gives its memory up to {claimant.name}")
+        self._log.info(f"{pool.name}: gives its memory up to {claimant.name}")
         pool.counts["evictions"] += 1
         pool.unload()
 

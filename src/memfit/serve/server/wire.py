@@ -1,21 +1,23 @@
-"""Messages between the server and its processes: a JSON header, then a payload of bytes."""
+"""Messages between the server and its processes: a length, then that many bytes of MessagePack."""
 
 import socket
 import struct
-from collections.abc import Iterable
 from typing import Any, Final
 
 import msgspec
 
 from memfit.job.children import plain_option
 
-Header = dict[str, Any]
-SIZES: Final = struct.Struct("<II")
+Message = dict[str, Any]
+LENGTH: Final = struct.Struct("<I")
+_ENCODER: Final = msgspec.msgpack.Encoder(enc_hook=plain_option)
 
 
-def frame(header: Header, payload: Iterable[bytes] = ()) -> bytes:
-    head, parts = msgspec.json.encode(header, enc_hook=plain_option), list(payload)
-    return b"".join((SIZES.pack(len(head), sum(map(len, parts))), head, *parts))
+def frame(message: Message) -> bytearray:
+    framed = bytearray(LENGTH.size)
+    _ENCODER.encode_into(message, framed, LENGTH.size)
+    LENGTH.pack_into(framed, 0, len(framed) - LENGTH.size)
+    return framed
 
 
 class Channel:
@@ -25,18 +27,18 @@ class Channel:
         self._socket = socket.socket(fileno=descriptor)
         self._socket.set_inheritable(False)
 
-    def send(self, header: Header, payload: Iterable[bytes] = ()) -> None:
+    def send(self, message: Message) -> None:
         try:
-            self._socket.sendall(frame(header, payload))
+            self._socket.sendall(frame(message))
         except ConnectionError:
             raise EOFError from None
 
-    def receive(self) -> tuple[Header, bytes, list[int]]:
-        """The header, the payload, and the sockets that came with them."""
+    def receive(self) -> tuple[Message, list[int]]:
+        """With the sockets that came with it."""
         try:
-            start, descriptors, _, _ = socket.recv_fds(self._socket, SIZES.size, 1)
-            head_bytes, payload_bytes = SIZES.unpack(self._read(SIZES.size, start))
-            return msgspec.json.decode(self._read(head_bytes)), self._read(payload_bytes), descriptors
+            start, descriptors, _, _ = socket.recv_fds(self._socket, LENGTH.size, 1)
+            (size_bytes,) = LENGTH.unpack(self._read(LENGTH.size, start))
+            return msgspec.msgpack.decode(self._read(size_bytes)), descriptors
         except ConnectionError:
             raise EOFError from None
 

@@ -65,7 +65,7 @@ class ServedForecaster(Served):
         self._runner = ForecastRunner(self._costs, self._layouts[weights], files, self.folder)
 
     def warm_up(self) -> None:
-        self.run([RequestPart({}, {}, 0, [memoryview(np.arange(2.0).tobytes())])])
+        self.run([RequestPart({}, {}, 0, [np.arange(2.0).tobytes()])])
 
     def take(self, options: dict[str, Any]) -> None:
         """The server has checked them."""

@@ -10,9 +10,9 @@ from typing import NoReturn
 
 from memfit.errors import MemfitError
 from memfit.job.children import die_with, error_as_json
-from memfit.serve.server.wire import Channel, Header
+from memfit.serve.server.wire import Channel, Message
 
-Role = Callable[[Channel, Header], None]
+Role = Callable[[Channel, Message], None]
 
 
 def fork_on_request(channel: Channel, role: Role) -> None:
@@ -22,7 +22,7 @@ def fork_on_request(channel: Channel, role: Role) -> None:
     gc.freeze()  # a collection writes to every object, which would make the child copy its page
     with suppress(EOFError):
         while True:
-            request, _, descriptors = channel.receive()
+            request, descriptors = channel.receive()
             for descriptor in descriptors:
                 with suppress(OSError):  # to the server, a child that could not be forked has died
                     if os.fork() == 0:
@@ -31,7 +31,7 @@ def fork_on_request(channel: Channel, role: Role) -> None:
                 os.close(descriptor)
 
 
-def _live(parent: int, channel: Channel, request: Header, role: Role) -> NoReturn:
+def _live(parent: int, channel: Channel, request: Message, role: Role) -> NoReturn:
     try:
         die_with(parent)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)

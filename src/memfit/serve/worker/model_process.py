@@ -8,7 +8,7 @@ from memfit.memory.sizes import MIB
 from memfit.models.folder import ModelFolder
 from memfit.serve.options import ServedModelOptions
 from memfit.serve.server.profile import PoolWay, Profile
-from memfit.serve.server.wire import Channel, Header
+from memfit.serve.server.wire import Channel, Message
 from memfit.serve.worker.forecasts import ServedForecaster
 from memfit.serve.worker.forking import fork_on_request
 from memfit.serve.worker.texts import ServedTask
@@ -19,7 +19,7 @@ from memfit.serve.worker.worker import Served
 _FORK_BYTES, _FORK_SHARE = 6 * MIB, 0.2
 
 
-def play(inherited: dict[str, int], channel: Channel, request: Header) -> None:
+def play(inherited: dict[str, int], channel: Channel, request: Message) -> None:
     """`inherited` has the fork server's sizes."""
     options = ServedModelOptions.parse(request["options"])
     if request["role"] == "describe":
@@ -35,7 +35,7 @@ def play(inherited: dict[str, int], channel: Channel, request: Header) -> None:
         fork_on_request(channel, lambda own, _: (shared or _open(options, request)).work(own))
 
 
-def _open(options: ServedModelOptions, request: Header) -> Served:
+def _open(options: ServedModelOptions, request: Message) -> Served:
     """It is loaded too, if the request names a way to hold it."""
     folder = ModelFolder(options.model, options.revision)
     # Before anything is imported or loaded for it: another model would not fit the plan.
@@ -52,7 +52,7 @@ def _open(options: ServedModelOptions, request: Header) -> Served:
     return served
 
 
-def _describe(served: Served, request: Header, inherited: dict[str, int]) -> Header:
+def _describe(served: Served, request: Message, inherited: dict[str, int]) -> Message:
     folder, found, device_free_bytes = served.folder, served.profile(), None
     if found.device != "cpu":
         from memfit.runtime.torch.runner import check_device

@@ -98,7 +98,7 @@ class ServedTask(Served):
     def warm_up(self) -> None:
         text = self._task.example_text
         row = {wanted.role: [text] if wanted.words else text for wanted in self._task.wanted[0]}
-        self.run([RequestPart({}, {}, 0, [memoryview(orjson.dumps(row))])])
+        self.run([RequestPart({}, {}, 0, [orjson.dumps(row)])])
 
     def take(self, options: dict[str, Any]) -> None:
         if options == self._options:

@@ -15,7 +15,7 @@ from memfit.memory.allocator import trim
 from memfit.memory.meter import private_bytes
 from memfit.models.folder import ModelFolder
 from memfit.serve.server.profile import Profile
-from memfit.serve.server.wire import Channel, Header
+from memfit.serve.server.wire import Channel, Message
 
 _REPORT_SECONDS = 1.0  # between signs of life, and between looks at its own memory
 
@@ -25,11 +25,11 @@ class RequestPart:
     options: dict[str, Any]
     common: dict[str, str]
     start: int
-    rows: list[memoryview]
+    rows: list[bytes]
     results: list[bytes] = field(default_factory=list)
     tokens: int = 0
     truncated: int = 0
-    error: Header | None = None
+    error: Message | None = None
 
 
 class Served(ABC):
@@ -72,37 +72,31 @@ class Served(ABC):
         self.warm_up()
         channel.send({})
         while True:
-            self._answer(*channel.receive()[:2])
+            self._answer(channel.receive()[0])
 
     def show_life(self) -> None:
         if time.monotonic() - self._heard_at >= _REPORT_SECONDS:
             self._heard_at = time.monotonic()
             self._channel.send({})
 
-    def _answer(self, header: Header, payload: bytes) -> None:
-        self._heard_at, rest = time.monotonic(), memoryview(payload)
+    def _answer(self, batch: Message) -> None:
+        self._heard_at = time.monotonic()
         pieces, alike = [], dict[bytes, list[RequestPart]]()
-        for described in header["pieces"]:
-            piece = RequestPart(described["options"], described["common"], described["start"], [])
-            for size in described["sizes"]:
-                piece.rows.append(rest[:size])
-                rest = rest[size:]
-            pieces.append(piece)
-            alike.setdefault(orjson.dumps(piece.options, option=orjson.OPT_SORT_KEYS), []).append(piece)
+        for options, common, start, rows in batch["parts"]:
+            pieces.append(piece := RequestPart(orjson.loads(options), orjson.loads(common), start, rows))
+            alike.setdefault(options, []).append(piece)
         for group in alike.values():
             self._attempt(group)
         self._planned.check_unchanged(only_weights=True)
         if time.monotonic() - self._measured_at >= _REPORT_SECONDS:
             trim()
             self._private_bytes, self._measured_at = private_bytes(), time.monotonic()
-        good, counts = [piece for piece in pieces if not piece.error], Counter[str]()
-        for piece in good:
-            counts.update(rows=len(piece.rows), tokens=piece.tokens, truncated=piece.truncated)
-        outcomes = [
-            one.error or {"sizes": list(map(len, one.results)), "tokens": one.tokens} for one in pieces
-        ]
-        reply = {"outcomes": outcomes, "counts": counts, "private_bytes": self._private_bytes}
-        self._channel.send(reply, (result for piece in good for result in piece.results))
+        counts = Counter[str]()
+        for piece in pieces:
+            if not piece.error:
+                counts.update(rows=len(piece.rows), tokens=piece.tokens, truncated=piece.truncated)
+        outcomes = [one.error or {"results": one.results, "tokens": one.tokens} for one in pieces]
+        self._channel.send({"outcomes": outcomes, "counts": counts, "private_bytes": self._private_bytes})
 
     def _attempt(self, group: list[RequestPart]) -> None:
         """An error is kept to the request that caused it."""
