@@ -1,5 +1,6 @@
 """The kernel's count of this process's resident memory."""
 
+import resource
 import sys
 from contextlib import suppress
 
@@ -32,10 +33,6 @@ def _rollup_bytes(pid: int | str, field: bytes) -> int:
 
 def _peak_elsewhere() -> int:
     """Without /proc there is only the peak so far, which stands in for every figure."""
-    if sys.platform == "win32":
-        return 0
-    import resource
-
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 

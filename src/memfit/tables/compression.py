@@ -59,10 +59,6 @@ class Compression:
             raise InputError(f"{name} is cut short or damaged ({error}): copy or compress it again") from None
 
 
-def is_compressed(start: bytes) -> bool:
-    return Compression(start).is_packed
-
-
 def zstd_window(frame: bytes | memoryview) -> int:
     """The window that a frame declares (RFC 8878, section 3.1.1.1)."""
     header = bytes(frame[:ZSTD_HEADER_BYTES]).ljust(ZSTD_HEADER_BYTES, b"\0")

@@ -141,10 +141,5 @@ def is_descriptor(path: str | Path) -> bool:
     return str(path).startswith(("/dev/stdin", "/dev/fd/", "/proc/self/fd/"))
 
 
-def scratch_disk() -> Path:
-    """For a job with no output on disk. /tmp is often held in memory, and /var/tmp is not."""
-    return Path("/var/tmp" if os.access("/var/tmp", os.W_OK) else tempfile.gettempdir())
-
-
 def unreadable(name: str, error: OSError) -> InputError:
     return InputError(f"cannot read {name}: {error.strerror or error}")

@@ -4,10 +4,10 @@ CACHE/KEY/rows        appended to by one job at a time, and never rewritten
           progress    how many sentences of it are known to be on disk
 """
 
+import fcntl
 import hashlib
 import json
 import os
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -18,9 +18,6 @@ from memfit.errors import InputError, MemfitError
 from memfit.job.atomic import refuse_url, replacing
 from memfit.models.weights import Floats
 from memfit.train.corpus import Corpus
-
-if sys.platform != "win32":
-    import fcntl
 
 _VERSION = 1
 _LARGEST = np.finfo(np.float16).max
@@ -55,13 +52,12 @@ def filling(folder: Path, waiting: Callable[[str], None]) -> Iterator[None]:
     """Jobs that need the same entry take turns, so the second finds it done."""
     folder.mkdir(parents=True, exist_ok=True)
     with open(folder / "lock", "wb") as lock:
-        if sys.platform != "win32":
-            with suppress(OSError):  # a disk that has no locks
-                try:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    waiting(f"waiting for another job, which is filling {folder}")
-                    fcntl.flock(lock, fcntl.LOCK_EX)
+        with suppress(OSError):  # a disk that has no locks
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                waiting(f"waiting for another job, which is filling {folder}")
+                fcntl.flock(lock, fcntl.LOCK_EX)
         yield
 
 

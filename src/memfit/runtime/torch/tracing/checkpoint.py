@@ -112,7 +112,3 @@ class Checkpoint:
             return min(table.size_bytes, touches * 2 * LARGEST_SPAN)
         hits = [touches * (span + table.size_bytes / table.rows) / table.size_bytes for span in self.spans]
         return int(table.size_bytes * fmean(1 - math.exp(-hit) for hit in hits))
-
-
-def inspect_checkpoint(*_: object) -> Checkpoint:  # until the backend calls worst_checkpoint
-    return Checkpoint({})
