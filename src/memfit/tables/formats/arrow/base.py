@@ -90,8 +90,8 @@ class ArrowTable(Table, ABC):
         with self.reading():
             self.buffer_bytes += self.plan()
 
-    def run_of(self, batch: Any, start: int = 0) -> Run:
-        return Run([(column_of(batch.column(name)), start) for name in self.reads], len(batch) - start)
+    def run_of(self, batch: Any) -> Run:
+        return Run([(column_of(batch.column(name)), 0) for name in self.reads], len(batch))
 
     def rows(self, limit_bytes: int, start: int = 0) -> Iterator[Row | BadRow]:
         line = start + 1
