@@ -12,7 +12,7 @@ from memfit.memory.budget import Budget
 from memfit.models.folder import ModelFolder
 from memfit.predict.traits import ResultTraits
 from memfit.serve.options import ServeOptions
-from memfit.serve.server.allowance import Allowance
+from memfit.serve.server.allowance import QueueAllowance
 from memfit.serve.server.batcher import Batcher, Request
 from memfit.serve.server.planner import HOST, plan_server
 from memfit.serve.server.processes import Child
@@ -114,7 +114,7 @@ def test_a_process_that_can_run_is_not_stalled_though_its_clock_has_not_moved():
 
 
 def test_one_model_cannot_take_anothers_floor():
-    allowance = Allowance(["a", "b"], 100, 10, 8)
+    allowance = QueueAllowance(["a", "b"], 100, 10, 8)
     first = allowance.admit("a")
     with pytest.raises(TooLarge):
         first.grow(91)
@@ -126,14 +126,14 @@ def test_one_model_cannot_take_anothers_floor():
     assert allowance.held_bytes == 10
     with pytest.raises(Overloaded):
         [allowance.admit("a") for _ in range(7)]
-    allowance = Allowance(["a", "b"], 100, 10, 8, is_swollen=lambda: True)
+    allowance = QueueAllowance(["a", "b"], 100, 10, 8, is_swollen=lambda: True)
     allowance.admit("a").grow(1)
     with pytest.raises(Overloaded, match="memory is full"):
         allowance.admit("b")
 
 
 def request(rows):
-    return Request(profile(), rows, {}, Allowance(["m"], GIB, 0, 9).admit("m"))
+    return Request(profile(), rows, {}, QueueAllowance(["m"], GIB, 0, 9).admit("m"))
 
 
 def queue(batcher, rows):

@@ -16,7 +16,7 @@ from memfit.serve.http import bodies
 from memfit.serve.http.catalog import Catalog, Endpoint, Submission
 from memfit.serve.http.connections import Connection
 from memfit.serve.http.metrics import Metrics
-from memfit.serve.server.allowance import Allowance, Hold
+from memfit.serve.server.allowance import Hold, QueueAllowance
 from memfit.serve.server.batcher import Request
 from memfit.serve.server.pool import Pool
 from memfit.serve.server.refusals import HungUp, Refusal, TooLarge, TooSlow
@@ -30,7 +30,7 @@ class Exchange:
 
     endpoint: Endpoint
     catalog: Catalog
-    allowance: Allowance
+    allowance: QueueAllowance
     metrics: Metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

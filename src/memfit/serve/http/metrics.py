@@ -9,7 +9,7 @@ import prometheus_client
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from memfit.serve.http.connections import Connections
-from memfit.serve.server.allowance import Allowance
+from memfit.serve.server.allowance import QueueAllowance
 from memfit.serve.server.planner import HOST
 from memfit.serve.server.pool import Pool
 from memfit.serve.server.supervisor import Supervisor
@@ -29,7 +29,7 @@ _COUNTS: Final = {
 
 
 class Metrics:
-    def __init__(self, supervisor: Supervisor, allowance: Allowance, connections: Connections) -> None:
+    def __init__(self, supervisor: Supervisor, allowance: QueueAllowance, connections: Connections) -> None:
         self._supervisor, self._allowance, self._connections = supervisor, allowance, connections
         self._statuses = {name: Counter[int]() for name in supervisor.pools}
         self._recent = {

@@ -21,7 +21,7 @@ from memfit.serve.http.exchange import Exchange
 from memfit.serve.http.gate import Gate
 from memfit.serve.http.metrics import Metrics
 from memfit.serve.http.openapi import document
-from memfit.serve.server.allowance import Allowance
+from memfit.serve.server.allowance import QueueAllowance
 from memfit.serve.server.refusals import NotReady
 from memfit.serve.server.supervisor import Supervisor
 
@@ -36,7 +36,7 @@ POSTS = {
 }
 
 
-def make_app(supervisor: Supervisor, allowance: Allowance, metrics: Metrics) -> ASGIApp:
+def make_app(supervisor: Supervisor, allowance: QueueAllowance, metrics: Metrics) -> ASGIApp:
     settings, started, version = supervisor.settings, int(time.time()), metadata.version("memfit")
     catalog = Catalog(supervisor.pools, settings)
     described = orjson.dumps(document(catalog, version))

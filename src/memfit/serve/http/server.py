@@ -14,7 +14,7 @@ from memfit.memory.sizes import KIB
 from memfit.serve.http.connections import HEADER_BYTES, KEEP_ALIVE_SECONDS, Connections
 from memfit.serve.http.metrics import Metrics
 from memfit.serve.http.routes import make_app
-from memfit.serve.server.allowance import Allowance
+from memfit.serve.server.allowance import QueueAllowance
 from memfit.serve.server.planner import FLOOR_BYTES
 from memfit.serve.server.supervisor import Supervisor
 
@@ -71,7 +71,7 @@ async def serve_http(
 ) -> Metrics:
     plan, patience_seconds = supervisor.plan, supervisor.settings.client_timeout_seconds
     # Some connections are left for refusals, and for the routes that only watch.
-    allowance = Allowance(
+    allowance = QueueAllowance(
         supervisor.pools, plan.queue_bytes, FLOOR_BYTES, plan.connections * 7 // 8, is_swollen
     )
     connections = Connections(plan.connections, patience_seconds, lambda: not supervisor.preloading)

@@ -23,7 +23,7 @@ class _Stock:
         return others + self.taken[name] + more <= self.total
 
 
-class Allowance:
+class QueueAllowance:
     def __init__(
         self,
         names: Collection[str],
@@ -56,7 +56,7 @@ class Allowance:
 class Hold:
     """One request's share."""
 
-    def __init__(self, allowance: Allowance, name: str) -> None:
+    def __init__(self, allowance: QueueAllowance, name: str) -> None:
         self._size, self._requests = allowance.size, allowance.requests
         self._name: str | None = None
         self.size_bytes = 0
