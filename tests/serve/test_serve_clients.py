@@ -100,7 +100,7 @@ def test_a_long_row_is_given_up_with_its_client(server):
 def test_a_full_queue_does_not_close_another_embedder_and_two_signals_stop_at_once(zoo, tmp_path):
     with Server(f"a={zoo()}", f"b={zoo()}", *config(tmp_path, max_connections=16, max_workers=1)) as server:
         server.predict("a", ["a"])
-        server.kill(server.pool("a")["model_process"]["pid"], signal.SIGSTOP)
+        server.kill(server.pool("a")["loader"]["pid"], signal.SIGSTOP)
         server.kill(server.workers("a")[0], signal.SIGSTOP)
         with ExitStack() as stack:
             for _ in range(13):

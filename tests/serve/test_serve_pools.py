@@ -83,7 +83,7 @@ def test_killed_processes_are_replaced_and_lose_no_request(zoo):
                 workers = wait_for(lambda: len(ready := server.workers("m")) == 2 and ready)
                 pids = {
                     "worker": workers[number % 2],
-                    "model_process": server.pool("m")["model_process"]["pid"],
+                    "model_process": server.pool("m")["loader"]["pid"],
                 }
                 pid = pids.get(victim) or tree(server.process.pid)[1]
                 if number == 0:  # so that at least one dies with a batch
@@ -104,7 +104,7 @@ def test_a_hung_worker_and_a_hung_model_process_are_replaced(zoo, tmp_path):
     settings = config(tmp_path, stall_seconds=2, ready_timeout_seconds=6, max_workers=1, preload=True)
     with Server(f"m={zoo()}", *settings) as server:
         pool = server.pool("m")
-        stopped = pool["model_process"]["pid"], pool["workers"][0]["pid"]
+        stopped = pool["loader"]["pid"], pool["workers"][0]["pid"]
         for pid in stopped:
             server.kill(pid, signal.SIGSTOP)
         np.testing.assert_allclose(server.predict("m", TEXTS[:3]), embeddings(zoo(), TEXTS[:3]), atol=3e-5)
@@ -143,7 +143,7 @@ def test_models_that_do_not_fit_together_take_turns(zoo):
         with Load(server, {name: embeddings(folder) for name, folder in folders.items()}, clients=3):
             wait_for(lambda: min(server.count("evictions", name) for name in folders) >= 1)
         server.predict("a", ["a"])
-        assert server.pool("b")["model_process"] is None
+        assert server.pool("b")["loader"] is None
         assert server.ask("/v1/embeddings", {"input": "a", "model": "c"}).status == 404
         assert server.ok("/v1/embeddings", {"input": "a", "model": "b"})["model"] == "b"
     assert server.peak_bytes <= int(budget.removesuffix("MiB")) * MIB

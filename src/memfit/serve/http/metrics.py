@@ -84,7 +84,7 @@ class Metrics:
             "planned_workers": pool.plan.workers,
             "why": pool.plan.why,
             "queued": pool.batcher.requests,
-            "model_process": pool.process and {"pid": pool.process.pid, "state": pool.process.state},
+            "loader": pool.process and {"pid": pool.process.pid, "state": pool.process.state},
             "workers": [
                 {
                     "pid": worker.child.pid,
