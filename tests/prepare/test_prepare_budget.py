@@ -85,7 +85,7 @@ def test_a_question_larger_than_a_tight_budget_allows_is_refused_before_any_work
     source = write_jsonl(tmp_path / "in.jsonl", rows_for("qa", ["a", " " * (20 * MIB)]))
     arguments = [BERT, source, "--task", "qa", "--skip-bad-rows", "-o", tmp_path / "out"]
     refused = run("prepare", *arguments, "--budget", "256MiB")
-    assert refused.status == 3 and "line 2" in refused.stderr and refused.peak_bytes < 256 * MIB
+    assert refused.status == 3 and "--max-row-bytes" in refused.stderr and refused.peak_bytes < 256 * MIB
     done = run("prepare", *arguments, "--budget", f"{refused.receipt['smallest_budget_bytes']}B")
     assert (done.status, done.receipt["rows"], done.receipt["counts"]["rejected"]) == (0, 2, 0)
 

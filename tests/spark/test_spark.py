@@ -240,7 +240,7 @@ def test_a_worker_does_not_take_the_revision_that_it_holds_for_the_latest(zoo, t
     flags = LoadOptions(model="", budget="16GiB")
     executors = describe_executors({"spark.master": "local"}.get)
     latest = worker.ModelRequest(shipping.Address("acme/model"), flags, executors, MIB, MIB)
-    old = replace(latest, flags={**flags, "revision": "old"})
+    old = replace(latest, options=replace(flags, revision="old"))
     try:
         pipeline = worker._load(replace(old, commit=worker.describe(old)["commit"]), 0)
         assert worker._reuse(old) is pipeline

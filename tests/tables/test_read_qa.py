@@ -229,14 +229,24 @@ def test_questions_share_their_context_and_their_articles_title(tmp_path):
     assert one.cells["title"] == two.cells["title"] == "T"
 
 
-def test_a_title_that_comes_late_is_noted_or_refused_if_it_was_asked_for(tmp_path):
-    path = write(tmp_path, "in.json", squad(asked("text", "one", "two"), title="T"))
-    source = open_source([path], ReadOptions(GOLD))
-    assert [row.cells["title"] for row in source.read()] == [None, None]
-    assert "'title' that comes after its paragraphs is null" in source.notes[-1]
-    assert len(gold(path, keep_columns=("id",))) == 2
-    with pytest.raises(InputError, match=r"line 1: in article 1, the 'title' comes after.*--keep-columns"):
-        gold(path, keep_columns=("id", "title"))
+@pytest.mark.parametrize("is_piped", [False, True])
+def test_a_title_that_comes_after_its_paragraphs_is_kept(tmp_path, monkeypatch, is_piped):
+    long = {"paragraphs": [asked("word " * 500_000, "one")]}
+    short = {"paragraphs": [asked("text", "two", "three")]}
+    articles = [long | {"title": "A"}, {"title": "B"} | short, short, short | {"title": "D"}]
+    path = write(tmp_path, "in.json", json.dumps({"data": articles}))
+    with open(path) as stdin:
+        monkeypatch.setattr("sys.stdin", stdin)
+        rows = read("-" if is_piped else path, wanted=GOLD)
+    assert [row.cells["title"] for row in rows] == ["A", "B", "B", None, None, "D", "D"]
+
+
+def test_a_late_title_that_a_stream_has_passed_is_refused(tmp_path, monkeypatch):
+    short = {"paragraphs": [asked("text", "one")]}
+    path = write(tmp_path, "in.json", json.dumps({"data": [{"title": "A"} | short, short | {"title": "B"}]}))
+    with open(path) as stdin, pytest.raises(InputError, match="in article 2, the 'title' comes after"):
+        monkeypatch.setattr("sys.stdin", stdin)
+        read("-", wanted=GOLD)
 
 
 def test_misnamed_answers_under_data_are_refused(tmp_path):

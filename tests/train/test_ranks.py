@@ -326,7 +326,7 @@ def test_a_slow_rank_is_waited_for_and_a_silent_one_is_not(monkeypatch):
                 time.sleep(2 * ranks.rank)
                 sums.append(group.broadcast_object([2], source=1))
                 if ranks.rank:  # as when a host loses power: its connections stay open
-                    group._pulse.sum = lambda states, real=group._pulse.sum: (
+                    group._pulse.all_reduce = lambda states, real=group._pulse.all_reduce: (
                         given_up.wait(60) and real(states)
                     )
                     given_up.wait(60)

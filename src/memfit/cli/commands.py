@@ -1,51 +1,60 @@
 """Each command: its options, its help, and how it runs and prints.
 
-A job is imported only when it runs, so that --help is quick and the process is settled before numpy loads.
+Imports count against the budget, so a command's options are imported only when it is named. Its job is
+imported once the process is settled, which must come before numpy loads.
 """
 
 import json
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any
 
 from memfit.errors import DoesNotFit, InputError
-from memfit.estimate.options import EstimateOptions
-from memfit.forecast.options import ForecastOptions
 from memfit.job.options import Options
 from memfit.memory.allocator import settle_process
 from memfit.memory.sizes import format_size
-from memfit.predict.options import PredictOptions
-from memfit.prepare.options import PrepareOptions
-from memfit.serve.options import ServeOptions
-from memfit.train.options import EvaluateOptions, TrainOptions
+
+if TYPE_CHECKING:
+    from memfit.estimate.options import EstimateOptions
+    from memfit.forecast.options import ForecastOptions
+    from memfit.predict.options import PredictOptions
+    from memfit.prepare.options import PrepareOptions
+    from memfit.serve.options import ServeOptions
+    from memfit.train.options import EvaluateOptions, TrainOptions
 
 
 @dataclass(frozen=True)
 class Command:
-    options: type[Options]
+    options_name: str
     run: Callable[[Any, str], None]  # takes the options, and --format
     usage: str
     summary: str
     examples: str
     formats: tuple[str, ...] = ()  # of what it prints; the first is the default
 
+    @property
+    def options(self) -> type[Options]:
+        found: type[Options] = resolve_name(self.options_name)
+        return found
 
-def _predict(options: PredictOptions, _: str) -> None:
+
+def _predict(options: "PredictOptions", _: str) -> None:
     settle_process()
     from memfit.predict.job import run_predict
 
     run_predict(options, whole_process=True)
 
 
-def _forecast(options: ForecastOptions, _: str) -> None:
+def _forecast(options: "ForecastOptions", _: str) -> None:
     settle_process()
     from memfit.forecast.job import run_forecast
 
     run_forecast(options, whole_process=True)
 
 
-def _estimate(options: EstimateOptions, format: str) -> None:
+def _estimate(options: "EstimateOptions", format: str) -> None:
     from memfit.estimate.job import run_estimate
     from memfit.estimate.result import estimate_fields
     from memfit.estimate.table import format_table
@@ -67,14 +76,14 @@ def _estimate(options: EstimateOptions, format: str) -> None:
         raise DoesNotFit(f"the job does not fit its budget: {needs}", estimate.safe_limit_bytes)
 
 
-def _prepare(options: PrepareOptions, _: str) -> None:
+def _prepare(options: "PrepareOptions", _: str) -> None:
     settle_process(many_arrays=True)
     from memfit.prepare.job import run_prepare
 
     run_prepare(options, whole_process=True)
 
 
-def _train(options: TrainOptions, _: str) -> None:
+def _train(options: "TrainOptions", _: str) -> None:
     settle_process()
     from memfit.job.report import describe_dry_run
     from memfit.train.job import run_train
@@ -84,7 +93,7 @@ def _train(options: TrainOptions, _: str) -> None:
         print(describe_dry_run(receipt))
 
 
-def _evaluate(options: EvaluateOptions, format: str) -> None:
+def _evaluate(options: "EvaluateOptions", format: str) -> None:
     settle_process()
     from memfit.train.evaluate import run_evaluate
     from memfit.train.scores import describe_scores
@@ -99,7 +108,7 @@ def _evaluate(options: EvaluateOptions, format: str) -> None:
         print(table.encode(encoding, "backslashreplace").decode(encoding))  # a label may be in any script
 
 
-def _serve(options: ServeOptions, _: str) -> None:
+def _serve(options: "ServeOptions", _: str) -> None:
     settle_process()
     from memfit.serve.job import run_serve
 
@@ -108,7 +117,7 @@ def _serve(options: ServeOptions, _: str) -> None:
 
 COMMANDS: Mapping[str, Command] = {
     "predict": Command(
-        PredictOptions,
+        "memfit.predict.options:PredictOptions",
         _predict,
         "MODEL INPUT... -o OUTPUT [flags]",
         "run a model over every row of some files, inside a memory budget",
@@ -119,7 +128,7 @@ COMMANDS: Mapping[str, Command] = {
 If the job is stopped, the same command resumes it.""",
     ),
     "forecast": Command(
-        ForecastOptions,
+        "memfit.forecast.options:ForecastOptions",
         _forecast,
         "MODEL INPUT... -o OUTPUT --horizon N [flags]",
         "forecast every series of a table, inside a memory budget",
@@ -130,7 +139,7 @@ If the job is stopped, the same command resumes it.""",
 MODEL is a Chronos-Bolt, Chronos-2, Sundial or Timer-XL. The same command resumes a stopped job.""",
     ),
     "estimate": Command(
-        EstimateOptions,
+        "memfit.estimate.options:EstimateOptions",
         _estimate,
         "MODEL [flags]",
         "give the peak memory of an ordinary transformers job, from its config",
@@ -142,7 +151,7 @@ For memfit's own jobs, use their --dry-run.""",
         ("table", "json", "elasticsearch"),
     ),
     "prepare": Command(
-        PrepareOptions,
+        "memfit.prepare.options:PrepareOptions",
         _prepare,
         "TOKENIZER INPUT... -o FOLDER [flags]",
         "tokenize some files into training rows that datasets and memfit.Loader read",
@@ -153,7 +162,7 @@ For memfit's own jobs, use their --dry-run.""",
 If the job is stopped, the same command resumes it.""",
     ),
     "train": Command(
-        TrainOptions,
+        "memfit.train.options:TrainOptions",
         _train,
         "MODEL INPUT... -o FOLDER [flags]",
         "train a tagger of named entities, in memory that does not grow with the data",
@@ -167,7 +176,7 @@ MODEL may also be a GloVe or word2vec text file. INPUT is CoNLL, or a table with
 FOLDER is a MODEL for predict, evaluate and serve. If the job is stopped, the same command resumes it.""",
     ),
     "evaluate": Command(
-        EvaluateOptions,
+        "memfit.train.options:EvaluateOptions",
         _evaluate,
         "MODEL INPUT... [flags]",
         "score a tagger of named entities on tagged sentences",
@@ -180,7 +189,7 @@ scores from 0 to 1.""",
         ("table", "json"),
     ),
     "serve": Command(
-        ServeOptions,
+        "memfit.serve.options:ServeOptions",
         _serve,
         "[NAME=]MODEL... [flags]",
         "serve models over HTTP, with pools of workers sized by one memory budget",

@@ -71,9 +71,16 @@ class InputStream:
     def open(self) -> io.RawIOBase:
         if self._used and not self.rereadable:
             raise InputError(f"{self.name} is a stream and was already read: save it to a file first")
-        self._used = True
-        self._kept.seek(0)
-        return CallbackFile(lambda: self._kept.read(CHUNK_BYTES) or self._read(keep=self.rereadable))
+        self._used, place = True, 0
+
+        def read() -> bytes:
+            nonlocal place
+            self._kept.seek(place)  # a spooled stream may have two readers at once
+            data = self._kept.read(CHUNK_BYTES) or self._read(keep=self.rereadable)
+            place = self._kept.tell()
+            return data
+
+        return CallbackFile(read)
 
     def spool(self, folder: Path | None) -> None:
         """From now on keep what is read in a file that has no name."""

@@ -14,7 +14,7 @@ from memfit.tables.fields import shown
 from memfit.tables.formats.json_cursor import Broken, Cursor
 from memfit.tables.formats.qa_annotated import NaturalQuestions, Tydi
 from memfit.tables.formats.qa_formats import Mrqa, QaFormat, Squad, member
-from memfit.tables.formats.qa_records import SMALL_COST_BYTES, QaRecord, Records
+from memfit.tables.formats.qa_records import SMALL_COST_BYTES, QaRecord, Records, article_titles
 from memfit.tables.formats.text_input import TextInput, TextTable
 from memfit.tables.rows import HELD_FACTOR, BadRow, ReadOptions, Row
 from memfit.tables.table import Selection
@@ -67,7 +67,8 @@ class QaTable(TextTable):
         self.buffer_bytes += 2 * SMALL_COST_BYTES  # tests/tables/test_read_qa_memory.py measures it
 
     def rows(self, limit_bytes: int, start: int = 0) -> Iterator[Row | BadRow]:
-        records = Records(self._format, limit_bytes, self._late_title)
+        titles = article_titles(Cursor(self.text.chunks() if self.rereadable else ()))
+        records = Records(self._format, limit_bytes, titles if self._reads_titles else None)
         cursor = Cursor(self.text.chunks())
         number = 0
         try:
@@ -131,15 +132,11 @@ class QaTable(TextTable):
         super().select(selection)
         names = {*selection.cells, *(name for role, name in selection.fields.items() if role != ANSWER.role)}
         self._other_columns = sorted(names - {"question", "context"})
-
-    def _late_title(self) -> None:
-        """A file written with sorted keys has each title after its paragraphs, when their rows have gone."""
-        if "title" not in self._other_columns:
-            return
-        fix = "put it first, with jq '.data |= map({title, paragraphs})'"
-        if self.options.keep_columns or "title" in self.selection.fields.values():
-            raise Broken(f"the 'title' comes after its paragraphs: {fix}, or leave it out of --keep-columns")
-        self.text.note(f"{self.name}: a 'title' that comes after its paragraphs is null: to keep it, {fix}")
+        self._reads_titles = "title" in names and bool(self._format.levels)
+        if self._reads_titles:
+            self.buffer_bytes += self.text.buffer_bytes
+            if b'"title"' not in self.text.sample.data.partition(b'"paragraphs"')[0]:
+                self.spool(None)  # so that a stream can be read twice
 
 
 def _where(records: Records, question: int | None = None, entry: Any = None) -> str:

@@ -2,8 +2,9 @@
 
 import codecs
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice, repeat
 from typing import Final
 
 from memfit.tables.cost import VALUE_BYTES, Unusable, row_size, too_large
@@ -18,6 +19,10 @@ from memfit.tables.rows import HELD_FACTOR
 # count against the row limit.
 SMALL_COST_BYTES: Final = 512 << 10
 
+_LATE_TITLE: Final = (
+    "the 'title' comes after its paragraphs, where it is too long or a stream cannot be searched for it: "
+    "put it first, with jq '.data |= map({title, paragraphs})', or leave it out with --keep-columns"
+)
 _NOT_OBJECT: Final = "it is not a JSON object: repair it, or name the file's format with --input-format"
 
 
@@ -35,10 +40,12 @@ class QaRecord:
 class Records:
     """One reading of a file. `line` and `place` say where the latest record is."""
 
-    def __init__(self, format: QaFormat, limit_bytes: int, on_late_title: Callable[[], None]) -> None:
+    def __init__(self, format: QaFormat, limit_bytes: int, titles: Iterator[bytes | None] | None) -> None:
+        """`titles` are from `article_titles`, or are empty for a stream. None says that nobody reads them."""
         self.line = 0
         self.place: dict[str, int] = {}  # the numbers of its article and paragraph
-        self._format, self._limit_bytes, self._on_late_title = format, limit_bytes, on_late_title
+        self._format, self._limit_bytes, self._titles = format, limit_bytes, titles
+        self._articles = 0  # since the last that was taken from `titles`
 
     def by_line(self, text: TextInput) -> Iterator[QaRecord]:
         pieces, ends = text.pieces(), text.line_ends
@@ -85,6 +92,8 @@ class Records:
         for key in cursor.members():
             if key in levels and cursor.peek() == b"[":
                 level = "article" if key == "data" else "paragraph"
+                if key == "paragraphs":
+                    self._look_for_title(record)
                 for self.place[level] in cursor.items():
                     inner = QaRecord() if key == "data" else _within(record)
                     yield from self._walk(cursor, inner, levels[levels.index(key) + 1 :])
@@ -93,10 +102,22 @@ class Records:
                 self._read_member(cursor, record, key)
             else:
                 cursor.skip()
-                if key == "title" and level == "paragraph":
-                    self._on_late_title()
+                is_wanted = key == "title" and level == "paragraph" and self._titles is not None
+                if is_wanted and "title" not in record.members:
+                    raise Broken(_LATE_TITLE)
         if level is None:
             yield record
+
+    def _look_for_title(self, article: QaRecord) -> None:
+        """A file that was written with sorted keys, such as XQuAD, has each title after its paragraphs."""
+        self._articles += 1
+        if self._titles is not None and "title" not in article.members:
+            passed, self._articles = self._articles - 1, 0
+            try:
+                if raw := next(islice(self._titles, passed, None), None):
+                    self._read_member(Cursor([raw, b" "]), article, "title")
+            except Broken:  # this reading will come to the damage too, and knows its line
+                self._titles = None
 
     def _read_member(self, cursor: Cursor, record: QaRecord, key: str) -> None:
         """After a fault, the other members still tell the questions."""
@@ -124,6 +145,30 @@ class Records:
                 record.replaced |= replaced
         except Unusable as error:
             record.fault = f"in its {key!r}, {error}"
+
+
+def article_titles(cursor: Cursor) -> Iterator[bytes | None]:
+    """Each article's title as JSON, from a second reading of the file that runs ahead of the first."""
+
+    def walk(is_outermost: bool) -> Iterator[bytes | None]:
+        if cursor.peek() != b"{":
+            return cursor.skip()
+        title, arrays = None, 0
+        for key in cursor.members():
+            if key == "data" and is_outermost and cursor.peek() == b"[":
+                for _ in cursor.items():
+                    yield from walk(is_outermost=False)
+            elif key == "title":
+                raw = cursor.read(RUN_BYTES)
+                title = None if isinstance(raw, TooLong) else bytes(raw)
+            else:
+                arrays += key == "paragraphs" and cursor.peek() == b"["
+                cursor.skip()
+        yield from repeat(title, arrays)
+
+    while first := cursor.peek():
+        for _ in cursor.items() if first == b"[" else (0,):
+            yield from walk(is_outermost=True)
 
 
 def _token_text(cursor: Cursor, record: QaRecord) -> Iterator[bytes]:
