@@ -13,7 +13,7 @@ import memfit
 from memfit.errors import InputError
 from memfit.tables.fields import python_rows
 from memfit.tables.open import open_source
-from memfit.tables.rows import ReadOptions, Row
+from memfit.tables.rows import InputColumn, ReadOptions, Row
 
 
 @contextmanager
@@ -251,4 +251,25 @@ def test_a_row_that_the_scan_has_no_room_for_is_no_error(name, tmp_path):
     assert source.scan(True, room_bytes=30 << 20).largest_row_bytes == 16 << 20
     assert 5 << 20 <= source.scan(True, room_bytes=80 << 20).largest_row_bytes < 6 << 20
     with pytest.raises(InputError, match="--max-row-bytes"):
-        open_source([path], ReadOptions(NER)).scan(True, room_bytes=30 << 20)
+        open_source([path], ReadOptions(NER)).scan(True, room_bytes=50 << 20)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "role"),
+    [
+        ("a.txt", "a\nBIG\nb\n", "text"),
+        ("a.csv", "text,id\na,1\nBIG\nb,2\n", "text"),
+        ("a.jsonl", '{"text": "a"}\nBIG\n{"text": "b"}\n', "text"),
+        ("a.json", '{"data": [{"paragraphs": [{"context": "BIG", "qas": []}]}]}', "question"),
+    ],
+)
+def test_a_large_record_that_gives_no_row_is_planned_for(tmp_path, name, content, role):
+    path = write(tmp_path, name, content.replace("BIG", " " * (1 << 20)))
+    source = open_source([path], ReadOptions(((InputColumn(role, role, "--flag"),),)))
+    assert source.scan(False).largest_row_bytes >= 1 << 20
+
+
+def test_a_scan_holds_no_row_that_the_budget_has_no_room_for(tmp_path):
+    source = open_source([write(tmp_path, "a.txt", "a" * (1 << 20))], ReadOptions(TEXT))
+    assert source.scan(False, room_bytes=5 << 20).largest_row_bytes == 4 << 20
+    assert source.scan(False, room_bytes=11 << 20).largest_row_bytes == 1 << 20

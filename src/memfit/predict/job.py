@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from memfit.errors import InputError
 from memfit.job.life_cycle import WritingJob
+from memfit.job.options import DeviceOptions, JobOptions, ModelOptions
 from memfit.job.output.changes import READING
 from memfit.job.output.packaging import Json
 from memfit.memory.allocator import trim
@@ -23,6 +24,11 @@ from memfit.tables.output.csv import escaped_note
 from memfit.tables.rejections import Rejections
 from memfit.tables.rows import BadRow, ReadOptions, Row, Scan
 from memfit.tables.scan import count_columns
+
+# Every other option may change the output. The model and the inputs are known by their contents, and turning
+# --skip-bad-rows on lets a job that a bad row has stopped go on from where it was.
+_NOT_IN_IDENTITY = {*JobOptions.declarations(), *DeviceOptions.declarations(), *ModelOptions.declarations()}
+_NOT_IN_IDENTITY |= {"inputs", "output", "overwrite", "skip_bad_rows"}
 
 
 def run_predict(options: PredictOptions, *, whole_process: bool) -> Receipt:
@@ -41,9 +47,10 @@ class _Prediction(WritingJob):
         self._column = replace(column, name=options.output_column or column.name)
         self.output = output = open_output(options.output, self._column, raw_csv=options.raw_csv)
         stack.callback(output.close)
-        self._reading = ReadOptions.of(options, self._task.wanted, options.keep_columns)
         # Columns that are not written are not read.
-        reading = self._reading if output.writes_columns else replace(self._reading, keep_columns=())
+        reading = ReadOptions.of(
+            options, self._task.wanted, options.keep_columns if output.writes_columns else ()
+        )
         self._source = open_source(input_list(options.inputs), reading, output.folder)
         stack.callback(self._source.close)
         self.inputs, self.skips_bad_rows = self._source.paths, options.skip_bad_rows
@@ -101,15 +108,8 @@ class _Prediction(WritingJob):
     def identity(self) -> Json | None:
         if (inputs := self._source.identity()) is None:
             return None
-        options = asdict(self._reading) | asdict(self._task.options)
-        # Turning --skip-bad-rows on lets a job that a bad row has stopped go on from where it was.
-        del options["wanted"], options["skip_bad_rows"]
-        options |= {
-            "task": self._task.name,
-            "dtype": self.options.dtype,
-            "output_column": self._column.name,
-            "raw_csv": self.options.raw_csv,
-        }
+        options = {name: value for name, value in vars(self.options).items() if name not in _NOT_IN_IDENTITY}
+        options |= {"task": self._task.name, "output_column": self._column.name}
         model, rules = self._folder.identity(with_files=True), sorted(self._task.model.rules)
         return {
             "input": inputs,

@@ -17,9 +17,11 @@ from memfit.tables.inputs import Inputs, OpenInput
 from memfit.tables.options import DEFAULT_MAX_ROW_BYTES
 from memfit.tables.rejections import Rejections
 from memfit.tables.row_estimate import estimate_rows
-from memfit.tables.rows import PEAK_FACTOR, BadRow, ReadOptions, Row, RowOverLimit, Scan
+from memfit.tables.rows import HELD_FACTOR, PEAK_FACTOR, BadRow, ReadOptions, Row, RowOverLimit, Scan
 from memfit.tables.scan import ColumnTypes, count_columns
 from memfit.tables.storage.listing import Paths
+
+_SHORT_ROW_BYTES = 64 << 10
 
 
 def open_source(
@@ -90,7 +92,11 @@ class Source:
         """
         limit_bytes = max_row_bytes = self._options.max_row_bytes
         if room_bytes is not None:
-            limit_bytes = min(max_row_bytes, max(DEFAULT_MAX_ROW_BYTES, room_bytes // PEAK_FACTOR))
+            # A budget with no room for even a short row is passed already, and only asks for the smallest.
+            fitting_bytes = room_bytes // PEAK_FACTOR
+            limit_bytes = min(
+                max_row_bytes, fitting_bytes if fitting_bytes >= _SHORT_ROW_BYTES else DEFAULT_MAX_ROW_BYTES
+            )
         types = ColumnTypes()
         try:
             return self._scan(types if need_columns else None, limit_bytes)
@@ -166,6 +172,8 @@ class Source:
                 if row.size_bytes > largest_bytes:
                     largest_bytes = row.size_bytes
                 if isinstance(row, Row):
+                    if row.held_bytes > HELD_FACTOR * largest_bytes:
+                        largest_bytes = row.held_bytes // HELD_FACTOR
                     if infer:
                         infer(row)
                 elif limit_bytes < min(row.size_bytes, options.max_row_bytes):
@@ -177,6 +185,7 @@ class Source:
                     self._check(row, opened)
                 number += 1
                 del row
+            largest_bytes = max(largest_bytes, table.largest_record_bytes)
         if is_whole:
             rejections.refuse_if_most(rejected, number - rejected)
             self._scanned_rows = self._share(number)

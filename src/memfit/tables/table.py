@@ -66,6 +66,11 @@ class Table:
     kept_names: Mapping[str, str] = {}
     settled = True
 
+    @property
+    def largest_record_bytes(self) -> int:
+        """Of what has been read, also if it gave no row: a blank line, a paragraph with no questions."""
+        return 0
+
     def select(self, selection: Selection) -> None:
         """Called once, before `buffer_bytes` and `rows`, unless `columns` is None.
 
@@ -79,6 +84,7 @@ class Table:
         A row over the limit is a `BadRow`, whether or not they are skipped; only a fault that ends the input
         raises, and that is `RowOverLimit` if a higher limit may mend it. `Row.fields` is a new dict of plain
         values as they stand in the input. The iterator may be dropped before its end.
+        Plans rest on each row's `size_bytes` and `held_bytes`, so neither may be too low.
         """
         raise NotImplementedError
 

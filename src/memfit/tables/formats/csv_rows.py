@@ -184,6 +184,7 @@ class CsvRows:
             elif self._header.delimiter:
                 fault = _TEXT_AFTER_QUOTE
         if not self._filled.search(raw):
+            self._table.text.held(len(raw))
             self._blanks += raw[0] not in _ENDS or self._width == 1  # it may be how a row of nulls was saved
             return
         cells = fault or self._cut(line, raw, literal=is_broken or self._quoting == "none")

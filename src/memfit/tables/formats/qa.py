@@ -92,6 +92,7 @@ class QaTable(TextTable):
         except Unusable as error:
             fault = fault or str(error)
         record_bytes = max(row_size(record.stored_bytes, record.cost_bytes), record.refused_bytes)
+        self.text.held(record_bytes)
         # The record lives as long as any of its questions does; the buffer covers a small one.
         held_bytes = _FIXED_BYTES + max(weigh(context), record.cost_bytes - SMALL_COST_BYTES)
         for index, entry in enumerate(entries, 1):

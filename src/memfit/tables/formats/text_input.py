@@ -84,6 +84,8 @@ class TextInput:
     If `lenient`, or if `encoding` names UTF-8, bytes that are not text come through as `UNDECODED`.
     """
 
+    largest_record_bytes = 0
+
     def __init__(self, source: ByteInput, encoding: str | None, patient: bool, lenient: bool = False) -> None:
         self.source, self.name = source, source.name
         self.notes: list[str] = []
@@ -132,6 +134,10 @@ class TextInput:
         if end_last_line and chunk[-1] not in self.line_ends:
             yield b"\n"
 
+    def held(self, size_bytes: int) -> None:
+        """Notes the size of a record that may give no row, and that a plan needs room for all the same."""
+        self.largest_record_bytes = max(self.largest_record_bytes, size_bytes)
+
     def pieces(self) -> Iterator[bytes]:
         """Lines with their endings. A long one comes in pieces; only its last ends in one of `line_ends`."""
         return chain.from_iterable(
@@ -152,6 +158,7 @@ class TextInput:
                 piece = next(pieces)
             line += piece.rstrip(b"\r\n")
             tidy(len(line))
+            self.held(len(line))
             # A refusal comes before the rest is passed over: the job may stop here.
             yield line if len(line) <= limit_bytes else TooLong(excerpt(line), len(line))
             release(line)
@@ -234,6 +241,10 @@ class TextTable(Table):
 
     def select(self, selection: Selection) -> None:
         self.selection = selection
+
+    @property
+    def largest_record_bytes(self) -> int:
+        return self.text.largest_record_bytes
 
     def spool(self, folder: Path | None) -> None:
         if isinstance(self.text.source, InputStream):

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Protocol
 
 from memfit.errors import InputError
@@ -26,10 +25,6 @@ class Output(Resumable, Protocol):
     @property
     def is_parquet(self) -> bool:
         """Whether `columns` may have Arrow's types."""
-
-    @property
-    def rejected_path(self) -> Path | None:
-        """Where rejected rows go, if there are any; None if they go to stderr."""
 
     @property
     def buffer_bytes(self) -> int:

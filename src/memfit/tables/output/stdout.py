@@ -19,7 +19,6 @@ class StandardOutput:
     is_stream = writes_columns = True
     peak_bytes = escaped = 0
     folder: Path | None = None
-    rejected_path: Path | None = None
 
     def __init__(self, style: Style) -> None:
         if sys.stdout is None:
