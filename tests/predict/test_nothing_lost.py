@@ -1,6 +1,7 @@
 """What a user has is never lost or changed unsaid, and what cannot be written is found before the work."""
 
 import json
+import shutil
 import subprocess
 
 import numpy as np
@@ -8,6 +9,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from transformers import AutoModelForSequenceClassification
 
 import memfit
 from support.command import predict, write_jsonl
@@ -113,3 +115,14 @@ def test_an_output_that_was_read_by_other_rules_is_not_up_to_date(zoo, source, t
         memfit.prepare(zoo(), "a.conll", "tags", task="ner")
     with pytest.raises(memfit.InputError, match="the way that memfit reads the input changed"):
         memfit.prepare(zoo(), "a.conll", "tags", task="ner")
+
+
+def test_a_query_beside_the_text_is_not_dropped_unasked(zoo, source, tmp_path):
+    model = shutil.copytree(zoo(), tmp_path / "model")
+    AutoModelForSequenceClassification.from_pretrained(zoo(), num_labels=2).save_pretrained(model)
+    write_jsonl(source, [{"query": "Who left?", "text": "Marta left"}])
+    with pytest.raises(memfit.InputError, match="--query-column query to read both"):
+        memfit.predict(model, source, "out.jsonl")
+    alone = memfit.predict(model, source, "alone.jsonl", task="classify").tokens
+    assert alone == memfit.predict(model, source, "text.jsonl", text_column="text").tokens
+    assert alone < memfit.predict(model, source, "pairs.jsonl", query_column="query").tokens

@@ -57,12 +57,12 @@ def large_dictionary(chance, folder):
 
 
 def joined_frames(chance, folder):
-    """Zstandard files joined by `cat`, a later one made with `--long`. Each fills its window."""
+    """Zstandard files joined by `cat`, each filling its window. A later, larger window would be refused."""
     windows = [chance.randint(19, 23), *chance.sample([chance.randint(25, 27), 21], chance.choice([1, 2]))]
     windows += [27] * (max(windows) < 25)
     count, padding = 0, "x" * 20_000
     with (folder / "in.jsonl.zst").open("wb") as file:
-        for bits in windows:
+        for bits in sorted(windows, reverse=True):
             sink, start = pa.BufferOutputStream(), count
             count += (5 << bits) // 4 // len(padding)
             with pa.CompressedOutputStream(sink, "zstd") as stream:

@@ -26,6 +26,7 @@ def make_task(name: str | None, model: Model, options: TaskOptions, *, vectors: 
 
     `vectors` says that the output can hold nothing else.
     """
+    is_named = name is not None
     if name is None:
         name = _own_task(model, options, vectors)
     if name not in TASKS:
@@ -47,7 +48,10 @@ def make_task(name: str | None, model: Model, options: TaskOptions, *, vectors: 
     for option, value in asdict(options).items():
         if value is not None and value is not False and option not in own:
             raise InputError(f"{spelled(option)} does not apply to the task {name}: leave it out")
-    return task(model, options)
+    made = task(model, options)
+    if not is_named and type(made) is Classify:
+        made.doubt_columns()
+    return made
 
 
 def _own_task(model: Model, options: TaskOptions, vectors: bool = False) -> str:

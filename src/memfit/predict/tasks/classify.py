@@ -16,6 +16,8 @@ from memfit.runtime.tiles import Tile
 from memfit.tables.rows import ResultColumn
 from memfit.tokenize.windows import truncate_pair, truncate_text
 
+_MOST_PAIR_LABELS = 3  # as in entailment
+
 
 class SequenceTask(Task):
     """A task whose head scores labels from one state for each sequence."""
@@ -52,13 +54,14 @@ class Classify(SequenceTask):
             model.rules.add("cross-encoder settings")
         self._problem = model.config.optional("problem_type", str)
         text = self._wanted("text")
-        if reads_pairs:
-            self.wanted = ((self._wanted("query"), text),)
-        else:
-            # Most cross-encoders' files are just like those of a classifier of single texts.
-            is_settled = options.text_column is not None
-            self.wanted = ((text if is_settled else replace(text, rival="query"),),)
+        self.wanted = ((self._wanted("query"), text),) if reads_pairs else ((text,),)
         self._take_options()
+
+    def doubt_columns(self) -> None:
+        """Most cross-encoders' files are just like those of a classifier of single texts."""
+        columns = self.wanted[0]
+        if len(columns) == 1 and self.options.text_column is None and len(self._labels) <= _MOST_PAIR_LABELS:
+            self.wanted = ((replace(columns[0], rival="query"),),)
 
     def _take_options(self) -> None:
         self._top_k = min(self._count(1, "label"), len(self._labels))
