@@ -272,4 +272,12 @@ def test_a_large_record_that_gives_no_row_is_planned_for(tmp_path, name, content
 def test_a_scan_holds_no_row_that_the_budget_has_no_room_for(tmp_path):
     source = open_source([write(tmp_path, "a.txt", "a" * (1 << 20))], ReadOptions(TEXT))
     assert source.scan(False, room_bytes=5 << 20).largest_row_bytes == 4 << 20
-    assert source.scan(False, room_bytes=11 << 20).largest_row_bytes == 1 << 20
+    assert source.scan(False, room_bytes=12 << 20).largest_row_bytes == 1 << 20
+
+
+@pytest.mark.parametrize("room_bytes", [-1, 50 << 20])
+def test_a_scan_reads_nothing_if_the_buffers_do_not_fit(tmp_path, room_bytes):
+    source = open_source([write(tmp_path, "a.jsonl", '{"text": "a"}\n{broken')], ReadOptions(TEXT))
+    source.buffer_bytes = 300 << 20  # as for a large page of Parquet
+    scan = source.scan(False, room_bytes)
+    assert (scan.rows, scan.largest_row_bytes) == (None, 4 << 20)

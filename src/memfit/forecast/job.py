@@ -104,7 +104,7 @@ class _Forecasting(WritingJob):
         plan = make_plan(layouts, footprint, self.budget)
         # A pass for the largest row takes longer than sorting the table, so a job that fits does without.
         if source.is_rereadable and (self.options.dry_run or not plan.fits):
-            scan = source.scan(False, self.room_bytes - source.buffer_bytes)
+            scan = source.scan(False, self.room_bytes)
             plan = make_plan(
                 layouts, replace(footprint, largest_row_bytes=scan.largest_row_bytes), self.budget
             )

@@ -73,7 +73,7 @@ class _Prediction(WritingJob):
 
     def _scanned(self, need_columns: bool) -> Scan:
         with self.stopwatch.stage("check"):
-            self._scan = self._source.scan(need_columns, self.room_bytes - self._source.buffer_bytes)
+            self._scan = self._source.scan(need_columns, self.room_bytes)
             trim()
         return self._scan
 

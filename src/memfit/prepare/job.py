@@ -81,7 +81,7 @@ class _Preparation(WritingJob):
         is_ample = ways.footprint(ways.all[0]).peak_bytes <= self.budget.usable_bytes
         if source.is_rereadable and (options.dry_run or not is_ample):
             with self.stopwatch.stage("check"):
-                scan = source.scan(False, self.room_bytes - source.buffer_bytes)
+                scan = source.scan(False, self.room_bytes)
             ways.row_bytes = room_for_row(scan.largest_row_bytes, options.max_row_bytes)
         plan = make_plan(ways.all, ways.footprint, self.budget)
         self._way = way = plan.way

@@ -22,6 +22,9 @@ from memfit.tables.scan import ColumnTypes, count_columns
 from memfit.tables.storage.listing import Paths
 
 _SHORT_ROW_BYTES = 64 << 10
+# A budget that leaves less is all but spent on the imports. It only asks for the smallest one, so a scan then
+# takes what ordinary files need.
+_SMALLEST_ROOM_BYTES, _USUAL_BUFFER_BYTES = 4 << 20, 32 << 20
 
 
 def open_source(
@@ -87,16 +90,16 @@ class Source:
         """Checks every row, counts them, finds the largest and, if `need_columns`, settles their types.
 
         A stream is left unread, unless `need_columns` cannot be met without copying it to disk.
-        `room_bytes` is all that the budget has free. A row that needs more ends the pass, and is taken to be
-        as large as the row limit, so that no plan within that room fits.
+        `room_bytes` is all that the budget has free. If the buffers or a row need more, the pass ends, and
+        the largest row is taken to be at the row limit: no plan within that room fits then.
         """
         limit_bytes = max_row_bytes = self._options.max_row_bytes
         if room_bytes is not None:
-            # A budget with no room for even a short row is passed already, and only asks for the smallest.
-            fitting_bytes = room_bytes // PEAK_FACTOR
-            limit_bytes = min(
-                max_row_bytes, fitting_bytes if fitting_bytes >= _SHORT_ROW_BYTES else DEFAULT_MAX_ROW_BYTES
-            )
+            if room_bytes < _SMALLEST_ROOM_BYTES:
+                room_bytes = min(self.buffer_bytes, _USUAL_BUFFER_BYTES) + PEAK_FACTOR * DEFAULT_MAX_ROW_BYTES
+            limit_bytes = min(max_row_bytes, (room_bytes - self.buffer_bytes) // PEAK_FACTOR)
+            if limit_bytes < min(max_row_bytes, _SHORT_ROW_BYTES):
+                return Scan(None, {}, max_row_bytes)
         types = ColumnTypes()
         try:
             return self._scan(types if need_columns else None, limit_bytes)

@@ -56,7 +56,7 @@ class _Evaluation(Job):
         held["labels"] = len(task.tags) * _LABEL_BYTES
         download = model.folder.download_in_memory(task.weight_files)
         self.tmpfs_bytes = sum(download.values())
-        scan = source.scan(False, self.room_bytes - source.buffer_bytes)
+        scan = source.scan(False, self.room_bytes)
         sizes = self.options.thread_count, self.reading.max_row_bytes
         ways = PredictWays(
             task, self._backend, *sizes, held | download, largest_row_bytes=scan.largest_row_bytes
