@@ -22,10 +22,8 @@ import memfit
 import memfit.spark
 from memfit.spark.shares import describe_executors
 from memfit.tables.columns import wanted_columns
-from memfit.tables.formats.arrow import open_arrow
 from memfit.tables.open import open_source
 from memfit.tables.rows import ReadOptions
-from memfit.tables.table import Selection
 from support import tagged, texts
 from support.command import MIB, read_jsonl, write_jsonl
 from support.spark import (
@@ -468,9 +466,8 @@ def test_a_streams_folder_is_read_as_spark_reads_it(spark, tmp_path):
         stream.start(str(tmp_path / "out"), "parquet").awaitTermination()
     shutil.copy(next(tmp_path.glob("out/*/*.parquet")), tmp_path / "out/kind=a/part-0-retried.parquet")
     expected = sorted(row.value for row in spark.read.parquet(str(tmp_path / "out")).collect())
-    table = open_arrow(tmp_path / "out", "folder", ReadOptions(()))
-    table.select(Selection({}, ("value",)))
-    assert sorted(row.cells["value"] for row in table.rows(MIB)) == expected
+    with closing(open_source([tmp_path / "out"], ReadOptions(()))) as source:
+        assert sorted(row.cells["value"] for row in source.read()) == expected
     assert len(expected) == 8
 
 
