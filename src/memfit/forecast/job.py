@@ -148,7 +148,7 @@ class _Forecasting(WritingJob):
 
     def columns(self) -> Mapping[str, Any]:
         self._writer = RowWriter(self.output, self._table.findings, self._request)
-        return self._writer.scan.columns
+        return self._writer.columns
 
     def describe_done(self, done: int) -> str:
         return f"{self.tally['series']:,} series"

@@ -8,7 +8,7 @@ from memfit.forecast.series.future import Future, column_type
 from memfit.forecast.series.gather import Findings
 from memfit.tables.kinds import FLOAT, INT64, STRING
 from memfit.tables.output import Output
-from memfit.tables.rows import ResultColumn, Row, Scan
+from memfit.tables.rows import ResultColumn, Row
 
 
 def value_columns(request: ForecastRequest) -> list[str]:
@@ -23,13 +23,12 @@ def last_column(request: ForecastRequest) -> ResultColumn:
 class RowWriter:
     def __init__(self, output: Output, findings: Findings, request: ForecastRequest) -> None:
         self._output, self._findings = output, findings
-        self._columns = {
+        self.columns = {
             "series": INT64 if findings.has_whole_names else STRING,
             "step": INT64,
             "time": column_type(findings.axis, output.is_parquet),
             **dict.fromkeys(value_columns(request)[:-1], FLOAT),
         }
-        self.scan = Scan(None, self._columns)
 
     def write(self, name: str, future: Future | None, result: Doubles) -> None:
         series = int(name) if self._findings.has_whole_names else name
@@ -38,7 +37,7 @@ class RowWriter:
             times = future.typed if self._output.is_parquet else future.spelled
         row, columns, write = (
             Row("the forecast", 0, "row", {}, {}, 0),
-            list(self._columns),
+            list(self.columns),
             self._output.write,
         )
         for step, (time, values) in enumerate(zip(times, result.T.tolist(), strict=True), 1):

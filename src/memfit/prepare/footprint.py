@@ -58,6 +58,6 @@ class PrepareWays:
             row_room_name(self.row_bytes, self._max_row_bytes): PEAK_FACTOR * self.row_bytes,
         }
         phases = {"running": running, "loading the tokenizer": {"tokenizer": tokenizer.loading_bytes}}
-        if (hub := recipe.folder.folder.hub) and hub.peak_with_child_bytes:
+        if recipe.folder.folder.peak_with_download_bytes:
             phases["downloading"] = {"download": max(0, DOWNLOAD_BYTES - tokenizer.held_bytes)}
         return Footprint({**self._held, "runtime": _SLACK_BYTES, "tokenizer": tokenizer.held_bytes}, phases)
