@@ -26,7 +26,7 @@ def streamed(monkeypatch):
     """Makes plans stream. A tiny model's weights would otherwise be resident at any budget."""
 
     def switch():
-        monkeypatch.setattr("memfit.runtime.kernels.EncoderCosts.resident_bytes", 1 << 50)
+        monkeypatch.setattr("memfit.runtime.encoder.footprint.EncoderCosts.resident_bytes", 1 << 50)
 
     return switch
 

@@ -3,7 +3,6 @@
 import json
 import random
 import shutil
-from dataclasses import replace
 
 import pytest
 import safetensors.torch
@@ -14,12 +13,10 @@ from sentence_transformers.sentence_transformer import modules
 
 import memfit
 from memfit.models.families import describe_encoder
-from memfit.models.families.spec import AttentionSpec
 from memfit.models.settings import Settings
 from memfit.predict.options import TaskOptions
 from memfit.predict.tasks.words import Embedding
 from memfit.runtime.choice import make_backend
-from memfit.runtime.kernels.tiling import is_by_head, queries_at_once, score_floats
 from memfit.runtime.runner import Layout
 from support import texts
 from support.answers import Reference, assert_same
@@ -268,22 +265,6 @@ def test_what_an_adapter_cannot_describe_is_left_to_transformers(zoo, change):
     config = Settings(zoo("qwen3", layers=3) / "config.json")
     config.values |= change
     assert describe_encoder(config) is None
-
-
-def test_the_scores_of_any_text_fit_the_room_planned_for_them(zoo):
-    rng, base = random.Random(0), read_model(zoo("qwen3", layers=3)).spec
-    for _ in range(3000):
-        kind = AttentionSpec(
-            rng.choice([None, rng.randint(0, 900)]), rng.choice([None, 0, rng.randint(0, 900)])
-        )
-        key_heads, group, longest = rng.randint(1, 8), rng.choice([1, 2, 5, 80]), int(2 ** rng.uniform(3, 17))
-        spec = replace(base, heads=key_heads * group, key_heads=key_heads, attention=(kind,))
-        length = rng.choice([longest, rng.randint(1, longest)])
-        queries = min(length, queries_at_once(spec, kind, length))
-        start = rng.randint(0, length - queries)
-        keys = len(range(*kind.keys(start, start + queries, length)))
-        heads = group if is_by_head(kind, length) else spec.heads * max(1, 512 // length)
-        assert heads * queries * keys <= score_floats(spec, kind, longest)
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,7 @@ the page cache, and a read costs under a hundredth of the arithmetic that follow
 
 import math
 import os
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from io import FileIO
@@ -18,14 +17,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from memfit.errors import InputError
-from memfit.memory.sizes import KIB
 from memfit.models.safetensors import FETCH_AGAIN, read_header
 from memfit.models.watch import Watch, changed
 
 Floats = NDArray[np.float32]
 
 _STORED_AS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
-_PIECE_BYTES = 256 * KIB
+_PIECE_VALUES = 1 << 17
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +67,7 @@ class Weights:
             raise InputError(f"{self._files[0].name} holds no tensors: {FETCH_AGAIN}")
         return max(self._tensors.values(), key=lambda tensor: tensor.size_bytes)
 
-    def require(self, name: str, shape: tuple[int, ...]) -> None:
+    def require(self, name: str, shape: tuple[int, ...]) -> Stored:
         tensor = self._tensors.get(name)
         if tensor is None:
             raise InputError(
@@ -86,6 +84,7 @@ class Weights:
                 f"{tensor.file.name}: {name} has the shape {tensor.shape} where the model's settings give "
                 f"{shape}; they belong to other weights"
             )
+        return tensor
 
     def read(self, name: str, shape: tuple[int, ...]) -> Floats:
         self.require(name, shape)
@@ -94,23 +93,18 @@ class Weights:
         return values
 
     def read_into(self, name: str, out: Floats, first_row: int = 0) -> None:
-        """Fill `out` from a tensor that has passed `require`. It is contiguous, or a matrix with gaps."""
-        tensor = self._tensors[name]
+        """Fill `out`, which is contiguous, from a tensor that has passed `require`."""
+        tensor, values = self._tensors[name], out.reshape(-1)
         stored = np.dtype(_STORED_AS[tensor.dtype])
         offset = tensor.offset + first_row * math.prod(tensor.shape[1:]) * stored.itemsize
-        if out.flags.c_contiguous:
-            out = out.reshape(-1)
-            if tensor.dtype == "F32":
-                _read_exactly(tensor.file, out.data.cast("B"), offset)
-                tensor.watch.check()
-                return
-        row_bytes = math.prod(out.shape[1:]) * stored.itemsize
-        step = max(1, _PIECE_BYTES // row_bytes)
-        room = np.empty(out[:step].shape, stored)
-        for start in range(0, len(out), step):
-            piece = room[: len(out) - start]
-            _read_exactly(tensor.file, piece.data.cast("B"), offset + start * row_bytes)
-            _convert(piece, out[start : start + step])
+        if tensor.dtype == "F32":
+            _read_exactly(tensor.file, values.data.cast("B"), offset)
+        else:
+            room = np.empty(min(len(values), _PIECE_VALUES), stored)
+            for start in range(0, len(values), _PIECE_VALUES):
+                piece = room[: len(values) - start]
+                _read_exactly(tensor.file, piece.data.cast("B"), offset + start * stored.itemsize)
+                _convert(piece, values[start : start + _PIECE_VALUES])
         tensor.watch.check()
 
     def read_rows(self, name: str, rows: Sequence[int], out: Floats) -> None:
@@ -126,19 +120,6 @@ class Weights:
         tensor.watch.check()
         if tensor.dtype != "F32":
             _convert(stored, out[: len(rows)])
-
-    def prefetch(self, names: Iterable[str]) -> None:
-        """Have the kernel start reading these tensors, in case they have left the page cache."""
-        if not hasattr(os, "posix_fadvise"):
-            return
-        for tensor in map(self._tensors.__getitem__, names):
-            # Linux cuts each request down to the device's read-ahead size.
-            for start in range(0, tensor.size_bytes, _PIECE_BYTES):
-                length = min(_PIECE_BYTES, tensor.size_bytes - start)
-                with suppress(OSError):  # only advice, which some file systems refuse
-                    os.posix_fadvise(
-                        tensor.file.fileno(), tensor.offset + start, length, os.POSIX_FADV_WILLNEED
-                    )
 
 
 def _convert(stored: NDArray[Any], out: Floats) -> None:

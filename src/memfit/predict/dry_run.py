@@ -47,10 +47,11 @@ def estimate_work(
     rows = max(rows, 1)
     records = tokens / rows / _TOKENS_AN_ITEM if task.item_bytes else task.options.top_k or 1
     result_bytes = task.column.dimensions * _FLOAT_BYTES or int(records * _RECORD_BYTES)
+    dtype = ways.backend.describe(way.layout).get("dtype", "float32")
     cores = ways.backend.speed(way.layout) * min(1, usable_cores() / way.layout.threads)
     return known | {
         "estimated_rows": total,
-        "estimated_seconds": round(total * flops / rows / (cores * flops_a_second()), 1),
+        "estimated_seconds": round(total * flops / rows / (cores * flops_a_second(dtype)), 1),
         "disk_bytes": output.disk_bytes(total, cell_bytes // rows, result_bytes) if output else 0,
     }
 

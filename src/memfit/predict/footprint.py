@@ -52,7 +52,6 @@ class PredictWays:
     max_row_bytes: int | None  # None where the rows are the caller's own objects
     held: Parts = field(default_factory=dict)  # what the job holds besides the model
     phases: dict[str, Parts] = field(default_factory=dict)  # and what it does when the model is idle
-    exact: bool = False  # every way must give the same bits
     largest_row_bytes: int | None = None  # if the input has been scanned
 
     def __post_init__(self) -> None:
@@ -64,8 +63,6 @@ class PredictWays:
         sizes = sorted({limit, *(min(size, limit) for size in _ORDINARY_ROW_BYTES)}, reverse=True)
         # The sort is stable, so among equally fast ways the one that takes larger rows comes first.
         layouts = sorted(self.backend.layouts(self.threads), key=self.backend.speed, reverse=True)
-        if self.exact:  # resident weights are laid out for another order of summing
-            layouts = [layout for layout in layouts if not layout.resident] or layouts
         self.all = [PredictWay(layout, size, self.task.vector_bytes) for layout in layouts for size in sizes]
 
     def plan(self, budget: Budget) -> Plan[PredictWay]:

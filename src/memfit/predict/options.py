@@ -19,7 +19,7 @@ from memfit.job.options import (
 from memfit.runtime.torch.tracing.job import DTYPES
 from memfit.tables.options import COLUMN_OR_NUMBER, KEPT_COLUMNS, InputOptions, TableOutputOptions
 
-_CPU_DTYPES = ("float32", "int8")
+_CPU_DTYPES = ("float32", "int16", "int8")
 _ON_OR_NOT_GIVEN = replace(SWITCH, check=lambda value, flag: SWITCH.check(value, flag) or None)
 
 
@@ -71,7 +71,7 @@ class RuntimeOptions(DeviceOptions, BudgetOptions, ModelOptions):
     """memory and speed"""
 
     dtype: str = option(
-        "float32", TEXT, "float32 (the default) or int8; on CUDA float32, bfloat16 or float16"
+        "float32", TEXT, "float32 (the default), int16 or int8; on CUDA float32, bfloat16 or float16"
     )
 
     def check(self) -> None:

@@ -102,7 +102,8 @@ class _Stream:
         self._filling, self._running = _Load(), _Load()
         # The first wave is small, so that the threads start at once.
         layout = self._pipeline.way.layout
-        self._wave_tokens = layout.wave_tokens if few else layout.threads * pipeline.ways.backend.tile_tokens
+        first_tokens = layout.threads * pipeline.ways.backend.tile_tokens
+        self._wave_tokens = layout.wave_tokens if few else min(first_tokens, layout.wave_tokens)
 
     def run(self, rows: Iterable[Row | BadRow]) -> Iterator[list[RowResult]]:
         self._stopwatch.switch("read")
@@ -120,7 +121,7 @@ class _Stream:
     def cancel(self) -> None:
         for load in (self._running, self._filling):
             if load.wave:
-                load.wave.cancelled = True
+                load.wave.cancel()
 
     def _add(self, row: Row | BadRow, held_bytes: int) -> Iterator[list[RowResult]]:
         self._stopwatch.switch("tokenize")

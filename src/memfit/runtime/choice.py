@@ -9,7 +9,7 @@ from memfit.models.model import Model
 from memfit.models.vectors import VectorsSpec, describe_vectors
 from memfit.runtime.backend import Backend
 from memfit.runtime.encoder.backend import EncoderBackend
-from memfit.runtime.kernels import EncoderCosts
+from memfit.runtime.encoder.footprint import EncoderCosts
 from memfit.runtime.vectors import VectorsBackend
 from memfit.tokenize.tokenizer_classes import is_built_here, named_class
 
@@ -38,10 +38,10 @@ def make_backend(
     model: Model, task: str, max_length: int, device: str, dtype: str, device_budget: str | int | None
 ) -> Backend:
     if isinstance(model.spec, EncoderSpec):
-        return EncoderBackend(model, EncoderCosts(model.spec, max_length, int8=dtype == "int8"), task)
-    if dtype == "int8":
+        return EncoderBackend(model, EncoderCosts(model.spec, max_length, dtype), task)
+    if dtype in ("int16", "int8"):
         raise InputError(
-            f"{spelled('dtype')} int8 is for the families that memfit's own encoder runs, and "
+            f"{spelled('dtype')} {dtype} is for the families that memfit's own encoder runs, and "
             f"{model.name} is not one of them: leave it out"
         )
     if isinstance(model.spec, VectorsSpec):

@@ -1,5 +1,6 @@
 """A loaded model, of text or of series: it takes waves of sequences, and runs them on threads of its own."""
 
+import ctypes
 import os
 import threading
 from abc import ABC, abstractmethod
@@ -39,7 +40,10 @@ class Wave(Generic[Input]):
     def __init__(self, sequences: Sequence[Input]) -> None:
         self.sequences = sequences
         self.outputs: list[Any] = [None] * len(sequences)
-        self.cancelled = False
+        self.stop = ctypes.c_int()  # the kernels watch it too
+
+    def cancel(self) -> None:
+        self.stop.value = 1
 
     def result(self) -> list[Any]:
         """The output for each sequence, in order."""
@@ -47,7 +51,7 @@ class Wave(Generic[Input]):
         return self.outputs
 
     def check(self) -> None:
-        if self.cancelled:
+        if self.stop.value:
             raise MemfitError("nobody is waiting for these rows any more")
 
     def finish(self, members: Iterable[int], outputs: Iterable[Any]) -> None:

@@ -9,11 +9,9 @@ import numpy as np
 
 from memfit.forecast.models.workspace import Workspace
 from memfit.models.weights import Floats
-from memfit.runtime.kernels import softmax
+from memfit.runtime.kernels import Count, Pieces, Program
 
 HIDDEN: Final = np.float32(-1e30)  # added to the score of a key that must not be seen
-
-_SCORE_FLOATS: Final = 128 << 10  # worked on at a time, so that they stay in the processor's cache
 
 
 @dataclass(frozen=True)
@@ -55,38 +53,29 @@ def keep_last(work: Workspace, groups: Sequence[SeriesGroup], states: Floats, to
     return kept
 
 
-def score_floats(longest: int) -> int:
-    return max(_SCORE_FLOATS, longest * longest)
-
-
 def attend(
-    work: Workspace,
     query: Floats,
     key: Floats,
     value: Floats,
-    bias: Floats | None,
+    head_width: int,
+    scale: float = 1.0,
+    seen: int | None = None,
+    distances: Floats | None = None,
     mask: Floats | None = None,
 ) -> None:
-    """Replaces `query` by what it gathers.
+    """Replaces `query` by what it gathers. The three are contiguous, as [series, token, heads' widths].
 
-    The three are [series, token, head, width]; `bias` is [head or 1, query, key], `mask` [series, key].
+    With `seen`, the queries come after so many tokens, and see no later key. `mask` is [series, key].
     """
-    count, length, heads, _ = query.shape
-    at_once = max(1, _SCORE_FLOATS // (length * key.shape[1]))
-    series_step, head_step = max(1, at_once // heads), min(heads, at_once)
-    for first in range(0, count, series_step):
-        for head in range(0, heads, head_step):
-            part = slice(first, first + series_step), slice(None), slice(head, head + head_step)
-            queries = query[part].transpose(0, 2, 1, 3)
-            with work.frame():
-                scores = work.take(*queries.shape[:3], key.shape[1])
-                np.matmul(queries, key[part].transpose(0, 2, 3, 1), out=scores)
-                if bias is not None:
-                    scores += bias if len(bias) == 1 else bias[part[2]]
-                if mask is not None:
-                    scores += mask[part[0], None, None, :]
-                softmax(scores)
-                np.matmul(scores, value[part].transpose(0, 2, 1, 3), out=queries)
+    (series, queries, _), room, first = query.shape, key.shape[1], seen or 0
+    length, positions = room if seen is None else seen + queries, range(first, first + queries)
+    pieces = Pieces(series * room, series * queries, max(length, queries))
+    pieces.set((one * room, 1, length, one * queries, positions) for one in range(series))
+    query, key, value = (array.reshape(-1, array.shape[2]) for array in (query, key, value))
+    program, reach = Program(), (None, None if seen is None else 0)
+    by_key = None if mask is None else mask.reshape(-1)
+    program.attend(pieces, query, key, value, head_width, scale, reach, distances, by_key)
+    program.run()
 
 
 class Rotation:
@@ -108,17 +97,14 @@ class Rotation:
             ]
         )
         rates = (base ** -(np.arange(0, head_width, 2) / head_width)).astype(np.float32)
-        self._work, self._half = work, head_width // 2
-        self._cos, self._sin = work.take(2, len(positions), 1, self._half)
-        np.multiply(positions[:, None, None], rates, out=self._sin)
-        np.cos(self._sin, out=self._cos)
-        np.sin(self._sin, out=self._sin)
+        self._angles = work.take(len(positions), head_width)
+        cosines, sines = np.hsplit(self._angles, 2)
+        np.multiply(positions[:, None], rates, out=sines)
+        np.cos(sines, out=cosines)
+        np.sin(sines, out=sines)
 
-    def apply(self, x: Floats) -> None:
-        """It takes the size of `x` for a moment."""
-        halves = x.reshape(len(x), -1, 2, self._half)
-        with self._work.frame():
-            turned = np.multiply(halves, self._sin[:, :, None], out=self._work.take(*halves.shape))
-            halves *= self._cos[:, :, None]
-            halves[:, :, 0] -= turned[:, :, 1]
-            halves[:, :, 1] += turned[:, :, 0]
+    def apply(self, *projections: Floats) -> None:
+        program = Program()
+        for x in projections:
+            program.rotate(Count(len(x)), x, self._angles)
+        program.run()

@@ -3,16 +3,14 @@
 import math
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
-from memfit.forecast.models.attention import attend, score_floats
+from memfit.forecast.models.attention import attend
 from memfit.forecast.models.chronos import Chronos, Packed
 from memfit.forecast.models.forecaster import FEWEST_ROWS, Doubles, require
 from memfit.forecast.models.workspace import Workspace
 from memfit.forecast.request import ForecastRequest, Traits
 from memfit.models.settings import Settings
 from memfit.models.weights import Floats
-from memfit.runtime.kernels import softmax
 
 _BIAS = "encoder.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
 
@@ -50,11 +48,11 @@ class ChronosBolt(Chronos):
     def future_tokens(self, steps: int) -> int:
         return 0
 
-    def scratch_floats(self, rows: int, longest: int, request: ForecastRequest) -> int:
+    def scratch_floats(self, rows: int, request: ForecastRequest) -> int:
         joined, outputs = self.heads * self.head_width, len(self.levels) * self.traits.pass_steps
-        encoding = rows * (self.width + max(3 * joined, self.inner)) + score_floats(longest)
+        encoding = rows * (self.width + max(3 * joined, self.inner))
         a_series = (2 + self.heads) * self.width + joined + self.inner + 2 * outputs
-        decoding = rows // FEWEST_ROWS * a_series + rows * self.heads
+        decoding = rows // FEWEST_ROWS * a_series
         return rows * (2 * self.patch + self.width) + max(encoding, decoding)
 
     def pool(self, by_path: Doubles) -> Doubles:
@@ -84,20 +82,20 @@ class ChronosBolt(Chronos):
                 normed = work.rms_norm(f"{layer}.layer_norm", states, self.epsilon)
                 projected = [work.linear(f"{layer}.SelfAttention.{role}", normed) for role in "qkv"]
                 for group, mask in zip(packed.groups, packed.masks, strict=True):
-                    query, key, value = (group.view(one, self.heads, self.head_width) for one in projected)
-                    attend(work, query, key, value, bias[:, : group.length, : group.length], mask)
-                states += work.linear(f"{layer}.SelfAttention.o", projected[0], out=normed)
+                    query, key, value = map(group.view, projected)
+                    attend(query, key, value, self.head_width, distances=bias, mask=mask)
+                work.add_linear(f"{layer}.SelfAttention.o", projected[0], states)
             self.feed_forward(work, f"encoder.block.{number}.layer.1", "DenseReluDense", states)
         return work.rms_norm("encoder.final_layer_norm", states, self.epsilon, out=states)
 
     def _distance_bias(self, work: Workspace, length: int) -> Floats:
-        """[head, query, key], as a view of one value for each distance."""
+        """For each head, by a query's position minus a key's."""
         offsets, half = np.arange(1 - length, length), self._buckets // 2
         distances, exact = np.abs(offsets), half // 2
         growth = np.log(np.maximum(distances, exact) / exact) / math.log(self._max_distance / exact)
         far = np.minimum(exact + (growth * (half - exact) + 1e-9).astype(int), half - 1)
-        buckets = half * (offsets > 0) + np.where(distances < exact, distances, far)
-        return sliding_window_view(work.tensor(_BIAS)[buckets].T.copy(), length, axis=1)[:, ::-1]
+        buckets = half * (offsets < 0) + np.where(distances < exact, distances, far)
+        return np.ascontiguousarray(work.tensor(_BIAS)[buckets].T)
 
     def _attend_across(
         self, work: Workspace, layer: str, packed: Packed, encoded: Floats, states: Floats
@@ -110,12 +108,7 @@ class ChronosBolt(Chronos):
         wide = work.take(len(states), self.heads, self.width)
         np.matmul(split, work.tensor(f"{name}.k.weight").reshape(by_head), out=wide.transpose(1, 0, 2))
         for group, mask in zip(packed.groups, packed.masks, strict=True):
-            tokens, scores = group.view(encoded), work.take(group.count, self.heads, group.length)
-            np.matmul(wide[group.members], tokens.transpose(0, 2, 1), out=scores)
-            if mask is not None:
-                scores += mask[:, None]
-            softmax(scores)
-            np.matmul(scores, tokens, out=wide[group.members])
+            attend(wide[group.members], group.view(encoded), group.view(encoded), self.width, mask=mask)
         values = work.tensor(f"{name}.v.weight").reshape(by_head)
         np.matmul(wide.transpose(1, 0, 2), values.transpose(0, 2, 1), out=split)
-        states += work.linear(f"{name}.o", query, out=normed)
+        work.add_linear(f"{name}.o", query, states)

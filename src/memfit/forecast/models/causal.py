@@ -5,15 +5,7 @@ from typing import ClassVar, Final
 
 import numpy as np
 
-from memfit.forecast.models.attention import (
-    HIDDEN,
-    Rotation,
-    SeriesGroup,
-    attend,
-    group_lengths,
-    keep_last,
-    score_floats,
-)
+from memfit.forecast.models.attention import Rotation, SeriesGroup, attend, group_lengths, keep_last
 from memfit.forecast.models.forecaster import Doubles, Forecaster, require
 from memfit.forecast.models.parameters import Tensors
 from memfit.forecast.models.workspace import Workspace
@@ -33,9 +25,7 @@ class Past:
         self.groups = group_lengths(lengths)  # of the coming pass
         self.seen = [0] * len(self.groups)
         self.kept = [
-            work.take(
-                model.layers, 2, group.count, group.length + later_tokens, model.heads, model.head_width
-            )
+            work.take(model.layers, 2, group.count, group.length + later_tokens, model.width)
             for group in self.groups
             if later_tokens
         ]
@@ -81,10 +71,10 @@ class Causal(Forecaster):
     def past_floats(self, rows: int, request: ForecastRequest) -> int:
         return rows * self.layers * 2 * self.width if self.later_tokens(request) else 0
 
-    def pass_floats(self, rows: int, longest: int) -> int:
+    def pass_floats(self, rows: int) -> int:
         """From the patches to the end of `advance`."""
-        a_row = 2 * self.patch + 3 * self.width + self.head_width + max(4 * self.width, 2 * self.inner)
-        return rows * a_row + score_floats(longest) + longest * longest
+        a_row = 2 * self.patch + 3 * self.width + self.head_width + max(3 * self.width, self.inner)
+        return rows * a_row
 
     def advance(self, work: Workspace, past: Past, states: Floats) -> Floats:
         """The last token's final state, for each series. `states` are the new tokens' embeddings."""
@@ -109,28 +99,21 @@ class Causal(Forecaster):
 
     def _attend(self, work: Workspace, number: int, past: Past, rotation: Rotation, normed: Floats) -> Floats:
         projected = [work.linear(f"model.layers.{number}.self_attn.{role}_proj", normed) for role in "qkv"]
-        projected[0] *= np.float32(self.head_width**-0.5)
-        rotation.apply(projected[0])
-        rotation.apply(projected[1])
+        rotation.apply(*projected[:2])
         for at, (group, seen) in enumerate(zip(past.groups, past.seen, strict=True)):
-            query, key, value = (group.view(one, self.heads, self.head_width) for one in projected)
-            end = seen + group.length
+            query, key, value = map(group.view, projected)
             if past.kept:
-                kept = past.kept[at][number, :, :, :end]
-                kept[0, :, seen:], kept[1, :, seen:] = key, value
+                kept, new = past.kept[at][number], slice(seen, seen + group.length)
+                kept[0, :, new], kept[1, :, new] = key, value
                 key, value = kept
-            with work.frame():
-                ahead = work.take(1, group.length, end)
-                np.multiply(np.arange(end) > np.arange(seen, end)[:, None], HIDDEN, out=ahead[0])
-                attend(work, query, key, value, ahead)
+            attend(query, key, value, self.head_width, self.head_width**-0.5, seen)
         return projected[0]
 
     def _feed_forward(self, work: Workspace, layer: str, normed: Floats, total: Floats) -> None:
         with work.frame():
-            hidden = work.linear(f"{layer}.ffn_layer.gate_proj", normed)
-            gate = work.silu(hidden)
-            gate *= work.linear(f"{layer}.ffn_layer.up_proj", normed, out=hidden)
-            work.add_linear(f"{layer}.ffn_layer.down_proj", gate, total)
+            hidden = work.linear(f"{layer}.ffn_layer.gate_proj", normed, activation="silu")
+            work.linear(f"{layer}.ffn_layer.up_proj", normed, hidden, merge="multiply")
+            work.add_linear(f"{layer}.ffn_layer.down_proj", hidden, total)
 
 
 def fill_gaps(history: Doubles) -> Doubles:

@@ -179,14 +179,14 @@ class Chronos(Forecaster):
     def feed_forward(self, work: Workspace, layer: str, name: str, states: Floats) -> None:
         with work.frame():
             normed = work.rms_norm(f"{layer}.layer_norm", states, self.epsilon)
-            hidden = work.relu(work.linear(f"{layer}.{name}.wi", normed))
-            states += work.linear(f"{layer}.{name}.wo", hidden, out=normed)
+            hidden = work.linear(f"{layer}.{name}.wi", normed, activation="relu")
+            work.add_linear(f"{layer}.{name}.wo", hidden, states)
 
     def attend_alone(self, work: Workspace, layer: str, name: str, states: Floats) -> None:
         """Attention in which a token sees only itself, so that queries and keys make no difference."""
         with work.frame():
             normed = work.rms_norm(f"{layer}.layer_norm", states, self.epsilon)
-            states += work.linear(f"{layer}.{name}.o", work.linear(f"{layer}.{name}.v", normed), out=normed)
+            work.add_linear(f"{layer}.{name}.o", work.linear(f"{layer}.{name}.v", normed), states)
 
 
 def _scale(history: Doubles) -> tuple[float, float]:

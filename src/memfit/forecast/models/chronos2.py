@@ -4,7 +4,7 @@ from typing import Final
 
 import numpy as np
 
-from memfit.forecast.models.attention import Rotation, attend, keep_last, score_floats
+from memfit.forecast.models.attention import Rotation, attend, keep_last
 from memfit.forecast.models.chronos import Chronos, Packed
 from memfit.forecast.models.forecaster import Doubles, require
 from memfit.forecast.models.workspace import Workspace
@@ -41,11 +41,11 @@ class Chronos2(Chronos):
     def future_tokens(self, steps: int) -> int:
         return -(-steps // self.patch)
 
-    def scratch_floats(self, rows: int, longest: int, request: ForecastRequest) -> int:
+    def scratch_floats(self, rows: int, request: ForecastRequest) -> int:
         a_row = self.width + max(
-            4 * self.heads * self.head_width, self.inner + 2 * len(self.levels) * self.patch
+            3 * self.heads * self.head_width, self.inner + 2 * len(self.levels) * self.patch
         )
-        return rows * (3 * self.patch + self.width + self.head_width + a_row) + score_floats(longest)
+        return rows * (3 * self.patch + self.width + self.head_width + a_row)
 
     def pool(self, by_path: Doubles) -> Doubles:
         """Quantiles of all the paths' quantiles, each weighed by the probability that it stands for."""
@@ -86,12 +86,11 @@ class Chronos2(Chronos):
     ) -> None:
         normed = work.rms_norm(f"{layer}.layer_norm", states, self.epsilon)
         projected = [work.linear(f"{layer}.self_attention.{role}", normed) for role in "qkv"]
-        rotation.apply(projected[0])
-        rotation.apply(projected[1])
+        rotation.apply(*projected[:2])
         for group, mask in zip(packed.groups, packed.masks, strict=True):
-            query, key, value = (group.view(one, self.heads, self.head_width) for one in projected)
-            attend(work, query, key, value, None, mask)
-        states += work.linear(f"{layer}.self_attention.o", projected[0], out=normed)
+            query, key, value = map(group.view, projected)
+            attend(query, key, value, self.head_width, mask=mask)
+        work.add_linear(f"{layer}.self_attention.o", projected[0], states)
 
 
 def _masses(levels: tuple[float, ...]) -> Doubles:

@@ -7,14 +7,15 @@ from memfit.forecast.models.forecaster import Forecaster
 from memfit.forecast.request import ForecastRequest
 from memfit.memory.footprint import Parts
 from memfit.memory.sizes import MIB
+from memfit.runtime.kernels import attention_room_bytes
 from memfit.runtime.runner import Layout
 
 _TILE_ROWS: Final = (1024, 512, 256, 64)
-# The runtime's and numpy's code as it is paged in, and the shared graphs; a thread's stack, and the matrix
-# libraries' buffers for it. `benchmarks/forecast.py` shows how far plans are from measured peaks.
-_RUNTIME_BYTES, _THREAD_BYTES = 20 * MIB, 2 * MIB
+# The kernels' and numpy's code as it is paged in; a thread's stack, and the buffers of numpy's matrix library
+# for it. `benchmarks/forecast.py` shows how far plans are from measured peaks.
+_RUNTIME_BYTES, _THREAD_BYTES = 6 * MIB, 2 * MIB
 # What a tile costs beyond its arithmetic, in rows: fetching the weights from memory, or from the file.
-_RESIDENT_ROWS, _STREAMED_ROWS = 25, 110
+_RESIDENT_ROWS, _STREAMED_ROWS = 10, 50
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Costs:
         return layout.threads + 1
 
     def scratch_floats(self, layout: Layout) -> int:
-        return self.model.scratch_floats(layout.wave_tokens, self.longest, self.request)
+        return self.model.scratch_floats(layout.wave_tokens, self.request)
 
     def most_series(self, layout: Layout) -> int:
         """In one tile."""
@@ -56,7 +57,7 @@ class Costs:
         return {"runtime": _RUNTIME_BYTES, "weights": self.model.tensors.held_bytes(layout.resident)}
 
     def loading_bytes(self, layout: Layout) -> int:
-        return self.model.tensors.loading_bytes(layout.resident)
+        return self.model.tensors.room_bytes(streamed=True)
 
     def running(self, layout: Layout) -> Parts:
         model, request, series = self.model, self.request, self.most_series(layout)
@@ -64,11 +65,12 @@ class Costs:
             4 * self.scratch_floats(layout)
             + series * model.series_bytes(request)
             + model.spare_bytes(request)
+            + max(model.tensors.room_bytes(not layout.resident), attention_room_bytes(model.width))
         )
         histories = min(series * self.context, (layout.wave_tokens + series) * model.traits.patch)
         results = 2 * series * (1 + len(request.levels)) * request.horizon
         return {
-            "weights": 0 if layout.resident else layout.threads * 4 * model.tensors.largest_floats,
+            "weights": 0 if layout.resident else layout.threads * 4 * model.tensors.matrix_floats,
             "activations": layout.threads * (a_thread + _THREAD_BYTES),
             "series in flight": (self.waves_in_flight(layout) + 1) * 8 * (histories + results),
         }

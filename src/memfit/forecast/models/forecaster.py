@@ -29,14 +29,15 @@ class Forecaster(ABC):
     traits: Traits
     tensors: Tensors
     token_flops: int
+    width: int  # of a token's state
 
     @abstractmethod
     def rows(self, points: int, request: ForecastRequest) -> int:
         """The room that a series takes in a tile, in tokens."""
 
     @abstractmethod
-    def scratch_floats(self, rows: int, longest: int, request: ForecastRequest) -> int:
-        """The most that a tile of `rows` takes from its workspace, if no series has more than `longest`."""
+    def scratch_floats(self, rows: int, request: ForecastRequest) -> int:
+        """The most that a tile of `rows` takes from its workspace."""
 
     @abstractmethod
     def series_bytes(self, request: ForecastRequest) -> int:

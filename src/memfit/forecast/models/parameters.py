@@ -1,15 +1,12 @@
-"""A forecaster's weights: laid out once for fast products, or read again for each."""
+"""A forecaster's weights: packed once, or read a slab at a time for each product."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-import numpy as np
-
-from memfit.memory.allocator import trim
-from memfit.memory.buffers import allocate
+from memfit.memory.buffers import aligned
 from memfit.models.weights import Floats, Weights
-from memfit.runtime.kernels import PackedLinear, softmax
+from memfit.runtime.kernels import Matrix, packed_floats, product_room_bytes, resident
 
 Shape = tuple[int, ...]
 
@@ -40,50 +37,42 @@ class Tensors:
         self.linear(f"{name}.residual_layer", inputs, outputs, bias=True)
 
     @property
-    def largest_floats(self) -> int:
-        return max(map(math.prod, (self.products | self.matrices).values()))
+    def matrix_floats(self) -> int:
+        """Of the largest that is used as it is stored."""
+        return max(map(math.prod, self.matrices.values()), default=0)
 
-    def held_bytes(self, resident: bool) -> int:
-        packed = [shape for name, shape in self.products.items() if resident or name in self.looped]
-        plain = self.small | self.matrices if resident else self.small
-        return sum(map(PackedLinear.held_bytes, packed)) + 4 * sum(map(math.prod, plain.values()))
+    def held(self, is_resident: bool) -> tuple[dict[str, Shape], dict[str, Shape]]:
+        """Those that are packed, and those that are held as they are."""
+        packed = {name: shape for name, shape in self.products.items() if is_resident or name in self.looped}
+        return packed, self.small | self.matrices if is_resident else self.small
 
-    def loading_bytes(self, resident: bool) -> int:
-        """A matrix as it was read, and what packing it takes."""
-        if not resident and not self.looped:
-            return 0
-        return 4 * self.largest_floats + PackedLinear.packing_bytes((self.largest_floats,))
+    def held_bytes(self, is_resident: bool) -> int:
+        packed, plain = self.held(is_resident)
+        floats = sum(aligned(packed_floats(outputs, inputs)) for outputs, inputs in packed.values())
+        return 4 * (floats + sum(map(math.prod, plain.values())))
+
+    def room_bytes(self, streamed: bool) -> int:
+        """What a thread takes for its products."""
+        return max(product_room_bytes(inputs, streamed=streamed) for _, inputs in self.products.values())
 
 
 class ForecasterWeights:
     """Shared by all threads. It closes `weights`."""
 
-    def __init__(self, tensors: Tensors, weights: Weights, resident: bool) -> None:
+    def __init__(self, tensors: Tensors, weights: Weights, is_resident: bool) -> None:
         self.tensors, self.weights = tensors, weights
+        packed, plain = tensors.held(is_resident)
         try:
-            for name, shape in (tensors.products | tensors.matrices | tensors.small).items():
-                weights.require(name, shape)
-            plain = tensors.small | tensors.matrices if resident else tensors.small
+            every = tensors.products | tensors.matrices | tensors.small
+            stored = {name: weights.require(name, shape) for name, shape in every.items()}
             self.arrays: Mapping[str, Floats] = {
                 name: weights.read(name, shape) for name, shape in plain.items()
             }
-            self.packed = self._pack(resident)
+            self.products = {name: Matrix.stored(stored[name]) for name in tensors.products}
+            self.products.update(zip(packed, resident([self.products[name] for name in packed]), strict=True))
         except BaseException:
             weights.close()
             raise
-        # The kernels take 1 MiB at their first use. Taken now, a server's forked workers share it.
-        softmax(np.zeros(1, np.float32))
-
-    def _pack(self, resident: bool) -> dict[str, PackedLinear]:
-        tensors, packed = self.tensors, {}
-        buffer = allocate(tensors.largest_floats)
-        for name, shape in tensors.products.items():
-            if resident or name in tensors.looped:
-                matrix = buffer[: math.prod(shape)].reshape(shape)
-                self.weights.read_into(name, matrix)
-                packed[name] = PackedLinear(matrix, self.arrays.get(name.removesuffix("weight") + "bias"))
-                trim()
-        return packed
 
     def close(self) -> None:
         self.weights.close()

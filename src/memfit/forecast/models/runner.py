@@ -59,7 +59,7 @@ class ForecastRunner(Runner[_Query]):
                     yield from self._land(flying)
             finally:
                 for _, wave in flying:
-                    wave.cancelled = True
+                    wave.cancel()
                 if flying:
                     self.release()
 

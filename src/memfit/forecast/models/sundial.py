@@ -54,13 +54,11 @@ class Sundial(Causal):
             FEWEST_ROWS, self._steps, request.samples, -(-points // self.patch) + self.later_tokens(request)
         )
 
-    def scratch_floats(self, rows: int, longest: int, request: ForecastRequest) -> int:
+    def scratch_floats(self, rows: int, request: ForecastRequest) -> int:
         steering = rows * self.width * (3 * self._depth + 4) + self._steps * (3 * self.width + _TIME_WIDTH)
         flowing = rows * (3 * self.pass_steps + 4 * self.width)
         lasts = 2 * (rows // FEWEST_ROWS) * self.width
-        return (
-            self.past_floats(rows, request) + lasts + max(self.pass_floats(rows, longest), steering + flowing)
-        )
+        return self.past_floats(rows, request) + lasts + max(self.pass_floats(rows), steering + flowing)
 
     def series_bytes(self, request: ForecastRequest) -> int:
         return 4 * request.samples * request.horizon + 8 * (2 * CONTEXT + self.pass_steps)
@@ -103,7 +101,7 @@ class Sundial(Causal):
             padded[0, -len(one) :], padded[1, -len(one) :] = one, 1
             start, end = end, end + padded.shape[1] // self.patch
             patches[start:end] = padded.reshape(2, -1, self.patch).transpose(1, 0, 2)
-        return work.residual_block("model.embed_layer", patches.reshape(len(patches), -1), silu=True)
+        return work.residual_block("model.embed_layer", patches.reshape(len(patches), -1), "silu")
 
     def _draw(
         self, work: Workspace, last: Floats, sources: Sequence[np.random.Generator], samples: int
@@ -128,7 +126,7 @@ class Sundial(Causal):
                 for block, by in zip(self._blocks, steering, strict=False):
                     with work.frame():
                         normed = steered(f"{block}.in_ln", states, by[step])
-                        hidden = work.silu(work.linear(f"{block}.mlp.0", normed))
+                        hidden = work.linear(f"{block}.mlp.0", normed, activation="silu")
                         change = work.linear(f"{block}.mlp.2", hidden, out=normed).reshape(count, samples, -1)
                         change *= by[step, :, None, 2]
                         states += normed
@@ -146,7 +144,7 @@ class Sundial(Causal):
         angles = np.outer(np.arange(self._steps) * (1000 / self._steps), 10000.0 ** -(np.arange(half) / half))
         waves[:, :half], waves[:, half:] = np.cos(angles), np.sin(angles)
         times = work.linear(
-            f"{_NET}.time_embed.mlp.2", work.silu(work.linear(f"{_NET}.time_embed.mlp.0", waves))
+            f"{_NET}.time_embed.mlp.2", work.linear(f"{_NET}.time_embed.mlp.0", waves, activation="silu")
         )
         both = work.take(self._steps, len(last), self.width)
         np.add(times[:, None], work.linear(f"{_NET}.cond_embed", last), out=both)

@@ -25,9 +25,9 @@ class Timer(Causal):
     def rows(self, points: int, request: ForecastRequest) -> int:
         return max(FEWEST_ROWS, max(1, points // self.patch) + self.later_tokens(request))
 
-    def scratch_floats(self, rows: int, longest: int, request: ForecastRequest) -> int:
+    def scratch_floats(self, rows: int, request: ForecastRequest) -> int:
         head = rows // FEWEST_ROWS * self.pass_steps
-        return self.past_floats(rows, request) + self.pass_floats(rows, longest) + head
+        return self.past_floats(rows, request) + self.pass_floats(rows) + head
 
     def series_bytes(self, request: ForecastRequest) -> int:
         return 8 * (self.traits.context + request.horizon + 2 * self.pass_steps)

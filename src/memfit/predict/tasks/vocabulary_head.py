@@ -6,11 +6,11 @@ from numpy.typing import NDArray
 from memfit.memory.sizes import KIB
 from memfit.models.families.masked_lm import MaskedLmSpec
 from memfit.models.weights import Floats, Weights
-from memfit.runtime.kernels import Dense, dense_bytes, linear
+from memfit.runtime.kernels import Dense, Matrix, dense_bytes, linear, product_room_bytes
 
-_PIECE_FLOATS = 256 * KIB
 # One pass over the matrix serves this many masks, or fewer if they would have more logits than this at once.
 _MOST_ROWS, _MOST_LOGITS = 128, 64 * KIB
+_PIECE_TOKENS = _MOST_LOGITS // _MOST_ROWS
 _BYTES_A_LOGIT = 40  # with its token, its place in an order, and their copies
 
 
@@ -19,13 +19,9 @@ def held_bytes(spec: MaskedLmSpec, vocabulary: int) -> int:
 
 
 def working_bytes(hidden: int, top_k: int) -> int:
-    """A piece as it is stored and as float32, the masks' states, and their logits."""
-    logits = max(_MOST_LOGITS, top_k + _piece_tokens(hidden))
-    return 6 * max(_PIECE_FLOATS, hidden) + 4 * _MOST_ROWS * 4 * hidden + _BYTES_A_LOGIT * logits
-
-
-def _piece_tokens(hidden: int) -> int:
-    return max(1, min(_PIECE_FLOATS // hidden, _MOST_LOGITS // _MOST_ROWS))
+    """A slab of the matrix, the masks' states, and their logits."""
+    logits = max(_MOST_LOGITS, top_k + _PIECE_TOKENS)
+    return product_room_bytes(hidden, streamed=True) + 4 * _MOST_ROWS * 4 * hidden + _BYTES_A_LOGIT * logits
 
 
 class Leaders:
@@ -68,29 +64,26 @@ class Leaders:
 class VocabularyHead:
     def __init__(self, spec: MaskedLmSpec, weights: Weights, vocabulary: int) -> None:
         """`weights` must stay open."""
-        self._weights, self._vocabulary = weights, vocabulary
-        self._hidden = hidden = spec.dense.outputs
+        self._vocabulary = vocabulary
+        hidden = spec.dense.outputs
         self._dense = Dense(spec.dense, weights)
-        self._vectors = _stored_name(weights, spec.vectors)
-        weights.require(self._vectors, (vocabulary, hidden))
+        self._vectors = weights.require(_stored_name(weights, spec.vectors), (vocabulary, hidden))
         self._bias = np.zeros(vocabulary, np.float32)
         if spec.bias:
             self._bias = weights.read(_stored_name(weights, spec.bias), (vocabulary,))
 
     def best(self, states: list[Floats], top_k: int, raw: bool) -> list[list[tuple[int, float]]]:
-        step = max(1, min(_MOST_ROWS, _MOST_LOGITS // (top_k + _piece_tokens(self._hidden))))
+        step = max(1, min(_MOST_ROWS, _MOST_LOGITS // (top_k + _PIECE_TOKENS)))
         groups = (np.stack(states[start : start + step]) for start in range(0, len(states), step))
         return [fills for group in groups for fills in self._search(group, top_k).best(raw)]
 
     def _search(self, states: Floats, top_k: int) -> Leaders:
         rows = self._dense(states)
-        leaders, step = Leaders(len(rows), top_k), _piece_tokens(self._hidden)
-        buffer = np.empty((step, self._hidden), np.float32)
+        leaders, step = Leaders(len(rows), top_k), _PIECE_TOKENS
         for start in range(0, self._vocabulary, step):
-            piece = buffer[: self._vocabulary - start]
-            self._weights.read_into(self._vectors, piece, start)
-            logits, bias = np.empty((len(rows), len(piece)), np.float32), self._bias[start : start + step]
-            linear(rows, piece, bias, logits)
+            piece = Matrix.stored(self._vectors, range(start, min(start + step, self._vocabulary)))
+            logits = np.empty((len(rows), piece.outputs), np.float32)
+            linear(rows, piece, self._bias[start : start + step], logits)
             leaders.add(logits)
         return leaders
 

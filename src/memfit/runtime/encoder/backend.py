@@ -5,17 +5,19 @@ from dataclasses import replace
 from typing import Any
 
 from memfit.memory.footprint import Parts
-from memfit.memory.sizes import MIB
 from memfit.models.model import Model
 from memfit.runtime.backend import Head
-from memfit.runtime.encoder.encoder import Encoder, long_tokens
-from memfit.runtime.kernels import TILE_TOKENS, EncoderCosts
+from memfit.runtime.encoder.encoder import TILE_SHAPE, TILE_TOKENS, Encoder, shared_shape
+from memfit.runtime.encoder.footprint import EncoderCosts
+from memfit.runtime.kernels import native
 from memfit.runtime.runner import Layout, Runner
 from memfit.tokenize.tokenizer import TokenSequence
 
 _RESIDENT_TILES_A_THREAD = 4
-# Streamed waves gain little past this size, and results come out a wave at a time.
-_STATES_BYTES, _STATES_BYTES_A_THREAD, _MOST_WAVE_TOKENS = 24 * MIB, 6 * MIB, 1 << 16
+# Streamed waves gain little past the largest of these, and results come out a wave at a time.
+_STREAMED_TOKENS = (4096, 3072, 2048, 1536, 1280, 1024, 768, 512)
+# Reading and packing the weights takes as long as multiplying them by this many rows.
+_STREAMING_ROWS = {"float32": 40, "int16": 80, "int8": 150}
 
 
 class EncoderBackend:
@@ -31,47 +33,44 @@ class EncoderBackend:
         return shorter
 
     def layouts(self, threads: int) -> list[Layout]:
-        tile, layouts = self.tile_tokens, []
+        layouts = []
         for count in range(threads, 0, -1):
-            layouts.append(Layout(True, count, _RESIDENT_TILES_A_THREAD * count * tile))
-            most = max(_STATES_BYTES, _STATES_BYTES_A_THREAD * count) // self._costs.state_bytes
-            tiles = min(most, _MOST_WAVE_TOKENS) // tile
-            while tiles > count:
-                layouts.append(Layout(False, count, tiles * tile))
-                tiles = tiles * 9 // 10
-            layouts.append(Layout(False, count, count * tile))
+            layouts.append(Layout(True, count, _RESIDENT_TILES_A_THREAD * count * TILE_TOKENS))
+            layouts += (Layout(False, count, tokens) for tokens in _STREAMED_TOKENS)
         return layouts
 
     def speed(self, layout: Layout) -> float:
         if layout.resident:
             return layout.threads
-        # Streamed threads wait for each other after each layer, for about half a tile.
-        return 0.95 * layout.threads * layout.wave_tokens / (layout.wave_tokens + 256 * layout.threads)
+        # Streamed threads also wait for each other after each product.
+        lost_rows = _STREAMING_ROWS[self._costs.dtype] + 8 * layout.threads
+        return 0.95 * layout.threads * layout.wave_tokens / (layout.wave_tokens + lost_rows)
 
     def held(self, layout: Layout) -> Parts:
         costs = self._costs
         return {"runtime": costs.fixed_bytes, "weights": costs.resident_bytes if layout.resident else 0}
 
     def loading_bytes(self, layout: Layout) -> int:
-        return self._costs.packing_bytes if layout.resident else 0
+        return layout.threads * self._costs.thread_bytes(streamed=True) if layout.resident else 0
 
     def running(self, layout: Layout, head: Head) -> Parts:
-        costs = self._costs
-        long = long_tokens(layout, costs.max_length)
-        states = layout.threads * TILE_TOKENS + long if layout.resident else max(layout.wave_tokens, long)
-        parts = {
-            "weights": 0 if layout.resident else costs.layer_bytes,
-            "threads' buffers": layout.threads * (costs.thread_bytes + head.reducing_bytes(self.tile_tokens)),
-            "token states": states * costs.state_bytes * (1 + head.mean_of_layers),
-        }
-        if long:  # their keys and values are given up before the head runs
-            one_token = head.first_token_only or getattr(head, "last_token_only", False)
-            reducing = head.reducing_bytes(1 if one_token else costs.max_length)
-            parts["room for texts of --max-length"] = max(long * costs.memory_bytes, reducing)
+        costs, sums = self._costs, head.mean_of_layers
+        one_token = head.first_token_only or getattr(head, "last_token_only", False)
+        a_thread = costs.thread_bytes(not layout.resident) + head.reducing_bytes(TILE_TOKENS)
+        parts = {"threads' buffers": layout.threads * a_thread, "token states": 0}
+        if layout.resident:
+            parts["token states"] = layout.threads * costs.batch_bytes(TILE_SHAPE, sums)
+        if shape := shared_shape(layout, costs.max_length):
+            is_for_long = layout.resident or shape.rows > shape.block_rows
+            name = "room for texts of --max-length" if is_for_long else "token states"
+            parts[name] = costs.batch_bytes(shape, sums)
+            if costs.max_length > TILE_TOKENS and not one_token:
+                parts[name] += head.reducing_bytes(shape.rows)
         return parts
 
     def describe(self, layout: Layout) -> dict[str, Any]:
-        return layout.describe() | ({"dtype": "int8"} if self._costs.int8 else {})
+        dtype = self._costs.dtype
+        return layout.describe() | {"kernels": native.path} | ({} if dtype == "float32" else {"dtype": dtype})
 
     def flops(self, length: int) -> int:
         return self._costs.flops(length)

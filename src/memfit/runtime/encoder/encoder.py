@@ -1,59 +1,46 @@
 """Schedules waves of sequences over threads, with the weights resident or streamed."""
 
 import threading
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
 
 import numpy as np
 
-from memfit.job.thread_pool import Call, Pending, ThreadPool
-from memfit.memory.buffers import allocate
+from memfit.job.thread_pool import Pending, ThreadPool
 from memfit.models.weights import Floats, Weights
 from memfit.runtime.backend import Head, TextWave
-from memfit.runtime.kernels import (
-    TILE_TOKENS,
-    BlockRun,
-    Embeddings,
-    EncoderCosts,
-    Layer,
-    Layers,
-    LayerStream,
-    TileRun,
-)
+from memfit.runtime.encoder.arrays import BatchShape
+from memfit.runtime.encoder.batch import EncoderBatch
+from memfit.runtime.encoder.footprint import EncoderCosts
+from memfit.runtime.encoder.weights import EncoderWeights
+from memfit.runtime.kernels import Program
 from memfit.runtime.runner import Layout, Runner
 from memfit.runtime.tiles import Tile, pack
 from memfit.tokenize.tokenizer import TokenSequence
 
-_Placed = tuple[Tile, Floats]  # with its states, and perhaps their sum over the layers: [plane, row, width]
+TILE_TOKENS = 512
+TILE_SHAPE = BatchShape(TILE_TOKENS, TILE_TOKENS)
+# A wave is not cut into smaller tiles than this. Threads then share a tile, and each fetches only its part of
+# the weights.
+_FEWEST_TILE_TOKENS = 128
 
 
-@dataclass(frozen=True)
-class _Block:
-    """One thread's share of a long text."""
-
-    planes: Floats
-    positions: range
-    memory: Floats  # the whole text's keys and values
-
-
-def long_tokens(layout: Layout, max_length: int) -> int:
-    """Texts longer than a tile are shared among the threads, this many tokens of them at a time."""
-    if max_length <= TILE_TOKENS:
-        return 0
-    return max(max_length, min(layout.wave_tokens, 4 * layout.threads * TILE_TOKENS))
+def shared_shape(layout: Layout, max_length: int) -> BatchShape | None:
+    """Of the batch that all the threads work on together, if there is one."""
+    if not layout.resident:
+        block_rows = max(layout.wave_tokens, TILE_TOKENS)
+    elif max_length > TILE_TOKENS:
+        block_rows = TILE_TOKENS * -(-layout.threads // 2)
+    else:
+        return None
+    return BatchShape(max(block_rows, max_length), block_rows)
 
 
 class Encoder(Runner[TokenSequence]):
-    """With resident weights, a thread takes a tile through every layer and never waits for another.
+    """With resident weights, a thread takes a tile through every layer, and any idle ones join in.
 
-    With streamed weights, one layer is held at a time and the whole wave passes through it, so a layer
-    is read from disk once a wave, however little of the file the page cache keeps.
-
-    Either way, a text that is longer than a tile is cut into blocks, which all the threads take through
-    a layer together. Its keys and values are then held once, however many threads there are.
+    With streamed weights, the threads take the whole wave through each product together. Each reads a slab of
+    the matrix, uses it on every row and drops it, so a weight is read once a wave. Texts that are longer than
+    a tile are always shared, so their keys and values are held once, however many threads there are.
     """
 
     def __init__(
@@ -61,179 +48,90 @@ class Encoder(Runner[TokenSequence]):
     ) -> None:
         """With `by_mean`, the head gets the mean of the tokens of each sequence."""
         super().__init__(layout)
-        self._costs, self._weights, self._head = costs, weights, head
-        self._spec = spec = costs.spec
-        self._planes, self._by_mean = 1 + head.mean_of_layers, by_mean
-        self._layers = Layers(costs, weights)
-        self._embeddings = Embeddings(spec, weights, costs.max_length)
-        self._resident = self._layers.resident() if layout.resident else []
-        self._streaming: LayerStream | None = None
+        self._costs, self._files, self._head, self._by_mean = costs, weights, head, by_mean
+        self._only = None  # the place of the one token of each text that the head needs
+        if not by_mean and (head.first_token_only or getattr(head, "last_token_only", False)):
+            self._only = 0 if head.first_token_only else -1
+        self._weights = EncoderWeights(costs.spec, weights, costs.max_length, costs.dtype)
+        self._layers = self._weights.layers
         self._workers, self._conductor = ThreadPool(layout.threads), ThreadPool(1)
         self._local = threading.local()
+        if layout.resident:
+            self._load()
+
+    def _load(self) -> None:
+        layers = []
+        self._workers.hire(self.layout.threads)
+        try:
+            for layer in self._layers:  # one at a time, so that a Ctrl-C does not wait for all
+                layers.append(layer.packed(program := Program()))
+                self._workers.submit([partial(program.run, self.layout.threads, self._workers.submit)]).wait()
+        finally:
+            self._workers.dismiss()  # their room for packing goes with them
+        self._layers = layers
 
     def _start(self, wave: TextWave) -> Pending:
-        tiles = pack([len(sequence.ids) for sequence in wave.sequences], TILE_TOKENS, self.layout.threads)
+        lengths, threads = [len(sequence.ids) for sequence in wave.sequences], self.layout.threads
+        self._workers.hire(threads)  # they will submit calls themselves
+        if not lengths:
+            return self._workers.submit([])
+        if not self.layout.resident:
+            return self._conductor.submit([partial(self._share, wave, pack(lengths, TILE_TOKENS, 1), [])])
+        tiles = pack(lengths, TILE_TOKENS, max(1, min(threads, sum(lengths) // _FEWEST_TILE_TOKENS)))
         long = [tile for tile in tiles if tile.tokens > TILE_TOKENS]
-        short = tiles[len(long) :]
-        if self.layout.resident or not tiles:
-            calls = [partial(self._run_tile, wave, tile) for tile in short]
-            if not long:
-                return self._workers.submit(calls)
-            self._workers.hire(self.layout.threads)  # the next wave may come while the conductor submits
-            return self._conductor.submit([partial(self._run_long, wave, long, calls)])
-        return self._conductor.submit([partial(self._stream, wave, long, short)])
+        if long:
+            return self._conductor.submit([partial(self._share, wave, long, tiles[len(long) :])])
+        return self._submit_tiles(wave, tiles)
 
     def _rest(self, layout: Layout) -> None:
         self._conductor.dismiss()
         self._workers.dismiss()
-        self._workers, self._local, self._streaming = ThreadPool(layout.threads), threading.local(), None
+        self._workers, self._local = ThreadPool(layout.threads), threading.local()
         if not layout.resident:
-            self._resident = []
+            self._layers = self._weights.layers
 
     def _unload(self) -> None:
-        self._resident = []
-        self._weights.close()
+        self._layers = []
+        self._files.close()
 
-    def _run_tile(self, wave: TextWave, tile: Tile) -> None:
-        self._pass(wave, *self._place([tile], TILE_TOKENS)[0], 0, self._resident)
+    def _submit_tiles(self, wave: TextWave, tiles: list[Tile]) -> Pending:
+        """A tile's calls for help queue behind the other tiles, so they find work only for idle threads."""
+        threads = self.layout.threads
+        team = min(threads, max(2, -(-threads // max(1, len(tiles)))))
+        return self._workers.submit(partial(self._run_tile, wave, tile, team) for tile in tiles)
 
-    def _run_long(self, wave: TextWave, long: list[Tile], short: Iterable[Call]) -> None:
-        with self._meanwhile(short):
-            for batch in self._batches(long):
-                texts = self._place(long[batch], self._long_tokens)
-                memory = self._allocate_memory()
-                for number, layer in enumerate(self._resident):
-                    self._pass_long(wave, texts, memory, number, layer)
-                del memory  # the head has its room
-                self._finish_long(wave, texts)
+    def _run_tile(self, wave: TextWave, tile: Tile, team: int) -> None:
+        batch = self._batch(TILE_SHAPE)
+        for program in batch.programs([tile], wave.sequences):
+            self._run(wave, program, team)
+        self._finish(wave, *next(batch.results([tile])))
 
-    def _stream(self, wave: TextWave, long: list[Tile], short: list[Tile]) -> None:
-        wave.check()
-        stream = self._streaming = self._streaming or LayerStream(self._layers)
-        placed = self._place(long + short, max(self.layout.wave_tokens, self._costs.max_length))
-        texts, tiles = placed[: len(long)], placed[len(long) :]
-        memory = self._allocate_memory()
-        for number in range(self._spec.layers):
-            self._workers.submit(stream.reads(number)).wait()
-            layer = stream.layer(number)
-            with self._meanwhile(partial(self._pass, wave, *tile, number, [layer]) for tile in tiles):
-                stream.prefetch((number + 1) % self._spec.layers)
-                for batch in self._batches(long):
-                    self._pass_long(wave, texts[batch], memory, number, layer)
-        del memory  # the head has its room
-        self._finish_long(wave, texts)
-
-    @contextmanager
-    def _meanwhile(self, calls: Iterable[Call]) -> Iterator[None]:
-        pending = self._workers.submit(calls)
+    def _share(self, wave: TextWave, shared: list[Tile], others: list[Tile]) -> None:
+        shape, pending = shared_shape(self.layout, self._costs.max_length), self._submit_tiles(wave, others)
         try:
-            yield
+            assert shape
+            batch = self._batch(shape)
+            for tiles in batch.loads(shared):
+                for program in batch.programs(tiles, wave.sequences):
+                    self._workers.submit([partial(self._run, wave, program, self.layout.threads)]).wait()
+                self._workers.submit(partial(self._finish, wave, *end) for end in batch.results(tiles)).wait()
         finally:
             pending.wait()
 
-    def _pass(self, wave: TextWave, tile: Tile, planes: Floats, first: int, layers: Sequence[Layer]) -> None:
-        """Take a tile through `layers`, of which the first has the number `first`."""
-        if first == 0:
-            self._embed(wave, tile, planes)
-        tile_run = TileRun(self._layers, planes[0], self._scratch(), tile)
-        for number, layer in enumerate(layers, first):
-            wave.check()
-            tile_run.run(layer, self._only(number))
-            planes[1:] += planes[0]
-        if first + len(layers) == self._spec.layers:
-            self._finish(wave, tile, planes)
-
-    def _pass_long(
-        self, wave: TextWave, texts: list[_Placed], memory: Floats, number: int, layer: Layer
-    ) -> None:
-        """Take long texts through one layer, on all the threads."""
-        if number == 0:
-            self._workers.submit(partial(self._embed, wave, *text) for text in texts).wait()
-        blocks, lone, only = [], [], self._only(number)
-        for tile, planes in texts:
-            floats, count = 2 * self._spec.key_width * tile.tokens, -(-tile.tokens // TILE_TOKENS)
-            own, memory = memory[:floats], memory[floats:]
-            edges = pairwise(tile.tokens * edge // count for edge in range(count + 1))
-            blocks += [_Block(planes, range(*ends), own) for ends in edges]
-            if only is not None:
-                lone.append(_Block(planes, range(only % tile.tokens, only % tile.tokens + 1), own))
-        self._workers.submit(partial(self._step, wave, block, layer, False) for block in blocks).wait()
-        # Under a causal mask, later blocks take longer: they start first, so that the threads end together.
-        blocks = lone or sorted(blocks, key=lambda block: -block.positions.stop)
-        self._workers.submit(partial(self._step, wave, block, layer, True) for block in blocks).wait()
-        for block in lone:
-            block.planes[0, 0] = block.planes[0, block.positions.start]
-
-    def _step(self, wave: TextWave, block: _Block, layer: Layer, finishing: bool) -> None:
+    def _run(self, wave: TextWave, program: Program, team: int) -> None:
+        program.run(team, self._workers.submit, wave.stop)
         wave.check()
-        planes = block.planes[:, block.positions.start : block.positions.stop]
-        run = BlockRun(self._layers, planes[0], self._scratch(), block.positions, block.memory)
-        if finishing:
-            run.finish(layer)
-            planes[1:] += planes[0]
-        else:
-            run.remember(layer)
 
-    def _embed(self, wave: TextWave, tile: Tile, planes: Floats) -> None:
-        wave.check()
-        self._embeddings.write(tile, wave.sequences, planes[0], self._scratch())
-        planes[1:] = planes[0]
-
-    def _only(self, number: int) -> int | None:
-        """The place of the one token of each text that this layer must finish; None if it is all of them."""
-        if number < self._spec.layers - 1 or self._by_mean:
-            return None
-        if self._head.first_token_only:
-            return 0
-        return -1 if getattr(self._head, "last_token_only", False) else None
-
-    def _finish(self, wave: TextWave, tile: Tile, planes: Floats) -> None:
-        planes[1:] /= self._spec.layers + 1
-        states = planes[-1]
+    def _finish(self, wave: TextWave, tile: Tile, states: Floats) -> None:
         if self._by_mean:
             states = np.concatenate([group.mean(axis=0) for group in tile.views(states)])
-        if self._by_mean or self._only(self._spec.layers - 1) is not None:
             tile = tile.first_tokens()
-        wave.finish(tile.members, self._head.reduce(tile, states[: tile.tokens]))
+        wave.finish(tile.members, self._head.reduce(tile, states))
 
-    def _finish_long(self, wave: TextWave, texts: list[_Placed]) -> None:
-        for text in texts:
-            self._finish(wave, *text)
-
-    @property
-    def _long_tokens(self) -> int:
-        return long_tokens(self.layout, self._costs.max_length)
-
-    def _batches(self, long: list[Tile]) -> Iterator[slice]:
-        """Of as many long texts as there is room to remember."""
-        start = tokens = 0
-        for at, tile in enumerate(long):
-            if tokens + tile.tokens > self._long_tokens:
-                yield slice(start, at)
-                start, tokens = at, 0
-            tokens += tile.tokens
-        if long:
-            yield slice(start, None)
-
-    def _allocate_memory(self) -> Floats:
-        return allocate(2 * self._spec.key_width * self._long_tokens)
-
-    def _place(self, tiles: list[Tile], usual_rows: int) -> list[_Placed]:
-        """In the calling thread's buffer of states."""
-        rows = max(usual_rows, sum(tile.tokens for tile in tiles))
-        planes = self._buffer("states", self._planes * rows * self._spec.hidden)
-        planes, placed = planes.reshape(self._planes, -1, self._spec.hidden), []
-        for tile in tiles:
-            placed.append((tile, planes[:, : tile.tokens]))
-            planes = planes[:, tile.tokens :]
-        return placed
-
-    def _scratch(self) -> Floats:
-        return self._buffer("scratch", self._costs.scratch_floats)
-
-    def _buffer(self, name: str, floats: int) -> Floats:
+    def _batch(self, shape: BatchShape) -> EncoderBatch:
         """The calling thread's own."""
-        buffers: dict[str, Floats] = self._local.__dict__
-        if len(buffers.get(name, ())) < floats:
-            buffers[name] = allocate(floats)
-        return buffers[name]
+        if not hasattr(self._local, "batch"):
+            parts = self._costs, self._weights, self._layers, shape
+            self._local.batch = EncoderBatch(*parts, self._only, self._head.mean_of_layers)
+        batch: EncoderBatch = self._local.batch
+        return batch

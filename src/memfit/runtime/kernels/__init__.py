@@ -1,36 +1,46 @@
 """The arithmetic of the encoder and the forecasters. Other packages use only the names below.
 
-Kernels work in arrays that the caller owns, on the calling thread, without the GIL. Today they run on ONNX
-Runtime, and nothing outside this package knows that.
+The kernels are the C code in `native/`. They work in arrays that the caller owns, on the caller's threads and
+without the GIL. A row's result is the same to the last bit whatever the other rows and the threads.
 """
 
 from memfit.runtime.kernels.dense import Dense, dense_bytes, inner_row_bytes
-from memfit.runtime.kernels.embeddings import Embeddings
-from memfit.runtime.kernels.footprint import EncoderCosts
-from memfit.runtime.kernels.layers import Layer, Layers, LayerStream
-from memfit.runtime.kernels.operations import PackedLinear, flops_a_second, layer_norm, linear, silu, softmax
-from memfit.runtime.kernels.runs import BlockRun, TileRun
-from memfit.runtime.kernels.tiling import TILE_TOKENS
+from memfit.runtime.kernels.library import DTYPES, native
+from memfit.runtime.kernels.operands import (
+    Attending,
+    Count,
+    Matrix,
+    Pieces,
+    attention_room_bytes,
+    input_floats,
+    packed_floats,
+    product_room_bytes,
+)
+from memfit.runtime.kernels.operations import flops_a_second, linear, pack_into, resident
+from memfit.runtime.kernels.program import Indices, Program
 
 __all__ = [  # noqa: RUF022 - grouped by use
-    # An encoder: what it costs, its weights, and one layer's pass over a tile or a block of a long text.
-    "TILE_TOKENS",
-    "EncoderCosts",
-    "Embeddings",
-    "Layers",
-    "Layer",
-    "LayerStream",
-    "TileRun",
-    "BlockRun",
+    "DTYPES",
+    "native",
+    # Steps, and what they work on.
+    "Program",
+    "Attending",
+    "Count",
+    "Indices",
+    "Matrix",
+    "Pieces",
+    # What they cost.
+    "attention_room_bytes",
+    "input_floats",
+    "packed_floats",
+    "product_room_bytes",
+    "flops_a_second",
+    # Single operations.
+    "linear",
+    "pack_into",
+    "resident",
     # A task's head.
     "Dense",
     "dense_bytes",
     "inner_row_bytes",
-    # Single operations.
-    "linear",
-    "PackedLinear",
-    "layer_norm",
-    "silu",
-    "softmax",
-    "flops_a_second",
 ]

@@ -166,7 +166,7 @@ class OverEncoder(_Frozen):
             VectorCache(self.cache, encoder, corpus, self._width) for corpus in data.corpora.values()
         ]
         held = {**around.held, **self._files_in_memory(output_folder, self._task.weight_files)}
-        self._ways = PredictWays(self._task, self._backend, threads, data.row_bytes, held, phases, exact=True)
+        self._ways = PredictWays(self._task, self._backend, threads, data.row_bytes, held, phases)
         self._plan = self._with_more_threads(self._ways.plan(self.job.budget))
         details = self._backend.describe(self._plan.way.layout)
         details["summary"] = (

@@ -1,0 +1,71 @@
+"""What an encoder costs. A batch is sized by laying it out, with no memory behind it."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+
+from memfit.memory.buffers import Scratch, aligned
+from memfit.memory.sizes import KIB, MIB
+from memfit.models.families.spec import AttentionSpec, EncoderSpec
+from memfit.runtime.encoder.arrays import BatchArrays, BatchShape
+from memfit.runtime.kernels import attention_room_bytes, packed_floats, product_room_bytes
+
+# What no buffer of ours accounts for: the kernels' and numpy's code, paged in at first use; a thread's stack
+# and its small arrays; the objects that describe one layer, and the steps of one layer for one block; and for
+# each row, the pieces of attention and the lists that they are made from. `benchmarks/budgets.py` shows how
+# far plans are from measured peaks.
+_RUNTIME_BYTES, _THREAD_BYTES = 2 * MIB, 512 * KIB
+_LAYER_BYTES, _STEPS_BYTES, _ROW_BYTES = 16 * KIB, 24 * KIB, 256
+
+
+@dataclass(frozen=True)
+class EncoderCosts:
+    spec: EncoderSpec
+    max_length: int
+    dtype: str = "float32"
+
+    @cached_property
+    def _shapes(self) -> list[tuple[int, ...]]:
+        return [tensor.shape for tensor in self.spec.layer_tensors(1).values()]  # the first may lack a norm
+
+    @property
+    def fixed_bytes(self) -> int:
+        """With every layer's biases and norms, and the tables of token types and distances."""
+        spec = self.spec
+        vectors = sum(shape[0] for shape in self._shapes if len(shape) == 1)
+        distances = 2 * self.max_length * spec.heads * bool(spec.distance_buckets)
+        floats = spec.layers * vectors + (spec.token_types + 4) * spec.hidden + distances
+        return _RUNTIME_BYTES + spec.layers * _LAYER_BYTES + 4 * floats
+
+    @cached_property
+    def resident_bytes(self) -> int:
+        floats = (packed_floats(shape[0], shape[1], self.dtype) for shape in self._shapes if len(shape) == 2)
+        return 4 * self.spec.layers * sum(map(aligned, floats))
+
+    def thread_bytes(self, streamed: bool) -> int:
+        """When the weights are streamed, this has the thread's slab of them."""
+        inputs = {shape[1] for shape in self._shapes if len(shape) == 2}
+        products = max(product_room_bytes(width, self.dtype, streamed) for width in inputs)
+        return max(products, attention_room_bytes(self.spec.head_width)) + _THREAD_BYTES
+
+    def batch_floats(self, shape: BatchShape, sums: bool) -> int:
+        BatchArrays(self.spec, self.dtype, shape, sums, room := Scratch())
+        return room.peak_floats
+
+    def batch_bytes(self, shape: BatchShape, sums: bool) -> int:
+        blocks = -(-shape.rows // shape.block_rows)
+        steps = (self.spec.layers + 2 * blocks) * _STEPS_BYTES
+        return 4 * self.batch_floats(shape, sums) + steps + shape.rows * _ROW_BYTES
+
+    @cached_property
+    def _kinds(self) -> Counter[AttentionSpec]:
+        return Counter(map(self.spec.attention_of, range(self.spec.layers)))
+
+    def flops(self, length: int) -> int:
+        """Of the matrix products for one sequence."""
+        spec, middle = self.spec, length // 2
+        columns = 2 * (spec.query_width + spec.key_width) + (3 if spec.names.gate else 2) * spec.inner
+        seen = sum(
+            count * len(range(*kind.keys(middle, middle + 1, length))) for kind, count in self._kinds.items()
+        )
+        return 2 * length * (spec.layers * spec.hidden * columns + 2 * spec.query_width * seen)

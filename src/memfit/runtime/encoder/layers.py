@@ -1,0 +1,139 @@
+"""An encoder's arithmetic, as the steps of a program."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from memfit.models.families.spec import EncoderSpec
+from memfit.models.weights import Floats
+from memfit.runtime.encoder.arrays import BatchArrays
+from memfit.runtime.encoder.weights import EncoderWeights, Layer
+from memfit.runtime.kernels import Count, Indices, Matrix, Pieces, Program
+
+
+@dataclass(frozen=True)
+class RowBlock:
+    """Rows of a batch that pass through a layer together."""
+
+    start: int
+    count: Count
+    pieces: Pieces
+    origins: Indices | None = None  # where they were, if they have been moved to the leading rows
+
+    @property
+    def rows(self) -> slice:
+        return slice(self.start, self.start + self.count.most)
+
+
+class LayerSteps:
+    """Adds steps to `program`."""
+
+    def __init__(self, spec: EncoderSpec, dtype: str, weights: EncoderWeights, arrays: BatchArrays) -> None:
+        self._spec, self._dtype, self._weights, self._arrays = spec, dtype, weights, arrays
+        self.program = Program()
+
+    def embed(self, block: RowBlock) -> None:
+        weights, arrays, rows = self._weights, self._arrays, block.rows
+        states = arrays.states[rows]
+        self.program.gather(block.count, weights.words, arrays.ids[rows], states)
+        for table, index in ((weights.types, arrays.types), (weights.positions, arrays.positions)):
+            if table:
+                self.program.gather(block.count, table, index[rows], states, "add")
+        self._norm(block, weights.norms, "first_norm", states, states)
+        self._add_up(block, "store")
+
+    def layer(self, layer: Layer, blocks: list[RowBlock], chosen: RowBlock | None, is_last: bool) -> None:
+        """With `chosen`, only those rows are finished, and they become the leading ones."""
+        at_once = len(blocks) == 1 and not chosen
+        for block in blocks:  # every query needs the keys of all the blocks
+            self._project(layer, block, ("key", "value", "query") if at_once else ("key", "value"))
+        if chosen:
+            states, spare = self._arrays.states, self._arrays.spare
+            self.program.gather(chosen.count, Matrix.of(states), chosen.origins, spare)
+            self.program.gather(chosen.count, Matrix.of(spare), None, states)
+        for block in [chosen] if chosen else blocks:
+            if not at_once:
+                self._project(layer, block, ("query",))
+            self._attend(layer, block)
+            self._feed_forward(layer, block)
+            if is_last:
+                states = self._arrays.states[block.rows]
+                self._norm(block, self._weights.norms, "last_norm", states, states)
+            self._add_up(block, "add")
+
+    def _project(self, layer: Layer, block: RowBlock, roles: tuple[str, ...]) -> None:
+        arrays, x = self._arrays, self._enter(layer, block, "attention_norm")
+        places = {
+            "query": arrays.query[:, : self._spec.query_width],
+            "key": arrays.key[block.rows],
+            "value": arrays.value[block.rows],
+        }
+        for role in roles:
+            self._product(layer, block, role, x, places[role], beside=role != roles[0])
+        for role in roles:
+            self._norm(block, layer.vectors, f"{role}_norm", places[role], places[role])
+            if role != "value" and (rotary := layer.attention.rotary):
+                self.program.rotate(
+                    block.count, places[role], arrays.angles[rotary][block.start :], block.origins
+                )
+
+    def _attend(self, layer: Layer, block: RowBlock) -> None:
+        spec, arrays, kind = self._spec, self._arrays, layer.attention
+        context, width = arrays.query[:, : spec.query_width], spec.head_width
+        reach, distances = (kind.before, kind.after), self._weights.distances
+        self.program.attend(
+            block.pieces, context, arrays.key, arrays.value, width, width**-0.5, reach, distances
+        )
+        x = self.program.quantize(block.count, context, self._dtype, arrays.query)
+        self._leave(layer, block, "mix", x, "attention_norm")
+
+    def _feed_forward(self, layer: Layer, block: RowBlock) -> None:
+        spec, x = self._spec, self._enter(layer, block, "feed_norm")
+        inner = self._arrays.inner[:, : spec.inner]
+        self._product(layer, block, "gate" if spec.names.gate else "expand", x, inner, spec.activation)
+        if spec.names.gate:
+            self._product(layer, block, "expand", x, inner, merge="multiply")
+        x = self.program.quantize(block.count, inner, self._dtype, self._arrays.inner)
+        self._leave(layer, block, "shrink", x, "feed_norm")
+
+    def _enter(self, layer: Layer, block: RowBlock, norm: str) -> Floats:
+        """The states, as the first products of a half of the layer take them."""
+        x, room = self._arrays.states[block.rows], self._arrays.input
+        if self._spec.pre_norm:
+            x = self._norm(block, layer.vectors, norm, x, room[:, : self._spec.hidden])
+        return self.program.quantize(block.count, x, self._dtype, room)
+
+    def _leave(self, layer: Layer, block: RowBlock, role: str, x: Floats, norm: str) -> None:
+        """The last product of a half of the layer, which is added to the states."""
+        states = self._arrays.states[block.rows]
+        self._product(layer, block, role, x, states, merge="add")
+        if not self._spec.pre_norm:
+            self._norm(block, layer.vectors, norm, states, states)
+
+    def _product(
+        self,
+        layer: Layer,
+        block: RowBlock,
+        role: str,
+        x: Floats,
+        out: Floats,
+        activation: str | None = None,
+        merge: str = "store",
+        beside: bool = False,
+    ) -> None:
+        matrix, bias = layer.matrices[role], layer.vectors.get(f"{role}.bias")
+        self.program.product(block.count, x, matrix, bias, out, activation, merge, beside)
+
+    def _norm(
+        self, block: RowBlock, vectors: Mapping[str, Floats], role: str, x: Floats, out: Floats
+    ) -> Floats:
+        """Gives `out`, or `x` where the model has no such norm."""
+        if (gain := vectors.get(f"{role}.weight")) is None:
+            return x
+        spec, bias = self._spec, vectors.get(f"{role}.bias")
+        self.program.norm(block.count, x, gain, bias, spec.norm_epsilon, out, centred=not spec.rms_norm)
+        return out
+
+    def _add_up(self, block: RowBlock, merge: str) -> None:
+        if (sums := self._arrays.sums) is not None:
+            states = Matrix.of(self._arrays.states[block.rows])
+            self.program.gather(block.count, states, None, sums[block.rows], merge)

@@ -1,0 +1,162 @@
+/* Turns a chunk of a row, of tokens or of weights, into words of integers and one scale.
+ *
+ * A word takes the same lane of neighbouring vectors. That reorders a chunk, but alike for both sides of a
+ * product. The scales rule out overflow: by Cauchy-Schwarz, no sum exceeds the product of two lengths.
+ */
+#pragma once
+
+#include "tiles.h"
+
+#define SMALLEST_SCALE 1e-30f /* for a row of zeros */
+
+/* The most for the length of a whole chunk in int16. Rounding adds at most 14 to each, and the product
+ * is still under 2^31. */
+#define TOKEN_LENGTH 32700.0f
+#define WEIGHT_LENGTH 65400.0f
+
+/* The same for the 16 bytes that meet in one narrow sum. Rounding adds at most 2, and 207 * 158 < 2^15. */
+#define TOKEN_RUN_LENGTH 204.9f
+#define WEIGHT_RUN_LENGTH 155.9f
+
+enum { BLOCK_VECTORS = BLOCK / LANES };
+
+INLINE vu rounded(vf v, vf inverse, int zero) { return (vu)fused(v, inverse, splat(ROUNDER + (float)zero)); }
+
+static float to_int16(const float *in, i64 count, int is_weight, float *out) {
+    vf squares[2] = {splat(0), splat(0)}, top = splat(0);
+    for (i64 at = 0; at < count; at += 2 * LANES) {
+        vf a = load(in + at), b = load(in + at + LANES);
+        squares[0] = fused(a, a, squares[0]);
+        squares[1] = fused(b, b, squares[1]);
+        top = larger(top, larger(magnitude(a), magnitude(b)));
+    }
+    float length = sqrtf(sum_of(squares[0] + squares[1])), largest = largest_of(top);
+    /* The squares of tiny values vanish; the largest value then bounds the length. */
+    if (largest < 1e-15f) length = largest * 28;
+    float scale = length / (is_weight ? WEIGHT_LENGTH : TOKEN_LENGTH) + SMALLEST_SCALE;
+    if (scale < largest / 32760) scale = largest / 32760;
+    vf inverse = splat(1 / scale);
+    for (i64 at = 0; at < count; at += 2 * LANES) {
+        vu low = rounded(load(in + at), inverse, 0), high = rounded(load(in + at + LANES), inverse, 0);
+        store(out + at / 2, (vf)((low & 0xffff) | high << 16));
+    }
+    return scale;
+}
+
+INLINE void butterflies(vf *v, int count, int bit) {
+    UNROLLED for (int i = 0; i < count; i++) if (!(i & bit)) {
+        vf a = v[i], b = v[i | bit];
+        v[i] = a + b;
+        v[i | bit] = a - b;
+    }
+}
+
+/* Mixes the same place of every block: by butterflies while their number is even, and then by a reflection.
+ * Gives the factor by which a squared length has grown. */
+INLINE float mix_blocks(vf *chunk, int blocks) {
+    const int even = blocks & -blocks, odd = blocks / even;
+    for (int at = 0; at < BLOCK_VECTORS; at++) {
+        vf v[INTEGER_BLOCKS];
+        UNROLLED for (int i = 0; i < blocks; i++) v[i] = chunk[i * BLOCK_VECTORS + at];
+        if (even > 1) butterflies(v, blocks, 1);
+        if (even > 2) butterflies(v, blocks, 2);
+        UNROLLED for (int first = 0; first < even; first++) if (odd > 1) {
+            vf sum = v[first];
+            UNROLLED for (int i = 1; i < odd; i++) sum += v[first + i * even];
+            UNROLLED for (int i = 0; i < odd; i++)
+                v[first + i * even] = fused(sum, splat(-2.0f / (float)odd), v[first + i * even]);
+        }
+        UNROLLED for (int i = 0; i < blocks; i++) chunk[i * BLOCK_VECTORS + at] = v[i];
+    }
+    return (float)even;
+}
+
+#define SIGN_IF(lane, bit) ((lane) & (bit) ? -1.0f : 1.0f)
+#define SIGN_AT(lane, bits) ((bits) >> (lane) & 1 ? -1.0f : 1.0f)
+
+/* One huge channel would leave a token's others few steps. So a chunk is rotated until all its channels share
+ * any outlier: by arbitrary signs, a Hadamard matrix over each block, and a mix of the blocks. The weights get
+ * the same rotation, which cancels it. Gives the factor by which the length has grown. */
+static float spread(const float *in, i64 blocks, vf *out) {
+    const uint64_t signs[2] = {0x41835ef9bc91727fu, 0xa17c81a46b35ac60u};
+    for (i64 block = 0; block < blocks; block++) {
+        vf v[BLOCK_VECTORS];
+        UNROLLED for (int i = 0; i < BLOCK_VECTORS; i++) {
+            const uint64_t bits = signs[i * LANES / 64] >> (i * LANES % 64);
+            v[i] = load(in + block * BLOCK + i * LANES) * (vf){EACH_LANE(SIGN_AT, bits)};
+#define ROUND(bit) v[i] = fused(v[i], (vf){EACH_LANE(SIGN_IF, bit)}, SWAPPED(v[i], bit));
+            EACH_BIT(ROUND)
+#undef ROUND
+        }
+        UNROLLED for (int round = 0; round < __builtin_ctz(BLOCK_VECTORS); round++)
+            butterflies(v, BLOCK_VECTORS, 1 << round);
+        UNROLLED for (int i = 0; i < BLOCK_VECTORS; i++) out[block * BLOCK_VECTORS + i] = v[i];
+    }
+    switch (blocks) {
+    case 2: return sqrtf(BLOCK * mix_blocks(out, 2));
+    case 3: return sqrtf(BLOCK * mix_blocks(out, 3));
+    case 4: return sqrtf(BLOCK * mix_blocks(out, 4));
+    case 5: return sqrtf(BLOCK * mix_blocks(out, 5));
+    case 6: return sqrtf(BLOCK * mix_blocks(out, 6));
+    default: return sqrtf(BLOCK);
+    }
+}
+
+/* The smallest scale at which the bytes of `v` fit. */
+INLINE float byte_scale(const vf *v, i64 vectors, int is_weight) {
+    vf top = splat(0), runs = splat(0);
+    for (i64 at = 0; at < vectors; at += 4) {
+        vf a = magnitude(v[at]), b = magnitude(v[at + 1]), c = magnitude(v[at + 2]), d = magnitude(v[at + 3]);
+#ifdef NARROW_SUMS
+        /* One instruction adds two products and saturates, so two weights share the range of one. */
+        top = larger(top, is_weight ? larger(a + b, c + d) : larger(larger(a, b), larger(c, d)));
+        vf low = fused(a, a, b * b), high = fused(c, c, d * d);
+        vf both = SHUFFLE(low, high, LOWER, 4) + SHUFFLE(low, high, UPPER, 4);
+        both += SWAPPED(both, 2);
+        runs = larger(runs, both + SWAPPED(both, 1));
+#else
+        top = larger(top, larger(larger(a, b), larger(c, d)));
+#endif
+    }
+    /* A value that is not a number has been spread to all the others, so `largest` is none either. */
+    float largest = largest_of(top), length = sqrtf(largest_of(runs));
+#ifdef NARROW_SUMS
+    if (largest < 1e-15f) length = 4 * largest; /* the squares have vanished */
+#endif
+    float scale = largest / 127, by_runs = length / (is_weight ? WEIGHT_RUN_LENGTH : TOKEN_RUN_LENGTH);
+    return (by_runs > scale ? by_runs : scale) + SMALLEST_SCALE;
+}
+
+INLINE float to_int8(const float *in, i64 count, int is_weight, float *out) {
+    vf v[INTEGER_BLOCKS * BLOCK_VECTORS];
+    float growth = spread(in, count / BLOCK, v), scale = byte_scale(v, count / LANES, is_weight);
+    vf inverse = splat(1 / scale);
+    for (i64 at = 0; at < count / LANES; at += 4) {
+        vu word = rounded(v[at + 3], inverse, is_weight ? 0 : BYTE_ZERO);
+        UNROLLED for (int i = 2; i >= 0; i--)
+            word = word << 8 | (rounded(v[at + i], inverse, is_weight ? 0 : BYTE_ZERO) & 0xff);
+        store(out + at / 4 * LANES, (vf)word);
+    }
+    return scale / growth;
+}
+
+/* `out` may be `in`, or lie before it. Gives the scale. */
+static float quantize_chunk(const float *in, i64 count, i64 type, int is_weight, float *out) {
+    float padded[INTEGER_BLOCKS * BLOCK];
+    i64 whole = round_up(count, BLOCK);
+    if (count < whole) {
+        memset(padded + count, 0, 4 * (size_t)(whole - count));
+        in = memcpy(padded, in, 4 * (size_t)count);
+    }
+    if (type == INT16) return to_int16(in, whole, is_weight, out);
+    return is_weight ? to_int8(in, whole, 1, out) : to_int8(in, whole, 0, out);
+}
+
+/* A token's row becomes, for each chunk, its words and then its scale. */
+static void quantize_row(const float *in, i64 inputs, i64 type, float *out) {
+    for (i64 at = 0, chunk = chunk_inputs(inputs, type); at < inputs; at += chunk) {
+        i64 count = least(chunk, inputs - at), words = words_of(count, type);
+        out[words] = quantize_chunk(in + at, count, type, 0, out);
+        out += words + 1;
+    }
+}
