@@ -98,7 +98,7 @@ INLINE void gather_values(float *scores, i64 keys, const float *values, i64 widt
     ProductTile tile = {.stride = padded, .panel = scores, .steps = keys};
     for (i64 at = 0, taken; at < width; at += taken) {
         tile.a = values + at, tile.out = mixed + at * PANEL;
-        (vectors == TILE_VECTORS ? mix_tile : half_mix_tile)(&tile, taken = next_rows(width - at));
+        (vectors == TILE_VECTORS ? mix_tile : half_mix_tile)(&tile, taken = next_rows(width - at, TILE_ROWS));
     }
     for (i64 at = 0; at < width * PANEL; at += PANEL)
         UNROLLED for (int v = 0; v < vectors; v++) {
@@ -136,7 +136,7 @@ static void attention_unit(const Step *step, i64 unit, float *room) {
             ProductTile tile = {.stride = padded, .panel = panel, .steps = width};
             for (i64 key = first, taken; key < end; key += taken) {
                 tile.a = keys + (key - from) * padded, tile.out = scores + (key - first) * PANEL;
-                (count > PANEL / 2 ? score_tile : half_score_tile)(&tile, taken = next_rows(end - key));
+                (count > PANEL / 2 ? score_tile : half_score_tile)(&tile, taken = next_rows(end - key, TILE_ROWS));
             }
             adjust(step, piece, head, query, count, first, end, scores);
             const float *seen = values + (first - from) * padded;

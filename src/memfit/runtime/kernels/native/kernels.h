@@ -89,5 +89,8 @@ INLINE i64 chunk_inputs(i64 inputs, i64 type) {
     return BLOCK * parts_of(blocks, parts_of(blocks, type == FLOAT32 ? FLOAT_BLOCKS : INTEGER_BLOCKS));
 }
 
+/* What follows the words of a token's chunk of integers. */
+enum { SCALE, CORRECTION, TRAILER };
+
 /* A word is 32 bits: one float, two 16-bit integers or four bytes. */
 INLINE i64 words_of(i64 inputs, i64 type) { return type == FLOAT32 ? inputs : round_up(inputs, BLOCK) >> type; }

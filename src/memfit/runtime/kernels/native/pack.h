@@ -1,7 +1,7 @@
 /* From weights as they are stored to panels.
  *
- * A panel has all the chunks of PANEL outputs. In integers, a chunk starts with a step of scales, and in
- * int8 each run of it with a step of corrections.
+ * A panel has all the chunks of PANEL outputs. In integers, a chunk starts with a step of scales and
+ * one of corrections; in int8, each later run of it has corrections too.
  */
 #pragma once
 
@@ -41,7 +41,7 @@ static int fetch_rows(const Source *source, i64 first, i64 count, i64 width, flo
 
 INLINE i64 chunk_steps(i64 inputs, i64 type) {
     i64 words = words_of(inputs, type);
-    return words + (type != FLOAT32) + (type == INT8 ? parts_of(words, RUN) : 0);
+    return type == FLOAT32 ? words : 1 + (type == INT8 ? parts_of(words, RUN) : 1) + words;
 }
 
 static i64 panel_floats(i64 inputs, i64 type) {
@@ -73,7 +73,8 @@ static void pack_integers(Rows rows, i64 count, i64 inputs, i64 type, float *out
         out[i] = i < count ? quantize_chunk(row_of(rows, i), inputs, type, 1, quantized + i * MOST_WORDS) : 0;
     out += PANEL;
     if (type == INT16) {
-        interleave((Rows){quantized, MOST_WORDS}, count, words, 0, out);
+        for (i64 i = 0; i < LANES; i++) out[i] = i < count ? own_correction(quantized + i * MOST_WORDS, words, type) : 0;
+        interleave((Rows){quantized, MOST_WORDS}, count, words, 0, out + PANEL);
         return;
     }
     interleave((Rows){quantized, MOST_WORDS}, count, words, 1, out);

@@ -58,7 +58,7 @@ static void multiply(const Step *step, const float *panels, i64 column, i64 colu
     _Alignas(64) float sums[TILE_ROWS * GROUP], bias[GROUP] = {0}, scales[GROUP];
     const i64 inputs = step->width, type = step->type, chunk = chunk_inputs(inputs, type);
     const i64 count = parts_of(columns, PANEL), size = panel_floats(inputs, type), is_integer = type != FLOAT32;
-    const i64 tiles = parts_of(rows, TILE_ROWS);
+    const i64 tile_rows = type == INT16 ? INT16_ROWS : TILE_ROWS, tiles = parts_of(rows, tile_rows);
     TileFunction *run = type == FLOAT32 ? tile_float32 : type == INT16 ? tile_int16 : tile_int8;
     if (step->bias) memcpy(bias, step->bias + column, 4 * (size_t)columns);
     const float *in = row_of(step->in, row), *weights = panels;
@@ -72,7 +72,7 @@ static void multiply(const Step *step, const float *panels, i64 column, i64 colu
         tile.ahead_bytes = (share * FETCH_STEPS + (uintptr_t)words - 1) / (uintptr_t)words;
         for (i64 p = 0; p < count && is_integer; p++) memcpy(scales + p * PANEL, weights + p * size, 4 * PANEL);
         for (i64 done = 0, taken; done < rows; done += taken, next += share) {
-            taken = next_rows(rows - done);
+            taken = next_rows(rows - done, tile_rows);
             tile.a = in + done * tile.stride;
             float *out = row_of(step->out, row + done) + column;
             for (i64 p = 0; p < count; p++) {
@@ -88,14 +88,14 @@ static void multiply(const Step *step, const float *panels, i64 column, i64 colu
                 float *kept = unfinished + (done + r) * GROUP, *own = sums + r * GROUP;
                 const float *before = at ? kept : bias;
                 if (is_integer)
-                    gather_sums(own, scales, tile.a[r * tile.stride + words], before, is_last ? own : kept, columns, 1);
+                    gather_sums(own, scales, tile.a[r * tile.stride + words + SCALE], before, is_last ? own : kept, columns, 1);
                 else
                     gather_sums(own, scales, 1, before, is_last ? own : kept, columns, 0);
             }
             for (i64 r = 0; r < taken && is_last; r++)
                 deliver(sums + r * GROUP, out + r * step->out.stride, columns, step->activation, step->merge);
         }
-        in += words + is_integer;
+        in += words + is_integer * TRAILER;
         weights += floats;
     }
 }

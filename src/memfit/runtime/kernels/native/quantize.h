@@ -14,7 +14,16 @@
 #define TOKEN_LENGTH 32700.0f
 #define WEIGHT_LENGTH 65400.0f
 
-/* The same for the 16 bytes that meet in one narrow sum. Rounding adds at most 2, and 207 * 158 < 2^15. */
+/* And for one value. Crossed pairs add a token's to a weight's in 16 bits. */
+#ifdef CROSSED_PAIRS
+#define TOKEN_TOP 20000.0f
+#define WEIGHT_TOP 12760.0f
+#else
+#define TOKEN_TOP 32760.0f
+#define WEIGHT_TOP 32760.0f
+#endif
+
+/* The lengths of the 16 bytes that meet in one narrow sum. Rounding adds at most 2, and 207 * 158 < 2^15. */
 #define TOKEN_RUN_LENGTH 204.9f
 #define WEIGHT_RUN_LENGTH 155.9f
 
@@ -34,7 +43,8 @@ static float to_int16(const float *in, i64 count, int is_weight, float *out) {
     /* The squares of tiny values vanish; the largest value then bounds the length. */
     if (largest < 1e-15f) length = largest * 28;
     float scale = length / (is_weight ? WEIGHT_LENGTH : TOKEN_LENGTH) + SMALLEST_SCALE;
-    if (scale < largest / 32760) scale = largest / 32760;
+    float by_top = largest / (is_weight ? WEIGHT_TOP : TOKEN_TOP);
+    if (scale < by_top) scale = by_top;
     vf inverse = splat(1 / scale);
     for (i64 at = 0; at < count; at += 2 * LANES) {
         vu low = rounded(load(in + at), inverse, 0), high = rounded(load(in + at + LANES), inverse, 0);
@@ -152,11 +162,28 @@ static float quantize_chunk(const float *in, i64 count, i64 type, int is_weight,
     return is_weight ? to_int8(in, whole, 1, out) : to_int8(in, whole, 0, out);
 }
 
-/* A token's row becomes, for each chunk, its words and then its scale. */
+/* What a row or a column adds to its sums, as the bits of a word. */
+INLINE float own_correction(const float *words, i64 count, i64 type) {
+    vu sum = (vu)splat(0);
+#ifdef CROSSED_PAIRS
+    for (i64 at = 0; at < count && type == INT16; at += LANES) {
+        vu pairs = (vu)load(words + at);
+        sum -= dot16((vu)splat(0), pairs, SWAPPED(pairs, 1));
+    }
+    sum += SWAPPED(sum, 2);
+    sum += SWAPPED(sum, 4);
+#else
+    (void)words, (void)count, (void)type;
+#endif
+    return ((vf)sum)[0];
+}
+
+/* A token's row becomes, for each chunk, its words and then its trailer. */
 static void quantize_row(const float *in, i64 inputs, i64 type, float *out) {
     for (i64 at = 0, chunk = chunk_inputs(inputs, type); at < inputs; at += chunk) {
         i64 count = least(chunk, inputs - at), words = words_of(count, type);
-        out[words] = quantize_chunk(in + at, count, type, 0, out);
-        out += words + 1;
+        out[words + SCALE] = quantize_chunk(in + at, count, type, 0, out);
+        out[words + CORRECTION] = own_correction(out, words, type);
+        out += words + TRAILER;
     }
 }

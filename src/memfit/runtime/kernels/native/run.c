@@ -85,7 +85,7 @@ EXPORTED i64 memfit_packed_floats(i64 outputs, i64 inputs, i64 type) {
 }
 
 EXPORTED i64 memfit_quantized_floats(i64 inputs, i64 type) {
-    return words_of(inputs, type) + parts_of(inputs, chunk_inputs(inputs, type));
+    return words_of(inputs, type) + TRAILER * parts_of(inputs, chunk_inputs(inputs, type));
 }
 
 int read_stored(const Source *source, i64 first, i64 count, void *out) {

@@ -10,8 +10,8 @@
 #define VNNI
 #endif
 
-/* x86 multiplies unsigned bytes by signed ones, so a row's bytes are offset. A panel has steps of corrections,
- * which take the offset's share out of the sums again. */
+/* x86 multiplies unsigned bytes by signed ones, so a row's bytes are offset. A panel's steps of corrections
+ * take the offset's share out of the sums again. */
 #ifdef X86
 #define BYTE_ZERO 128
 #else
@@ -25,6 +25,15 @@
 #define RUN 8
 #else
 #define RUN (INTEGER_BLOCKS * BLOCK / 4)
+#endif
+
+/* Winograd's identity, a0 b0 + a1 b1 = (a0 + b1)(a1 + b0) - a0 a1 - b0 b1, trades a multiplication for an
+ * addition, which more of an AVX2 core's units can do. The last two terms are a row's and a column's own. */
+#ifdef PATH_avx2
+#define CROSSED_PAIRS
+#define INT16_ROWS 4
+#else
+#define INT16_ROWS TILE_ROWS
 #endif
 
 /* Holds a value to a register. Left alone, compilers reorder integer sums until they spill. */
@@ -110,9 +119,9 @@ INLINE void add_step(Sums sums, int type, int rows, int vectors, const float *a,
             } else {
                 vu sum = (type == INT16 ? dot16 : dot8)((vu)sums[r][v], (vu)word, (vu)columns[v]);
                 sums[r][v] = (vf)sum;
-                PIN(sums[r][v]);
             }
         }
+        UNROLLED for (int v = 0; v < vectors; v++) if (type != FLOAT32) PIN(sums[r][v]);
     }
 }
 
@@ -122,6 +131,23 @@ INLINE void add_steps(Sums sums, int type, int rows, int count, const float *a, 
         add_step(sums, type, rows, TILE_VECTORS, a + k, t->stride, b + k * PANEL);
     }
 }
+
+#ifdef CROSSED_PAIRS
+INLINE void add_crossed_steps(Sums sums, int rows, const float *a, i64 stride, const float *b) {
+    vs b0[TILE_VECTORS], b1[TILE_VECTORS];
+    UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
+        b0[v] = (vs)load(b + v * LANES), b1[v] = (vs)load(b + PANEL + v * LANES);
+        PIN(b0[v]);
+        PIN(b1[v]);
+    }
+    UNROLLED for (int r = 0; r < rows; r++) {
+        vs a0 = (vs)splat(a[r * stride]), a1 = (vs)splat(a[r * stride + 1]);
+        UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
+            sums[r][v] = (vf)dot16((vu)sums[r][v], (vu)(a0 + b1[v]), (vu)(a1 + b0[v]));
+        UNROLLED for (int v = 0; v < TILE_VECTORS; v++) PIN(sums[r][v]);
+    }
+}
+#endif
 
 INLINE void product_tile(ProductTile t, int type, int rows) {
     const int vectors = TILE_VECTORS;
@@ -141,8 +167,19 @@ INLINE void product_tile(ProductTile t, int type, int rows) {
         return;
     }
 #endif
-    EACH_SUM sums[r][v] = type == INT8 ? load(b + v * LANES) : splat(0);
-    if (type == INT8) b += PANEL;
+    EACH_SUM sums[r][v] = type == FLOAT32 ? splat(0) : load(b + v * LANES);
+    if (type != FLOAT32) b += PANEL;
+#ifdef CROSSED_PAIRS
+    if (type == INT16) {
+        if (rows > INT16_ROWS) return;
+        for (; a < end; a += 8, b += 8 * PANEL)
+            UNROLLED for (int k = 0; k < 8; k += 2) {
+                if (k % 4 == 0) __builtin_prefetch((const void *)(t.ahead += 2 * t.ahead_bytes), 0, 2);
+                add_crossed_steps(sums, rows, a + k, t.stride, b + k * PANEL);
+            }
+        EACH_SUM sums[r][v] = (vf)((vu)sums[r][v] + (vu)splat(end[r * t.stride + CORRECTION]));
+    }
+#endif
     for (; end - a >= 4; a += 4, b += 4 * PANEL) add_steps(sums, type, rows, 4, a, b, &t);
     if (type == FLOAT32)
         for (; a < end; a++, b += PANEL) add_step(sums, type, rows, vectors, a, t.stride, b);
@@ -183,8 +220,8 @@ TILE_FUNCTION(mix_tile, attention_tile, 1, TILE_VECTORS)
 TILE_FUNCTION(half_mix_tile, attention_tile, 1, TILE_VECTORS / 2)
 
 /* The rows of the next tile, when `rest` are left. Tiles are even, since one of few rows is slow. */
-INLINE i64 next_rows(i64 rest) {
-    if (rest > 4 * TILE_ROWS) return TILE_ROWS;
-    uint32_t tiles = ((uint32_t)rest + TILE_ROWS - 1) / TILE_ROWS;
+INLINE i64 next_rows(i64 rest, i64 tile_rows) {
+    if (rest > 4 * tile_rows) return tile_rows;
+    uint32_t tiles = (uint32_t)(rest + tile_rows - 1) / (uint32_t)tile_rows;
     return ((uint32_t)rest + tiles - 1) / tiles;
 }
