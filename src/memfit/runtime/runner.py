@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from memfit.errors import MemfitError
-from memfit.job.thread_pool import Pending
+from memfit.job.thread_pool import Pending, ThreadPool
 from memfit.memory.allocator import trim
 
 Input = TypeVar("Input")
@@ -30,6 +30,14 @@ class Layout:
     def describe(self) -> dict[str, Any]:
         """For the receipt."""
         return {"weights": self.weights, "threads": self.threads, "batch_tokens": self.wave_tokens}
+
+
+@dataclass
+class Helpers:
+    """Threads that join in the work of a runner with one thread. They hold no tile, so they cost little."""
+
+    threads: ThreadPool
+    count: int = 0  # of those that may join now
 
 
 class Wave(Generic[Input]):
@@ -64,6 +72,7 @@ class Runner(ABC, Generic[Input]):
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
+        self.helpers: Helpers | None = None  # only the encoder has a use for them
         self._locks: dict[int, threading.Lock] = {}  # by process: a fork may have copied one that was held
         self._closed = False
 

@@ -68,6 +68,10 @@ class EncoderBackend:
                 parts[name] += head.reducing_bytes(shape.rows)
         return parts
 
+    def helper_bytes(self, layout: Layout) -> int:
+        """Of each thread among a runner's `helpers`."""
+        return self._costs.thread_bytes(not layout.resident)
+
     def describe(self, layout: Layout) -> dict[str, Any]:
         dtype = self._costs.dtype
         return layout.describe() | {"kernels": native.path} | ({} if dtype == "float32" else {"dtype": dtype})

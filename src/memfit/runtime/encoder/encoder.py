@@ -119,7 +119,10 @@ class Encoder(Runner[TokenSequence]):
             pending.wait()
 
     def _run(self, wave: TextWave, program: Program, team: int) -> None:
-        program.run(team, self._workers.submit, wave.stop)
+        if helpers := self.helpers:
+            program.run(1 + helpers.count, helpers.threads.submit, wave.stop)
+        else:
+            program.run(team, self._workers.submit, wave.stop)
         wave.check()
 
     def _finish(self, wave: TextWave, tile: Tile, states: Floats) -> None:
