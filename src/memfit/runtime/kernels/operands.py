@@ -36,16 +36,19 @@ def address_of(array: np.ndarray | None, count: int, dtype: type = np.float32) -
 
 
 def packed_floats(outputs: int, inputs: int, dtype: str = "float32") -> int:
+    require(inputs > 0, "rows that are not empty")
     return int(native.packed_floats(outputs, inputs, DTYPES.index(dtype)))
 
 
 def input_floats(inputs: int, dtype: str) -> int:
     """Of one row as a product takes it."""
+    require(inputs > 0, "rows that are not empty")
     return inputs if dtype == "float32" else int(native.quantized_floats(inputs, DTYPES.index(dtype)))
 
 
 def product_room_bytes(inputs: int, dtype: str = "float32", streamed: bool = False) -> int:
     """A thread has one room, of the largest size that any of its steps has needed."""
+    require(inputs > 0, "rows that are not empty")
     return 4 * int(native.product_room(inputs, DTYPES.index(dtype), streamed))
 
 
