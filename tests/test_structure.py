@@ -1,21 +1,16 @@
 """Imports run one way, a job imports no more than it needs, and nothing reports home."""
 
 import ast
-import os
 import random
 import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
 
-import onnx
 import pytest
 
 import memfit
-from memfit.runtime.kernels import graphs
-from memfit.runtime.kernels.protobuf import encode_model
 from memfit.runtime.tiles import pack
-from support.models import read_model
 
 # A package may import itself and those after it.
 LAYERS = ["__main__", "cli", "spark", "__init__", "api"]
@@ -60,17 +55,9 @@ def test_help_imports_no_numpy():
     subprocess.run([sys.executable, "-c", check], check=True)
 
 
-def test_one_module_imports_the_runtime():
-    importers = [path.name for path in SOURCE.rglob("*.py") if "onnxruntime" in imports(path)]
-    assert importers == ["onnx_runtime.py"]
-
-
 _WATCHED = """
 import os, sys
 def watch(event, arguments):
-    # Ending the process here keeps the runtime from ever loading with its telemetry on.
-    if event == "import" and arguments[0] == "onnxruntime" and os.environ.get("ORT_DISABLE_TELEMETRY") != "1":
-        os._exit(70)
     if event.startswith("socket."):
         os._exit(71)
 sys.addaudithook(watch)
@@ -86,28 +73,12 @@ print(*sorted({{name.partition(".")[0] for name in sys.modules}}))
         "import memfit; list(memfit.load(sys.argv[2]).predict(['a']))",
     ],
 )
-@pytest.mark.parametrize("setting", [None, "0"])
-def test_telemetry_is_off_and_heavy_libraries_stay_out(zoo, tmp_path, job, setting):
+def test_no_socket_is_opened_and_heavy_libraries_stay_out(zoo, tmp_path, job):
     (tmp_path / "in.csv").write_text("text\nMarta left\n")
-    environment = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"}
-    environment |= {"ORT_DISABLE_TELEMETRY": setting} if setting else {}
     command = [sys.executable, "-c", _WATCHED.format(job=job), "predict", zoo(), "in.csv", "-o", "out.jsonl"]
-    loaded = set(subprocess.check_output(command, cwd=tmp_path, env=environment, text=True).split())
-    assert "onnxruntime" in loaded
-    assert not loaded & {"torch", "transformers", "pyarrow", "pandas", "onnx", "huggingface_hub"}
-
-
-def test_our_graphs_are_what_the_onnx_package_reads(zoo):
-    spec = read_model(zoo()).spec
-    nodes = [*graphs.attention_scores(spec), *graphs.attention_mix(), *graphs.join_heads()]
-    nodes += graphs.LayerNodes(spec, in_int8=True).after_attention()
-    graph = onnx.load_from_string(encode_model(nodes, {"mix.weight": (32, 300)})).graph
-    for written, node in zip(graph.node, nodes, strict=True):
-        attributes = {item.name: onnx.helper.get_attribute_value(item) for item in written.attribute}
-        assert f"{written.domain}.{written.op_type}".lstrip(".") == node.operator
-        assert (tuple(written.input), list(written.output)) == (node.inputs, [node.output])
-        assert attributes == {name: pytest.approx(value) for name, value in node.attributes.items()}
-    assert [(tensor.name, list(tensor.dims)) for tensor in graph.initializer] == [("mix.weight", [32, 300])]
+    loaded = set(subprocess.check_output(command, cwd=tmp_path, text=True).split())
+    assert "tokenizers" in loaded
+    assert not loaded & {"torch", "transformers", "pyarrow", "pandas", "huggingface_hub"}
 
 
 def test_tiles_hold_every_sequence_once_and_no_padding():
