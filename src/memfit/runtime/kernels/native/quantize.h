@@ -41,7 +41,7 @@ static float to_int16(const float *in, i64 count, int is_weight, float *out) {
     }
     float length = sqrtf(sum_of(squares[0] + squares[1])), largest = largest_of(top);
     /* The squares of tiny values vanish; the largest value then bounds the length. */
-    if (largest < 1e-15f) length = largest * 28;
+    if (length < 1e-15f) length = largest * 28;
     float scale = length / (is_weight ? WEIGHT_LENGTH : TOKEN_LENGTH) + SMALLEST_SCALE;
     float by_top = largest / (is_weight ? WEIGHT_TOP : TOKEN_TOP);
     if (scale < by_top) scale = by_top;
