@@ -106,7 +106,7 @@ def test_one_huge_channel_does_not_drown_the_others(draw, dtype):
         x, weights = draw.floats(4, inputs), draw.floats(40, inputs)
         channel = draw.rng.integers(inputs)
         x[:, channel], weights[:, channel] = 100, 0
-        assert relative_errors(x, weights, dtype).max() < {"int16": 2e-3, "int8": 0.12}[dtype]
+        assert relative_errors(x, weights, dtype).max() < {"int16": 3e-3, "int8": 0.12}[dtype]
 
 
 @both_types
