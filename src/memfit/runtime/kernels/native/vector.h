@@ -34,6 +34,8 @@
 #if defined(X86) && defined(EMULATED) /* for the tests, on a CPU that lacks these instructions */
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
+#undef _mm512_madd_epi16 /* SIMDe 0.7 gives this name the wrong arguments */
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
 #elif defined(X86)
 #include <immintrin.h>
 #elif defined(NEON)
