@@ -77,15 +77,18 @@ def system_compiler() -> list[str] | None:
     return compiler
 
 
-def build() -> None:
-    paths = paths_of(MACHINE)
-    if compiler := system_compiler():
-        compile_library(compiler, ROOT / LIBRARY, paths)
-        return
-    # Left alone, zig compiles for this very CPU. It names Arm's features in its own way.
-    if "neon_dot" in paths:
+def zig_for(machine: str) -> tuple[list[str], dict[str, list[str]]]:
+    """The compiler and its paths. Left alone, zig compiles for this very CPU."""
+    compiler, paths = [sys.executable, "-m", "ziglang", "cc", "-mcpu=baseline", "-g0"], paths_of(machine)
+    if "neon_dot" in paths:  # it names Arm's features in its own way
         paths["neon_dot"] = ["-mcpu=baseline+dotprod"]
-    compile_library([sys.executable, "-m", "ziglang", "cc"], ROOT / LIBRARY, paths, ["-mcpu=baseline", "-g0"])
+    return compiler, paths
+
+
+def build() -> None:
+    compiler = system_compiler()
+    compiler, paths = (compiler, paths_of(MACHINE)) if compiler else zig_for(MACHINE)
+    compile_library(compiler, ROOT / LIBRARY, paths)
 
 
 class KernelsHook(BuildHookInterface):

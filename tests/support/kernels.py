@@ -8,7 +8,7 @@ import numpy as np
 import orjson
 
 from memfit.models.weights import Weights
-from memfit.runtime.kernels import Count, Matrix, Program, input_floats, resident
+from memfit.runtime.kernels import Count, Matrix, Pieces, Program, input_floats, resident
 
 _erf = np.vectorize(math.erf, otypes=[float])
 
@@ -137,6 +137,25 @@ def product(x, matrix, bias=None, activation=None, merge="store", held=None, thr
 
 def packed(weights, dtype):
     return resident([Matrix.of(weights, dtype)])[0]
+
+
+def layers(draw, files, dtype, rows=37, width=24):
+    """Every kind of step, each of which needs those before it. Gives the program and its result."""
+    program, count, pieces = Program(), Count(rows), Pieces(rows, rows, rows)
+    pieces.set([(0, 1, 9, 0, range(9)), (9, 1, rows - 9, 9, range(rows - 9))])
+    states, normed, *parts = np.zeros((5, rows, width), np.float32)
+    room = np.zeros((rows, input_floats(width, dtype)), np.float32)
+    program.gather(count, Matrix.of(draw.floats(rows, width)), None, states)
+    for _ in range(2):
+        program.norm(count, states, None, None, 1e-5, normed)
+        x = program.quantize(count, normed, dtype, room)
+        for at, part in enumerate(parts):
+            matrix = Matrix.stored(files.store(draw.floats(width, width) / 5)[0], dtype=dtype)
+            program.product(count, x, resident([matrix])[0] if at else matrix, None, part, beside=at > 0)
+        program.rotate(count, parts[0], draw.floats(rows, 8))
+        program.attend(pieces, *parts, 8, 0.3)
+        program.activate(count, parts[0], "gelu", states, "add")
+    return program, states
 
 
 def lengths(x, weights):

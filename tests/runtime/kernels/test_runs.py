@@ -10,27 +10,8 @@ import numpy as np
 import pytest
 
 from memfit.errors import InputError
-from memfit.runtime.kernels import DTYPES, Count, Matrix, Pieces, Program, input_floats, resident
-from support.kernels import STORED, Frame, assert_same_bits, packed, product, run
-
-
-def layers(draw, files, dtype, rows=37, width=24):
-    """Every kind of step, each of which needs those before it. Gives the program and its result."""
-    program, count, pieces = Program(), Count(rows), Pieces(rows, rows, rows)
-    pieces.set([(0, 1, 9, 0, range(9)), (9, 1, rows - 9, 9, range(rows - 9))])
-    states, normed, *parts = np.zeros((5, rows, width), np.float32)
-    room = np.zeros((rows, input_floats(width, dtype)), np.float32)
-    program.gather(count, Matrix.of(draw.floats(rows, width)), None, states)
-    for _ in range(2):
-        program.norm(count, states, None, None, 1e-5, normed)
-        x = program.quantize(count, normed, dtype, room)
-        for at, part in enumerate(parts):
-            matrix = Matrix.stored(files.store(draw.floats(width, width) / 5)[0], dtype=dtype)
-            program.product(count, x, resident([matrix])[0] if at else matrix, None, part, beside=at > 0)
-        program.rotate(count, parts[0], draw.floats(rows, 8))
-        program.attend(pieces, *parts, 8, 0.3)
-        program.activate(count, parts[0], "gelu", states, "add")
-    return program, states
+from memfit.runtime.kernels import DTYPES, Count, Matrix, Program, resident
+from support.kernels import STORED, Frame, assert_same_bits, layers, packed, product, run
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
