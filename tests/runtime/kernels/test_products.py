@@ -27,7 +27,9 @@ SHAPES = [(0, 5, 3), (1, 1, 1), (267, 769, 3), (26, 9, 261), (2, 2000, 33)]
 
 def allowed_error(x, weights, dtype):
     """For random values, whose errors of rounding mostly cancel."""
-    share = {"float32": 5e-7, "int16": 8e-5, "int8": min(0.04, 0.13 / x.shape[1] ** 0.5)}[dtype]
+    # Of a few values, the largest sets the scale, and not their length.
+    in_int16 = 8e-5 if x.shape[1] > 32 else 1.6e-4
+    share = {"float32": 5e-7, "int8": min(0.04, 0.13 / x.shape[1] ** 0.5)}.get(dtype, in_int16)
     return share * lengths(x, weights)
 
 

@@ -10,7 +10,7 @@ from memfit.models.families.spec import Rotary
 from memfit.models.weights import Floats
 from memfit.runtime.encoder.arrays import BatchArrays, BatchShape
 from memfit.runtime.encoder.footprint import EncoderCosts
-from memfit.runtime.encoder.layers import LayerSteps, RowBlock
+from memfit.runtime.encoder.layers import LayerSteps, LayerBlock
 from memfit.runtime.encoder.weights import EncoderWeights, Layer
 from memfit.runtime.kernels import Attending, Count, Pieces, Program
 from memfit.runtime.tiles import Tile
@@ -35,11 +35,11 @@ class EncoderBatch:
         self._costs, self._spec, self._weights, self._layers = costs, costs.spec, weights, layers
         self.shape, self._only = shape, only
         room = Scratch(allocate(costs.batch_floats(shape, sums)))
-        self._arrays = BatchArrays(costs.spec, costs.dtype, shape, sums, room)
+        self._arrays = BatchArrays(costs.spec, costs.products, shape, sums, room)
         self._whole = self._block(0, shape.block_rows)
         self._chosen = None
         if only is not None:
-            self._chosen = RowBlock(
+            self._chosen = LayerBlock(
                 0, Count(shape.block_rows), self._pieces(shape.block_rows), self._arrays.chosen
             )
         self._program: Program | None = None
@@ -88,14 +88,14 @@ class EncoderBatch:
                 states /= len(self._layers) + 1
             yield tile, states
 
-    def _block(self, start: int, end: int) -> RowBlock:
-        return RowBlock(start, Count(end - start), self._pieces(end - start))
+    def _block(self, start: int, end: int) -> LayerBlock:
+        return LayerBlock(start, Count(end - start), self._pieces(end - start))
 
     def _pieces(self, queries: int) -> Pieces:
         return Pieces(self.shape.rows, queries, self._costs.max_length)
 
-    def _write(self, blocks: list[RowBlock], numbers: range) -> Program:
-        steps = LayerSteps(self._spec, self._costs.dtype, self._weights, self._arrays)
+    def _write(self, blocks: list[LayerBlock], numbers: range) -> Program:
+        steps = LayerSteps(self._spec, self._costs.products, self._weights, self._arrays)
         for block in blocks if numbers.start == 0 else ():
             steps.embed(block)
         for number in numbers:

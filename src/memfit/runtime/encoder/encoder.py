@@ -52,7 +52,7 @@ class Encoder(Runner[TokenSequence]):
         self._only = None  # the place of the one token of each text that the head needs
         if not by_mean and (head.first_token_only or getattr(head, "last_token_only", False)):
             self._only = 0 if head.first_token_only else -1
-        self._weights = EncoderWeights(costs.spec, weights, costs.max_length, costs.dtype)
+        self._weights = EncoderWeights(costs.spec, weights, costs.max_length, costs.products)
         self._layers = self._weights.layers
         self._workers, self._conductor = ThreadPool(layout.threads), ThreadPool(1)
         self._local = threading.local()

@@ -24,6 +24,11 @@ class EncoderCosts:
     max_length: int
     dtype: str = "float32"
 
+    @property
+    def products(self) -> str:
+        """Their type. Where norms come first, nothing checks the growth of a few huge channels."""
+        return "fine_int16" if self.dtype == "int16" and self.spec.pre_norm else self.dtype
+
     @cached_property
     def _shapes(self) -> list[tuple[int, ...]]:
         return [tensor.shape for tensor in self.spec.layer_tensors(1).values()]  # the first may lack a norm
@@ -32,24 +37,26 @@ class EncoderCosts:
     def fixed_bytes(self) -> int:
         """With every layer's biases and norms, and the tables of token types and distances."""
         spec = self.spec
-        vectors = sum(shape[0] for shape in self._shapes if len(shape) == 1)
+        vectors = sum(shape[0] for shape in self._shapes if len(shape) == 1) + 2 * spec.hidden
         distances = 2 * self.max_length * spec.heads * bool(spec.distance_buckets)
         floats = spec.layers * vectors + (spec.token_types + 4) * spec.hidden + distances
         return _RUNTIME_BYTES + spec.layers * _LAYER_BYTES + 4 * floats
 
     @cached_property
     def resident_bytes(self) -> int:
-        floats = (packed_floats(shape[0], shape[1], self.dtype) for shape in self._shapes if len(shape) == 2)
+        floats = (
+            packed_floats(shape[0], shape[1], self.products) for shape in self._shapes if len(shape) == 2
+        )
         return 4 * self.spec.layers * sum(map(aligned, floats))
 
     def thread_bytes(self, streamed: bool) -> int:
         """When the weights are streamed, this has the thread's slab of them."""
         inputs = {shape[1] for shape in self._shapes if len(shape) == 2}
-        products = max(product_room_bytes(width, self.dtype, streamed) for width in inputs)
+        products = max(product_room_bytes(width, self.products, streamed) for width in inputs)
         return max(products, attention_room_bytes(self.spec.head_width)) + _THREAD_BYTES
 
     def batch_floats(self, shape: BatchShape, sums: bool) -> int:
-        BatchArrays(self.spec, self.dtype, shape, sums, room := Scratch())
+        BatchArrays(self.spec, self.products, shape, sums, room := Scratch())
         return room.peak_floats
 
     def batch_bytes(self, shape: BatchShape, sums: bool) -> int:

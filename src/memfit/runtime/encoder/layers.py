@@ -11,7 +11,7 @@ from memfit.runtime.kernels import Count, Indices, Matrix, Pieces, Program
 
 
 @dataclass(frozen=True)
-class RowBlock:
+class LayerBlock:
     """Rows of a batch that pass through a layer together."""
 
     start: int
@@ -31,7 +31,7 @@ class LayerSteps:
         self._spec, self._dtype, self._weights, self._arrays = spec, dtype, weights, arrays
         self.program = Program()
 
-    def embed(self, block: RowBlock) -> None:
+    def embed(self, block: LayerBlock) -> None:
         weights, arrays, rows = self._weights, self._arrays, block.rows
         states = arrays.states[rows]
         self.program.gather(block.count, weights.words, arrays.ids[rows], states)
@@ -41,7 +41,7 @@ class LayerSteps:
         self._norm(block, weights.norms, "first_norm", states, states)
         self._add_up(block, "store")
 
-    def layer(self, layer: Layer, blocks: list[RowBlock], chosen: RowBlock | None, is_last: bool) -> None:
+    def layer(self, layer: Layer, blocks: list[LayerBlock], chosen: LayerBlock | None, is_last: bool) -> None:
         """With `chosen`, only those rows are finished, and they become the leading ones."""
         at_once = len(blocks) == 1 and not chosen
         for block in blocks:  # every query needs the keys of all the blocks
@@ -60,8 +60,8 @@ class LayerSteps:
                 self._norm(block, self._weights.norms, "last_norm", states, states)
             self._add_up(block, "add")
 
-    def _project(self, layer: Layer, block: RowBlock, roles: tuple[str, ...]) -> None:
-        arrays, x = self._arrays, self._enter(layer, block, "attention_norm")
+    def _project(self, layer: Layer, block: LayerBlock, roles: tuple[str, ...]) -> None:
+        arrays, x = self._arrays, self._enter(layer, block, "attention_norm", "query")
         places = {
             "query": arrays.query[:, : self._spec.query_width],
             "key": arrays.key[block.rows],
@@ -76,7 +76,7 @@ class LayerSteps:
                     block.count, places[role], arrays.angles[rotary][block.start :], block.origins
                 )
 
-    def _attend(self, layer: Layer, block: RowBlock) -> None:
+    def _attend(self, layer: Layer, block: LayerBlock) -> None:
         spec, arrays, kind = self._spec, self._arrays, layer.attention
         context, width = arrays.query[:, : spec.query_width], spec.head_width
         reach, distances = (kind.before, kind.after), self._weights.distances
@@ -86,8 +86,8 @@ class LayerSteps:
         x = self.program.quantize(block.count, context, self._dtype, arrays.query)
         self._leave(layer, block, "mix", x, "attention_norm")
 
-    def _feed_forward(self, layer: Layer, block: RowBlock) -> None:
-        spec, x = self._spec, self._enter(layer, block, "feed_norm")
+    def _feed_forward(self, layer: Layer, block: LayerBlock) -> None:
+        spec, x = self._spec, self._enter(layer, block, "feed_norm", "expand")
         inner = self._arrays.inner[:, : spec.inner]
         self._product(layer, block, "gate" if spec.names.gate else "expand", x, inner, spec.activation)
         if spec.names.gate:
@@ -95,14 +95,14 @@ class LayerSteps:
         x = self.program.quantize(block.count, inner, self._dtype, self._arrays.inner)
         self._leave(layer, block, "shrink", x, "feed_norm")
 
-    def _enter(self, layer: Layer, block: RowBlock, norm: str) -> Floats:
+    def _enter(self, layer: Layer, block: LayerBlock, norm: str, role: str) -> Floats:
         """The states, as the first products of a half of the layer take them."""
         x, room = self._arrays.states[block.rows], self._arrays.input
         if self._spec.pre_norm:
             x = self._norm(block, layer.vectors, norm, x, room[:, : self._spec.hidden])
-        return self.program.quantize(block.count, x, self._dtype, room)
+        return self.program.quantize(block.count, x, self._dtype, room, layer.matrices[role].damping)
 
-    def _leave(self, layer: Layer, block: RowBlock, role: str, x: Floats, norm: str) -> None:
+    def _leave(self, layer: Layer, block: LayerBlock, role: str, x: Floats, norm: str) -> None:
         """The last product of a half of the layer, which is added to the states."""
         states = self._arrays.states[block.rows]
         self._product(layer, block, role, x, states, merge="add")
@@ -112,7 +112,7 @@ class LayerSteps:
     def _product(
         self,
         layer: Layer,
-        block: RowBlock,
+        block: LayerBlock,
         role: str,
         x: Floats,
         out: Floats,
@@ -124,7 +124,7 @@ class LayerSteps:
         self.program.product(block.count, x, matrix, bias, out, activation, merge, beside)
 
     def _norm(
-        self, block: RowBlock, vectors: Mapping[str, Floats], role: str, x: Floats, out: Floats
+        self, block: LayerBlock, vectors: Mapping[str, Floats], role: str, x: Floats, out: Floats
     ) -> Floats:
         """Gives `out`, or `x` where the model has no such norm."""
         if (gain := vectors.get(f"{role}.weight")) is None:
@@ -133,7 +133,7 @@ class LayerSteps:
         self.program.norm(block.count, x, gain, bias, spec.norm_epsilon, out, centred=not spec.rms_norm)
         return out
 
-    def _add_up(self, block: RowBlock, merge: str) -> None:
+    def _add_up(self, block: LayerBlock, merge: str) -> None:
         if (sums := self._arrays.sums) is not None:
             states = Matrix.of(self._arrays.states[block.rows])
             self.program.gather(block.count, states, None, sums[block.rows], merge)

@@ -10,6 +10,7 @@ from memfit.runtime.kernels import Matrix, Program, pack_into
 
 # Of MPNet's distances. transformers uses these whatever the config says.
 _BUCKETS_A_SIDE, _EXACT, _FARTHEST = 16, 8, 128
+_MOST_DAMPING = 8
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,12 @@ class EncoderWeights:
             if (name := getattr(names, role))
             for part in ("weight", "bias")[: 1 + (role in spec.biased)]
         }
+        if dtype != "float32" and not spec.pre_norm:
+            gain = self.norms.get("first_norm.weight")
+            for layer in self.layers:
+                _damp(layer, ("query", "key", "value"), gain)
+                _damp(layer, ("gate", "expand"), layer.vectors["attention_norm.weight"])
+                gain = layer.vectors["feed_norm.weight"]
         self.distances = _distance_bias(spec, weights, max_length) if spec.distance_buckets else None
 
 
@@ -58,6 +65,18 @@ def _read_layer(spec: EncoderSpec, weights: Weights, number: int, dtype: str) ->
             layer.vectors[role] = np.empty(tensor.shape, np.float32)
             weights.read_into(tensor.name, layer.vectors[role], tensor.first_row)
     return layer
+
+
+def _damp(layer: Layer, roles: tuple[str, ...], gain: Floats | None) -> None:
+    """Moves what a norm's `gain` has above its median from the states to the weights, before both are rounded.
+
+    Where norms follow the sums, their few large gains are what makes a few channels huge.
+    """
+    if gain is None or not (usual := np.sort(np.abs(gain))[len(gain) // 2]) > 0:
+        return
+    damping = usual / np.clip(np.abs(gain), usual, _MOST_DAMPING * usual)
+    for role in layer.matrices.keys() & roles:
+        layer.matrices[role] = replace(layer.matrices[role], damping=damping)
 
 
 def _distance_bias(spec: EncoderSpec, weights: Weights, max_length: int) -> Floats:

@@ -65,6 +65,8 @@ class Matrix:
     dtype: str  # of its products
     origin: Stored | Floats | None
     packed: Floats | None = None
+    # In integers, each input channel of the rows is multiplied by this, and that of the weights divided by it.
+    damping: Floats | None = None
 
     @classmethod
     def stored(cls, tensor: Stored, rows: range | None = None, dtype: str = "float32") -> "Matrix":

@@ -71,6 +71,7 @@ class Program:
             width=matrix.inputs,
             type=DTYPES.index(matrix.dtype),
             source=matrix.source,
+            gain=address_of(matrix.damping, matrix.inputs),
             packed=address_of(matrix.packed, matrix.packed_floats),
             bias=address_of(bias, matrix.outputs),
             activation=ACTIVATIONS.index(activation),
@@ -89,11 +90,14 @@ class Program:
             width=matrix.inputs,
             type=DTYPES.index(matrix.dtype),
             source=matrix.source,
+            gain=address_of(matrix.damping, matrix.inputs),
             packed=address_of(packed, matrix.packed_floats),
         )
         return matrix.held_in(packed)
 
-    def quantize(self, count: Count, x: Floats, dtype: str, room: Floats) -> Floats:
+    def quantize(
+        self, count: Count, x: Floats, dtype: str, room: Floats, damping: Floats | None = None
+    ) -> Floats:
         """Gives `x` as products of that type take it, in the leading columns of `room` unless it is `x`."""
         if dtype == "float32":
             return x
@@ -101,11 +105,12 @@ class Program:
         self._add(
             library.QUANTIZE,
             count,
-            (x, room),
+            (x, room, damping),
             x=rows_of(x, count.most, x.shape[1]),
             out=rows_of(room[:, :width], count.most, width, written=True),
             width=x.shape[1],
             type=DTYPES.index(dtype),
+            gain=address_of(damping, x.shape[1]),
         )
         return room[:, :width]
 

@@ -10,7 +10,7 @@
 typedef int64_t i64;
 
 enum { PRODUCT, PACK, QUANTIZE, NORM, ACTIVATE, ROTATE, GATHER, ATTEND };
-enum { FLOAT32, INT16, INT8 };
+enum { FLOAT32, INT16, INT8, FINE_INT16 }; /* the last has a scale for each block */
 enum { STORED_F32, STORED_F16, STORED_BF16 };
 enum { IDENTITY, GELU, GELU_TANH, RELU, SILU, SIGMOID, TANH };
 enum { STORE, ADD, MULTIPLY }; /* how a result meets what its place holds */
@@ -46,7 +46,7 @@ typedef struct {
     Source source;
     /* PRODUCT and PACK. A product with no `packed` streams its `source`. */
     float *packed;
-    /* NORM */
+    /* NORM. In integers, a token's channels are multiplied by `gain`, and the weights' are divided by it. */
     const float *gain;
     i64 centred;
     double epsilon;
@@ -86,11 +86,14 @@ enum { BLOCK = 128, FLOAT_BLOCKS = 3, INTEGER_BLOCKS = 6, PIECE_QUERIES = 256 };
 
 INLINE i64 chunk_inputs(i64 inputs, i64 type) {
     i64 blocks = parts_of(inputs, BLOCK);
-    return BLOCK * parts_of(blocks, parts_of(blocks, type == FLOAT32 ? FLOAT_BLOCKS : INTEGER_BLOCKS));
+    i64 longest = type == FLOAT32 ? FLOAT_BLOCKS : type == FINE_INT16 ? 1 : INTEGER_BLOCKS;
+    return BLOCK * parts_of(blocks, parts_of(blocks, longest));
 }
 
 /* What follows the words of a token's chunk of integers. */
 enum { SCALE, CORRECTION, TRAILER };
 
 /* A word is 32 bits: one float, two 16-bit integers or four bytes. */
-INLINE i64 words_of(i64 inputs, i64 type) { return type == FLOAT32 ? inputs : round_up(inputs, BLOCK) >> type; }
+INLINE i64 words_of(i64 inputs, i64 type) {
+    return type == FLOAT32 ? inputs : round_up(inputs, BLOCK) / (type == INT8 ? 4 : 2);
+}

@@ -65,14 +65,14 @@ INLINE void interleave(Rows rows, i64 count, i64 words, int in_runs, float *out)
     }
 }
 
-static void pack_integers(Rows rows, i64 count, i64 inputs, i64 type, float *out) {
+static void pack_integers(Rows rows, const float *gain, i64 count, i64 inputs, i64 type, float *out) {
     enum { MOST_WORDS = INTEGER_BLOCKS * BLOCK / 2 };
     float quantized[LANES * MOST_WORDS];
     i64 words = words_of(inputs, type);
     for (i64 i = 0; i < LANES; i++)
-        out[i] = i < count ? quantize_chunk(row_of(rows, i), inputs, type, 1, quantized + i * MOST_WORDS) : 0;
+        out[i] = i < count ? quantize_chunk(row_of(rows, i), gain, inputs, type, 1, quantized + i * MOST_WORDS) : 0;
     out += PANEL;
-    if (type == INT16) {
+    if (type != INT8) {
         for (i64 i = 0; i < LANES; i++) out[i] = i < count ? own_correction(quantized + i * MOST_WORDS, words, type) : 0;
         interleave((Rows){quantized, MOST_WORDS}, count, words, 0, out + PANEL);
         return;
@@ -99,7 +99,7 @@ static int pack_panel(const Step *step, i64 first, float *room, float *panel) {
             continue;
         }
         for (i64 at = 0; at < inputs; at += chunk, out += chunk_steps(chunk, type) * PANEL)
-            pack_integers((Rows){rows.at + at, rows.stride}, count, least(chunk, inputs - at), type, out);
+            pack_integers((Rows){rows.at + at, rows.stride}, step->gain ? step->gain + at : NULL, count, least(chunk, inputs - at), type, out);
     }
     return 0;
 }

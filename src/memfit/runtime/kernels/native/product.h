@@ -58,8 +58,8 @@ static void multiply(const Step *step, const float *panels, i64 column, i64 colu
     _Alignas(64) float sums[TILE_ROWS * GROUP], bias[GROUP] = {0}, scales[GROUP];
     const i64 inputs = step->width, type = step->type, chunk = chunk_inputs(inputs, type);
     const i64 count = parts_of(columns, PANEL), size = panel_floats(inputs, type), is_integer = type != FLOAT32;
-    const i64 tile_rows = type == INT16 ? INT16_ROWS : TILE_ROWS, tiles = parts_of(rows, tile_rows);
-    TileFunction *run = type == FLOAT32 ? tile_float32 : type == INT16 ? tile_int16 : tile_int8;
+    const i64 tile_rows = type == FLOAT32 || type == INT8 ? TILE_ROWS : INT16_ROWS, tiles = parts_of(rows, tile_rows);
+    TileFunction *run = type == FLOAT32 ? tile_float32 : type == INT8 ? tile_int8 : tile_int16;
     if (step->bias) memcpy(bias, step->bias + column, 4 * (size_t)columns);
     const float *in = row_of(step->in, row), *weights = panels;
     for (i64 at = 0; at < inputs; at += chunk) {
@@ -76,9 +76,6 @@ static void multiply(const Step *step, const float *panels, i64 column, i64 colu
             tile.a = in + done * tile.stride;
             float *out = row_of(step->out, row + done) + column;
             for (i64 p = 0; p < count; p++) {
-                for (i64 r = 0; r < taken && is_last; r++)
-                    for (int line = 0; line < PANEL; line += 16)
-                        __builtin_prefetch(out + r * step->out.stride + p * PANEL + line, 1);
                 tile.panel = weights + p * size + is_integer * PANEL;
                 tile.out = sums + p * PANEL;
                 tile.ahead = next + (uintptr_t)(4 * p * size);

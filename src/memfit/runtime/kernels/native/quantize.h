@@ -9,19 +9,10 @@
 
 #define SMALLEST_SCALE 1e-30f /* for a row of zeros */
 
-/* The most for the length of a whole chunk in int16. Rounding adds at most 14 to each, and the product
- * is still under 2^31. */
-#define TOKEN_LENGTH 32700.0f
-#define WEIGHT_LENGTH 65400.0f
-
-/* And for one value. Crossed pairs add a token's to a weight's in 16 bits. */
-#ifdef CROSSED_PAIRS
-#define TOKEN_TOP 20000.0f
-#define WEIGHT_TOP 12760.0f
-#else
-#define TOKEN_TOP 32760.0f
-#define WEIGHT_TOP 32760.0f
-#endif
+/* The most for the length of a chunk in int16: rounding adds at most 14, and its square is still under 2^31.
+ * And the most for one value, since crossed pairs add two in 16 bits. */
+#define INT16_LENGTH 46300.0f
+#define INT16_TOP 16380.0f
 
 /* The lengths of the 16 bytes that meet in one narrow sum. Rounding adds at most 2, and 207 * 158 < 2^15. */
 #define TOKEN_RUN_LENGTH 204.9f
@@ -31,34 +22,43 @@ enum { BLOCK_VECTORS = BLOCK / LANES };
 
 INLINE vu rounded(vf v, vf inverse, int zero) { return (vu)fused(v, inverse, splat(ROUNDER + (float)zero)); }
 
-static float to_int16(const float *in, i64 count, int is_weight, float *out) {
-    vf squares[2] = {splat(0), splat(0)}, top = splat(0);
-    for (i64 at = 0; at < count; at += 2 * LANES) {
-        vf a = load(in + at), b = load(in + at + LANES);
-        squares[0] = fused(a, a, squares[0]);
-        squares[1] = fused(b, b, squares[1]);
-        top = larger(top, larger(magnitude(a), magnitude(b)));
-    }
-    float length = sqrtf(sum_of(squares[0] + squares[1])), largest = largest_of(top);
-    /* The squares of tiny values vanish; the largest value then bounds the length. */
-    if (length < 1e-15f) length = largest * 28;
-    float scale = length / (is_weight ? WEIGHT_LENGTH : TOKEN_LENGTH) + SMALLEST_SCALE;
-    float by_top = largest / (is_weight ? WEIGHT_TOP : TOKEN_TOP);
-    if (scale < by_top) scale = by_top;
-    vf inverse = splat(1 / scale);
-    for (i64 at = 0; at < count; at += 2 * LANES) {
-        vu low = rounded(load(in + at), inverse, 0), high = rounded(load(in + at + LANES), inverse, 0);
-        store(out + at / 2, (vf)((low & 0xffff) | high << 16));
-    }
-    return scale;
-}
-
 INLINE void butterflies(vf *v, int count, int bit) {
     UNROLLED for (int i = 0; i < count; i++) if (!(i & bit)) {
         vf a = v[i], b = v[i | bit];
         v[i] = a + b;
         v[i | bit] = a - b;
     }
+}
+
+/* A Hadamard matrix over the same lane of all the vectors of a block. */
+INLINE void mix_vectors(vf *v) {
+    UNROLLED for (int round = 0; round < __builtin_ctz(BLOCK_VECTORS); round++)
+        butterflies(v, BLOCK_VECTORS, 1 << round);
+}
+
+/* Here the length sets the scale. A little mixing is enough to keep one huge channel under INT16_TOP. */
+static float to_int16(const float *in, i64 count, float *out) {
+    vf mixed[INTEGER_BLOCKS * BLOCK_VECTORS], squares[2] = {splat(0), splat(0)}, top = splat(0);
+    for (i64 at = 0; at < count / LANES; at += BLOCK_VECTORS) {
+        vf v[BLOCK_VECTORS];
+        UNROLLED for (int i = 0; i < BLOCK_VECTORS; i++) v[i] = load(in + (at + i) * LANES);
+        mix_vectors(v);
+        UNROLLED for (int i = 0; i < BLOCK_VECTORS; i++) {
+            mixed[at + i] = v[i];
+            squares[i % 2] = fused(v[i], v[i], squares[i % 2]);
+            top = larger(top, magnitude(v[i]));
+        }
+    }
+    float length = sqrtf(sum_of(squares[0] + squares[1])), largest = largest_of(top);
+    if (length < 1e-15f) length = largest * 28; /* the squares have vanished */
+    float by_length = length / INT16_LENGTH, by_top = largest / INT16_TOP;
+    float scale = (by_top > by_length ? by_top : by_length) + SMALLEST_SCALE;
+    vf inverse = splat(1 / scale);
+    for (i64 at = 0; at < count / LANES; at += 2) {
+        vu low = rounded(mixed[at], inverse, 0), high = rounded(mixed[at + 1], inverse, 0);
+        store(out + at / 2 * LANES, (vf)((low & 0xffff) | high << 16));
+    }
+    return scale / sqrtf(BLOCK_VECTORS);
 }
 
 /* Mixes the same place of every block: by butterflies while their number is even, and then by a reflection.
@@ -98,8 +98,7 @@ static float spread(const float *in, i64 blocks, vf *out) {
             EACH_BIT(ROUND)
 #undef ROUND
         }
-        UNROLLED for (int round = 0; round < __builtin_ctz(BLOCK_VECTORS); round++)
-            butterflies(v, BLOCK_VECTORS, 1 << round);
+        mix_vectors(v);
         UNROLLED for (int i = 0; i < BLOCK_VECTORS; i++) out[block * BLOCK_VECTORS + i] = v[i];
     }
     switch (blocks) {
@@ -151,14 +150,19 @@ INLINE float to_int8(const float *in, i64 count, int is_weight, float *out) {
 }
 
 /* `out` may be `in`, or lie before it. Gives the scale. */
-static float quantize_chunk(const float *in, i64 count, i64 type, int is_weight, float *out) {
-    float padded[INTEGER_BLOCKS * BLOCK];
+static float quantize_chunk(const float *in, const float *gain, i64 count, i64 type, int is_weight, float *out) {
+    float copy[INTEGER_BLOCKS * BLOCK];
     i64 whole = round_up(count, BLOCK);
-    if (count < whole) {
-        memset(padded + count, 0, 4 * (size_t)(whole - count));
-        in = memcpy(padded, in, 4 * (size_t)count);
+    if (gain || count < whole) {
+        i64 at = 0;
+        do {
+            vi inside = lanes_from(0) < (int32_t)(count - at);
+            vf v = load_some(in + at, count - at), by = gain ? load_some(gain + at, count - at) : splat(1);
+            store(copy + at, is_weight ? v / choose(inside, by, splat(1)) : v * by);
+        } while ((at += LANES) < whole);
+        in = copy;
     }
-    if (type == INT16) return to_int16(in, whole, is_weight, out);
+    if (type != INT8) return to_int16(in, whole, out);
     return is_weight ? to_int8(in, whole, 1, out) : to_int8(in, whole, 0, out);
 }
 
@@ -166,7 +170,7 @@ static float quantize_chunk(const float *in, i64 count, i64 type, int is_weight,
 INLINE float own_correction(const float *words, i64 count, i64 type) {
     vu sum = (vu)splat(0);
 #ifdef CROSSED_PAIRS
-    for (i64 at = 0; at < count && type == INT16; at += LANES) {
+    for (i64 at = 0; at < count && type != INT8; at += LANES) {
         vu pairs = (vu)load(words + at);
         sum -= dot16((vu)splat(0), pairs, SWAPPED(pairs, 1));
     }
@@ -179,10 +183,10 @@ INLINE float own_correction(const float *words, i64 count, i64 type) {
 }
 
 /* A token's row becomes, for each chunk, its words and then its trailer. */
-static void quantize_row(const float *in, i64 inputs, i64 type, float *out) {
+static void quantize_row(const float *in, const float *gain, i64 inputs, i64 type, float *out) {
     for (i64 at = 0, chunk = chunk_inputs(inputs, type); at < inputs; at += chunk) {
         i64 count = least(chunk, inputs - at), words = words_of(count, type);
-        out[words + SCALE] = quantize_chunk(in + at, count, type, 0, out);
+        out[words + SCALE] = quantize_chunk(in + at, gain ? gain + at : NULL, count, type, 0, out);
         out[words + CORRECTION] = own_correction(out, words, type);
         out += words + TRAILER;
     }

@@ -50,7 +50,7 @@ static int rows_unit(const Step *step, i64 first, i64 end, float *room) {
         float *out = row_of(step->out, row);
         if (step->index && (indexed < 0 || indexed >= step->source.rows)) return OUT_OF_RANGE;
         switch (step->kind) {
-        case QUANTIZE: quantize_row(row_of(step->in, row), width, step->type, out); break;
+        case QUANTIZE: quantize_row(row_of(step->in, row), step->gain, width, step->type, out); break;
         case ACTIVATE: deliver(row_of(step->in, row), out, width, step->activation, step->merge); break;
         case NORM:
             for (i64 at = 0; at < step->heads * width; at += width) norm(step, row_of(step->in, row) + at, out + at);
