@@ -21,6 +21,7 @@ _COUNTS: Final = {
     "tokens": "Tokens that the model has run",
     "truncated": "Rows that were cut at max_length",
     "batches": "Batches that workers have finished",
+    "helped_batches": "Finished batches that were lent idle cores",
     "retried_batches": "Batches that were run again after their worker was lost",
     "loads": "Times that the model was loaded",
     "evictions": "Times that the model gave its memory up to another",
@@ -90,13 +91,14 @@ class Metrics:
                     "pid": worker.child.pid,
                     "state": "stopping" if worker.leaving else worker.child.state,
                     "busy": worker.batch is not None,
+                    "cores": worker.cores,
                     "private_bytes": worker.private_bytes,
                 }
                 for worker in pool.workers
                 if worker.child.pid is not None
             ],
             "reserved_bytes": pool.memory()[HOST],
-            "worker_bytes": way.worker_bytes,
+            "worker_bytes": pool.plan.worker_bytes,
             "answered": statuses[200],
             "overloaded": statuses[429],
             **{

@@ -107,8 +107,8 @@ class Batcher:
         self._others_turn = False
         self.tokens = 0
 
-    def __bool__(self) -> bool:
-        return bool(self._pieces)
+    def __len__(self) -> int:
+        return len(self._pieces)
 
     @property
     def requests(self) -> int:

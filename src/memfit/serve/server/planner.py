@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Final
 
 from memfit.memory.budget import Budget
@@ -26,6 +26,7 @@ _SLACK_BYTES: Final = 4 * MIB
 _FEWEST_CONNECTIONS: Final = 128
 _CONNECTIONS_SHARE: Final = 0.03
 _MOST_SPARE_QUEUE_BYTES: Final = 128 * MIB
+QUERY_THREADS: Final = 8  # a short query gains little from more
 
 
 @dataclass(frozen=True)
@@ -33,12 +34,26 @@ class PoolPlan:
     way: PoolWay
     device: str
     workers: int
-    why: str = ""
+    limits: str = ""  # on the number of workers
+    helpers: int = 0  # threads of each worker, for cores that are idle
+
+    @property
+    def worker_bytes(self) -> int:
+        return self.way.worker_bytes + self.helpers * self.way.helper_bytes
+
+    @property
+    def why(self) -> str:
+        way, each = self.way, format_size(self.worker_bytes)
+        if way.device_bytes:
+            each += f" and {format_size(way.device_bytes)} of {self.device}"
+        costs = f"weights {way.weights}, {format_size(way.shared_bytes)} shared, {each} a worker"
+        cores = f", which can use {1 + self.helpers} cores" if self.helpers else ""
+        return f"{self.limits}; {costs}{cores}"
 
     def memory(self, workers: int, loading: bool = False) -> Memory:
         """A loaded model always has room for one worker, so that a dead one can be replaced."""
         way, count = self.way, max(1, workers)
-        own = max(count * way.worker_bytes, way.loading_bytes if loading else 0)
+        own = max(count * self.worker_bytes, way.loading_bytes if loading else 0)
         return Counter({HOST: way.shared_bytes + own}) + Counter({self.device: count * way.device_bytes})
 
     @property
@@ -89,6 +104,7 @@ def plan_server(
 
     together = _fits(sum((pool.peak for pool in leanest.values()), Counter()), room)
     pools = _choose_ways(settings, profiles, leanest, room, together)
+    pools = _with_helpers(pools, room[HOST], settings.thread_count, together)
     most = min(room[HOST], max(start_up_bytes, sum(pool.peak[HOST] for pool in pools.values())))
     spare = min(room[HOST] - most, _MOST_SPARE_QUEUE_BYTES)
     room[HOST] -= spare
@@ -138,11 +154,28 @@ def _sized(pool: PoolPlan, room: Memory, max_workers: int | None, threads: int) 
     reasons = ", ".join(
         text.format(max(0, count)) for text, count in sorted(limits.items(), key=lambda one: one[1])
     )
-    each = format_size(way.worker_bytes)
-    if way.device_bytes:
-        each += f" and {format_size(way.device_bytes)} of {pool.device}"
-    costs = f"weights {way.weights}, {format_size(way.shared_bytes)} shared, {each} a worker"
-    return PoolPlan(way, pool.device, workers, f"{reasons}; {costs}")
+    return PoolPlan(way, pool.device, workers, reasons)
+
+
+def _with_helpers(
+    pools: Mapping[str, PoolPlan], room_bytes: int, threads: int, together: bool
+) -> dict[str, PoolPlan]:
+    """Helpers get only what is left: they cost no model a worker, or its place beside the others."""
+    chosen = dict(pools)
+
+    def fits(name: str, pool: PoolPlan) -> bool:
+        plans = (chosen | {name: pool}).values()
+        firsts = sum(one.memory(1, loading=True)[HOST] for one in plans) if together else 0
+        peaks = sum(one.peak[HOST] for one in plans) if all_at_once else pool.peak[HOST]
+        return max(firsts, peaks) <= room_bytes
+
+    all_at_once = sum(pool.peak[HOST] for pool in pools.values()) <= room_bytes
+    for count in range(1, threads):
+        for name, pool in chosen.items():
+            is_useful = pool.way.helper_bytes and (count < QUERY_THREADS or count * pool.workers < threads)
+            if is_useful and fits(name, more := replace(pool, helpers=count)):
+                chosen[name] = more
+    return chosen
 
 
 def _pools(profile: Profile) -> list[PoolPlan]:

@@ -29,6 +29,7 @@ _MEMORY_OF_RATE: Final = 0.9
 class Worker:
     child: Child
     batch: Batch | None = None
+    helpers: int = 0  # the idle cores that its batch was lent
     leaving: bool = False  # it stops after this batch
     tokens: int = 0
     private_bytes: int = 0
@@ -38,12 +39,20 @@ class Worker:
     silent_seconds: float = 0
 
     @property
+    def cores(self) -> int:
+        return 1 + self.helpers if self.batch else 0
+
+    @property
     def is_staying(self) -> bool:
         return not self.leaving and self.child.state != "stopping"
 
     @property
     def is_free(self) -> bool:
         return self.child.state == "ready" and self.batch is None and not self.leaving
+
+    def start(self) -> None:
+        assert self.batch
+        self.child.send(self.batch.message() | {"helpers": self.helpers})
 
 
 class Pool:
@@ -72,6 +81,7 @@ class Pool:
         self._failed_starts = 0
         tokens = plan.way.batch_tokens
         self._timing = tokens * profile.flops_a_token / _FIRST_GUESS_FLOPS, float(tokens)
+        self._core_seconds = self._timing[0]  # that the same tokens took
         self.tasks: set[asyncio.Task[None]] = set()
 
     @property
@@ -111,8 +121,12 @@ class Pool:
         self.active_at = time.monotonic()
         self._changed()
 
-    def dispatch(self, sharers: int) -> None:
-        """Give the least loaded free worker a batch, leaving as much for each of the other `sharers`."""
+    def core_seconds(self, batch: Batch) -> float:
+        """A guess at its time on one core."""
+        return batch.tokens * self._core_seconds / self._timing[1]
+
+    def assign(self, sharers: int) -> Worker:
+        """Cut a batch for the least loaded free worker, leaving as much for each of the other `sharers`."""
         worker = min((worker for worker in self.workers if worker.is_free), key=lambda worker: worker.tokens)
         share = -(-self.batcher.tokens // sharers)
         if self.running and self.plan.way.weights == "resident":
@@ -120,9 +134,9 @@ class Pool:
             # way back. A larger batch would leave the next worker idle; any batch reads all the weights.
             running = sum(other.batch.tokens for other in self.workers if other.batch)
             share = min(share, max(_EFFICIENT_TOKENS, (self.batcher.tokens + running) // self.ready))
-        worker.batch = batch = self.batcher.take(min(self.plan.way.batch_tokens, share))
+        worker.batch, worker.helpers = self.batcher.take(min(self.plan.way.batch_tokens, share)), 0
         worker.since, worker.stalled_seconds, worker.silent_seconds = time.monotonic(), 0, 0
-        worker.child.send(batch.message())
+        return worker
 
     def load(self) -> None:
         device_budget = self.plan.way.device_bytes or None
@@ -135,7 +149,7 @@ class Pool:
 
     def add_worker(self) -> None:
         assert self.process
-        worker = Worker(self.process.fork({}))
+        worker = Worker(self.process.fork({"helpers": self.plan.helpers}))
         self.workers.append(worker)
         self.wanted = max(self.wanted, len(self.staying))
         self._spawn(self._tend_worker(worker))
@@ -235,25 +249,28 @@ class Pool:
         worker.silent_seconds = 0
         if "raised" in reply:
             raise Gone(f"failed: {reply['raised']}")
-        if "outcomes" not in reply or not (batch := worker.batch):
-            return  # only a sign of life
+        if "outcomes" in reply and worker.batch:
+            self._deliver(worker, worker.batch, reply)
+        worker.private_bytes = reply.get("private_bytes", worker.private_bytes)
+        if worker.private_bytes > self.plan.worker_bytes and not worker.leaving:
+            size = format_size(worker.private_bytes)
+            self._log.info(f"{self.name}: worker {worker.child.pid} has grown to {size}, so it is replaced")
+            worker.leaving = True
+        if worker.leaving:
+            self.retire(worker)
+
+    def _deliver(self, worker: Worker, batch: Batch, reply: Message) -> None:
         worker.batch, self.active_at = None, time.monotonic()
         worker.tokens += batch.tokens
         spent = self.active_at - worker.since
         seconds, tokens = (_MEMORY_OF_RATE * part for part in self._timing)
         self._timing = seconds + spent, tokens + batch.tokens
-        self.counts.update(reply["counts"], batches=1)
+        self._core_seconds = _MEMORY_OF_RATE * self._core_seconds + spent * (1 + worker.helpers)
+        self.counts.update(reply["counts"], batches=1, helped_batches=int(worker.helpers > 0))
         for outcome in reply["outcomes"]:
             if "raised" in outcome and not outcome["bad_input"]:
                 self._log.error(f"{self.name}: {outcome['raised']}")
         self.batcher.deliver(batch, reply["outcomes"])
-        worker.private_bytes = reply["private_bytes"]
-        if worker.private_bytes > self.plan.way.worker_bytes and not worker.leaving:
-            size = format_size(worker.private_bytes)
-            self._log.info(f"{self.name}: worker {worker.child.pid} has grown to {size}, so it is replaced")
-            worker.leaving = True
-        if worker.leaving:
-            worker.child.kill()
 
     def _lost(self, who: str, error: MemfitError, was_ready: bool) -> None:
         self.counts["deaths"] += 1

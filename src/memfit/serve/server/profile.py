@@ -35,6 +35,7 @@ class PoolWay:
     device_bytes: int  # of each worker, on the GPU
     batch_tokens: int
     speed: float  # of one worker, in cores
+    helper_bytes: int = 0  # of a thread that lets a worker use one more core; 0 if it cannot
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from typing import Final
 
 from memfit.memory.meter import shared_out_bytes
 from memfit.serve.options import ServeOptions
+from memfit.serve.server.lending import Lender
 from memfit.serve.server.planner import Memory, ServerPlan
 from memfit.serve.server.pool import Pool
 from memfit.serve.server.processes import ForkServer
@@ -40,6 +41,7 @@ class Supervisor:
             name: Pool(name, profile, plan.pools[name], settings, fork_server, self._changed, log)
             for name, profile in profiles.items()
         }
+        self._lender = Lender(self.pools.values(), self._threads, plan.together)
         self.preloading: list[Pool] = []
         self.peak_bytes = self._used_bytes = 0
         self._measured_at = 0.0
@@ -113,9 +115,18 @@ class Supervisor:
             self._staff()
 
     def _dispatch(self) -> None:
+        now, starting = time.monotonic(), []
+        self._lender.observe(now)
         while waiting := [pool for pool in self.pools.values() if self._can_dispatch(pool)]:
+            if self._lender.must_wait(now):
+                break
             pool = min(waiting, key=lambda pool: pool.running)
-            pool.dispatch(min(self._cores_for(pool), sum(worker.is_free for worker in pool.workers)))
+            sharers = min(self._cores_for(pool), sum(worker.is_free for worker in pool.workers))
+            starting.append((pool, pool.assign(sharers)))
+        if starting:
+            self._lender.lend(starting, now)
+        for _, worker in starting:
+            worker.start()
 
     def _can_dispatch(self, pool: Pool) -> bool:
         if not (pool.batcher and any(worker.is_free for worker in pool.workers) and self._cores_for(pool)):

@@ -32,7 +32,9 @@ def play(inherited: dict[str, int], channel: Channel, request: Message) -> None:
         # CUDA does not survive a fork, so there each worker loads the model for itself.
         shared = _open(options, request) if options.device == "cpu" else None
         channel.send({})
-        fork_on_request(channel, lambda own, _: (shared or _open(options, request)).work(own))
+        fork_on_request(
+            channel, lambda own, worker: (shared or _open(options, request)).work(own, worker["helpers"])
+        )
 
 
 def _open(options: ServedModelOptions, request: Message) -> Served:

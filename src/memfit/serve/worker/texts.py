@@ -19,6 +19,8 @@ from memfit.predict.footprint import RUNNING, PredictWay, PredictWays
 from memfit.predict.pipeline import Pipeline, RowResult
 from memfit.predict.tasks import TASKS
 from memfit.predict.tasks.embed import normalize
+from memfit.runtime.encoder.backend import EncoderBackend
+from memfit.runtime.runner import Helpers
 from memfit.serve.options import ServedModelOptions
 from memfit.serve.server.profile import RECORD_BYTES, PoolWay, Profile, longest_bytes
 from memfit.serve.worker.worker import RequestPart, Served
@@ -84,6 +86,7 @@ class ServedTask(Served):
             device_bytes=backend.device_plan.footprint.peak_bytes if backend.device_plan else 0,
             batch_tokens=way.layout.wave_tokens // 2,
             speed=backend.speed(way.layout),
+            helper_bytes=backend.helper_bytes(way.layout) if isinstance(backend, EncoderBackend) else 0,
         )
 
     def load(self, weights: str) -> None:
@@ -94,6 +97,9 @@ class ServedTask(Served):
         )
         self._tokenizer = getattr(self._task, "tokenizer", None)
         self._keeps_end = bool(self._tokenizer and self._tokenizer.keeps_end)
+
+    def use(self, helpers: Helpers) -> None:
+        self._pipeline.runner.helpers = helpers
 
     def warm_up(self) -> None:
         text = self._task.example_text

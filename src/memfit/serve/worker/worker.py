@@ -11,9 +11,11 @@ import orjson
 
 from memfit.errors import InputError, MemfitError
 from memfit.job.children import error_as_json
+from memfit.job.thread_pool import ThreadPool
 from memfit.memory.allocator import trim
 from memfit.memory.meter import private_bytes
 from memfit.models.folder import ModelFolder
+from memfit.runtime.runner import Helpers
 from memfit.serve.server.profile import Profile
 from memfit.serve.server.wire import Channel, Message
 
@@ -42,7 +44,7 @@ class Served(ABC):
         """`planned` watches the files that the server planned for."""
         self._planned = planned
         self._heard_at = float("inf")
-        self._measured_at, self._private_bytes = 0.0, 0
+        self._measured_at = 0.0
 
     @abstractmethod
     def profile(self) -> Profile:
@@ -64,15 +66,26 @@ class Served(ABC):
     def run(self, group: list[RequestPart]) -> None:
         """Give each piece its results or its error. What is raised is the model's fault."""
 
-    def work(self, channel: Channel) -> None:
+    def use(self, helpers: Helpers) -> None:
+        """Only a model whose ways have `helper_bytes` is given any."""
+        raise NotImplementedError
+
+    def work(self, channel: Channel, most_helpers: int) -> None:
         """Raises once the model's weights have changed, so that the server loads it again, or refuses."""
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # its batch will be run by another
         self._channel = channel
         self._planned.check_unchanged(only_weights=True)
+        helpers = Helpers(ThreadPool(most_helpers))
+        if most_helpers:
+            self.use(helpers)
         self.warm_up()
         channel.send({})
         while True:
-            self._answer(channel.receive()[0])
+            batch = channel.receive()[0]
+            helpers.count = batch["helpers"]
+            self._answer(batch)
+            del batch
+            self._report_memory()
 
     def show_life(self) -> None:
         if time.monotonic() - self._heard_at >= _REPORT_SECONDS:
@@ -88,15 +101,19 @@ class Served(ABC):
         for group in alike.values():
             self._attempt(group)
         self._planned.check_unchanged(only_weights=True)
-        if time.monotonic() - self._measured_at >= _REPORT_SECONDS:
-            trim()
-            self._private_bytes, self._measured_at = private_bytes(), time.monotonic()
         counts = Counter[str]()
         for piece in pieces:
             if not piece.error:
                 counts.update(rows=len(piece.rows), tokens=piece.tokens, truncated=piece.truncated)
         outcomes = [one.error or {"results": one.results, "tokens": one.tokens} for one in pieces]
-        self._channel.send({"outcomes": outcomes, "counts": counts, "private_bytes": self._private_bytes})
+        self._channel.send({"outcomes": outcomes, "counts": counts})
+
+    def _report_memory(self) -> None:
+        """After an answer and not with it: this takes about as long as a short query."""
+        if time.monotonic() - self._measured_at >= _REPORT_SECONDS:
+            trim()
+            self._channel.send({"private_bytes": private_bytes()})
+            self._measured_at = time.monotonic()
 
     def _attempt(self, group: list[RequestPart]) -> None:
         """An error is kept to the request that caused it."""
