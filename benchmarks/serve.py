@@ -13,13 +13,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import count
+from itertools import count, product
 from statistics import median
 from typing import Any
 from urllib.request import urlopen
 
 from harness import BERT_NER, MINILM, Bench, mib, row, table, working_seconds
-from serve_load import Call, closed_loop, latency_ms, open_loop, span_seconds
+from serve_load import Call, closed_loop, latency_ms, open_loop, paced, span_seconds
 
 from support.command import read_jsonl
 from support.server import tree_bytes
@@ -43,7 +43,7 @@ def serving(bench: Bench, *command: object) -> Iterator[Running]:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         server = Running(probe.getsockname()[1])
-    figures, log = bench.folder / "server.json", bench.folder / "server.log"
+    figures, log = (bench.folder / f"server-{server.port}.{kind}" for kind in ("json", "log"))
     judge = [sys.executable, bench.options.judge, "--json", figures, "--"] if bench.options.judge else []
     words = [*judge, *command, "--host", "127.0.0.1", "--port", server.port]
     with log.open("w") as lines:
@@ -105,6 +105,7 @@ def speed(bench: Bench) -> None:
                     return done
 
                 load(paragraphs[-32:], 32)
+                time.sleep(1)  # until the crowd is forgotten
                 idle[name] += load(queries[-50:], 1)
                 for title, texts in shares.items():
                     done = load(texts, 32, corpora[title][2])
@@ -124,7 +125,25 @@ def speed(bench: Bench) -> None:
             row(name, f"{median(rates[title, name]):.0f}", lead, *waits, mib(peaks[name]))
     table("One idle client, a query", "p50 ms", "p99 ms")
     for name in engines:
-        row(name, latency_ms(idle[name], 0.5), latency_ms(idle[name], 0.99))
+        row(name, latency_ms(idle[name], 0.5, 1), latency_ms(idle[name], 0.99, 1))
+
+
+def lone(bench: Bench) -> None:
+    """The two servers are asked by turns, so that both meet the same noise."""
+    queries = bench.queries()
+    table("One query at a time", "Pause ms", "One core: p50 ms", "p90 ms", "All cores: p50 ms", "p90 ms")
+    for dtype in ("float32", "int16", "int8"):
+        (bench.folder / "serve.toml").write_text(f'[models.m]\nmodel = "{MINILM}"\ndtype = "{dtype}"\n')
+        command = *SERVE, "--config", "serve.toml", "--budget", "320MiB", "--preload"
+        with serving(bench, *command, "--threads", 1) as one, serving(bench, *command) as every:
+            for pause_ms in (0, 20):
+                done = defaultdict(list)
+                for start, port in product(range(0, 200, 20), (one.port, every.port)):
+                    calls = (Call("/v1/embeddings", {"input": text}) for text in queries[start : start + 20])
+                    done[port] += closed_loop(port, paced(calls, pause_ms / 1000), 1)
+                assert {call.status for calls in done.values() for call in calls} == {200}
+                waits = (latency_ms(calls, share, 1) for calls in done.values() for share in (0.5, 0.9))
+                row(dtype, pause_ms, *waits)
 
 
 def same(found: Any, expected: Any) -> bool:
@@ -199,7 +218,7 @@ def workers(bench: Bench) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (speed, overload, workers)}
+    parts = {part.__name__: part for part in (speed, lone, overload, workers)}
     parser = argparse.ArgumentParser()
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--infinity", help="the infinity_emb program, from an environment of its own")

@@ -68,6 +68,13 @@ def closed_loop(port: int, calls: Iterator[Call], clients: int, seconds: float =
     return asyncio.run(run())
 
 
+def paced(calls: Iterator[Call], pause_seconds: float) -> Iterator[Call]:
+    """For a single client, since the pause stops them all."""
+    for call in calls:
+        time.sleep(pause_seconds)
+        yield call
+
+
 def open_loop(port: int, sources: list[tuple[float, Callable[[], Call]]], seconds: float) -> list[Call]:
     """Each source sends at random times, at its own rate a second, whatever comes back."""
 
@@ -89,6 +96,6 @@ def span_seconds(calls: list[Call]) -> float:
     return max(call.ended for call in calls) - min(call.started for call in calls)
 
 
-def latency_ms(calls: list[Call], share: float) -> str:
+def latency_ms(calls: list[Call], share: float, decimals: int = 0) -> str:
     waits = sorted(call.ended - call.started for call in calls)
-    return f"{1000 * waits[int(share * len(waits))]:,.0f}"
+    return f"{1000 * waits[int(share * len(waits))]:,.{decimals}f}"

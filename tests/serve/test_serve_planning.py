@@ -4,6 +4,7 @@ import asyncio
 import os
 import random
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
@@ -80,6 +81,30 @@ def test_weights_stay_resident_when_that_is_faster_and_crowds_nobody_out():
     assert chosen(1, 640) == [("streamed", 5)]
     assert chosen(1, 660, threads=2) == [("resident", 2)]
     assert chosen(2, 660, threads=2) == [("streamed", 2)] * 2
+
+
+def test_helpers_take_only_the_memory_that_is_left():
+    def helped(ways):
+        return [replace(way, helper_bytes=2 * MIB) for way in ways]
+
+    rng, counts = random.Random(0), set()
+    for _ in range(200):
+        count, budget, threads = rng.randint(1, 3), rng.randint(200, 3000) * MIB, rng.choice([1, 2, 8, 64])
+        plain, found = (plan([profile(ways)] * count, budget, threads) for ways in (BERT, helped(BERT)))
+        assert found.host.smallest_budget_bytes == plain.host.smallest_budget_bytes
+        assert (found.host.fits, found.together) == (plain.host.fits, plain.together)
+        if not found.host.fits:
+            continue
+        assert found.own_bytes + BASELINE["libraries"] + found.room[HOST] <= budget
+        firsts = sum(pool.memory(1, loading=True)[HOST] for pool in found.pools.values())
+        assert found.together == (firsts <= found.room[HOST])
+        for pool, other in zip(found.pools.values(), plain.pools.values(), strict=True):
+            assert (pool.way.weights, pool.workers, other.helpers) == (other.way.weights, other.workers, 0)
+            assert pool.worker_bytes == other.worker_bytes + 2 * MIB * pool.helpers and pool.helpers < threads
+            counts.add(pool.helpers)
+    assert counts >= set(range(8))
+    roomy = [profile(helped(BERT))], 64 * GIB, 64
+    assert [plan(*roomy, max_workers=most).pools["m0"].helpers for most in (64, 4, 1)] == [7, 15, 63]
 
 
 def test_on_a_gpu_each_worker_counts_its_own_context_and_weights():

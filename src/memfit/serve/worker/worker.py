@@ -11,13 +11,13 @@ import orjson
 
 from memfit.errors import InputError, MemfitError
 from memfit.job.children import error_as_json
-from memfit.job.thread_pool import ThreadPool
 from memfit.memory.allocator import trim
 from memfit.memory.meter import private_bytes
 from memfit.models.folder import ModelFolder
 from memfit.runtime.runner import Helpers
 from memfit.serve.server.profile import Profile
 from memfit.serve.server.wire import Channel, Message
+from memfit.serve.worker.helping import HelpingThreads
 
 _REPORT_SECONDS = 1.0  # between signs of life, and between looks at its own memory
 
@@ -75,7 +75,7 @@ class Served(ABC):
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # its batch will be run by another
         self._channel = channel
         self._planned.check_unchanged(only_weights=True)
-        helpers = Helpers(ThreadPool(most_helpers))
+        helpers = Helpers(HelpingThreads(most_helpers))
         if most_helpers:
             self.use(helpers)
         self.warm_up()
