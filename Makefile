@@ -1,7 +1,7 @@
 PYTHON ?= python3
 # The corpora that the benchmarks read; docs/benchmarks.md says where they come from.
 DATA ?= ../shared/data
-BENCHMARKS ?= speed sgemm families smallest streaming budgets growth install estimates reading prepare loader \
+BENCHMARKS ?= speed families smallest streaming budgets growth install estimates reading prepare loader \
 	train train_ranks serve forecast spark promises
 TESTS ?= -m "not slow"
 BIN := .venv/bin

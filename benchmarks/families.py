@@ -1,31 +1,22 @@
-"""ModernBERT, NomicBERT and Qwen3 beside sentence-transformers, and int8 beside float32."""
+"""ModernBERT, NomicBERT and Qwen3 beside sentence-transformers, and the integer types beside float32."""
 
 import argparse
 import json
-import os
 import sys
 import time
-from collections import Counter
 from pathlib import Path
-from statistics import median
-from typing import Any
-from unittest import mock
 
 import numpy as np
 from harness import BERT_NER, MINILM, Bench, mib, row, table, working_seconds
 from huggingface_hub import snapshot_download
 
 import memfit
-from memfit.runtime.kernels.int8 import saturates
 from support.models import make_model, save_tokenizer
+from support.prepared import BERT
 
 MODERNBERT = "nomic-ai/modernbert-embed-base"
 _PEER = [sys.executable, Path(__file__).with_name("families_peer.py")]
-_OPERATORS = (
-    ("Gemm", "MatMulIntegerToFloat"),
-    ("ReduceMin", "ReduceMax", "Max", "Unsqueeze", "QuantizeLinear", "Mul"),
-    ("FusedMatMul", "Softmax", "Transpose"),
-)
+_DTYPES = ("float32", "int16", "int8")
 # The published sizes of nomic-embed-text-v1.5 and of Qwen3-Embedding-0.6B, and how each pools.
 _RANDOM = {
     "nomic_bert": ("mean", {"hidden": 768, "layers": 12, "heads": 12}),
@@ -119,103 +110,42 @@ def decoder(bench: Bench) -> None:
     compare(bench, random_model(bench, "qwen3"), documents(bench, 14, 12), 512, 4, bench.options.rounds)
 
 
-def int8(bench: Bench) -> None:
-    """In CPU time, by turns over many small batches. On one core, since a virtual machine's cores differ."""
-    cores = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, {min(cores)})
-    table("Model", "Texts", "Mean cosine", "Lowest", "Speed-up", "Quartiles")
-    paragraphs, queries = bench.paragraphs(), bench.queries()
-    for model, batches, size in ((MODERNBERT, 6, 4), (MINILM, 16, 7), (BERT_NER, 6, 4)):
-        flags = {"task": "embed", "threads": 1, "budget": "2GiB"}
-        with memfit.load(model, **flags) as plain, memfit.load(model, dtype="int8", **flags) as quantized:
-            for kind, every, count in (("paragraphs", paragraphs, size), ("queries", queries, 9 * size)):
-                texts, ratios, agreement = every[:: len(every) // (batches * count)], [], []
-                for batch in range(batches):
-                    seconds, vectors = [], []
-                    for predictor in (plain, quantized):
-                        started = time.process_time()
-                        vectors.append(np.stack(list(predictor.predict(texts[batch::batches][:count]))))
-                        seconds.append(time.process_time() - started)
-                    ratios.append(seconds[0] / seconds[1])
-                    agreement += cosines(*vectors).tolist()
-                quartiles = "{:.2f} to {:.2f}".format(*np.quantile(ratios, [0.25, 0.75]))
-                figures = f"{np.mean(agreement):.4f}", f"{min(agreement):.4f}", f"{median(ratios):.2f}"
-                row(model, f"{len(agreement)} {kind}", *figures, quartiles)
-    os.sched_setaffinity(0, cores)
-    print(f"\nThe CPU's 8-bit products {'saturate: it has no' if saturates() else 'are exact, as with'} VNNI")
+def integers(bench: Bench) -> None:
+    """How near the integer types come to float32. The worst rows are rare, so it takes many texts."""
+    table("Model", "Texts", "Type", "Mean cosine", "Lowest", "Speed-up")
+    paragraphs, queries = bench.paragraphs()[::40], bench.queries()[::3]
+    for model in (MINILM, BERT, MODERNBERT):
+        first = {}
+        for dtype in _DTYPES:
+            with memfit.load(model, task="embed", budget="2GiB", dtype=dtype, max_length=256) as predictor:
+                for kind, texts in (("paragraphs", paragraphs), ("queries", queries)):
+                    started = time.perf_counter()
+                    vectors, seconds = np.stack(list(predictor.predict(texts))), time.perf_counter() - started
+                    exact, slowest = first.setdefault(kind, (vectors, seconds))
+                    if dtype != "float32":
+                        found = cosines(vectors, exact)
+                        figures = f"{found.mean():.7f}", f"{found.min():.6f}", f"{slowest / seconds:.2f}"
+                        row(model, f"{len(texts):,} {kind}", dtype, *figures)
 
 
-def int8_profile(bench: Bench) -> None:
-    """The runtime's own timing of each operator, on one thread."""
-    table("Model", "Type", "Products", "To and from int8", "Attention", "The rest", "Total")
-    for model, count in ((MINILM, 12), (BERT_NER, 4)):
-        texts, whole = bench.paragraphs()[:count], 0.0
-        rounds = _operator_seconds(bench, model, texts)
-        for dtype, found in rounds.items():
-            groups = [median(sum(one[name] for name in names) for one in found) for names in _OPERATORS]
-            total = median(one["all"] for one in found)
-            whole = whole or total
-            row(
-                model, dtype, *(f"{100 * part / whole:.0f}" for part in (*groups, total - sum(groups), total))
-            )
-
-
-def _operator_seconds(bench: Bench, model: str, texts: list[str]) -> dict[str, list[Counter[str]]]:
-    """For float32 and int8, which take turns: each round's time in each operator, and in `all`."""
-    import onnxruntime  # after memfit, which turns its telemetry off
-
-    sessions, make = [], onnxruntime.InferenceSession
-
-    def profiled(graph: bytes, options: Any, **more: Any) -> Any:
-        options.enable_profiling, options.profile_file_prefix = True, f"{bench.folder}/{len(sessions)}"
-        sessions.append(make(graph, options, **more))
-        return sessions[-1]
-
-    flags, spans = {"task": "embed", "threads": 1, "budget": "2GiB"}, []
-    with mock.patch.object(onnxruntime, "InferenceSession", profiled):
-        loaded = {dtype: memfit.load(model, dtype=dtype, **flags) for dtype in ("float32", "int8")}
-    for dtype in [*loaded] * 7:
-        started = time.time()
-        list(loaded[dtype].predict(texts))
-        spans.append((dtype, started, Counter[str]({"all": time.time() - started})))
-    for session in sessions:
-        origin = session.get_profiling_start_time_ns() / 1e9
-        for event in json.loads(Path(session.end_profiling()).read_bytes()):
-            earlier = [found for _, started, found in spans if started <= origin + event["ts"] / 1e6]
-            if event["cat"] == "Node" and earlier:
-                earlier[-1][event["args"]["op_name"]] += event["dur"] / 1e6
-    return {dtype: [found for kind, _, found in spans if kind == dtype] for dtype in loaded}
-
-
-def int8_ner(bench: Bench) -> None:
-    table("dslim/bert-base-NER on UNER English EWT, test", "F1", "Precision", "Recall")
-    source = bench.options.data / "uner-ewt/en_ewt-ud-test.iob2"
-    for dtype in ("float32", "int8"):
+def entities(bench: Bench) -> None:
+    """Of the entities that either type finds, the share that both do; and F1 on Universal NER's English EWT."""
+    table(BERT_NER, "Entities", "As in float32", "F1")
+    source, exact = bench.options.data / "uner-ewt/en_ewt-ud-test.iob2", None
+    for dtype in _DTYPES:
+        with memfit.load(BERT_NER, budget="2GiB", dtype=dtype) as predictor:
+            found = {
+                (number, entity["start"], entity["end"], entity["label"])
+                for number, result in enumerate(predictor.predict(bench.paragraphs()[:300]))
+                for entity in result
+            }
+        exact = exact or found
         scores = memfit.evaluate(BERT_NER, source, dtype=dtype, word_column=2, tag_column=3, quiet=True)
-        row(dtype, *(f"{100 * scores[name]:.2f}" for name in ("f1", "precision", "recall")))
-
-
-def int8_budgets(bench: Bench) -> None:
-    table("Model in int8", "Budget MiB", "Plan", "Planned", "Peak", "Largest difference")
-    source = bench.write(
-        "texts.jsonl", [{"text": text} for text in bench.paragraphs()[:6] + bench.queries()[:40]]
-    )
-    for model in (MINILM, MODERNBERT):
-        flags, first = ["--dtype", "int8", "--max-length", 256], None
-        smallest = bench.predict(model, source, *flags, "--budget", "1MiB")[1]["smallest_budget_bytes"]
-        for budget in ("1GiB", f"{smallest}B"):
-            run, receipt = bench.predict(model, source, *flags, "--budget", budget, output="out.npy")
-            vectors, plan = np.load(bench.folder / "out.npy"), receipt["plan"]
-            first = vectors if first is None else first
-            way = f"{plan['weights']}, {plan['threads']} x {plan['batch_tokens']}"
-            sizes = map(mib, (receipt["planned_peak_bytes"], run.peak_bytes))
-            row(model, mib(receipt["budget_bytes"]), way, *sizes, np.abs(vectors - first).max())
+        row(dtype, len(found), f"{len(found & exact) / len(found | exact):.2%}", f"{100 * scores['f1']:.2f}")
 
 
 if __name__ == "__main__":
-    parts = {
-        part.__name__: part for part in (short, long, decoder, int8, int8_profile, int8_ner, int8_budgets)
-    }
+    parts = {part.__name__: part for part in (short, long, decoder, integers, entities)}
     parser = argparse.ArgumentParser()
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--rounds", type=int, default=2)

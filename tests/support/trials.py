@@ -105,7 +105,7 @@ def _text_job(chance, zoo):
         family = "bert"
     sizes, made, options = chance.choice(_SIZES), _texts(chance), {"task": task}
     options |= chance.choice([{}, {}, {"max_length": chance.randint(64, 512)}])
-    options |= chance.choice([{}, {}, {"dtype": "int8"}])
+    options |= chance.choice([{}, {}, {"dtype": "int16"}, {"dtype": "int8"}])
     if task == "fill-mask":
         made = [_masked(chance, text, family) for text in made]
         options["top_k"] = chance.choice([1, 5, 20])

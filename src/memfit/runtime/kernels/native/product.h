@@ -5,7 +5,6 @@
 #include "pack.h"
 
 enum {
-    GROUP = 128,            /* columns. A chunk of their panels stays in the L2 cache while the rows pass. */
     BLOCK_ROWS = 264,       /* whose unfinished sums are kept between two chunks */
     FEW_ROWS = 24,          /* for these, fetching the weights takes as long as using them */
     SLAB_FLOATS = 3 << 17,  /* the most weights that a thread holds when it streams, but for one panel */
@@ -68,7 +67,7 @@ static void multiply(const Step *step, const float *panels, i64 column, i64 colu
         /* What comes next: this group's next chunk, or the next group's first. Each tile fetches its share. */
         uintptr_t next = (uintptr_t)(is_last ? panels + count * size : weights + floats);
         const uintptr_t share = (uintptr_t)(4 * floats / tiles);
-        ProductTile tile = {.stride = step->in.stride, .steps = words, .out_stride = GROUP};
+        ProductTile tile = {.stride = step->in.stride, .steps = words};
         tile.ahead_bytes = (share * FETCH_STEPS + (uintptr_t)words - 1) / (uintptr_t)words;
         for (i64 p = 0; p < count && is_integer; p++) memcpy(scales + p * PANEL, weights + p * size, 4 * PANEL);
         for (i64 done = 0, taken; done < rows; done += taken, next += share) {

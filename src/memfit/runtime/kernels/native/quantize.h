@@ -169,7 +169,7 @@ static float quantize_chunk(const float *in, const float *gain, i64 count, i64 t
 /* What a row or a column adds to its sums, as the bits of a word. */
 INLINE float own_correction(const float *words, i64 count, i64 type) {
     vu sum = (vu)splat(0);
-#ifdef CROSSED_PAIRS
+#if CROSSED_PAIRS
     for (i64 at = 0; at < count && type != INT8; at += LANES) {
         vu pairs = (vu)load(words + at);
         sum -= dot16((vu)splat(0), pairs, SWAPPED(pairs, 1));

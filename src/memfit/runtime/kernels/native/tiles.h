@@ -30,17 +30,22 @@
 /* Winograd's identity, a0 b0 + a1 b1 = (a0 + b1)(a1 + b0) - a0 a1 - b0 b1, trades a multiplication for an
  * addition, which more of an AVX2 core's units can do. The last two terms are a row's and a column's own. */
 #ifdef PATH_avx2
-#define CROSSED_PAIRS
+#define CROSSED_PAIRS 1
 #define INT16_ROWS 4
 #else
+#define CROSSED_PAIRS 0
 #define INT16_ROWS TILE_ROWS
 #endif
 
-/* Holds a value to a register. Left alone, compilers reorder integer sums until they spill. */
+/* Holds a value to a register at that point. Left alone, compilers reorder these loops until they spill. */
 #if defined(X86) && !defined(EMULATED)
 #define PIN(v) __asm__ volatile("" : "+v"(v))
+#define PIN_ADDRESS(at) __asm__ volatile("" : "+r"(at))
+#define ADD_PRODUCT(sum, a, b) __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
 #else
 #define PIN(v) (void)0
+#define PIN_ADDRESS(at) (void)0
+#define ADD_PRODUCT(sum, a, b) sum = fused(a, b, sum)
 #endif
 
 /* `sum` plus the products of the two halves of each word, and plus those of its four bytes. */
@@ -48,15 +53,24 @@
 #if LANES == 16
 typedef __m512i native;
 #define VNNI_OF(name) _mm512_##name##_epi32
+#define ENCODING ""
 #elif defined(EMULATED)
 typedef __m256i native;
 #define VNNI_OF(name) _mm256_##name##_epi32
 #else
 typedef __m256i native;
 #define VNNI_OF(name) _mm256_##name##_avx_epi32
+#define ENCODING "%{vex%} "
 #endif
 #ifdef VNNI
-INLINE vu dot16(vu sum, vu a, vu b) { return (vu)VNNI_OF(dpwssd)((native)sum, (native)a, (native)b); }
+INLINE vu dot16(vu sum, vu a, vu b) {
+#if defined(__clang__) && !defined(EMULATED) /* it would split the instruction in two */
+    __asm__(ENCODING "vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#else
+    return (vu)VNNI_OF(dpwssd)((native)sum, (native)a, (native)b);
+#endif
+}
 INLINE vu dot8(vu sum, vu a, vu b) { return (vu)VNNI_OF(dpbusd)((native)sum, (native)a, (native)b); }
 INLINE vu negated8(vu sum) { return -sum; }
 #else
@@ -98,100 +112,123 @@ typedef struct {
     i64 stride;     /* from row to row; in a tile that is `transposed`, from step to step */
     const float *panel;
     i64 steps;
-    float *out; /* the sums, as floats or as integers */
-    i64 out_stride;
+    float *out; /* the sums, as floats or as integers. Its rows lie GROUP apart; in attention, PANEL. */
     uintptr_t ahead, ahead_bytes; /* weights to bring into the cache meanwhile, and how fast to move on */
 } ProductTile;
 
+enum { GROUP = 128 }; /* columns. A chunk of their panels stays in the L2 cache while the rows pass. */
 enum { FETCH_STEPS = 32 / PANEL > 4 ? 4 : 32 / PANEL }; /* between two prefetches */
 
 #define EACH_SUM UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < vectors; v++)
 typedef vf Sums[TILE_ROWS][TILE_VECTORS];
 
-INLINE void add_step(Sums sums, int type, int rows, int vectors, const float *a, i64 stride, const float *b) {
+/* Where a tile is in its rows and its panel. Three rows share a pointer, as x86's addresses allow. */
+typedef struct {
+    const char *thirds[(TILE_ROWS + 2) / 3];
+    i64 row_bytes;
+    const float *b;
+} Place;
+
+INLINE Place place_of(const float *a, i64 stride, int rows, const float *panel) {
+    Place place = {.row_bytes = 4 * stride, .b = panel};
+    UNROLLED for (int r = 0; r < rows; r += 3) place.thirds[r / 3] = (const char *)(a + r * stride);
+    return place;
+}
+
+INLINE vf word_at(Place *place, int row, int step) {
+    if (row % 3 == 0) PIN_ADDRESS(place->thirds[row / 3]);
+    if (row == 0) PIN_ADDRESS(place->row_bytes);
+    return splat(*(const float *)(place->thirds[row / 3] + row % 3 * place->row_bytes + 4 * step));
+}
+
+INLINE void move_on(Place *place, int rows, i64 words, int steps) {
+    UNROLLED for (int r = 0; r < rows; r += 3) place->thirds[r / 3] += 4 * words;
+    place->b += steps * PANEL;
+}
+
+INLINE void add_step(Sums sums, int type, int rows, int vectors, Place *place, int step) {
     vf columns[TILE_VECTORS];
-    UNROLLED for (int v = 0; v < vectors; v++) columns[v] = load(b + v * LANES);
+    UNROLLED for (int v = 0; v < vectors; v++) columns[v] = load(place->b + step * PANEL + v * LANES);
     UNROLLED for (int r = 0; r < rows; r++) {
-        vf word = splat(a[r * stride]);
+        vf word = word_at(place, r, step);
         UNROLLED for (int v = 0; v < vectors; v++) {
-            if (type == FLOAT32) {
-                sums[r][v] = fused(word, columns[v], sums[r][v]);
-            } else {
-                vu sum = (type == INT16 ? dot16 : dot8)((vu)sums[r][v], (vu)word, (vu)columns[v]);
-                sums[r][v] = (vf)sum;
-            }
+            vf sum = sums[r][v];
+            if (type == FLOAT32)
+                ADD_PRODUCT(sum, word, columns[v]);
+            else
+                sum = (vf)(type == INT16 ? dot16 : dot8)((vu)sum, (vu)word, (vu)columns[v]);
+            sums[r][v] = sum;
         }
         UNROLLED for (int v = 0; v < vectors; v++) if (type != FLOAT32) PIN(sums[r][v]);
     }
 }
 
-INLINE void add_steps(Sums sums, int type, int rows, int count, const float *a, const float *b, ProductTile *t) {
-    UNROLLED for (int k = 0; k < count; k++) {
-        if (k % FETCH_STEPS == 0) __builtin_prefetch((const void *)(t->ahead += t->ahead_bytes), 0, 2);
-        add_step(sums, type, rows, TILE_VECTORS, a + k, t->stride, b + k * PANEL);
-    }
-}
-
-#ifdef CROSSED_PAIRS
-INLINE void add_crossed_steps(Sums sums, int rows, const float *a, i64 stride, const float *b) {
+/* Two steps of int16 at once. */
+INLINE void add_crossed_steps(Sums sums, int rows, Place *place, int step) {
     vs b0[TILE_VECTORS], b1[TILE_VECTORS];
     UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
-        b0[v] = (vs)load(b + v * LANES), b1[v] = (vs)load(b + PANEL + v * LANES);
+        b0[v] = (vs)load(place->b + step * PANEL + v * LANES);
+        b1[v] = (vs)load(place->b + (step + 1) * PANEL + v * LANES);
         PIN(b0[v]);
         PIN(b1[v]);
     }
     UNROLLED for (int r = 0; r < rows; r++) {
-        vs a0 = (vs)splat(a[r * stride]), a1 = (vs)splat(a[r * stride + 1]);
+        vs a0 = (vs)word_at(place, r, step), a1 = (vs)word_at(place, r, step + 1);
         UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
             sums[r][v] = (vf)dot16((vu)sums[r][v], (vu)(a0 + b1[v]), (vu)(a1 + b0[v]));
         UNROLLED for (int v = 0; v < TILE_VECTORS; v++) PIN(sums[r][v]);
     }
 }
-#endif
+
+INLINE void add_steps(Sums sums, int type, int rows, int count, Place *place, ProductTile *t) {
+    UNROLLED for (int step = 0; step < count; step++) {
+        if (step % FETCH_STEPS == 0) __builtin_prefetch((const void *)(t->ahead += t->ahead_bytes), 0, 2);
+        if (type != INT16 || !CROSSED_PAIRS)
+            add_step(sums, type, rows, TILE_VECTORS, place, step);
+        else if (step % 2 == 0)
+            add_crossed_steps(sums, rows, place, step);
+    }
+    move_on(place, rows, count, count);
+}
 
 INLINE void product_tile(ProductTile t, int type, int rows) {
     const int vectors = TILE_VECTORS;
-    const float *a = t.a, *b = t.panel, *end = a + t.steps;
+    if (type == INT16 && rows > INT16_ROWS) return;
+    Place place = place_of(t.a, t.stride, rows, t.panel);
     Sums sums;
+    i64 left = t.steps;
 #ifdef NARROW_SUMS
-    if (type == INT8) {
-        vu wide[TILE_ROWS][TILE_VECTORS];
-        EACH_SUM wide[r][v] = (vu)splat(0);
-        for (; a < end; a += RUN, b += (1 + RUN) * PANEL) {
-            EACH_SUM sums[r][v] = load(b + v * LANES);
-            add_steps(sums, INT8, rows, RUN, a, b + PANEL, &t);
-            EACH_SUM wide[r][v] = dot16(wide[r][v], (vu)sums[r][v], (vu)splat_int(0x10001));
-            __asm__("" : "+m"(wide)); /* the registers are for the narrow sums */
+    if (type == INT8) { /* the registers are for the narrow sums, and the wide ones stay in memory */
+        EACH_SUM store(t.out + r * GROUP + v * LANES, splat(0));
+        for (; left; left -= RUN) {
+            EACH_SUM sums[r][v] = load(place.b + v * LANES);
+            place.b += PANEL;
+            add_steps(sums, INT8, rows, RUN, &place, &t);
+            PIN_ADDRESS(t.out);
+            EACH_SUM {
+                float *wide = t.out + r * GROUP + v * LANES;
+                store(wide, (vf)dot16((vu)load(wide), (vu)sums[r][v], (vu)splat_int(0x10001)));
+            }
         }
-        EACH_SUM store(t.out + r * t.out_stride + v * LANES, (vf)wide[r][v]);
         return;
     }
 #endif
-    EACH_SUM sums[r][v] = type == FLOAT32 ? splat(0) : load(b + v * LANES);
-    if (type != FLOAT32) b += PANEL;
-#ifdef CROSSED_PAIRS
-    if (type == INT16) {
-        if (rows > INT16_ROWS) return;
-        for (; a < end; a += 8, b += 8 * PANEL)
-            UNROLLED for (int k = 0; k < 8; k += 2) {
-                if (k % 4 == 0) __builtin_prefetch((const void *)(t.ahead += 2 * t.ahead_bytes), 0, 2);
-                add_crossed_steps(sums, rows, a + k, t.stride, b + k * PANEL);
-            }
-        EACH_SUM sums[r][v] = (vf)((vu)sums[r][v] + (vu)splat(end[r * t.stride + CORRECTION]));
-    }
-#endif
-    for (; end - a >= 4; a += 4, b += 4 * PANEL) add_steps(sums, type, rows, 4, a, b, &t);
-    if (type == FLOAT32)
-        for (; a < end; a++, b += PANEL) add_step(sums, type, rows, vectors, a, t.stride, b);
-    EACH_SUM store(t.out + r * t.out_stride + v * LANES, sums[r][v]);
+    EACH_SUM sums[r][v] = type == FLOAT32 ? splat(0) : load(place.b + v * LANES);
+    if (type != FLOAT32) place.b += PANEL;
+    for (; left >= 4; left -= 4) add_steps(sums, type, rows, 4, &place, &t);
+    for (; left && type == FLOAT32; left--) add_steps(sums, type, rows, 1, &place, &t);
+    if (type == INT16 && CROSSED_PAIRS) EACH_SUM sums[r][v] = (vf)((vu)sums[r][v] + (vu)word_at(&place, r, CORRECTION));
+    EACH_SUM store(t.out + r * GROUP + v * LANES, sums[r][v]);
 }
 
 INLINE void attention_tile(ProductTile t, int transposed, int vectors, int rows) {
     Sums sums;
     EACH_SUM sums[r][v] = splat(0);
-    const float *a = t.a, *b = t.panel;
-    for (i64 k = 0; k < t.steps; k++, a += transposed ? t.stride : 1, b += PANEL)
-        add_step(sums, FLOAT32, rows, vectors, a, transposed ? 1 : t.stride, b);
+    Place place = place_of(t.a, transposed ? 1 : t.stride, rows, t.panel);
+    for (i64 left = t.steps; left; left--) {
+        add_step(sums, FLOAT32, rows, vectors, &place, 0);
+        move_on(&place, rows, transposed ? t.stride : 1, 1);
+    }
     EACH_SUM store(t.out + r * PANEL + v * LANES, sums[r][v]);
 }
 
