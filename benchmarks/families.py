@@ -129,7 +129,7 @@ def integers(bench: Bench) -> None:
 
 
 def entities(bench: Bench) -> None:
-    """Of the entities that either type finds, the share that both do; and F1 on Universal NER's English EWT."""
+    """Of the entities that either type finds, the share that both do; and F1 on Universal NER's EWT."""
     table(BERT_NER, "Entities", "As in float32", "F1")
     source, exact = bench.options.data / "uner-ewt/en_ewt-ud-test.iob2", None
     for dtype in _DTYPES:

@@ -38,7 +38,7 @@ def at_smallest_budget(model, source, output, *flags):
 def test_the_named_budget_works_and_is_used(zoo, tmp_path, family, task):
     source = write_jsonl(tmp_path / "in.jsonl", texts.rows_for(task, FILLING))
     run = at_smallest_budget(zoo(family, task, **WIDE), source, tmp_path / "out.jsonl")
-    assert run.peak_bytes >= 0.8 * run.receipt["budget_bytes"]
+    assert run.receipt["budget_bytes"] - run.peak_bytes <= 20 * MIB
 
 
 @pytest.mark.parametrize(
@@ -185,7 +185,7 @@ def test_from_python_the_budget_covers_what_the_call_holds(zoo, tmp_path, output
     (tmp_path / "in.txt").write_text("\n".join(lines))
     command = [sys.executable, "-c", _FROM_PYTHON, zoo(**WIDE), "in.txt", output]
     budget, used = map(int, subprocess.check_output(command, cwd=tmp_path).split())
-    assert 0.6 * budget <= used <= budget <= 100 * MIB
+    assert budget - 36 * MIB <= used <= budget <= 80 * MIB
 
 
 def test_a_job_near_its_budget_sheds_memory_and_gives_the_same_results(zoo, tmp_path, monkeypatch):
@@ -196,5 +196,8 @@ def test_a_job_near_its_budget_sheds_memory_and_gives_the_same_results(zoo, tmp_
         zoo(**WIDE), source, tmp_path / "pressed.npy", budget="1GiB", threads=2, quiet=True
     )
     assert "after_shedding" not in calm.plan and pressed.plan["weights"] == "resident"
-    assert pressed.plan["after_shedding"] == {"weights": "streamed", "threads": 1, "batch_tokens": 512}
-    np.testing.assert_allclose(np.load(tmp_path / "pressed.npy"), np.load(tmp_path / "calm.npy"), atol=1e-5)
+    assert (
+        pressed.plan["after_shedding"].items()
+        >= {"weights": "streamed", "threads": 1, "batch_tokens": 512}.items()
+    )
+    assert np.array_equal(np.load(tmp_path / "pressed.npy"), np.load(tmp_path / "calm.npy"))

@@ -14,7 +14,7 @@ from memfit.runtime.kernels import attention_room_bytes, packed_floats, product_
 # and its small arrays; the objects that describe one layer, and the steps of one layer for one block; and for
 # each row, the pieces of attention and the lists that they are made from. `benchmarks/budgets.py` shows how
 # far plans are from measured peaks.
-_RUNTIME_BYTES, _THREAD_BYTES = 2 * MIB, 512 * KIB
+_RUNTIME_BYTES, _THREAD_BYTES = MIB, 384 * KIB
 _LAYER_BYTES, _STEPS_BYTES, _ROW_BYTES = 16 * KIB, 24 * KIB, 256
 
 
