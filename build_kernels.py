@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,16 @@ PATHS = {
 }
 MACHINE = {"arm64": "aarch64"}.get(platform.machine(), platform.machine())
 ZIG = "ziglang>=0.14"
+# The assembler may be older than the compiler.
+_PROBE = """
+#include <math.h>
+#if !__has_builtin(__builtin_convertvector)
+#error
+#elif defined(__x86_64__)
+#include <immintrin.h>
+__m256i probe(__m256i v) { return _mm256_dpbusd_avx_epi32(v, v, v); }
+#endif
+"""
 
 
 def paths_of(machine: str) -> dict[str, list[str]]:
@@ -64,17 +75,16 @@ def compile_library(
 @cache
 def system_compiler() -> list[str] | None:
     """`$CC` or `cc`, if it has the C library's headers and knows every instruction set."""
-    compiler = shlex.split(os.environ.get("CC") or "cc")
     flags = [flag for own in paths_of(MACHINE).values() for flag in own]
     with tempfile.TemporaryDirectory() as folder:
-        probe = Path(folder, "probe.c")
-        probe.write_text("#include <math.h>\n#if !__has_builtin(__builtin_convertvector)\n#error\n#endif\n")
+        probe = Path(folder, "probe.so")
         try:
-            command = [*compiler, *flags, "-shared", str(probe), "-o", f"{folder}/probe.so"]
-            subprocess.run(command, capture_output=True, check=True)
-        except (OSError, subprocess.CalledProcessError):
+            compiler = shlex.split(os.environ.get("CC") or "cc")
+            command = [*compiler, *FLAGS, *flags, "-shared", "-x", "c", "-", "-lm", "-o", str(probe)]
+            subprocess.run(command, input=_PROBE, text=True, capture_output=True, check=True)
+        except (OSError, ValueError, subprocess.CalledProcessError):
             return None
-    return compiler
+        return compiler if probe.exists() else None
 
 
 def zig_for(machine: str) -> tuple[list[str], dict[str, list[str]]]:
@@ -86,8 +96,14 @@ def zig_for(machine: str) -> tuple[list[str], dict[str, list[str]]]:
 
 
 def build() -> None:
-    compiler = system_compiler()
-    compiler, paths = (compiler, paths_of(MACHINE)) if compiler else zig_for(MACHINE)
+    if compiler := system_compiler():
+        compile_library(compiler, ROOT / LIBRARY, paths_of(MACHINE))
+        return
+    lack = f"`{os.environ.get('CC') or 'cc'}` is missing, broken or too old for memfit's kernels"
+    if not find_spec("ziglang"):  # pip installs it, unless it is told not to isolate the build
+        raise SystemExit(f'{lack}: set CC to GCC 11 or Clang 12 or later, or pip install "{ZIG}"')
+    print(f"{lack}: using zig", file=sys.stderr)
+    compiler, paths = zig_for(MACHINE)
     compile_library(compiler, ROOT / LIBRARY, paths)
 
 
