@@ -5,10 +5,10 @@ BENCHMARKS ?= speed families smallest streaming budgets growth install estimates
 	train train_ranks serve forecast spark promises
 TESTS ?= -m "not slow"
 BIN := .venv/bin
+KERNELS := build_kernels.py $(wildcard src/memfit/runtime/kernels/native/*.[ch])
 # Compiled when they are first imported, and not at install.
-SELDOM_IMPORTED := tests|testing|mypy|mypyc|onnx|openai|polars|scipy|sklearn|sympy|transformers/models
+SELDOM_IMPORTED := tests|testing|mypy|mypyc|openai|polars|scipy|sklearn|sympy|transformers/models
 
-export ORT_DISABLE_TELEMETRY := 1
 export DO_NOT_TRACK := 1
 
 .PHONY: demo test test-all lint pytest bench
@@ -36,6 +36,7 @@ lint: .venv/has-test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+bench: export ORT_DISABLE_TELEMETRY := 1
 bench: .venv/has-bench
 	for name in $(BENCHMARKS); do \
 		$(BIN)/python benchmarks/$$name.py --data $(DATA) $(if $(JUDGE),--judge $(JUDGE)) || exit 1; \
@@ -46,13 +47,14 @@ bench: .venv/has-bench
 	$(BIN)/python -m pip install --quiet "pip>=25.1"
 	touch $@
 
-.venv/has-memfit: pyproject.toml .venv/has-pip
+# Installing compiles the kernels.
+.venv/has-memfit: pyproject.toml $(KERNELS) .venv/has-pip
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
 # torch goes first and by its exact version, so that no other package chooses a build for it. pip would compile
 # everything, on one core; a few files are for a newer Python, and fail harmlessly.
-.venv/has-references: .venv/has-memfit
+.venv/has-references: pyproject.toml | .venv/has-memfit
 	$(BIN)/python -m pip install --quiet --no-compile torch==2.13.0
 	$(BIN)/python -m pip install --quiet --no-compile --group test
 	-$(BIN)/python -m compileall -qq -j 0 -x '/($(SELDOM_IMPORTED))/' .venv/lib

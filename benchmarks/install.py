@@ -40,12 +40,12 @@ def _wheel(bench: Bench) -> Path:
 
 
 @contextmanager
-def _installed(bench: Bench, *packages: object) -> Iterator[Path]:
+def _installed(bench: Bench, *packages: object, env: dict[str, str] | None = None) -> Iterator[Path]:
     """The programs of a new environment, into which `packages` went one after another."""
     programs = bench.folder / "venv/bin"
     bench.run(sys.executable, "-m", "venv", "--without-pip", programs.parent)
     for package in packages:
-        bench.run(*_pip_install(programs), package)
+        bench.run(*_pip_install(programs), package, env=env)
     yield programs
     shutil.rmtree(programs.parent)
 
@@ -54,11 +54,21 @@ def _pip_install(programs: Path) -> list[object]:
     return [sys.executable, "-m", "pip", "--python", programs / "python", "install", "--no-compile"]
 
 
+def _without_compiler(bench: Bench) -> dict[str, str]:
+    """An environment whose only program is git."""
+    folder = bench.folder / "only-git"
+    folder.mkdir()
+    (folder / "git").symlink_to(shutil.which("git"))
+    return {name: value for name, value in os.environ.items() if name != "CC"} | {"PATH": str(folder)}
+
+
 def base(bench: Bench) -> None:
     source = bench.write("rows.jsonl", [{"text": text} for text in bench.paragraphs()[:40]])
     table("Installed from", "Model, downloaded by the job", "Rows", "Budget MiB", "Planned", "Measured")
-    for name, package in {"wheel": _wheel(bench), "git URL": f"git+{_CHECKOUT.as_uri()}"}.items():
-        with _installed(bench, package) as programs:
+    url = f"git+{_CHECKOUT.as_uri()}"
+    ways = [("wheel", _wheel(bench), None), ("git URL", url, None)]
+    for name, package, env in [*ways, ("git URL, with no C compiler", url, _without_compiler(bench))]:
+        with _installed(bench, package, env=env) as programs:
             bench.run(programs / "python", "-m", "compileall", "-qq", programs.parent / "lib")  # as pip does
             bench.run(programs / "python", "-c", "import torch", statuses=(1,))
             command = ["env", f"HF_HOME={programs.parent / 'cache'}", str(programs / "memfit"), "predict"]

@@ -66,7 +66,6 @@ _NO_INLINING = ("-fno-inline", "-Dalways_inline=unused")
 _SIMDE = ("-DEMULATED", "-DSIMDE_NO_INLINE", "-Wno-psabi") if MACHINE == "x86_64" else ()
 
 INSTALLED = Build("installed")
-RELEASE = Build("release")
 SANITIZED = Build("sanitized", flags=("-O1", "-g1", *_SANITIZERS, *_NO_INLINING, *_SIMDE))
 ARM = Build("arm", "aarch64")
 ZIG = Build("zig", by_zig=True)

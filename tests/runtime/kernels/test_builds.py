@@ -1,4 +1,4 @@
-"""The library compiles cleanly, and runs on any CPU of its architecture."""
+"""The library runs on any CPU of its architecture."""
 
 from contextlib import closing
 
@@ -9,12 +9,6 @@ from memfit.runtime.kernels import DTYPES, Count, Program, native
 from support import builds
 from support.kernels import Draw, assert_same_bits, layers, run
 from support.remote import Remote
-
-
-@pytest.mark.slow_but("release")
-@pytest.mark.parametrize("build", [builds.RELEASE, builds.ZIG], ids=lambda build: build.name)
-def test_the_c_compiles_with_no_warning(build, build_folder):
-    assert build.library(build_folder).exists()
 
 
 def results(files):
