@@ -14,8 +14,9 @@ from memfit.runtime.runner import Layout, Runner
 from memfit.tokenize.tokenizer import TokenSequence
 
 _RESIDENT_TILES_A_THREAD = 4
-# Streamed waves gain little past the largest of these, and results come out a wave at a time.
-_STREAMED_TOKENS = (4096, 3072, 2048, 1536, 1280, 1024, 768, 512)
+# Streamed waves gain little past so many tokens for each thread, and results come out a wave at a time.
+_STREAMED_TOKENS_A_THREAD = 2048
+_STREAMED_TOKENS = (16384, 8192, 4096, 3072, 2048, 1536, 1280, 1024, 768, 512)
 # Reading and packing the weights takes as long as multiplying them by this many rows.
 _STREAMING_ROWS = {"float32": 40, "int16": 80, "int8": 150}
 
@@ -36,7 +37,8 @@ class EncoderBackend:
         layouts = []
         for count in range(threads, 0, -1):
             layouts.append(Layout(True, count, _RESIDENT_TILES_A_THREAD * count * TILE_TOKENS))
-            layouts += (Layout(False, count, tokens) for tokens in _STREAMED_TOKENS)
+            most = _STREAMED_TOKENS_A_THREAD * max(2, count)
+            layouts += (Layout(False, count, tokens) for tokens in _STREAMED_TOKENS if tokens <= most)
         return layouts
 
     def speed(self, layout: Layout) -> float:

@@ -22,6 +22,8 @@ TILE_SHAPE = BatchShape(TILE_TOKENS, TILE_TOKENS)
 # A wave is not cut into smaller tiles than this. Threads then share a tile, and each fetches only its part of
 # the weights.
 _FEWEST_TILE_TOKENS = 128
+# Each step of a short query takes microseconds, so more threads than these would only wait for each other.
+_QUERY_THREADS, _TOKENS_A_HELPER = 8, 8
 
 
 def shared_shape(layout: Layout, max_length: int) -> BatchShape | None:
@@ -103,7 +105,7 @@ class Encoder(Runner[TokenSequence]):
     def _run_tile(self, wave: TextWave, tile: Tile, team: int) -> None:
         batch = self._batch(TILE_SHAPE)
         for program in batch.programs([tile], wave.sequences):
-            self._run(wave, program, team)
+            self._run(wave, program, min(team, max(_QUERY_THREADS, tile.tokens // _TOKENS_A_HELPER)))
         self._finish(wave, *next(batch.results([tile])))
 
     def _share(self, wave: TextWave, shared: list[Tile], others: list[Tile]) -> None:

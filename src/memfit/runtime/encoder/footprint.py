@@ -1,8 +1,9 @@
 """What an encoder costs. A batch is sized by laying it out, with no memory behind it."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 from memfit.memory.buffers import Scratch, aligned
 from memfit.memory.sizes import KIB, MIB
@@ -55,9 +56,16 @@ class EncoderCosts:
         products = max(product_room_bytes(width, self.products, streamed) for width in inputs)
         return max(products, attention_room_bytes(self.spec.head_width)) + _THREAD_BYTES
 
-    def batch_floats(self, shape: BatchShape, sums: bool) -> int:
-        BatchArrays(self.spec, self.products, shape, sums, room := Scratch())
-        return room.peak_floats
+    @cached_property
+    def batch_floats(self) -> Callable[[BatchShape, bool], int]:
+        """A plan on many cores asks for the same few shapes thousands of times."""
+
+        @cache
+        def measure(shape: BatchShape, sums: bool) -> int:
+            BatchArrays(self.spec, self.products, shape, sums, room := Scratch())
+            return room.peak_floats
+
+        return measure
 
     def batch_bytes(self, shape: BatchShape, sums: bool) -> int:
         blocks = -(-shape.rows // shape.block_rows)

@@ -5,10 +5,11 @@
 #include "pack.h"
 
 enum {
-    BLOCK_ROWS = 264,       /* whose unfinished sums are kept between two chunks */
-    FEW_ROWS = 24,          /* for these, fetching the weights takes as long as using them */
-    SLAB_FLOATS = 3 << 17,  /* the most weights that a thread holds when it streams, but for one panel */
+    BLOCK_ROWS = 264,          /* whose unfinished sums are kept between two chunks */
+    FEW_ROWS = 24,             /* for these, fetching the weights takes as long as using them */
     UNIT_ROWS = 4 * TILE_ROWS, /* the fewest that are worth a unit of their own */
+    SLAB_ROWS = 1024,          /* the fewest that are worth reading and packing a slab again */
+    SLAB_FLOATS = 3 << 17,     /* the most weights that a thread holds when it streams, but for one panel */
 };
 
 static i64 slab_panels(i64 inputs, i64 type) {
@@ -28,9 +29,12 @@ typedef struct {
 static Grid grid_of(const Step *step, i64 threads) {
     i64 panels = parts_of(step->source.rows, PANEL), rows = *step->count;
     i64 widest = step->packed ? GROUP / PANEL : slab_panels(step->width, step->type);
-    i64 across = parts_of(panels, widest), down = step->packed ? parts_of(rows, BLOCK_ROWS) : 1;
-    if (across * down < 8 * threads) /* the threads must end together */
-        across = least(panels, round_up(across, threads));
+    i64 across = parts_of(panels, widest), down = parts_of(rows, BLOCK_ROWS);
+    /* Narrow slabs would have many threads each fetch all the rows, for little work on them. */
+    if (!step->packed) down = most(1, least(threads / across, rows / SLAB_ROWS));
+    /* The threads must end together. */
+    if (across * down < 8 * threads)
+        across = least(panels, round_up(across, down && threads % down == 0 ? threads / down : threads));
     if (across * down < threads) down = most(down, least(threads / across, rows / UNIT_ROWS));
     return (Grid){panels, across, rows ? down : 0};
 }
