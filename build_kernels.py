@@ -92,6 +92,8 @@ def zig_for(machine: str) -> tuple[list[str], dict[str, list[str]]]:
     compiler, paths = [sys.executable, "-m", "ziglang", "cc", "-mcpu=baseline", "-g0"], paths_of(machine)
     if "neon_dot" in paths:  # it names Arm's features in its own way
         paths["neon_dot"] = ["-mcpu=baseline+dotprod"]
+    for name in paths.keys() & {"avx512", "avx512_vnni"}:  # or older versions allow no 512-bit vector
+        paths[name] = ["-mcpu=x86_64_v4", *paths[name]]
     return compiler, paths
 
 
