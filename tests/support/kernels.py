@@ -128,7 +128,7 @@ def product(x, matrix, bias=None, activation=None, merge="store", held=None, thr
     out = Frame(np.full((len(x), matrix.outputs), np.nan) if held is None else held)
     room = Frame(np.full((len(x), input_floats(matrix.inputs, matrix.dtype)), np.nan))
     program, count = Program(), Count(len(x))
-    rows = program.quantize(count, x, matrix.dtype, room.inside)
+    rows = program.quantize(count, x, matrix.dtype, room.inside, matrix.damping)
     program.product(count, rows, matrix, bias, out.inside, activation, merge)
     run(program, threads)
     room.result()

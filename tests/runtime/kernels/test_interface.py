@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import weakref
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -65,6 +66,7 @@ BAD = {
         {"x": SQUARE[:4], "out": SQUARE[3:7, :6]},
         {"matrix": Matrix.of(floats(6, 8), "int16")},  # with rows that are not quantized
         {"matrix": MATRIX.held_in(floats(MATRIX.packed_floats - 1))},
+        {"matrix": replace(MATRIX, damping=floats(7))},
         {"activation": "swish"},
         {"merge": "subtract"},
     ],
@@ -73,7 +75,13 @@ BAD = {
         {"packed": read_only(MATRIX.packed_floats)},
         {"matrix": resident([MATRIX])[0]},
     ],
-    "quantize": [{"room": floats(4, 8)}, {"room": floats(3, 200)}, {"x": floats(4, 0)}, {"dtype": "int4"}],
+    "quantize": [
+        {"room": floats(4, 8)},
+        {"room": floats(3, 200)},
+        {"x": floats(4, 0)},
+        {"dtype": "int4"},
+        {"damping": floats(7)},
+    ],
     "norm": [{"gain": floats(3)}, {"gain": floats(9)}, {"bias": floats(8)}, {"out": floats(4, 4)}],
     "activate": [{"x": floats(3, 8)}, {"out": floats(4, 7)}, {"out": read_only(4, 8)}],
     "rotate": [
