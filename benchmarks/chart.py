@@ -49,7 +49,9 @@ def draw(panels: dict[str, Points], path: Path) -> None:
                 line = {"arrowstyle": "-", "color": colour, "alpha": 0.35, "lw": 0.7, "relpos": (0, 0.5)}
                 axes.annotate(name, point, (column, heights[name]), arrowprops=line, **style)
             else:
-                axes.annotate(name, point, (6, -12), textcoords="offset points", ha="right", **style)
+                axes.annotate(
+                    f"{engine},\n{dtype}", point, (6, -34), textcoords="offset points", ha="right", **style
+                )
         axes.set(title=title, xlabel="Peak memory on paragraphs, MiB", ylabel="Texts a second")
         axes.set(xlim=(0, right), ylim=(0, top))
         axes.spines[["top", "right"]].set_visible(False)

@@ -3,7 +3,6 @@
 import argparse
 import json
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -112,20 +111,23 @@ def decoder(bench: Bench) -> None:
 
 def integers(bench: Bench) -> None:
     """How near the integer types come to float32. The worst rows are rare, so it takes many texts."""
-    table("Model", "Texts", "Type", "Mean cosine", "Lowest", "Speed-up")
+    table("Model", "Texts", "Type", "Mean cosine", "Lowest")
     paragraphs, queries = bench.paragraphs()[::40], bench.queries()[::3]
     for model in (MINILM, BERT, MODERNBERT):
         first = {}
         for dtype in _DTYPES:
             with memfit.load(model, task="embed", budget="2GiB", dtype=dtype, max_length=256) as predictor:
                 for kind, texts in (("paragraphs", paragraphs), ("queries", queries)):
-                    started = time.perf_counter()
-                    vectors, seconds = np.stack(list(predictor.predict(texts))), time.perf_counter() - started
-                    exact, slowest = first.setdefault(kind, (vectors, seconds))
+                    vectors = np.stack(list(predictor.predict(texts)))
+                    found = cosines(vectors, first.setdefault(kind, vectors))
                     if dtype != "float32":
-                        found = cosines(vectors, exact)
-                        figures = f"{found.mean():.7f}", f"{found.min():.6f}", f"{slowest / seconds:.2f}"
-                        row(model, f"{len(texts):,} {kind}", dtype, *figures)
+                        row(
+                            model,
+                            f"{len(texts):,} {kind}",
+                            dtype,
+                            f"{found.mean():.7f}",
+                            f"{found.min():.6f}",
+                        )
 
 
 def entities(bench: Bench) -> None:

@@ -24,7 +24,7 @@ _JOBS = [
     (XLMR, "embed", 512),
     *((MODERNBERT, "embed", length) for length in (512, 8192)),
     *((_NOMIC, "embed", length) for length in (512, 2048)),
-    *((_QWEN, "embed", length) for length in (512, 8192)),
+    *((_QWEN, "embed", length) for length in (512, 8192, 32768)),
     ("cross-encoder/ms-marco-MiniLM-L6-v2", "rerank", 512),
     ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "classify", 512),
     (BERT_NER, "ner", 512),
@@ -36,21 +36,13 @@ _JOBS = [
 
 def budgets(bench: Bench) -> None:
     source = bench.write("one.jsonl", [dict.fromkeys(("text", "query", "question", "context"), "a")])
-    table("Model", "Task", "Tokens", "float32", "int8")
+    table("Model", "Task", "Tokens", "Smallest budget")
     for name, task, length in _JOBS:
         model = random_model(bench, _BUILT[name]) if name in _BUILT else name
         flags = ["--task", task, "--max-length", length, *["--labels", "a,b"] * (task == "zero-shot")]
-        cells: list[str] = []
-        for dtype in ("float32", "int8"):
-            # A refusal names the smallest budget too, and loads nothing.
-            _, receipt = bench.predict(
-                model, source, *flags, "--dtype", dtype, "--dry-run", "--budget", "1MiB"
-            )
-            cells.append(mib(receipt["smallest_budget_bytes"]))
-            if "transformers" in receipt["plan"]["weights"]:  # which has no int8
-                cells.append("none")
-                break
-        row(name + " \\*" * (name in _BUILT), task, f"{length:,}", *cells)
+        # A refusal names the smallest budget too, and loads nothing.
+        _, receipt = bench.predict(model, source, *flags, "--dry-run", "--budget", "1MiB")
+        row(name + " \\*" * (name in _BUILT), task, f"{length:,}", mib(receipt["smallest_budget_bytes"]))
 
 
 def tokenizers(bench: Bench) -> None:
