@@ -285,6 +285,7 @@ def evaluate(
     model: _Path,
     inputs: object,
     *,
+    task: str | None = None,
     budget: str | int | None = None,
     threads: int | None = None,
     device: str = "cpu",
@@ -293,6 +294,13 @@ def evaluate(
     max_length: int | None = None,
     stride: int | None = None,
     dtype: str = "float32",
+    text_column: str | None = None,
+    query_column: str | None = None,
+    label_column: str | None = None,
+    labels: str | Sequence[str] | None = None,
+    question_column: str | None = None,
+    context_column: str | None = None,
+    allow_no_answer: bool | None = None,
     word_column: str | int | None = None,
     tag_column: str | int | None = None,
     input_format: str | None = None,
@@ -308,7 +316,7 @@ def evaluate(
     receipt: _Path | None = None,
     quiet: bool = False,
 ) -> dict[str, Any]:
-    """`precision`, `recall` and `f1` of whole entities, from 0 to 1; and the same `per_label`."""
+    """A tagger's or a classifier's `f1` and `per_label`, or a QA model's `f1` and `exact_match`; 0 to 1."""
     return run_evaluate(EvaluateOptions.parse(locals()), whole_process=False)
 
 

@@ -179,12 +179,13 @@ FOLDER is a MODEL for predict, evaluate and serve. If the job is stopped, the sa
         "memfit.train.options:EvaluateOptions",
         _evaluate,
         "MODEL INPUT... [flags]",
-        "score a tagger of named entities on tagged sentences",
+        "score a tagger, a classifier or a model that answers questions",
         """
   memfit evaluate tagger test.conll --budget 256MiB
-  memfit evaluate dslim/bert-base-NER test.jsonl --format json
+  memfit evaluate distilbert/distilbert-base-uncased-finetuned-sst-2-english reviews.csv --format json
+  memfit evaluate distilbert/distilbert-base-cased-distilled-squad dev-v1.1.json
 
-MODEL is a folder from `memfit train`, or any Hugging Face tagger. A table has percentages, and JSON
+MODEL is a folder from `memfit train`, or a Hugging Face model. A table has percentages, and JSON
 scores from 0 to 1.""",
         ("table", "json"),
     ),

@@ -2,24 +2,17 @@
 
 from functools import partial
 
-from memfit.errors import InputError
 from memfit.models.model import Model
 from memfit.predict.options import LoadOptions, TaskOptions
 from memfit.predict.tasks import make_task
-from memfit.predict.tasks.heads import has_head
 from memfit.predict.tasks.task import Task
 from memfit.runtime.backend import Backend
 from memfit.runtime.choice import describe_model, make_backend
 
 
-def find_task(options: LoadOptions, *, must_tag: bool = False, vectors: bool = False) -> tuple[Task, Backend]:
+def find_task(options: LoadOptions, *, vectors: bool = False) -> tuple[Task, Backend]:
     """`vectors` says that the output can hold nothing else."""
     model = Model(options.model, options.revision, partial(describe_model, device=options.device))
-    if must_tag and not (model.tagger or has_head(model, "ner")):
-        raise InputError(
-            f"{model.name} is not a tagger: name a ...ForTokenClassification model, or a folder that "
-            "`memfit train` wrote"
-        )
     task = make_task(options.task, model, options.part(TaskOptions), vectors=vectors)
     device = options.device, options.dtype, options.device_budget
     return task, make_backend(model, task.backend_task, task.max_length, *device)

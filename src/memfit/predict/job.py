@@ -10,13 +10,13 @@ from memfit.job.life_cycle import WritingJob
 from memfit.job.options import DeviceOptions, JobOptions, ModelOptions
 from memfit.job.output.changes import READING
 from memfit.job.output.packaging import Json
-from memfit.memory.allocator import trim
+from memfit.memory.footprint import Parts
 from memfit.memory.receipt import Receipt
 from memfit.predict.choice import find_task
 from memfit.predict.dry_run import estimate_work, size_output
-from memfit.predict.footprint import PredictWays
 from memfit.predict.options import PredictOptions
-from memfit.predict.pipeline import Pipeline, RowResult
+from memfit.predict.pipeline import RowResult
+from memfit.predict.task_job import TaskJob
 from memfit.tables.open import open_source
 from memfit.tables.options import input_list
 from memfit.tables.output import Output, open_output
@@ -36,110 +36,73 @@ def run_predict(options: PredictOptions, *, whole_process: bool) -> Receipt:
         return _Prediction(options, whole_process, stack).run()
 
 
-class _Prediction(WritingJob):
+class _Prediction(WritingJob, TaskJob):
     options: PredictOptions
     output: Output
 
     def __init__(self, options: PredictOptions, whole_process: bool, stack: ExitStack) -> None:
         super().__init__(options, whole_process)
-        self._task, self._backend = find_task(options, vectors=options.output.lower().endswith(".npy"))
-        self._folder, column = self._task.model.folder, self._task.column
+        self.task, self.backend = find_task(options, vectors=options.output.lower().endswith(".npy"))
+        self._folder, column = self.task.model.folder, self.task.column
         self._column = replace(column, name=options.output_column or column.name)
         self.output = output = open_output(options.output, self._column, raw_csv=options.raw_csv)
         stack.callback(output.close)
         # Columns that are not written are not read.
         reading = ReadOptions.of(
-            options, self._task.wanted, options.keep_columns if output.writes_columns else ()
+            options, self.task.wanted, options.keep_columns if output.writes_columns else ()
         )
-        self._source = open_source(input_list(options.inputs), reading, output.folder)
-        stack.callback(self._source.close)
-        self.inputs, self.skips_bad_rows = self._source.paths, options.skip_bad_rows
+        self.source = open_source(input_list(options.inputs), reading, output.folder)
+        stack.callback(self.source.close)
+        self.inputs, self.skips_bad_rows = self.source.paths, options.skip_bad_rows
         self._rejections = Rejections()
-
-    @property
-    def peak_with_children_bytes(self) -> int:
-        return self._folder.peak_with_download_bytes
 
     def plan(self) -> Receipt:
         """One pass checks every row, and finds the columns and the largest row that the plan is for."""
-        source, output = self._source, self.output
-        receipt = self._plan_for(self._scanned(output.needs_columns and source.is_rereadable))
+        source, output = self.source, self.output
+        receipt = self._plan_for(self.scan_input(output.needs_columns and source.is_rereadable))
         if output.needs_columns and not source.is_rereadable and not self.options.dry_run:
             # JSON's columns are known only once the stream has been read, which a refusal must not wait for.
             output.check(None, self.options.overwrite, self.inputs)
-            receipt = self._plan_for(self._scanned(need_columns=True))
+            receipt = self._plan_for(self.scan_input(need_columns=True))
         self.report.note(*source.notes)
         return receipt
 
-    def _scanned(self, need_columns: bool) -> Scan:
-        with self.stopwatch.stage("check"):
-            self._scan = self._source.scan(need_columns, self.room_bytes)
-            trim()
-        return self._scan
-
     def _plan_for(self, scan: Scan) -> Receipt:
-        options, task, source, output = self.options, self._task, self._source, self.output
+        task, source, output = self.task, self.source, self.output
         output.expect(max(source.column_count, count_columns(scan.columns.values())))
-        download = self._folder.download_in_memory(task.weight_files)
-        self.tmpfs_bytes = sum(download.values())
         most_bytes = self.budget.available_bytes or self.budget.limit_bytes
-        held = {
-            "Python and libraries": self.meter.baseline_bytes,
-            "file buffers": source.buffer_bytes + output.buffer_bytes,
-            **download,
-            **self.output_in_memory(lambda: size_output(task, source, output, most_bytes)),
-        }
-        self._ways = PredictWays(
-            task,
-            self._backend,
-            options.thread_count,
-            options.max_row_bytes,
-            held,
-            {"finishing": {"file buffers": output.finish_bytes}},
-            largest_row_bytes=scan.largest_row_bytes,
-        )
-        self._plan = plan = self._ways.plan(self.budget)
-        details = {"task": task.name, **self._backend.describe(plan.way.layout)}
-        return self.accept(plan, details, task.model.name)
+        own = self.output_in_memory(lambda: size_output(task, source, output, most_bytes))
+        phases: dict[str, Parts] = {"finishing": {"file buffers": output.finish_bytes}}
+        return self.plan_task(self.options.max_row_bytes, own, phases, output.buffer_bytes)
 
     def estimate(self) -> Json:
-        return estimate_work(self._ways, self._plan.way, self._source, self.output)
+        return estimate_work(self.ways, self.chosen.way, self.source, self.output)
 
     def identity(self) -> Json | None:
-        if (inputs := self._source.identity()) is None:
+        if (inputs := self.source.identity()) is None:
             return None
         options = {name: value for name, value in vars(self.options).items() if name not in _NOT_IN_IDENTITY}
-        options |= {"task": self._task.name, "output_column": self._column.name}
-        model, rules = self._folder.identity(with_files=True), sorted(self._task.model.rules)
+        options |= {"task": self.task.name, "output_column": self._column.name}
+        model, rules = self._folder.identity(with_files=True), sorted(self.task.model.rules)
         return {
             "input": inputs,
             "model": model,
             "rules": rules,
             "options": options,
-            READING: self._source.rules,
+            READING: self.source.rules,
         }
 
     def columns(self) -> Mapping[str, Any]:
-        return self._scan.columns
+        return self.scan.columns
 
     def work(self, done: int, receipt: Receipt) -> None:
-        self.stopwatch.switch("load")
-        self._folder.fetch_weights(self._task.weight_files, show_progress=self.report.on_terminal)
-        rows = map(self._screened, self._source.read(skip=done))  # a generator would hold on to a large row
+        rows = map(self._screened, self.source.read(skip=done))  # a generator would hold on to a large row
         escaped_before = self.tally["escaped"]
-        with (
-            closing(Pipeline(self._ways, self._plan, self.meter)) as pipeline,
-            self.report.progress(self._scan.rows, done, self.meter, self.budget.limit_bytes) as gauge,
-            closing(pipeline.run(rows, self.stopwatch)) as waves,
-        ):
+        with closing(self.waves(rows, done, receipt)) as waves:
             for wave in waves:
                 self._write(wave)
                 self.tally["escaped"] = escaped_before + self.output.escaped
                 self.checkpoint()
-                gauge.show(done := done + len(wave))
-        if pipeline.sheds:
-            receipt.plan["after_shedding"] = self._backend.describe(pipeline.way.layout)
-            self.report.note("memory came near the budget, so the job went on with smaller buffers")
 
     def publish(self, receipt: Receipt) -> None:
         try:
@@ -147,14 +110,14 @@ class _Prediction(WritingJob):
         except InputError:
             self.output.abandon()
             raise
-        self.tally["blank_lines"] = self._source.blank_lines
+        self.tally["blank_lines"] = self.source.blank_lines
         if self.tally["escaped"]:
             self.report.note(escaped_note(self.tally["escaped"], self.options.output))
         self.output.finish(dict(self.tally))
-        self.report.note(*self._source.notes)
+        self.report.note(*self.source.notes)
 
     def _screened(self, row: Row | BadRow) -> Row | BadRow:
-        return self._task.screened(row) if isinstance(row, Row) else row
+        return self.task.screened(row) if isinstance(row, Row) else row
 
     def _write(self, wave: Sequence[RowResult]) -> None:
         tally = self.tally

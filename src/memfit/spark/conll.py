@@ -124,7 +124,7 @@ def _rows(name: str, stream: io.RawIOBase, options: ReadOptions) -> Iterator[Row
     rejections, rejected, usable = Rejections(), 0, 0
     for row in table.rows(options.max_row_bytes):
         if isinstance(row, Row):
-            row = clean(row, _ROLES, options.max_row_bytes)
+            row = clean(row, options, options.max_row_bytes)
         if isinstance(row, Row):
             usable += 1
             yield row

@@ -61,6 +61,12 @@ def first_answer(value: Any, context: str) -> Answer | None:
     return located(context, *answers[0]) if answers else NO_ANSWER
 
 
+def answer_texts(value: Any) -> list[str] | None:
+    """All of a row's answers, wherever they are in its context. Raises Unusable."""
+    answers = listed_answers(value)
+    return None if answers is None else [text.replace("\0", "\ufffd") for text, _ in answers]
+
+
 def listed_answers(value: Any) -> list[tuple[str, int | None]] | None:
     """Each answer's text and offset, without the empty ones by which some files mean no answer."""
     if isinstance(value, str):

@@ -1,39 +1,42 @@
-"""Makes a row's fields what a task expects: a clean string, a list of clean words, an answer, or None."""
+"""Makes a row's fields what a task expects: a clean string, a list of clean words, gold, or None."""
 
 import math
 import numbers
 import re
 import reprlib
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from sys import getsizeof
 from typing import Any, Final
 
 import orjson
 
 from memfit.errors import InputError
-from memfit.tables.answers import ANSWER, first_answer
+from memfit.tables.answers import ANSWER, answer_texts, first_answer
 from memfit.tables.columns import find_fields, missing_column, takes_words
 from memfit.tables.cost import ROW_BYTES, VALUE_BYTES, Unusable, row_size, too_large, weigh
 from memfit.tables.kinds import SpelledNumber
+from memfit.tables.labels import LABEL, read_labels
 from memfit.tables.printed_lists import parse_list
 from memfit.tables.rows import HELD_FACTOR, Answer, BadRow, InputColumn, ReadOptions, Row
 
 _SURROGATE: Final = re.compile("[\ud800-\udfff]")
 _EXCERPT_HELD_BYTES: Final = 32 << 10
+_GOLD_ROLES: Final = (ANSWER.role, LABEL)  # their cells of text may hold lists
 _NOT_WORDS: Final = 'must be a list of words, in JSON if it is a cell of text: ["New", "York"]'
 
 
-def clean(row: Row, word_roles: Collection[str], limit_bytes: int) -> Row | BadRow:
+def clean(row: Row, options: ReadOptions, limit_bytes: int) -> Row | BadRow:
     """The same row, with its fields as the task expects them; the copies count towards its size.
 
     Files give no lone surrogates: decoders refuse them, and the JSON reader replaces its own.
     """
+    word_roles = options.word_roles
     extra = 0  # the most that `_repair` would add
     for role, value in row.fields.items():
         if type(value) is str:
-            if role in word_roles or role == ANSWER.role:
+            if role in word_roles or role in _GOLD_ROLES:
                 values = 1 + sum(map(value.count, ",:[{{"))
-                if role in word_roles:  # numpy prints no commas
+                if role != ANSWER.role:  # numpy prints no commas
                     values = max(values, 1 + value.count(" "))
                 width = 1 if value.isascii() and "\\u" not in value else HELD_FACTOR
                 extra += width * len(value) + VALUE_BYTES * values
@@ -44,6 +47,8 @@ def clean(row: Row, word_roles: Collection[str], limit_bytes: int) -> Row | BadR
         elif type(value) is list and role in word_roles:
             if not all(type(word) is str and "\0" not in word for word in value):
                 extra += 2 * sum(map(getsizeof, value)) + VALUE_BYTES * len(value)
+        elif type(value) is list and role == LABEL:
+            extra += VALUE_BYTES * (1 + len(value))
         else:
             extra += VALUE_BYTES
     if extra:
@@ -51,18 +56,22 @@ def clean(row: Row, word_roles: Collection[str], limit_bytes: int) -> Row | BadR
         if row.size_bytes > limit_bytes:
             return bad_row(row, too_large(limit_bytes, row.size_bytes))
         try:
-            _repair(row, word_roles)
+            _repair(row, options)
         except Unusable as error:
             return bad_row(row, str(error))
     return row
 
 
-def _repair(row: Row, word_roles: Collection[str]) -> None:
+def _repair(row: Row, options: ReadOptions) -> None:
     """Raises Unusable for a field that is no text."""
     for role, value in row.fields.items():
         fixed: Any
-        if role != ANSWER.role:
-            fixed = _words(value, role, row) if role in word_roles else _text(value, role, row)
+        if role == LABEL:
+            fixed = read_labels(value)
+        elif role != ANSWER.role:
+            fixed = _words(value, role, row) if role in options.word_roles else _text(value, role, row)
+        elif options.all_answers:
+            fixed = answer_texts(value)
         else:  # it comes after the context, which is clean by now
             fixed = value if type(value) is Answer else first_answer(value, row.fields.get("context") or "")
         if fixed is not value:
@@ -99,7 +108,6 @@ def python_rows(
 
 
 def _python_rows(rows: Iterable[object], options: ReadOptions, place: str) -> Iterator[Row]:
-    word_roles = {w.role for alternative in options.wanted for w in alternative if w.words}
     number = 0
     for item in rows:
         number += 1  # noqa: SIM113 - enumerate would keep the item alive
@@ -108,7 +116,7 @@ def _python_rows(rows: Iterable[object], options: ReadOptions, place: str) -> It
             row.fields = _python_fields(item, options.wanted, place.format(number))
             row.size_bytes = _checked_size(row.fields.values(), options.max_row_bytes)
             row.held_bytes += sum(map(weigh, row.fields.values()))
-            _repair(row, word_roles)
+            _repair(row, options)
         except Unusable as error:
             raise InputError(f"{place.format(number)}: {error}") from None
         yield row

@@ -55,8 +55,7 @@ class Source:
         self.rules = tuple(sorted(inputs.rules))  # of all the tables, for a job's identity
         self.blank_lines = 0  # records that were left out before the last row read, so later rows moved up
         self._limit = sys.maxsize if options.limit is None else options.limit
-        self._word_roles = {w.role for alternative in options.wanted for w in alternative if w.words}
-        self._wants_answers = any(ANSWER in alternative for alternative in options.wanted)
+        self._wants_answers = not options.all_answers and any(ANSWER in asked for asked in options.wanted)
         self._mismatch: list[str] = []  # a note on the first answer whose offset is wrong
         self._scanned_rows: int | None = None
         # The names in --keep-columns that no input has shown yet. A later row of JSON may have one.
@@ -111,7 +110,7 @@ class Source:
     def read(self, skip: int = 0) -> Iterator[Row | BadRow]:
         """This shard's rows after the first `skip`. A bad row raises unless `skip_bad_rows` is on."""
         index, shards = self._options.shard
-        limit_bytes, word_roles = self._options.max_row_bytes, self._word_roles
+        limit_bytes = self._options.max_row_bytes
         due = index + skip * shards  # the number of the next row to give
         number = blank_lines = 0
         is_doubtful = self._unseen or not self._inputs.is_settled
@@ -124,7 +123,7 @@ class Source:
                 if number == due:
                     due += shards
                     if type(row) is Row:
-                        row = clean(row, word_roles, limit_bytes)
+                        row = clean(row, self._options, limit_bytes)
                     if type(row) is BadRow or self._wants_answers:
                         self._check(row, opened)
                     yield row
@@ -171,7 +170,7 @@ class Source:
             is_whole &= table.rereadable
             for row in self._rows(opened, limit_bytes, number) if table.rereadable else ():
                 if type(row) is Row:
-                    row = clean(row, self._word_roles, limit_bytes)
+                    row = clean(row, options, limit_bytes)
                 if row.size_bytes > largest_bytes:
                     largest_bytes = row.size_bytes
                 if isinstance(row, Row):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Final, Literal
 
 from memfit.errors import InputError
@@ -36,7 +37,7 @@ def row_room_name(size_bytes: int, max_row_bytes: int) -> str:
 class InputColumn:
     """A column that the task reads."""
 
-    role: str  # "text", "tokens", "question", "context" or "query"
+    role: str  # such as "text", "tokens", "question" or "label"
     column: str  # its name in the file: the role, unless a flag says otherwise
     flag: str  # the flag that names it, for messages; empty where the user has none
     words: bool = False  # a list of strings rather than a string
@@ -61,6 +62,11 @@ class ReadOptions(FormatOptions):
     # Sets of columns that would each do, the preferred one first: `ner` takes text or tokens.
     wanted: tuple[tuple[InputColumn, ...], ...]
     keep_columns: tuple[str, ...] | None = None  # None keeps them all
+    all_answers: bool = False  # the field `answer` is not an `Answer`, but every text that is accepted
+
+    @cached_property
+    def word_roles(self) -> frozenset[str]:
+        return frozenset(w.role for alternative in self.wanted for w in alternative if w.words)
 
     @classmethod
     def of(

@@ -1,12 +1,15 @@
 """The options of `train` and `evaluate`, and each method's defaults."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from memfit.errors import InputError
 from memfit.job.options import (
     AS_GIVEN,
+    NAMES,
     PATH,
+    TEXT,
     DeviceOptions,
     JobOptions,
     ModelOptions,
@@ -16,7 +19,7 @@ from memfit.job.options import (
     real_number,
     whole_number,
 )
-from memfit.predict.options import RuntimeOptions, WindowOptions
+from memfit.predict.options import RuntimeOptions, TaskOptions, WindowOptions
 from memfit.tables.options import InputOptions, TaggedOptions
 
 _DEFAULTS: dict[str, dict[str, Any]] = {
@@ -24,6 +27,11 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "finetune": {"epochs": 3, "batch_size": 32, "learning_rate": 5e-5, "decay": 0.0},
 }
 _INPUTS = replace(AS_GIVEN, metavar="FILE", form="repeated")
+
+
+def _as_in_predict(name: str) -> Any:
+    declared = TaskOptions.declarations()[name]
+    return option(None, declared.type, declared.help)
 
 
 @dataclass(frozen=True)
@@ -113,4 +121,19 @@ class TrainOptions(WritingOptions, TaggedOptions, InputOptions, DeviceOptions, M
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluateOptions(JobOptions, TaggedOptions, InputOptions, WindowOptions, RuntimeOptions):
-    pass
+    """task"""
+
+    task: str | None = option(
+        None, one_of("ner", "classify", "qa"), "ner, classify or qa (default: what the model is)"
+    )
+    text_column: str | None = _as_in_predict("text_column")
+    query_column: str | None = option(None, TEXT, "classify: the first text of a pair")
+    label_column: str | None = option(
+        None, TEXT, "classify: a name or a class number, or a list of those (default: label or labels)"
+    )
+    labels: Sequence[str] | None = option(
+        None, NAMES, "classify: what the input calls the model's classes, in the model's order"
+    )
+    question_column: str | None = _as_in_predict("question_column")
+    context_column: str | None = _as_in_predict("context_column")
+    allow_no_answer: bool | None = _as_in_predict("allow_no_answer")

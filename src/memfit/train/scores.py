@@ -1,7 +1,7 @@
-"""Precision, recall and F1 of whole entities, counted as a stream."""
+"""Precision, recall and F1 of whole entities and of classes, counted as a stream."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -46,9 +46,34 @@ class Scores:
 
     def as_json(self) -> dict[str, Any]:
         counts = self._right, self._found, self.marked
-        labels = sorted({*self.marked, *self._found})
-        per_label = {label: _figures(*(count[label] for count in counts)) for label in labels}
-        return _figures(*(count.total() for count in counts)) | {"per_label": per_label}
+        return _figures(*(count.total() for count in counts)) | {"per_label": _per_label(*counts)}
+
+
+class ClassScores:
+    """The means are over the classes that were marked or found, as scikit-learn's are."""
+
+    def __init__(self) -> None:
+        self._marked, self._found, self._right = Counter[str](), Counter[str](), Counter[str]()
+        self._texts = self._right_texts = 0
+
+    def add(self, marked: Set[str], found: Set[str]) -> None:
+        """One text's classes."""
+        self._marked.update(marked)
+        self._found.update(found)
+        self._right.update(marked & found)
+        self._texts, self._right_texts = self._texts + 1, self._right_texts + (marked == found)
+
+    def as_json(self) -> dict[str, Any]:
+        per_label = _per_label(self._right, self._found, self._marked)
+        means = {
+            name: sum(one[name] for one in per_label.values()) / max(len(per_label), 1) for name in _FIGURES
+        }
+        accuracy = self._right_texts / max(self._texts, 1)
+        return {"accuracy": accuracy, **means, "support": self._texts, "per_label": per_label}
+
+
+def _per_label(right: Counter[str], found: Counter[str], marked: Counter[str]) -> dict[str, Any]:
+    return {label: _figures(right[label], found[label], marked[label]) for label in sorted({*marked, *found})}
 
 
 def _figures(right: int, found: int, marked: int) -> dict[str, Any]:
@@ -58,18 +83,30 @@ def _figures(right: int, found: int, marked: int) -> dict[str, Any]:
 
 def describe_scores(scores: dict[str, Any], most_labels: int | None = None) -> list[str]:
     """A table, in percent. With `most_labels`, of only the most frequent."""
-    labels = scores["per_label"]
+    if "exact_match" in scores:
+        return _describe_answers(scores)
+    labels, of_texts = scores["per_label"], "accuracy" in scores
     shown = sorted(sorted(labels, key=lambda label: -labels[label]["support"])[:most_labels])
     rows = [(label if label.isprintable() else repr(label), labels[label]) for label in shown]
-    rows.append(("(all)", scores))
+    rows.append(("(mean)" if of_texts else "(all)", scores))
     width = max(len(name) for name, _ in rows)
-    lines = [f"{'label':<{width}}  precision     recall         F1   entities"]
+    lines = [f"{'label':<{width}}  precision     recall         F1{'texts' if of_texts else 'entities':>11}"]
     for name, row in rows:
         figures = "".join(f"{100 * row[figure]:11.2f}" for figure in _FIGURES)
         lines.append(f"{name:<{width}}{figures}{row['support']:11,}")
     if len(shown) < len(labels):
         lines.insert(-1, f"and {len(labels) - len(shown):,} rarer labels, which are in the log")
-    return lines
+    return [*lines, f"accuracy {100 * scores['accuracy']:.2f}"] if of_texts else lines
+
+
+def _describe_answers(scores: dict[str, Any]) -> list[str]:
+    rows = {kind: scores[kind] for kind in ("answerable", "unanswerable") if kind in scores} | {
+        "(all)": scores
+    }
+    return [f"{'':12}  exact match         F1  questions"] + [
+        f"{kind:12}{100 * row['exact_match']:13.2f}{100 * row['f1']:11.2f}{row['support']:11,}"
+        for kind, row in rows.items()
+    ]
 
 
 def unknown_labels_note(labels: Iterable[str], where: str, why: str) -> list[str]:

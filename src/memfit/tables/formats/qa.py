@@ -125,7 +125,13 @@ class QaTable(TextTable):
             held_bytes += VALUE_BYTES + weigh(values[name])
         fields = {}
         for role, name in self.selection.fields.items():
-            fields[role] = format.answer(members, entry, context) if role == ANSWER.role else values[name]
+            if role != ANSWER.role:
+                fields[role] = values[name]
+            elif self.options.all_answers:
+                fields[role] = format.accepted(members, entry, context)
+                held_bytes += weigh(fields[role])
+            else:
+                fields[role] = format.answer(members, entry, context)
         cells = {name: values[name] for name in self.selection.cells} if self.selection.cells else {}
         return Row(self.name, line, self._unit, fields, cells, held_bytes, record.replaced)
 

@@ -51,6 +51,12 @@ class _Annotated(QaFormat):
                 spans.append((context[found.start : found.end], found.start))
         return spans if labels else None
 
+    def accepted(self, record: Members, entry: Members, context: str) -> list[str] | None:
+        spans = self.spans(record, entry, context)
+        if not spans and any(label.spans for label in self._labels(record)):
+            raise Unusable("the offsets of its answers lie outside its context: repair them")
+        return None if spans is None else [text for text, _ in spans]
+
     def cell(self, name: str, record: Members, entry: Members, context: str) -> Any:
         if name == "answer_kind":
             answer = self.answer(record, entry, context)

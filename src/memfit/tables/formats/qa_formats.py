@@ -8,6 +8,7 @@ from memfit.errors import InputError
 from memfit.tables.answers import (
     LIKE_ANSWERS,
     NO_ANSWER,
+    answer_texts,
     answers_column,
     first_answer,
     listed_answers,
@@ -67,6 +68,10 @@ class QaFormat:
         """The text and offset of all the answers; None if the file has none to give."""
         raise NotImplementedError
 
+    def accepted(self, record: Members, entry: Members, context: str) -> list[str] | None:
+        """The texts that count as right; None if the file does not say."""
+        raise NotImplementedError
+
     def cell(self, name: str, record: Members, entry: Members, context: str) -> Any:
         if name == "answers":
             spans = self.spans(record, entry, context)
@@ -104,13 +109,17 @@ class Squad(QaFormat):
         )
 
     def answer(self, record: Members, entry: Members, context: str) -> Answer | None:
-        if entry.get("is_impossible") is True:
-            return NO_ANSWER
+        return NO_ANSWER if entry.get("is_impossible") is True else first_answer(self._given(entry), context)
+
+    def accepted(self, record: Members, entry: Members, context: str) -> list[str] | None:
+        return [] if entry.get("is_impossible") is True else answer_texts(self._given(entry))
+
+    def _given(self, entry: Members) -> Any:
         try:
             key = "answers" if "answers" in entry else answers_column(entry.keys() - _READ_APART, "it")
         except InputError as error:  # the reader knows the question's place
             raise Unusable(str(error)) from None
-        return first_answer(entry.get(key or "answers"), context)
+        return entry.get(key or "answers")
 
     def spans(self, record: Members, entry: Members, context: str) -> list[tuple[str, int | None]] | None:
         return (
@@ -144,6 +153,10 @@ class Mrqa(Squad):
     def spans(self, record: Members, entry: Members, context: str) -> list[tuple[str, int | None]] | None:
         spans: list[tuple[str, int | None]] = [(text, start) for text, start, _ in self._detected(entry)]
         return spans or super().spans(record, entry, context)
+
+    def accepted(self, record: Members, entry: Members, context: str) -> list[str] | None:
+        listed = super().accepted(record, entry, context)
+        return listed or list(dict.fromkeys(text for text, _, _ in self._detected(entry))) or listed
 
     def cell(self, name: str, record: Members, entry: Members, context: str) -> Any:
         if name == "accepted_answers":

@@ -182,11 +182,11 @@ def _plain(value: Any) -> Any:
 
 @lru_cache(1)  # a folder's parts all say the same
 def _class_names(metadata: bytes) -> dict[str, dict[int, str]]:
-    """The names that `datasets` keeps in a schema, for each column that is a list of `ClassLabel`s."""
+    """The names that `datasets` keeps in a schema, for each column of `ClassLabel`s or of lists of them."""
     found = {}
     with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
         for column, feature in json.loads(metadata)["info"]["features"].items():
-            item = feature[0] if isinstance(feature, list) else feature.get("feature", {})
+            item = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
             if isinstance(item, dict) and item.get("_type") == "ClassLabel":
                 found[column] = dict(enumerate(map(str, item["names"])))
     return found
@@ -195,5 +195,5 @@ def _class_names(metadata: bytes) -> dict[str, dict[int, str]]:
 def _named(numbers: Any, names: dict[int, str]) -> Any:
     """A number with no name, such as the -1 of an unlabelled row, stays a number."""
     if type(numbers) is not list:
-        return numbers
+        return names.get(numbers, numbers) if type(numbers) is int else numbers
     return [names.get(item, item) if type(item) is int else item for item in numbers]
