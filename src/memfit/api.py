@@ -257,8 +257,10 @@ def train(
     device_budget: str | int | None = None,
     revision: str | None = None,
     max_length: int | None = None,
+    text_column: str | None = None,
     word_column: str | int | None = None,
     tag_column: str | int | None = None,
+    offsets: str | None = None,
     input_format: str | None = None,
     encoding: str | None = None,
     delimiter: str | None = None,
@@ -275,8 +277,8 @@ def train(
 ) -> Receipt:
     """Train a tagger of named entities into the folder `output`, as `memfit train` does.
 
-    `inputs`, `validation` and `test` are what `predict` takes, with words and their tags. The receipt's
-    plan has `validation_f1` and `test_f1`; the folder has the scores of every label.
+    `inputs`, `validation` and `test` are what `predict` takes, with words and tags, or texts and spans. The
+    receipt's plan has `validation_f1` and `test_f1`; the folder has the scores of every label.
     """
     return run_train(TrainOptions.parse(locals()), whole_process=False)
 
@@ -303,6 +305,7 @@ def evaluate(
     allow_no_answer: bool | None = None,
     word_column: str | int | None = None,
     tag_column: str | int | None = None,
+    offsets: str | None = None,
     input_format: str | None = None,
     encoding: str | None = None,
     delimiter: str | None = None,

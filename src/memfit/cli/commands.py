@@ -172,7 +172,8 @@ If the job is stopped, the same command resumes it.""",
   memfit train FacebookAI/roberta-base train.jsonl -o tagger --method finetune --dry-run
   memfit train google-bert/bert-base-cased train.conll -o tagger --workers 4 --budget 2GiB
 
-MODEL may also be a GloVe or word2vec text file. INPUT is CoNLL, or a table with tokens and tags.
+MODEL may also be a GloVe or word2vec text file. INPUT is CoNLL, a table with tokens and tags or with
+text and entities, or an export of doccano, Label Studio, Prodigy or spaCy.
 FOLDER is a MODEL for predict, evaluate and serve. If the job is stopped, the same command resumes it.""",
     ),
     "evaluate": Command(

@@ -18,7 +18,8 @@ from memfit.memory.meter import Meter, process_bytes
 from memfit.memory.plan import Plan
 from memfit.memory.receipt import Receipt, Stopwatch, receipt_fields
 
-_RARE_COUNTS = ("blank_lines", "escaped")  # of some formats alone, and left out of a receipt when 0
+# Of some formats alone, and left out of a receipt when 0.
+_RARE_COUNTS = ("blank_lines", "escaped", "cut_spans", "overlapping_spans", "empty_spans", "left_out_rows")
 
 
 def save_receipt(receipt: Receipt, path: Path) -> None:

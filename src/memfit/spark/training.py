@@ -30,7 +30,8 @@ from memfit.train.options import TrainOptions
 from memfit.train.output import ModelOutput
 
 _OF_FILES = set(keywords_of(FormatOptions)) - {"max_row_bytes", "skip_bad_rows"}
-KEYWORDS = keywords_of(TrainOptions, without=_OF_FILES)
+_OF_SPANS = {"text_column", "offsets"}  # a task is sent words and tags
+KEYWORDS = keywords_of(TrainOptions, without=_OF_FILES | _OF_SPANS)
 _DRIVERS = ("model", "inputs", "workers", "validation", "test", "word_column", "tag_column", "receipt")
 _FEW_SENTENCES = 8  # of a batch, for each task
 

@@ -1,9 +1,6 @@
 """Gold answers: from what a table's `answers` column holds to an `Answer` in the row's context."""
 
-import ast
-import json
 import re
-import warnings
 from collections.abc import Collection
 from typing import Any, Final
 
@@ -11,6 +8,7 @@ from memfit.errors import InputError
 from memfit.tables.columns import find_column, listed
 from memfit.tables.cost import Unusable
 from memfit.tables.kinds import SpelledNumber
+from memfit.tables.printed_lists import parse_nested
 from memfit.tables.rows import Answer, InputColumn, Row
 
 ANSWER: Final = InputColumn("answer", "answers", "the name 'answers'")
@@ -20,7 +18,6 @@ LIKE_ANSWERS: Final = re.compile(
     r"(?i).{0,40}answer.{0,40}|\s*(?:ans|gold|label|output|response|span|target|ground.?truth)s?\s*"
 )
 _LIKE_OFFSETS: Final = re.compile("(?i)start|offset|span|index")  # they would go unread
-_PRINTED_CHARS: Final = 2 << 10  # Python's parser takes some hundreds of bytes for each
 _SHAPE: Final = (
     'its answers must be {"text": ["..."], "answer_start": [0]} or [{"text": "...", "answer_start": 0}], '
     "in JSON if they are a cell of text"
@@ -70,7 +67,7 @@ def answer_texts(value: Any) -> list[str] | None:
 def listed_answers(value: Any) -> list[tuple[str, int | None]] | None:
     """Each answer's text and offset, without the empty ones by which some files mean no answer."""
     if isinstance(value, str):
-        value = _from_cell(value)
+        value = parse_nested(value, _SHAPE)
     if value is None or (isinstance(value, float) and value != value):
         return None
     if isinstance(value, dict):
@@ -148,37 +145,3 @@ def _offset(value: Any) -> int | None:
     if number is None and value is not None and not (isinstance(value, float) and value != value):
         raise Unusable("an answer's 'answer_start' is not a whole number: give its offset in characters")
     return number
-
-
-def _from_cell(text: str) -> Any:
-    if not text.strip():
-        return None
-    try:
-        return json.loads(text, strict=False)
-    except (ValueError, RecursionError):
-        if len(text) > _PRINTED_CHARS:
-            raise Unusable(_SHAPE) from None
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return _printed(ast.parse(text.strip(), mode="eval").body)
-    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
-        raise Unusable(_SHAPE) from None
-
-
-def _printed(node: ast.expr | None) -> Any:
-    """pandas and datasets write a cell as Python prints it: {'text': array(['a'], dtype=object)}.
-
-    The syntax tree is only looked at; nothing is run.
-    """
-    match node:
-        case ast.Constant(value):
-            return value
-        case ast.UnaryOp(ast.USub(), ast.Constant(int(value))):
-            return -value
-        case ast.List(items):
-            return [_printed(item) for item in items]
-        case ast.Dict(keys, values):
-            return {_printed(key): _printed(value) for key, value in zip(keys, values, strict=True)}
-        case ast.Call(ast.Name("array"), [ast.List() as items]):
-            return _printed(items)
-    raise ValueError("not a literal")

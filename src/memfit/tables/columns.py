@@ -49,6 +49,12 @@ def find_fields(alternatives: Alternatives, names: Collection[str], where: str) 
         found = {w.role: find_column(w.column, names, where, w.flag) for w in alternative}
         if None not in found.values():
             for w in alternative:
+                for other in filter(None, (find_column(one, names, where, "") for one in w.doubted_beside)):
+                    first = alternative[0]
+                    raise InputError(
+                        f"{where} has both {found[w.role]!r} and {other!r}: name the one to read, as in "
+                        f"{first.flag} {found[first.role]} {w.flag} {found[w.role]}"
+                    )
                 if w.rival and (rival := find_column(w.rival, names, where, spelled(f"{w.rival}_column"))):
                     both, alone = spelled(f"{w.rival}_column"), spelled(f"{w.role}_column")
                     raise InputError(

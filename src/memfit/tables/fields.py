@@ -18,6 +18,7 @@ from memfit.tables.kinds import SpelledNumber
 from memfit.tables.labels import LABEL, read_labels
 from memfit.tables.printed_lists import parse_list
 from memfit.tables.rows import HELD_FACTOR, Answer, BadRow, InputColumn, ReadOptions, Row
+from memfit.tables.spans import SPANS, read_spans, spans_bytes
 
 _SURROGATE: Final = re.compile("[\ud800-\udfff]")
 _EXCERPT_HELD_BYTES: Final = 32 << 10
@@ -32,6 +33,9 @@ def clean(row: Row, options: ReadOptions, limit_bytes: int) -> Row | BadRow:
     """
     word_roles = options.word_roles
     extra = 0  # the most that `_repair` would add
+    if SPANS in row.fields:  # even null ones are read
+        row.held_bytes += spans_bytes(row.fields)
+        extra = VALUE_BYTES
     for role, value in row.fields.items():
         if type(value) is str:
             if role in word_roles or role in _GOLD_ROLES:
@@ -44,7 +48,7 @@ def clean(row: Row, options: ReadOptions, limit_bytes: int) -> Row | BadRow:
                 extra += max(getsizeof(value), 2 * len(value)) + VALUE_BYTES
         elif value is None or type(value) is Answer:
             continue
-        elif type(value) is list and role in word_roles:
+        elif type(value) is list and role in word_roles and role != SPANS:
             if not all(type(word) is str and "\0" not in word for word in value):
                 extra += 2 * sum(map(getsizeof, value)) + VALUE_BYTES * len(value)
         elif type(value) is list and role == LABEL:
@@ -68,6 +72,8 @@ def _repair(row: Row, options: ReadOptions) -> None:
         fixed: Any
         if role == LABEL:
             fixed = read_labels(value)
+        elif role == SPANS:
+            fixed = read_spans(row.fields, options.offsets)
         elif role != ANSWER.role:
             fixed = _words(value, role, row) if role in options.word_roles else _text(value, role, row)
         elif options.all_answers:

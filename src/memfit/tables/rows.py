@@ -43,6 +43,7 @@ class InputColumn:
     words: bool = False  # a list of strings rather than a string
     named: bool = False  # numbered classes come by their names, where the input has those
     rival: str = ""  # a role that the task could read too: an input with that column has two readings
+    doubted_beside: tuple[str, ...] = ()  # other columns that could hold the same thing
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +64,7 @@ class ReadOptions(FormatOptions):
     wanted: tuple[tuple[InputColumn, ...], ...]
     keep_columns: tuple[str, ...] | None = None  # None keeps them all
     all_answers: bool = False  # the field `answer` is not an `Answer`, but every text that is accepted
+    offsets: str | None = None  # what those of spans count, if a flag says
 
     @cached_property
     def word_roles(self) -> frozenset[str]:

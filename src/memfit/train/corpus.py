@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from memfit.predict.tasks.words import LONGEST_WORD
 from memfit.tables.rows import BYTES_PER_VALUE
-from memfit.train.gold import Span
+from memfit.train.alignment import Span
 
 _MARK = struct.Struct("<QQ")  # where a sentence starts: in the file, and among all the words
 _TWO_MARKS = struct.Struct("<QQQQ")

@@ -14,11 +14,10 @@ from typing import IO, Any
 
 from memfit.errors import InputError
 from memfit.memory.sizes import KIB, round_up
-from memfit.tables.columns import wanted_columns
 from memfit.tables.open import Source, open_source
 from memfit.tables.options import input_list
 from memfit.tables.rejections import Rejections
-from memfit.tables.rows import BadRow, ReadOptions
+from memfit.tables.rows import BadRow
 from memfit.tables.storage.listing import Paths
 from memfit.train.corpus import Corpus, Whole
 from memfit.train.distributed.process_group import ProcessGroup
@@ -41,9 +40,7 @@ class Data:
 
     def __init__(self, options: TrainOptions, folder: Path, stack: ExitStack, group: ProcessGroup) -> None:
         self._group, self._own_inputs = group, group.ranks.own_inputs
-        self.reading = ReadOptions.of(
-            options, wanted_columns(options.word_column, options.tag_column, named=True), ()
-        )
+        self.reading = options.entity_reading
         self._folder, self._stack = folder, stack
         given = {role: input_list(inputs) for role, inputs in options.inputs_by_role.items()}
         piped = sum(any(isinstance(one, str) and one == "-" for one in inputs) for inputs in given.values())
@@ -99,7 +96,7 @@ class Data:
             corpus = self._stack.enter_context(closing(Corpus(f"the {role} data", self._folder, labels)))
             self.corpora[role], gold, seen, checksum = corpus, Gold(labels), 0, 0
             earlier_labels, rejections, rejected = len(labels), Rejections(), 0
-            for row in gold.rows(source, self.reading.skip_bad_rows):
+            for row in gold.rows(source, self.reading):
                 if isinstance(row, BadRow):
                     self._rejected.write(json.dumps(asdict(row)) + "\n")
                     rejections.add(row)
@@ -123,7 +120,7 @@ class Data:
                         group.check()
                 del row
             corpus.seal()
-            self.counts["rejected"] += rejected
+            self.counts.update(gold.alignment.counts, rejected=rejected)
             rejections.refuse_if_most(*group.totals(rejected, seen) if self._own_inputs else (rejected, seen))
             labels = self._join(corpus, seen, checksum)
             self._check(corpus, gold, role, earlier_labels)
@@ -178,17 +175,18 @@ class Data:
 
     def _check(self, corpus: Corpus, gold: Gold, role: str, earlier_labels: int) -> None:
         whole, schemes = corpus.whole, self._group.gather(corpus.entities and gold.scheme)
+        mended = gold.alignment.notes(corpus.name)
         if not whole.sentences:
             chosen = role == TRAINING and (self.reading.limit == 0 or self.reading.shard != (0, 1))
             fix = "check --limit and --shard" if chosen else "name a file that has some"
-            raise InputError(f"{corpus.name} has no sentences: {fix}")
+            raise InputError(f"{corpus.name} has no sentences: {'; '.join(mended) or fix}")
         if role == TRAINING:
             if not whole.entities:
                 raise InputError(
                     f"every tag in {corpus.name} is O: name the column of entities with --tag-column"
                 )
             self.labels = list(corpus.labels)
-        self.notes += self.sources[role].notes
+        self.notes += self.sources[role].notes + mended
         if not whole.entities:
             self.notes.append(f"every tag in {corpus.name} is O, so its F1 will be 0: check --tag-column")
             return

@@ -65,7 +65,8 @@ class _Evaluation(TaskJob):
                 self._count(wave)
         self._rejections.refuse_if_most(self.tally["rejected"], self.tally["rows"])
         if not self.tally["tokens"]:
-            raise InputError(f"the input has no {scorer.unit} to score: name a file that has some")
+            why = "; ".join(scorer.notes()[:1] if scorer.counts else ()) or "name a file that has some"
+            raise InputError(f"the input has no {scorer.unit} to score: {why}")
         scores = scorer.finish()
         self.tally.update(scorer.counts)
         self.report.note(*source.notes, *scorer.notes())

@@ -7,17 +7,17 @@ from dataclasses import replace
 from memfit.errors import InputError
 from memfit.tables.fields import bad_row
 from memfit.tables.open import Source
-from memfit.tables.rows import BadRow, Row
+from memfit.tables.rows import BadRow, ReadOptions, Row
+from memfit.tables.spans import SPANS
 from memfit.tokenize.tag_check import TagCheck
 from memfit.tokenize.tags import Form, Tag, parse_tag, spans
-
-Span = tuple[str, int, int]  # a label, the first word and the end
+from memfit.train.alignment import Alignment, Span
 
 MOST_LABELS, _LONGEST_TAG = 20_000, 128
 
 
 class Gold:
-    """Checks one input's tags as its rows go by, and notices their scheme.
+    """Checks one input's tags as its rows go by, and notices their scheme; or turns its spans into words'.
 
     A label that is one of the model's, `known`, in another letter case is that label.
     """
@@ -25,23 +25,35 @@ class Gold:
     def __init__(self, known: Collection[str] = ()) -> None:
         self.labels: dict[str, str] = {}  # each with the input's first spelling of it
         self._known = {label.casefold(): label for label in known} | {label: label for label in known}
-        self._check = TagCheck(known)
+        self._check, self.alignment = TagCheck(known), Alignment()
+        self._has_spans = False
         self._tags: dict[str, Tag] = {}
         self._places: dict[str, str] = {}  # by tag: its B, I and so on, if it has one
         self._openings: Counter[str] = Counter()  # the places of entities' first tags
 
-    def rows(self, source: Source, skip_bad: bool) -> Iterator[Row | BadRow]:
-        """Each `Row` has as many tags as words."""
+    def rows(self, source: Source, reading: ReadOptions) -> Iterator[Row | BadRow]:
+        """Each `Row` has the field `tokens`, and is one that `spans` takes."""
         for row in source.read():
-            if isinstance(row, Row) and (reason := self._fault(row)):
+            if isinstance(row, Row) and SPANS in row.fields:
+                if isinstance(row.fields[SPANS], str):
+                    self.alignment.leave_out(row.fields[SPANS], row.place)
+                    del row
+                    continue
+                self._align(row)
+            elif isinstance(row, Row) and (reason := self._fault(row)):
                 row = bad_row(row, reason)
-                if not skip_bad:
+                if not reading.skip_bad_rows:
                     raise row.error()
             yield row
             del row
         self._check.finish()
+        if reading.offsets is None:
+            self.alignment.refuse_if_most_are_cut()
 
     def spans(self, row: Row) -> Iterator[Span]:
+        if SPANS in row.fields:
+            yield from row.fields[SPANS]
+            return
         names = row.fields["tags"]
         for span in spans(map(self._tags.__getitem__, names)):
             self._openings[self._places[names[span[1]]]] += 1
@@ -55,8 +67,20 @@ class Gold:
         if places & {"E", "S"}:
             return "BIOES" if "B" in places or "S" in places else "IOE"
         if not places:
-            return "bare labels"
+            return "character spans" if self._has_spans else "bare labels"
         return "IOB1" if self._openings["I"] > self._openings["B"] else "IOB2"
+
+    def _align(self, row: Row) -> None:
+        words, found = self.alignment.align(row.fields["text"] or "", row.fields[SPANS], row.place)
+        row.fields = {"tokens": words, SPANS: [(self._label(name), start, end) for name, start, end in found]}
+        self._has_spans = True
+        if len(self.labels) > MOST_LABELS:
+            raise too_many_labels(row.place)
+
+    def _label(self, spelled: str) -> str:
+        label = self._known.get(spelled) or self._known.get(spelled.casefold(), spelled)
+        self.labels.setdefault(label, spelled)
+        return label
 
     def _fault(self, row: Row) -> str | None:
         words, tags = row.fields["tokens"], row.fields["tags"]
@@ -87,10 +111,8 @@ class Gold:
 
     def _learn(self, name: str, form: Form | None) -> None:
         tag, place = parse_tag(name.strip(), form), ""
-        if spelled := tag.label:
-            label = self._known.get(spelled) or self._known.get(spelled.casefold(), spelled)
-            self.labels.setdefault(label, spelled)
-            tag = replace(tag, label=label)
+        if tag.label:
+            tag = replace(tag, label=self._label(tag.label))
             place = "" if form == "bare" else name.strip()[-1 if form == "suffix" else 0].upper()
         self._tags[name], self._places[name] = tag, place
 

@@ -39,6 +39,7 @@ _VERSION = 1
 # A label's names and counts, in each corpus's scores and as JSON; and Python's own allocator.
 _LABEL_BYTES, _SLACK_BYTES = 4 * KIB, 3 * MIB
 _OPTIONS = ("word_column", "tag_column", "max_length", "input_format", "encoding")
+_SPAN_OPTIONS = ("text_column", "offsets")
 
 
 def run_train(options: TrainOptions, *, whole_process: bool, ranks: Ranks | None = None) -> Receipt:
@@ -249,6 +250,8 @@ class _Training(Rank):
 
     def _options(self, data: Data) -> dict[str, Any]:
         options = asdict(self._hyper) | {name: getattr(self.options, name) for name in _OPTIONS}
+        # Only where they are given, so that a job which an earlier release began is still the same job.
+        options |= {name: value for name in _SPAN_OPTIONS if (value := getattr(self.options, name))}
         reading = ("limit", "shard", "max_row_bytes", "delimiter", "escape_char", "column_names")
         return options | {name: getattr(data.reading, name) for name in reading}
 

@@ -20,7 +20,9 @@ from memfit.job.options import (
     whole_number,
 )
 from memfit.predict.options import RuntimeOptions, TaskOptions, WindowOptions
-from memfit.tables.options import InputOptions, TaggedOptions
+from memfit.tables.options import COLUMN_OR_NUMBER, InputOptions, TaggedOptions
+from memfit.tables.rows import ReadOptions
+from memfit.tables.spans import wanted_entities
 
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "frozen": {"epochs": 10, "batch_size": 16, "learning_rate": 0.002, "decay": 0.05, "dropout": 0.5},
@@ -32,6 +34,32 @@ _INPUTS = replace(AS_GIVEN, metavar="FILE", form="repeated")
 def _as_in_predict(name: str) -> Any:
     declared = TaskOptions.declarations()[name]
     return option(None, declared.type, declared.help)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GoldOptions(TaggedOptions, InputOptions):
+    """input"""
+
+    tag_column: str | None = option(
+        None,
+        COLUMN_OR_NUMBER,
+        "default: tags, ner_tags or labels; in CoNLL a number from 1, or detected; of spans, entities, ents, "
+        "spans, label or labels",
+    )
+    text_column: str | None = _as_in_predict("text_column")
+    offsets: str | None = option(
+        None, one_of("characters", "utf-16"), "what spans count in: characters or utf-16 (default: detected)"
+    )
+
+    def check(self) -> None:
+        super().check()
+        if self.text_column is not None and self.word_column is not None:
+            raise InputError("--text-column and --word-column both name what is tagged: give one")
+
+    @property
+    def entity_reading(self) -> ReadOptions:
+        wanted = wanted_entities(self.word_column, self.tag_column, self.text_column)
+        return replace(ReadOptions.of(self, wanted, ()), offsets=self.offsets)
 
 
 @dataclass(frozen=True)
@@ -50,7 +78,7 @@ class Hyperparameters:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainOptions(WritingOptions, TaggedOptions, InputOptions, DeviceOptions, ModelOptions):
+class TrainOptions(WritingOptions, GoldOptions, DeviceOptions, ModelOptions):
     """training (two defaults are for frozen and for finetune)"""
 
     method: str = option(
@@ -120,13 +148,12 @@ class TrainOptions(WritingOptions, TaggedOptions, InputOptions, DeviceOptions, M
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvaluateOptions(JobOptions, TaggedOptions, InputOptions, WindowOptions, RuntimeOptions):
+class EvaluateOptions(JobOptions, GoldOptions, WindowOptions, RuntimeOptions):
     """task"""
 
     task: str | None = option(
         None, one_of("ner", "classify", "qa"), "ner, classify or qa (default: what the model is)"
     )
-    text_column: str | None = _as_in_predict("text_column")
     query_column: str | None = option(None, TEXT, "classify: the first text of a pair")
     label_column: str | None = option(
         None, TEXT, "classify: a name or a class number, or a list of those (default: label or labels)"

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from memfit.train.alignment import Span
 from memfit.train.distributed.process_group import ProcessGroup
-from memfit.train.gold import Span
 
 _FIGURES = ("precision", "recall", "f1")
 

@@ -6,6 +6,7 @@ from typing import Final
 
 from memfit.errors import InputError
 from memfit.tables.columns import has_columns, takes_words
+from memfit.tables.formats.annotations import LabelStudioTable, find_export, open_spacy
 from memfit.tables.formats.conll import ConllTable
 from memfit.tables.formats.conll_layout import is_conll
 from memfit.tables.formats.csv import CsvTable, TsvTable
@@ -24,6 +25,8 @@ TEXT_FORMATS: Final[dict[str, Callable[[TextInput, ReadOptions], TextTable]]] = 
     "jsonl": JsonTable,
     "json": JsonTable,
     "conll": ConllTable,
+    "label-studio": LabelStudioTable,
+    "spacy": open_spacy,
     **{name: partial(QaTable, format=format) for name, format in QA_FORMATS.items()},
 }
 
@@ -49,7 +52,7 @@ def _open(text: TextInput, format: str | None, options: ReadOptions) -> TextTabl
 
 def _by_content(text: TextInput, sample: Sample, named: str | None, options: ReadOptions) -> str:
     if named in ("json", "jsonl") or (named is None and looks_like_json(sample)):
-        return find_qa_format(text, options.wanted) or named or "json"
+        return find_qa_format(text, options.wanted) or find_export(text, options.wanted) or named or "json"
     may_be_conll = (named is None and bool(options.wanted)) or (
         named in ("txt", "csv", "tsv") and takes_words(options.wanted)
     )

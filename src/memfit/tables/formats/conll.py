@@ -13,6 +13,7 @@ from memfit.tables.formats.conll_layout import DOCUMENT_START, find_layout
 from memfit.tables.formats.text_input import NOT_UTF8, TextInput, TextTable, TooLong
 from memfit.tables.kinds import kind_of
 from memfit.tables.rows import HELD_FACTOR, BadRow, ReadOptions, Row
+from memfit.tables.spans import SPANS
 
 _WORDS: Final = kind_of([""])
 _EXCERPT_BYTES: Final = 16 << 10
@@ -44,7 +45,7 @@ class ConllTable(TextTable):
         self._layout, columns = find_layout(sample, options)
         columns.chosen = chosen
         needs_tags = bool(options.wanted) and all(
-            any(ask.role == "tags" for ask in alternative) for alternative in options.wanted
+            any(ask.role in ("tags", SPANS) for ask in alternative) for alternative in options.wanted
         )
         self._word, self._tags = columns.choose(self.name, needs_tags)
         self._ids, self._only_ids_end = columns.ids(self.name, self._word, self._tags)

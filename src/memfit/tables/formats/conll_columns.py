@@ -105,6 +105,9 @@ class ConllColumns:
         others = [place for place in self._others(tags) if _is_words(self.values[place])]
         if not self.is_regular or not (set(headed) & set(others) if headed else others):
             return False
+        for place in self._headed("tags"):
+            if {cell[:1] + cell[-1:] for cell in self.values[place] if cell} == {b"[]"}:
+                return False
         if headed and (self._headed("tags") or self._headed("sentence")):
             return True
         values = [tags.tag(cell) for cell in self.values[tags.place]] if tags else []

@@ -11,6 +11,7 @@ from memfit.tables.formats.csv_sample import Readings, Record, share_fitting
 from memfit.tables.formats.csv_titles import MAX_TITLE_ROWS, header_by_shape, headers_by_name
 from memfit.tables.formats.text_input import NOT_UTF8, Sample
 from memfit.tables.rows import ReadOptions
+from memfit.tables.spans import asked_spans
 
 _MAX_COLUMNS: Final = 16_384  # as in Excel
 _QUOTING_BYTES: Final = 64 << 10
@@ -206,6 +207,7 @@ def _no_header(tables: _Tables, wanted: Alternatives, name: str) -> InputError:
     hint = f"; if the file has no header, {naming}"
     if all(takes_words([alternative]) for alternative in wanted):
         hint = "; this job reads words and their tags, from CoNLL or from lists in two columns"
+        hint += ", or a text and its spans" * bool(asked_spans(wanted))
     elif width == 1:
         hint += ", or use --input-format txt to read each line as a text; --delimiter names another separator"
     if row := next((row for row in rows[1:MAX_TITLE_ROWS] if has_columns(wanted, row.cells)), None):

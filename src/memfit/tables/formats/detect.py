@@ -29,10 +29,16 @@ _OTHER_NAMES: Final = {
     "squad2": "squad",
     "tydiqa": "tydi",
     "natural-questions": "nq",
+    "doccano": "jsonl",
+    "prodigy": "jsonl",
     "pq": "parquet",
     "feather": "arrow",
     "ipc": "arrow",
 }
+_FROM_DOC_BIN: Final = (
+    'save its documents as JSON Lines, with srsly.write_jsonl("docs.jsonl", '
+    '(doc.to_json() for doc in DocBin().from_disk(PATH).get_docs(spacy.blank("xx").vocab)))'
+)
 _COMPRESSED: Final = re.compile(r"\.(?:gz|gzip|zst|zstd)\Z")
 
 
@@ -49,6 +55,10 @@ def open_table(
         table = _open_arrow(Path(given.path), given.format, options, opening)
         return FolderPart(table, given.folder, given.partition, opening)
     data = _open_bytes(given.path)
+    if given.path.lower().endswith(".spacy") and data.start(1, patient=False)[0].startswith(b"x"):  # zlib's
+        raise InputError(
+            f"{data.name} is a binary file of spaCy's, which only spaCy can read: {_FROM_DOC_BIN}"
+        )
     if given.format:  # from an earlier opening
         with suppress(InputError):  # which may have needed a longer sample
             return TEXT_FORMATS[given.format](TextInput(data, options.encoding, patient=False), options)

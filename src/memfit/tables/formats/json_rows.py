@@ -4,7 +4,7 @@ import codecs
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import islice, repeat
+from itertools import islice
 from typing import Any, Final, Literal, TypeAlias
 
 import orjson
@@ -47,6 +47,8 @@ def looks_like_json(sample: Sample) -> bool:
 
 
 class JsonTable(TextTable):
+    is_nested = False  # its rows lie deeper than a line or the outer array
+
     def __init__(self, text: TextInput, options: ReadOptions) -> None:
         super().__init__(text, options)
         data = text.sample.data
@@ -56,7 +58,7 @@ class JsonTable(TextTable):
                 "Name its format with --input-format"
             )
         self._in_array = bool(_ARRAY.match(data)) and not _ARRAY_A_LINE.match(data)
-        self._by_line = not self._in_array and not _INDENTED.match(data)
+        self._by_line = not (self._in_array or self.is_nested or _INDENTED.match(data))
         on_one_line = self._in_array and data.strip().count(b"\n") < 3
         self._unit: Literal["line", "row"] = "row" if on_one_line else "line"
         keys, rows, all_rows = self._first_keys(text.sample)
@@ -94,13 +96,22 @@ class JsonTable(TextTable):
                 yield self._row(number, raw, size_bytes, hint, spellings or len(raw) > LONG_BYTES)
             hint = ""
 
+    def row_starts(self, cursor: Cursor) -> Iterator[int]:
+        """Stops before each row that has no line of its own, and gives its number in the array."""
+        if self._in_array:
+            yield from cursor.items()
+        while not self._in_array and cursor.peek():
+            yield 0
+
+    def flattened(self, value: Any) -> dict[str, Any]:
+        """A parsed row, by its columns. Raises Unusable."""
+        return value if type(value) is dict else _as_object(value)
+
     def _items(self, chunks: Iterable[bytes], limit_bytes: int) -> Iterator[tuple[int, _Raw]]:
         """The elements of the array, or a run of indented objects, each with its line or number."""
         cursor, line = Cursor(chunks), 0
         try:
-            for number in cursor.items() if self._in_array else repeat(0):
-                if not self._in_array and not cursor.peek():
-                    break
+            for number in self.row_starts(cursor):
                 line = cursor.line  # a row that never ends is placed by its start
                 raw = cursor.read(limit_bytes)
                 yield line if self._unit == "line" else number, raw
@@ -135,7 +146,7 @@ class JsonTable(TextTable):
         start = raw if size_bytes <= LONG_BYTES else raw[:LONG_BYTES]  # parsing empties a long row
         try:
             value, replaced = parse(raw, spellings)
-            cells = value if type(value) is dict else _as_object(value)
+            cells = self.flattened(value)
             fields = self._keys.fields(cells)
             if hint and any(isinstance(field, dict) for field in fields.values()):
                 raise Unusable("its text is an object, not a string" + hint)
@@ -161,7 +172,7 @@ class JsonTable(TextTable):
             for tried, (_, raw) in enumerate(islice(texts, _SAMPLE_ROWS), 1):
                 with suppress(Unusable):
                     if not isinstance(raw, TooLong) and parsed_cost(raw) < _SAMPLE_ROW_COST:
-                        keys |= dict.fromkeys(islice(_as_object(parse(raw)[0]), _SAMPLE_KEYS - len(keys)))
+                        keys |= dict.fromkeys(islice(self.flattened(parse(raw)[0]), _SAMPLE_KEYS - len(keys)))
                         rows += 1
                 all_rows &= rows == tried < _SAMPLE_ROWS
         except InputError:  # the sample may end inside a row

@@ -1,15 +1,14 @@
 """Scores a tagger by the whole entities that it finds."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from memfit.errors import InputError
 from memfit.predict.tasks.ner import Entities, Ner
 from memfit.predict.tasks.tagger import Tagger
 from memfit.predict.tasks.task import Task
-from memfit.tables.columns import wanted_columns
 from memfit.tables.open import Source
-from memfit.tables.rows import BadRow, ReadOptions, Row
+from memfit.tables.rows import BadRow, Row
 from memfit.tokenize.tags import UNNAMED
 from memfit.train.gold import Gold
 from memfit.train.options import EvaluateOptions
@@ -18,22 +17,18 @@ from memfit.train.scores import Scores, unknown_labels_note
 
 
 class EntityScorer(Scorer):
-    flags = ("tag_column",)
+    flags = ("tag_column", "offsets")
     unit = "sentences"
 
     def __init__(self, task: Task, options: EvaluateOptions) -> None:
         assert isinstance(task, Ner | Tagger)
-        if options.text_column is not None:
-            raise InputError("--text-column does not apply to tagged words: use --word-column")
         self._model, self._labels = task.model.name, {tag.label for tag in task.tags if tag.label}
         self._gold, self._scores = Gold(self._labels), Scores()
         self.held_bytes = len(task.tags) * LABEL_BYTES
-        self.reading = ReadOptions.of(
-            options, wanted_columns(options.word_column, options.tag_column, named=True), ()
-        )
+        self.reading = options.entity_reading
 
     def rows(self, source: Source) -> Iterator[Row | BadRow]:
-        return self._gold.rows(source, self.reading.skip_bad_rows)
+        return self._gold.rows(source, self.reading)
 
     def add(self, row: Row, result: Entities) -> None:
         self._scores.add(self._gold.spans(row), zip(result.labels, result.starts, result.ends, strict=True))
@@ -48,10 +43,15 @@ class EntityScorer(Scorer):
         return self._scores.as_json()
 
     def notes(self) -> list[str]:
-        notes = unknown_labels_note(self._unknown, "the input", "which the model lacks")
+        notes = self._gold.alignment.notes("the input")
+        notes += unknown_labels_note(self._unknown, "the input", "which the model lacks")
         if not self._scores.marked:
             notes.append("every tag in the input is O: name the column of entities with --tag-column")
         return notes
+
+    @property
+    def counts(self) -> Mapping[str, int]:
+        return self._gold.alignment.counts
 
     @property
     def subject(self) -> str:
