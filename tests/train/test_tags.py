@@ -164,15 +164,13 @@ def test_answers_are_read_or_refused_and_never_all_lost(here, zoo):
     assert prepare()["answer_type"] == ["none"]
 
 
-@pytest.mark.parametrize("method", ["frozen", "finetune"])
-def test_training_cannot_go_on_from_a_frozen_tagger(here, method):
+def test_fine_tuning_cannot_go_on_from_a_frozen_tagger(here):
     write_vectors("glove.txt")
     data = conll(here / "a.conll", "B-PER I-PER O O B-LOC O")
     memfit.train("glove.txt", data, "first", epochs=1, **SMALL)
     with pytest.raises(InputError, match=r"first is a frozen tagger.* first/encoder as MODEL"):
-        memfit.train("first", data, "second", method=method, **SMALL)
-    if method == "frozen":
-        assert memfit.train("first/encoder", data, "second", epochs=1, **SMALL).rows == 1
+        memfit.train("first", data, "second", method="finetune", **SMALL)
+    assert memfit.train("first/encoder", data, "second", epochs=1, **SMALL).rows == 1
 
 
 @pytest.mark.parametrize(

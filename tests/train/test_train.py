@@ -312,7 +312,7 @@ def test_a_finished_job_is_left_alone_and_other_folders_are_never_replaced(here,
         train("theirs", overwrite=True)
     with pytest.raises(InputError, match="would replace the model"):
         train("theirs", model="theirs", overwrite=True)
-    with pytest.raises(InputError, match="out is a frozen tagger"):
+    with pytest.raises(InputError, match="would replace the model"):
         train(model="out", overwrite=True)
 
 

@@ -97,10 +97,10 @@ class Method(ABC):
 
 def embedding_task(job: Rank, device: str) -> Embedding:
     model = Model(job.options.model, job.options.revision, partial(describe_model, device=device))
-    if model.tagger:
+    if model.tagger and job.options.method != "frozen":
         raise InputError(
-            f"{model.name} is a frozen tagger, and training cannot go on from one: all that it has learnt "
-            f"would be lost. Train on the old and the new sentences together, with "
+            f"{model.name} is a frozen tagger, and only --method frozen can go on from one: all that it "
+            "has learnt would be lost. Leave --method out, or train on the old and the new sentences with "
             f"{model.name}/{ENCODER} as MODEL"
         )
     return Embedding(model, TaskOptions(max_length=job.options.max_length))

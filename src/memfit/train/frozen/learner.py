@@ -30,6 +30,7 @@ from memfit.runtime.tagger.spelling import shorten
 from memfit.train.corpus import Corpus, Sentence
 from memfit.train.distributed.process_group import ALONE, ProcessGroup
 from memfit.train.frozen.adam import Adam
+from memfit.train.frozen.earlier import EarlierTagger
 from memfit.train.learner import Tagged
 from memfit.train.options import Hyperparameters
 
@@ -62,6 +63,7 @@ class FrozenLearner:
         vectors: Mapping[Corpus, Vectors],
         threads: int,
         group: ProcessGroup = ALONE,
+        earlier: EarlierTagger | None = None,
     ) -> None:
         self._group = group
         self._shape, self._hyper, self._corpus, self._vectors = shape, hyper, corpus, vectors
@@ -69,12 +71,15 @@ class FrozenLearner:
         self._weights, self._average = Parameters(shape), Parameters(shape)
         self._message = allocate(parameter_floats(shape) + _COUNTS)  # so that a step is one exchange
         self.gradients, self._part = Parameters(shape, self._message[:-_COUNTS]), Parameters(shape)
-        self._part.flat[:] = 0
         self._adam = Adam(self._weights.flat, self._average.flat, self._share)
         self._room = pass_words(shape, training=True)
         self._scratch = Scratch.resident(scratch_floats(shape, self._room, training=True))
-        self._standard = self._find_standard()
-        self._start_weights()
+        if earlier:
+            self._standard = earlier.load(self._weights, self._part.flat)
+        else:
+            self._standard = self._find_standard()
+            self._start_weights()
+        self._average.flat[:], self._part.flat[:] = self._weights.flat, 0
 
     def gradient(self, batch: Sequence[int], step: int) -> tuple[float, int]:
         loss, words = 0.0, 0
@@ -198,7 +203,6 @@ class FrozenLearner:
         hidden = self._shape.hidden
         weights["lstm.bias"][..., hidden : 2 * hidden] = 0.5  # the cells remember, at first
         weights["scores.bias"][0] = math.log(4 * self._shape.labels)  # most words are O, however many labels
-        self._average.flat[:] = weights.flat
 
 
 def _cuts(sentence: Sentence) -> Iterator[tuple[int, Places]]:

@@ -35,6 +35,7 @@ from memfit.train.data import Data
 from memfit.train.distributed.process_group import ProcessGroup
 from memfit.train.distributed.rank import Rank
 from memfit.train.frozen.cache import VectorCache, cache_root, entry_folder, filling
+from memfit.train.frozen.earlier import EarlierTagger
 from memfit.train.frozen.learner import MOST_THREADS, FrozenLearner, Vectors, frozen_parts
 from memfit.train.learner import Learner
 from memfit.train.method import (
@@ -59,6 +60,7 @@ class _Frozen(Method):
     cache: Path
     _width: int
     _max_length: int
+    _earlier: TaggerSpec | None = None  # of a tagger that training goes on from
 
     def __init__(self, job: Rank, hyper: Hyperparameters, group: ProcessGroup) -> None:
         super().__init__(job, hyper, group)
@@ -66,7 +68,8 @@ class _Frozen(Method):
         self._threads = 1  # the tagger's
 
     def _phases(self, data: Data, around: Footprint) -> dict[str, Parts]:
-        self._data, self._shape = data, TaggerShape(self._width, len(data.labels))
+        shape = self._earlier.shape if self._earlier else TaggerShape(self._width, 0)
+        self._data, self._shape = data, replace(shape, labels=len(data.labels))
         training = {**around.phases[TRAINING_PHASE], **frozen_parts(self._shape, self._threads)}
         return {**around.phases, TRAINING_PHASE: training}
 
@@ -107,10 +110,16 @@ class _Frozen(Method):
         vectors = self._prepare(stack)
         trim()
         self.job.stopwatch.switch("load")
-        return self._learner(vectors)
+        if not (self._earlier and self.folder):
+            return self._learner(vectors)
+        files = self.folder.fetch_weights([tagger.WEIGHTS])
+        return self._learner(vectors, EarlierTagger(self._earlier.shape, files))
 
-    def _learner(self, vectors: Mapping[Corpus, Vectors]) -> FrozenLearner:
-        return FrozenLearner(self._shape, self.hyper, self._data.training, vectors, self._threads, self.group)
+    def _learner(
+        self, vectors: Mapping[Corpus, Vectors], earlier: EarlierTagger | None = None
+    ) -> FrozenLearner:
+        corpus = self._data.training
+        return FrozenLearner(self._shape, self.hyper, corpus, vectors, self._threads, self.group, earlier)
 
     def export(self, weights: Path, folder: Path) -> None:
         link_file(weights, folder / tagger.WEIGHTS)
@@ -151,7 +160,15 @@ class OverEncoder(_Frozen):
         self.name, self.folder = task.model.name, task.model.folder
         self._width, self._max_length = task.model.spec.hidden, task.max_length
         self._identity, self.rules = task.model.folder.identity(with_files=True), task.model.rules
-        if task.model.has_head("ForTokenClassification"):
+        if earlier := task.model.tagger:
+            if earlier.shape.vector != self._width:
+                raise InputError(f"{self.name} was trained on another encoder than the one that it now holds")
+            self._earlier, self.known_labels = earlier, earlier.labels
+            task.weight_files.append(tagger.WEIGHTS)
+            task.model.folder.find(tagger.WEIGHTS)  # which makes it part of the identity
+            self._identity = task.model.folder.identity(with_files=True)
+            job.report.note(f"going on from {self.name}, whose {len(earlier.labels):,} labels are kept")
+        elif task.model.has_head("ForTokenClassification"):
             job.report.note(
                 f"only the encoder of {self.name} is used; --method finetune goes on from its tagger"
             )
