@@ -51,6 +51,12 @@ def test_an_export_gives_its_words_and_entities(here, name):
     assert read(write_export(here / name, MADE)) == MADE
 
 
+@pytest.mark.parametrize("name", [name for name in EXPORTS if "json" in name])
+def test_a_first_row_beyond_the_sample_changes_nothing(here, name):
+    made = [(["Marta", *["yesterday"] * 7000], [("PER", 0, 1)]), *MADE[:5]]
+    assert read(write_export(here / name, made)) == made
+
+
 def test_texts_of_one_word_are_not_taken_for_conll(here):
     made = [(["Marta"], [("PER", 0, 1)]), (["left"], [])] * 5
     assert read(write_export(here / "predict.csv", made)) == made

@@ -21,7 +21,7 @@ class WantedKeys:
         if any(ANSWER in alternative for alternative in alternatives):
             self._answers_key = answers_column(first_keys, name) or ANSWER.column
             alternatives = [[w for w in alternative if w != ANSWER] for alternative in alternatives]
-        self._alternatives = alternatives
+        self._alternatives = self._all_alternatives = alternatives
         self._name = name
         self.has_rows = False
         self._seen: dict[str, None] = {}  # for the message
@@ -58,6 +58,10 @@ class WantedKeys:
         for name in islice(names, _REMEMBERED_KEYS):
             if len(self._seen) < _REMEMBERED_KEYS:
                 self._seen[name[:_REMEMBERED_CHARS]] = None
+        # A first row that is too long for the sample may still show which alternative the file has.
+        if found := find_fields(self._all_alternatives, names, self._name):
+            self._alternatives, self._keys, self.settled = self._all_alternatives, found, True
+            return
         for alternative in self._alternatives:
             keys = {
                 w.role: self._keys.get(w.role) or find_column(w.column, names, self._name, w.flag)
