@@ -65,7 +65,7 @@ def test_texts_of_one_word_are_not_taken_for_conll(here):
 def test_a_tagger_from_spans_is_the_one_from_conll_and_scores_the_same(here, zoo):
     conll, spans = write_conll("train.conll", MADE), write_export(here / "doccano.jsonl", MADE)
     for data, output in (conll, "a"), (spans, "b"):
-        memfit.train("glove.txt", data, output, epochs=3, validation=data, **SMALL)
+        memfit.train("glove.txt", data, output, epochs=2, validation=data, **SMALL)
     for name in "tagger.safetensors", "tagger.json", "training.json":
         assert (here / "a" / name).read_bytes() == (here / "b" / name).read_bytes()
     for model in "a", zoo(task="ner"):

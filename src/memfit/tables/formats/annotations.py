@@ -18,7 +18,7 @@ from memfit.tables.rows import InputColumn, ReadOptions
 from memfit.tables.spans import SPANS, asked_spans, marks_of
 
 _FLAT: Final = ((InputColumn("text", "text", ""), InputColumn(SPANS, SPANS, "", words=True)),)
-_PAIRS: Final = re.compile(rb'\s*\[\s*(?:\[\s*"|"(?:[^"\\]++|\\.)*+"\s*,\s*\{)')
+_PAIRS: Final = re.compile(rb'\s*\[\s*(?:\[\s*)?"')  # an array of them, or one on each line
 _ANNOTATION: Final = re.compile(rb'"(?:result|completed_by)"\s*:')
 _ANNOTATIONS: Final = ("annotations", "completions")  # the second before Label Studio 1.0
 _SAMPLE_KEYS: Final = 64
@@ -110,6 +110,8 @@ def open_spacy(text: TextInput, options: ReadOptions) -> JsonTable:
 
 class _Pairs(JsonTable):
     """As spaCy's examples write training data: ["Nadia left", {"entities": [[0, 5, "PER"]]}]."""
+
+    outer_array = re.compile(rb"\s*\[\s*\[")
 
     def flattened(self, value: Any) -> dict[str, Any]:
         if not (type(value) is list and len(value) == 2 and type(value[1]) is dict):

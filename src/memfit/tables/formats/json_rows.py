@@ -23,7 +23,6 @@ _Raw: TypeAlias = bytes | bytearray | TooLong
 
 _LOOKS_LIKE_JSON: Final = re.compile(rb'\s*(?:\{\s*(?:"|\})|\[\s*(?:\{\s*["}]|"|null\s*,|\]\s*\Z))')
 _INDENTED: Final = re.compile(rb"\s*\{[ \t]*[\r\n]")
-_ARRAY: Final = re.compile(rb"\s*\[")
 _ARRAY_A_LINE: Final = re.compile(rb"\s*\[[^\r\n]*\][ \t]*[\r\n]\s*[\[{]")
 _COULD_BE_JSON: Final = re.compile(rb'\s*(?:\Z|["\[]|null)|[^{]*\{')
 
@@ -47,6 +46,7 @@ def looks_like_json(sample: Sample) -> bool:
 
 
 class JsonTable(TextTable):
+    outer_array = re.compile(rb"\s*\[")  # how a file starts whose rows are in one
     is_nested = False  # its rows lie deeper than a line or the outer array
 
     def __init__(self, text: TextInput, options: ReadOptions) -> None:
@@ -57,7 +57,7 @@ class JsonTable(TextTable):
                 f"{self.name} is not JSON: it should hold an array of rows, or an object a line. "
                 "Name its format with --input-format"
             )
-        self._in_array = bool(_ARRAY.match(data)) and not _ARRAY_A_LINE.match(data)
+        self._in_array = bool(self.outer_array.match(data)) and not _ARRAY_A_LINE.match(data)
         self._by_line = not (self._in_array or self.is_nested or _INDENTED.match(data))
         on_one_line = self._in_array and data.strip().count(b"\n") < 3
         self._unit: Literal["line", "row"] = "row" if on_one_line else "line"
