@@ -16,7 +16,7 @@ _COUNTINGS: Final = {None: (None, *_IN_UTF16, re.compile("\r\n")), "characters":
 _SPACE: Final = re.compile(r"\s+|\\[nr]")  # Label Studio spells out the line breaks in a span's text
 
 
-class Mark(NamedTuple):
+class TextMark(NamedTuple):
     """An entity, by the characters of its text."""
 
     label: str
@@ -25,7 +25,7 @@ class Mark(NamedTuple):
     quote: str | None = None  # what the file says that it covers
 
 
-def in_characters(text: str, marks: list[Mark], offsets: str | None, in_doubt: bool) -> list[Mark]:
+def in_characters(text: str, marks: list[TextMark], offsets: str | None, in_doubt: bool) -> list[TextMark]:
     """`offsets` is the flag, and `in_doubt` says that a browser may have counted them. Raises Unusable."""
     if any(mark.quote is not None for mark in marks):
         for reading in _readings(text, marks, None):
@@ -57,7 +57,7 @@ def in_characters(text: str, marks: list[Mark], offsets: str | None, in_doubt: b
     )
 
 
-def misquoted(text: str, marks: list[Mark]) -> Mark | None:
+def misquoted(text: str, marks: list[TextMark]) -> TextMark | None:
     for mark in marks:
         covered = "" if mark.quote is None else text[mark.start : mark.end]
         if mark.quote not in (None, covered) and _SPACE.sub("", mark.quote or "") != _SPACE.sub("", covered):
@@ -65,7 +65,7 @@ def misquoted(text: str, marks: list[Mark]) -> Mark | None:
     return None
 
 
-def _readings(text: str, marks: list[Mark], offsets: str | None) -> Iterator[list[Mark]]:
+def _readings(text: str, marks: list[TextMark], offsets: str | None) -> Iterator[list[TextMark]]:
     """Those that lie inside the text."""
     for uneven in _COUNTINGS[offsets]:
         reading = _recounted(text, marks, uneven) if uneven and uneven.search(text) else marks
@@ -73,7 +73,7 @@ def _readings(text: str, marks: list[Mark], offsets: str | None) -> Iterator[lis
             yield reading
 
 
-def _recounted(text: str, marks: list[Mark], uneven: re.Pattern[str]) -> list[Mark]:
+def _recounted(text: str, marks: list[TextMark], uneven: re.Pattern[str]) -> list[TextMark]:
     places, shift, matches = {}, 0, uneven.finditer(text)
     match = next(matches, None)
     for offset in sorted({at for mark in marks for at in (mark.start, mark.end)}):
@@ -84,7 +84,7 @@ def _recounted(text: str, marks: list[Mark], uneven: re.Pattern[str]) -> list[Ma
     return [mark._replace(start=places[mark.start], end=places[mark.end]) for mark in marks]
 
 
-def _is_whole_words(text: str, mark: Mark) -> bool:
+def _is_whole_words(text: str, mark: TextMark) -> bool:
     _, start, end, _ = mark
     if start == end or text[start].isspace() or text[end - 1].isspace():
         return False

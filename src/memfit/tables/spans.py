@@ -1,4 +1,4 @@
-"""Entities as spans of a text: from what `predict` and annotation tools write in a column, to `Mark`s."""
+"""Entities as spans of a text: from what `predict` and annotation tools write in a column, to `TextMark`s."""
 
 import re
 from typing import Any, Final
@@ -6,7 +6,7 @@ from typing import Any, Final
 from memfit.tables.answers import whole_number
 from memfit.tables.columns import Alternatives, wanted_columns
 from memfit.tables.cost import VALUE_BYTES, Unusable
-from memfit.tables.offsets import Mark, in_characters, misquoted
+from memfit.tables.offsets import TextMark, in_characters, misquoted
 from memfit.tables.printed_lists import parse_nested
 from memfit.tables.rows import InputColumn
 
@@ -66,7 +66,7 @@ def spans_bytes(fields: dict[str, Any]) -> int:
     return text.__sizeof__() + VALUE_BYTES * (1 + words + 6 * marks)
 
 
-def read_spans(fields: dict[str, Any], offsets: str | None) -> list[Mark] | str:
+def read_spans(fields: dict[str, Any], offsets: str | None) -> list[TextMark] | str:
     """The marks, or why the row is left out. Its text must be clean already. Raises Unusable."""
     verdict, value, text = fields.get(_ANSWER.role), fields[SPANS], fields["text"] or ""
     if verdict in ("reject", "ignore"):
@@ -98,7 +98,7 @@ def read_spans(fields: dict[str, Any], offsets: str | None) -> list[Mark] | str:
     )
 
 
-def marks_of(span: Any) -> list[Mark]:
+def marks_of(span: Any) -> list[TextMark]:
     """Label Studio lets a span have several labels, and Prodigy lets one be refused. Raises Unusable."""
     if isinstance(span, list) and len(span) == 3:
         (start, end, labels), quote = span, None
@@ -115,7 +115,9 @@ def marks_of(span: Any) -> list[Mark]:
     if not 0 <= start <= end:
         raise Unusable(f"it has a span from {start} to {end}: give its first character, from 0, and its end")
     labels = labels if isinstance(labels, list) and labels else [labels]
-    return [Mark(_label(label, start), start, end, quote if type(quote) is str else None) for label in labels]
+    return [
+        TextMark(_label(label, start), start, end, quote if type(quote) is str else None) for label in labels
+    ]
 
 
 def _label(label: Any, start: int) -> str:

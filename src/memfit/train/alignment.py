@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from memfit.errors import InputError
 from memfit.predict.tasks.word_breaks import word_runs
-from memfit.tables.offsets import Mark
+from memfit.tables.offsets import TextMark
 
 Span = tuple[str, int, int]  # a label, the first word and the end
 
@@ -28,14 +28,14 @@ class Alignment:
         self._spans, self._reasons = 0, Counter[str]()
         self._firsts: dict[str, str] = {}  # an example of each count and reason
 
-    def align(self, text: str, marks: Iterable[Mark], place: str) -> tuple[list[str], list[Span]]:
+    def align(self, text: str, marks: Iterable[TextMark], place: str) -> tuple[list[str], list[Span]]:
         words, starts, ends = list[str](), array("i"), array("i")
         for run, places in word_runs(text):
             words += run
             starts.extend(start for start, _ in places)
             ends.extend(end for _, end in places)
 
-        def count(name: str, mark: Mark, word: int | None = None) -> None:
+        def count(name: str, mark: TextMark, word: int | None = None) -> None:
             self.counts[name] += 1
             if name not in self._firsts:
                 within = "" if word is None else f" in {words[word][:40]!r}"

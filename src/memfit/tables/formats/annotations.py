@@ -91,10 +91,11 @@ def _labelled(annotation: dict[str, Any]) -> list[Any]:
     """Its spans. Choices, relations and the like are passed over."""
     spans = []
     for result in member(annotation, "result", list):
-        kind = member(result, "type", str)
+        value = result.get("value") if type(result) is dict else None
+        kind = next((key for key in value if key.endswith("labels")), None) if type(value) is dict else None
         if kind == "labels":
-            spans.append(member(result, "value", dict))
-        elif kind.endswith("labels"):
+            spans.append(value)
+        elif kind:
             raise Unusable(f"it has {kind[:40]}, which are not spans of a plain text: label a <Text> instead")
     return spans
 
