@@ -89,7 +89,7 @@ def main(folder: Path) -> None:
         for label, start, end in entities:
             sentence[start:end].add_label("ner", label)
     corpus.seal()
-    cache = VectorCache(folder, None, corpus, options.width)
+    cache = VectorCache(folder, [None], corpus, options.width)
     cache.folder.mkdir()
     with cache.appending(0) as (write, _):
         write(np.concatenate(vectors))

@@ -3,6 +3,7 @@
 import gc
 import pickle
 import shutil
+import threading
 import weakref
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
@@ -61,3 +62,16 @@ def test_closing_frees_the_model_while_the_predictor_is_still_held(zoo, task):
         assert [part() for part in parts] == [None, None]
     finally:
         gc.enable()
+
+
+def test_a_predictor_that_is_collected_on_its_own_thread_closes(zoo):
+    """The collector runs on whichever thread allocates, and closing waits for the threads."""
+    model = memfit.load(zoo("modernbert", layers=3), max_length=1024, threads=2)
+    pipeline, closed = model._pipeline, threading.Event()
+    runner, task = pipeline.runner, pipeline.ways.task
+    unload, reduce, last = runner._unload, task.reduce, [model]
+    runner._unload = lambda: (unload(), closed.set())
+    task.reduce = lambda *given: (last.clear(), reduce(*given))[1]
+    del model
+    runner.submit([task.tokenizer.template.single([5] * 700)])
+    assert closed.wait(60)

@@ -1,12 +1,14 @@
 """`train --method frozen`, and the folder that it writes."""
 
 import gzip
+import hashlib
 import json
 import os
 import shutil
 from collections import namedtuple
 from functools import partial
 from importlib import import_module
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,6 +18,7 @@ import memfit
 from memfit import DoesNotFit, InputError, MemfitError
 from memfit.models.vectors import Lexicon, VectorsSpec
 from memfit.models.vectors_text import VectorsText
+from memfit.models.watch import fingerprint
 from memfit.models.weights import Weights
 from memfit.train import loop
 from memfit.train.frozen.learner import FrozenLearner
@@ -447,3 +450,19 @@ def test_a_bad_vectors_file_is_refused(tmp_path, content, message):
     (tmp_path / "bad").write_bytes(content)
     with pytest.raises(InputError, match=message):
         look_up(tmp_path / "bad", [])
+
+
+def test_vectors_that_the_first_release_cached_are_used(here, zoo):
+    model, cache = zoo(), import_module("memfit.train.frozen.cache")
+    with mock.patch.object(cache, "entry_folder", wraps=cache.entry_folder) as naming:
+        train("first", model, epochs=1, limit=30, cache_dir="cache")
+    digest = naming.call_args.args[2][1]
+    (entry,) = here.glob("cache/sentences-*")
+    # Its key, spelled out: the fingerprint of each file that was read, the length, and the corpus.
+    files = {name: fingerprint(model / name) for name in naming.call_args_list[0].args[2][0][0]["files"]}
+    files |= {
+        name: fingerprint(model / name) for name in ("config.json", "tokenizer.json", "tokenizer_config.json")
+    }
+    text = json.dumps([1, [[files, 512], digest]], sort_keys=True)
+    entry.rename(entry.with_name(f"sentences-{hashlib.blake2b(text.encode(), digest_size=12).hexdigest()}"))
+    assert train("again", model, epochs=1, limit=30, cache_dir="cache").plan["embedded_tokens"] == 0

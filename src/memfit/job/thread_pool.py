@@ -4,6 +4,7 @@ Not `concurrent.futures`: it takes locks in Python code, and a Ctrl-C that lands
 the pool hung for good. These threads share nothing but `SimpleQueue`s, whose methods are atomic.
 """
 
+import _thread
 import os
 import threading
 from collections.abc import Callable, Iterable
@@ -12,6 +13,7 @@ from queue import SimpleQueue
 from memfit.errors import MemfitError
 
 Call = Callable[[], object]
+_THREAD_NAME = "memfit"
 _Ends = SimpleQueue[BaseException | None]
 
 
@@ -48,7 +50,7 @@ class ThreadPool:
         if self._process != os.getpid():
             self._reset()
         for _ in range(min(self._size - len(self._threads), count)):
-            thread = threading.Thread(target=_serve, args=(self._calls,), name="memfit", daemon=True)
+            thread = threading.Thread(target=_serve, args=(self._calls,), name=_THREAD_NAME, daemon=True)
             thread.start()
             self._threads.append(thread)
 
@@ -68,6 +70,14 @@ class ThreadPool:
                 if thread is not threading.current_thread():  # the garbage collector runs on any thread
                     thread.join()
         self._reset()
+
+
+def off_pool(call: Call) -> None:
+    """For a finalizer that waits for a pool. The garbage collector may run it on that pool's own thread."""
+    if threading.current_thread().name == _THREAD_NAME:
+        _thread.start_new_thread(call, ())  # `threading` would take a lock that this thread may hold
+    else:
+        call()
 
 
 def _serve(calls: SimpleQueue[tuple[Call, _Ends] | None]) -> None:

@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from memfit.errors import MemfitError
 from memfit.job.job import Job
+from memfit.job.thread_pool import off_pool
 from memfit.memory.allocator import trim
 from memfit.memory.budget import resolve_budget
 from memfit.models.folder import Checksums
@@ -85,7 +86,7 @@ class Predictor:
         folder.require(self._checksums or {})
         # No meter: between two results the caller's own memory grows, and nothing tells it from ours.
         pipeline = Pipeline(ways, plan)
-        self._release = weakref.finalize(self, pipeline.close)
+        self._release = weakref.finalize(self, off_pool, pipeline.close)
         if folder.hub:  # a pickle names the very model that was loaded
             self._options = replace(self._options, revision=folder.hub.snapshot.name)
         else:

@@ -17,6 +17,7 @@ class Head(Protocol):
     """Reduces the model's output to what a task keeps. It runs on the backend's threads.
 
     If it has a true `last_token_only`, a backend may cut each sequence down to its last token.
+    If it has a true `pools`, what it takes to reduce one text does not grow with the text's length.
     If it has a true `takes_pooler`, a backend that runs the model's own pooler gives that layer's output.
     """
 

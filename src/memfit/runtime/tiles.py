@@ -1,7 +1,7 @@
-"""Packing sequences, with no padding, into tiles: the work of one thread in one layer.
+"""Packing sequences, with no padding, into tiles: what one thread takes through a model.
 
 Within a tile, sequences of one length form a group, stored position by position: all their first
-tokens, then all their second ones. Attention over a whole group is then one batched product.
+tokens, then all their second ones. A head then pools a whole group in one call.
 """
 
 from collections.abc import Iterator, Sequence

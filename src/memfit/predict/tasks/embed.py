@@ -35,6 +35,7 @@ class Embed(Task):
     name = "embed"
     flags = ("text_column", "pooling")
     parameters = ("prompt", "prompt_name", "dimensions")
+    pools = True
 
     def __init__(self, model: Model, options: TaskOptions) -> None:
         model.folder.require_known("modules.json")

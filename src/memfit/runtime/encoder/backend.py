@@ -57,7 +57,7 @@ class EncoderBackend:
 
     def running(self, layout: Layout, head: Head) -> Parts:
         costs, sums = self._costs, head.mean_of_layers
-        one_token = head.first_token_only or getattr(head, "last_token_only", False)
+        by_text = head.first_token_only or getattr(head, "pools", False)
         a_thread = costs.thread_bytes(not layout.resident) + head.reducing_bytes(TILE_TOKENS)
         parts = {"threads' buffers": layout.threads * a_thread, "token states": 0}
         if layout.resident:
@@ -66,7 +66,7 @@ class EncoderBackend:
             is_for_long = layout.resident or shape.rows > shape.block_rows
             name = "room for texts of --max-length" if is_for_long else "token states"
             parts[name] = costs.batch_bytes(shape, sums)
-            if costs.max_length > TILE_TOKENS and not one_token:
+            if costs.max_length > TILE_TOKENS and not by_text:
                 parts[name] += head.reducing_bytes(shape.rows)
         return parts
 

@@ -10,7 +10,7 @@ from memfit.models.families.spec import Rotary
 from memfit.models.weights import Floats
 from memfit.runtime.encoder.arrays import BatchArrays, BatchShape
 from memfit.runtime.encoder.footprint import EncoderCosts
-from memfit.runtime.encoder.layers import LayerSteps, LayerBlock
+from memfit.runtime.encoder.layers import LayerBlock, LayerSteps
 from memfit.runtime.encoder.weights import EncoderWeights, Layer
 from memfit.runtime.kernels import Attending, Count, Pieces, Program
 from memfit.runtime.tiles import Tile

@@ -41,8 +41,9 @@ class Encoder(Runner[TokenSequence]):
     """With resident weights, a thread takes a tile through every layer, and any idle ones join in.
 
     With streamed weights, the threads take the whole wave through each product together. Each reads a slab of
-    the matrix, uses it on every row and drops it, so a weight is read once a wave. Texts that are longer than
-    a tile are always shared, so their keys and values are held once, however many threads there are.
+    the matrix, uses it on every row and drops it, so a weight is read once a wave, or once for each block of
+    a text that is longer than a wave. Texts that are longer than a tile are always shared, so their keys and
+    values are held once, however many threads there are.
     """
 
     def __init__(

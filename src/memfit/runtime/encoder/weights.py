@@ -68,7 +68,7 @@ def _read_layer(spec: EncoderSpec, weights: Weights, number: int, dtype: str) ->
 
 
 def _damp(layer: Layer, roles: tuple[str, ...], gain: Floats | None) -> None:
-    """Moves what a norm's `gain` has above its median from the states to the weights, before both are rounded.
+    """Moves what a norm's `gain` has above its median from the states to the weights, before rounding.
 
     Where norms follow the sums, their few large gains are what makes a few channels huge.
     """

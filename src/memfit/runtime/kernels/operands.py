@@ -65,7 +65,7 @@ class Matrix:
     dtype: str  # of its products
     origin: Stored | Floats | None
     packed: Floats | None = None
-    # In integers, each input channel of the rows is multiplied by this, and that of the weights divided by it.
+    # In integers, each input channel of the rows is multiplied by this, and that of the weights divided.
     damping: Floats | None = None
 
     @classmethod

@@ -5,7 +5,7 @@ import signal
 import sys
 from functools import partial
 
-from memfit.errors import options_as_keys
+from memfit.errors import MemfitError, options_as_keys
 from memfit.job.children import die_with
 from memfit.memory.allocator import settle_process, trim
 from memfit.memory.meter import process_bytes
@@ -22,7 +22,10 @@ def _main() -> None:
     # A thread pool that has run leaves a forked child hanging, and a worker is one core's work.
     os.environ.update(TOKENIZERS_PARALLELISM="false", OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
     settle_process()
-    from memfit.serve.worker.model_process import play
+    try:
+        from memfit.serve.worker.model_process import play
+    except MemfitError as error:  # the kernels cannot be loaded
+        sys.exit(f"memfit: {error}")
 
     trim()
     inherited = {field: process_bytes(field) for field in ("VmRSS", "RssAnon", "RssFile")}

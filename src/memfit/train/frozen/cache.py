@@ -8,7 +8,7 @@ import fcntl
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -62,8 +62,10 @@ def filling(folder: Path, waiting: Callable[[str], None]) -> Iterator[None]:
 
 
 class VectorCache:
-    def __init__(self, root: Path, encoder: object, corpus: Corpus, width: int) -> None:
-        self.folder = entry_folder(root, "sentences", [encoder, corpus.digest])
+    def __init__(self, root: Path, encoders: Sequence[object], corpus: Corpus, width: int) -> None:
+        """`encoders` are the names that these vectors may be stored under. New ones get the first."""
+        folders = [entry_folder(root, "sentences", [encoder, corpus.digest]) for encoder in encoders]
+        self.folder = next(filter(os.path.exists, folders), folders[0])
         self.corpus, self._row_bytes = corpus, 2 * width
         self._descriptor: int | None = None
 

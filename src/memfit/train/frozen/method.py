@@ -178,9 +178,13 @@ class OverEncoder(_Frozen):
 
     def plan(self, data: Data, around: Footprint, output_folder: Path) -> tuple[Plan[Any], dict[str, Any]]:
         phases, threads = self._phases(data, around), self.job.options.thread_count
-        encoder = [self._identity, self._max_length, *sorted(self.rules)]
+        encoders = [[self._identity, self._max_length, *sorted(self.rules)]]
+        if not self.rules:  # the first release computed the same vectors, and did not list the files
+            encoders.append(
+                [{key: value for key, value in self._identity.items() if key != "files"}, self._max_length]
+            )
         self._caches = [
-            VectorCache(self.cache, encoder, corpus, self._width) for corpus in data.corpora.values()
+            VectorCache(self.cache, encoders, corpus, self._width) for corpus in data.corpora.values()
         ]
         held = {**around.held, **self._files_in_memory(output_folder, self._task.weight_files)}
         self._ways = PredictWays(self._task, self._backend, threads, data.row_bytes, held, phases)
