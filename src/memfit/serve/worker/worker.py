@@ -109,7 +109,7 @@ class Served(ABC):
         self._channel.send({"outcomes": outcomes, "counts": counts})
 
     def _report_memory(self) -> None:
-        """After an answer and not with it: this takes about as long as a short query."""
+        """After an answer and not with it: a query that comes after a pause would always wait for it."""
         if time.monotonic() - self._measured_at >= _REPORT_SECONDS:
             trim()
             self._channel.send({"private_bytes": private_bytes()})
