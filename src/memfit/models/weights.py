@@ -36,6 +36,11 @@ class Stored:
     watch: Watch
 
 
+def modern_name(name: str) -> str:
+    """Checkpoints that came from TensorFlow call a layer norm's tensors gamma and beta."""
+    return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
+
+
 class Weights:
     """The tensors of one checkpoint. Reading is safe from many threads, and raises if a file has changed."""
 
@@ -48,8 +53,7 @@ class Weights:
                 self._files.append(file := FileIO(path))
                 watch = Watch(path, file.fileno())
                 for name, entry in read_header(file.fileno(), str(path)).items():
-                    # Checkpoints that came from TensorFlow call a layer norm's tensors gamma and beta.
-                    name = name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
+                    name = modern_name(name)
                     self._tensors[reduce(str.removeprefix, prefixes, name)] = Stored(file, *entry, watch)
         except BaseException:
             self.close()

@@ -14,7 +14,8 @@ from memfit.models.families.spec import ModelShape
 from memfit.models.model import Model
 from memfit.runtime.backend import Head
 from memfit.runtime.runner import Layout, Runner
-from memfit.runtime.torch.runner import TorchRunner, check_device, quiet_transformers
+from memfit.runtime.torch.runner import ModelFiles, TorchRunner, check_device, quiet_transformers
+from memfit.runtime.torch.streaming.footprint import trace_streamed
 from memfit.runtime.torch.tracing import configs, cuda_cache
 from memfit.runtime.torch.tracing.job import TorchJob
 from memfit.runtime.torch.tracing.loading import worst_checkpoint
@@ -24,7 +25,9 @@ from memfit.tokenize.tokenizer import TokenSequence
 _SHORT_TOKENS = 8
 _MOST_BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
 # Only sequences of one length share a batch, so a wave holds many batches' worth to choose from.
-_BATCHES_A_WAVE = 8
+# Streamed weights are read once for each batch, so there a full batch matters more.
+_BATCHES_A_WAVE, _BATCHES_A_STREAMED_WAVE = 8, 32
+_READING_TOKENS = 48  # reading a matrix takes as long as multiplying it by this many tokens
 _USUAL_TOKENS, _USUAL_LAYERS = 512, 24  # for a model that does not say
 
 # The kernels' code, paged in at first use, and the matrix library's buffers for each thread.
@@ -57,7 +60,7 @@ def describe_shape(model: Model) -> ModelShape:
 
 
 class TransformersBackend:
-    """The weights are always resident; a tight budget means smaller batches and fewer threads."""
+    """A tight budget means smaller batches, fewer threads, and on the CPU streamed weights."""
 
     def __init__(
         self,
@@ -80,9 +83,10 @@ class TransformersBackend:
             # A decoder's classifier finds the last token by the padding id, and without one takes one text.
             lone = task == "classify" and config.get_text_config().pad_token_id is None
             self._job = job = TorchJob(task, 1 if lone else 2, max_length, dtype=dtype, device=device)
-            self._checkpoint = worst_checkpoint(config, job, model.tensor_shapes())
+            self._checkpoint = worst_checkpoint(config, job, headers := model.tensor_shapes())
             self._trace = trace_job(config, job, self._checkpoint.untied)
             short = trace_job(config, replace(job, length=min(_SHORT_TOKENS, max_length)))
+            self._streamed = trace_streamed(config, job, headers, self._checkpoint.untied)
         # Some models pad every input to a block, so a sequence has a cost of its own beside its tokens'.
         self._sequence_bytes, self._longest_bytes = (
             int(margin(job) * sum(trace.peak_parts().values()) / job.batch_size) + 1
@@ -109,7 +113,8 @@ class TransformersBackend:
         return batch_size * (self._sequence_bytes + self._longest_bytes)
 
     def batch_tokens(self, layout: Layout) -> int:
-        return layout.wave_tokens // _BATCHES_A_WAVE
+        batches = _BATCHES_A_WAVE if layout.resident else _BATCHES_A_STREAMED_WAVE
+        return max(self.tile_tokens, layout.wave_tokens // batches)
 
     def rows_at_once(self, layout: Layout, length: int) -> int:
         if self._job.batch_size == 1:
@@ -119,23 +124,34 @@ class TransformersBackend:
         return max(1, min(room // each, self.batch_tokens(layout) // length))
 
     def layouts(self, threads: int) -> list[Layout]:
-        wave_tokens = [_BATCHES_A_WAVE * size * self.tile_tokens for size in self._batch_sizes]
-        return [Layout(True, count, tokens) for count in range(threads, 0, -1) for tokens in wave_tokens]
+        waves = [(True, _BATCHES_A_WAVE * size) for size in self._batch_sizes]
+        if self._streamed:
+            waves += [(False, _BATCHES_A_STREAMED_WAVE * size) for size in self._batch_sizes]
+            waves.append((False, _BATCHES_A_WAVE))
+        return [
+            Layout(resident, count, tiles * self.tile_tokens)
+            for count in range(threads, 0, -1)
+            for resident, tiles in waves
+        ]
 
     def speed(self, layout: Layout) -> float:
         tokens = self.batch_tokens(layout)
-        return 0.8 * layout.threads * tokens / (tokens + 64)
+        speed = 0.8 * layout.threads * tokens / (tokens + 64)
+        # One thread reads while the others wait, and few batches of one length have over some hundred tokens.
+        usual = min(tokens, 256)
+        return speed if layout.resident else speed * usual / (usual + _READING_TOKENS * layout.threads / 2)
 
     def held(self, layout: Layout) -> Parts:
         runtime = _RUNTIME_BYTES + layout.threads * _THREAD_BYTES
         if self._job.on_cuda:
             return {"runtime": runtime + cuda_cache.HOST_LIBRARY_BYTES}
-        return {
-            "runtime": runtime,
-            "weights": self._checkpoint.whole_bytes(self._trace),
-        }
+        if self._streamed and not layout.resident:
+            return {"runtime": runtime, "weights": self._streamed.held_bytes}
+        return {"runtime": runtime, "weights": self._checkpoint.whole_bytes(self._trace)}
 
     def loading_bytes(self, layout: Layout) -> int:
+        if self._streamed and not layout.resident:
+            return 2 * self._streamed.held_bytes  # as they are stored, before they are converted
         checkpoint, trace = self._checkpoint, self._trace
         passing = max(checkpoint.loading_bytes(trace, at_most=True), checkpoint.whole_bytes(trace))
         return max(0, passing - self.held(layout).get("weights", 0))
@@ -147,13 +163,16 @@ class TransformersBackend:
         if head.mean_of_layers:
             layers = getattr(self._config.get_text_config(), "num_hidden_layers", _USUAL_LAYERS)
             output += (layers + 3) * tokens * 4 * self._model.spec.hidden
-        return {
-            "activations": output
-            + (0 if self._job.on_cuda else self._batch_bytes(tokens // self.tile_tokens))
-        }
+        if self._job.on_cuda:
+            return {"activations": output}
+        parts = {"activations": output + self._batch_bytes(tokens // self.tile_tokens)}
+        if self._streamed and not layout.resident:
+            whole_bytes = int(margin(self._job) * self._streamed.whole_bytes)
+            parts["weights being read"] = self._streamed.piece_bytes + whole_bytes + MIB
+        return parts
 
     def describe(self, layout: Layout) -> dict[str, Any]:
-        where = f"in transformers on {self._job.device}"
+        where = f"{'' if layout.resident else 'streamed '}in transformers on {self._job.device}"
         return {"weights": where, "threads": layout.threads, "batch_tokens": self.batch_tokens(layout)}
 
     def flops(self, length: int) -> int:
@@ -163,8 +182,9 @@ class TransformersBackend:
         weights = self._model.open_weights()  # which checks the files, with clearer errors than transformers'
         try:
             head.load_head(weights)
-        finally:
+            folder, headers = self._model.config_path.parent, self._model.tensor_shapes() or {}
+            files = ModelFiles(folder, self._config, headers, weights, self._checkpoint.untied)
+            return TorchRunner(files, self._job, head, layout, self.rows_at_once)
+        except BaseException:
             weights.close()
-        return TorchRunner(
-            self._model.config_path.parent, self._config, self._job, head, layout, self.rows_at_once
-        )
+            raise

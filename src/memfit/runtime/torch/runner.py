@@ -3,6 +3,7 @@
 Nothing is padded, because in some architectures padding reaches the other tokens' results.
 """
 
+import gc
 import inspect
 import warnings
 from collections.abc import Callable, Iterator
@@ -10,7 +11,7 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,12 +20,15 @@ from transformers.utils import logging
 from memfit.errors import InputError, MemfitError, spelled
 from memfit.job.thread_pool import Pending, ThreadPool
 from memfit.memory.allocator import is_settled, trim
+from memfit.models.weights import Weights
 from memfit.runtime.backend import Head, TextWave
 from memfit.runtime.runner import Layout, Runner
 from memfit.runtime.tiles import Group, Tile
+from memfit.runtime.torch.streaming.loading import load_streamed
 from memfit.runtime.torch.tracing.configs import first_line
 from memfit.runtime.torch.tracing.cuda_cache import CONTEXT_BYTES
 from memfit.runtime.torch.tracing.job import TorchJob
+from memfit.runtime.torch.tracing.loading import Headers
 from memfit.runtime.torch.tracing.program import at_positions, closing_token, load, narrow_output
 from memfit.runtime.torch.unmap import unmap_weights
 from memfit.tokenize.tokenizer import TokenSequence
@@ -71,46 +75,69 @@ def check_device(device: str, needed_by: str = "--device") -> int | None:
     return min(free + CONTEXT_BYTES, total)
 
 
+class ModelFiles(NamedTuple):
+    folder: Path
+    config: Any
+    headers: Headers
+    weights: Weights  # the runner closes them
+    untied: frozenset[str]
+
+
 class TorchRunner(Runner[TokenSequence]):
     def __init__(
-        self,
-        folder: Path,
-        config: Any,
-        job: TorchJob,
-        head: Head,
-        layout: Layout,
-        rows: Callable[[Layout, int], int],
+        self, files: ModelFiles, job: TorchJob, head: Head, layout: Layout, rows: Callable[[Layout, int], int]
     ) -> None:
         super().__init__(layout)
         self._job, self._head, self._rows_at_once, self._thread_pool = job, head, rows, ThreadPool(1)
+        self._files, self._takes_pooler = files, getattr(head, "takes_pooler", False)
+        # The positions wanted of the running batch, and its length.
+        self._focus = [(torch.empty(0), 0)]
+        self._model = self._load(layout.resident)
+        self._closing_token = closing_token(files.config, job)
+        self._takes_types = "token_type_ids" in inspect.signature(self._model.forward).parameters
+
+    def _load(self, resident: bool) -> Any:
+        (folder, config, headers, weights, untied), job = self._files, self._job
         try:
             with quiet_transformers():
-                model, report = load(folder, job, config=config, output_loading_info=True)
+                if resident:
+                    model, report = load(folder, job, config=config, output_loading_info=True)
+                    fresh = report["missing_keys"]
+                else:
+                    model, fresh = load_streamed(config, job.task, headers, weights, untied)
+        except MemfitError:
+            raise
         except Exception as error:
             raise InputError(f"transformers cannot load {folder}: {first_line(error)}") from None
         # transformers would fill these with random numbers. Most embedders do not use their pooler.
-        self._takes_pooler = getattr(head, "takes_pooler", False)
         unused = "pooler" if job.task == "embed" and not self._takes_pooler else None
-        if missing := sorted(name for name in report["missing_keys"] if name.split(".")[0] != unused):
-            raise InputError(f"{folder} has no tensor {missing[0]}: the model was not trained for this task")
-        if not job.on_cuda:
+        if missing := sorted(name for name in fresh if name.split(".")[0] != unused):
+            raise InputError(
+                f"{folder} has no tensor {missing[0]} of the size that its config.json gives: the model was "
+                "not trained for this task"
+            )
+        if job.on_cuda:
+            model = model.to(job.device)
+        elif resident:
             unmap_weights(model, folder)
-        self._model = model.to(job.device).eval()
-        # The positions wanted of the running batch, and its length. The hook must not keep the runner alive.
-        self._focus = focus = [(torch.empty(0), 0)]
         if job.task == "one-mask":
+            focus = self._focus  # the hook must not keep the runner alive
             narrow_output(model, lambda: focus[0])
-        self._closing_token = closing_token(config, job)
-        self._takes_types = "token_type_ids" in inspect.signature(model.forward).parameters
+        return model.eval()
 
     def _start(self, wave: TextWave) -> Pending:
         return self._thread_pool.submit([partial(self._run, wave, self.layout)])
 
     def _rest(self, layout: Layout) -> None:
         self._thread_pool.dismiss()
+        if self.layout.resident and not layout.resident:
+            self._model = None
+            gc.collect()
+            self._model = self._load(resident=False)
 
     def _unload(self) -> None:
         self._model = None
+        self._files.weights.close()
 
     def _run(self, wave: TextWave, layout: Layout) -> None:
         with cpu_kernels(layout.threads):
@@ -120,7 +147,7 @@ class TorchRunner(Runner[TokenSequence]):
                 members, rows = tuple(same), self._rows_at_once(layout, length)
                 for start in range(0, len(members), rows):
                     wave.check()
-                    self._run_batch(wave, Group(0, length, members[start : start + rows]))
+                    self._run_batch(wave, Group(0, length, members[start : start + rows]), layout.resident)
                     if not is_settled():
                         trim()
 
@@ -129,7 +156,7 @@ class TorchRunner(Runner[TokenSequence]):
         ids, end = wave.sequences[member].ids, self._closing_token
         return len(ids), 0 if end is None else int((ids == end).sum())
 
-    def _run_batch(self, wave: TextWave, group: Group) -> None:
+    def _run_batch(self, wave: TextWave, group: Group, resident: bool) -> None:
         sequences = [wave.sequences[member] for member in group.members]
         ids = torch.from_numpy(np.stack([sequence.ids for sequence in sequences])).long()
         batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
@@ -139,9 +166,12 @@ class TorchRunner(Runner[TokenSequence]):
         positions = torch.tensor([sequence.focus for sequence in sequences])
         self._focus[0] = positions, group.length
         try:
-            with torch.inference_mode():
+            # In inference mode, torch refuses a view of a stored weight.
+            with torch.inference_mode() if resident else torch.no_grad():
                 given = {name: values.to(self._job.device) for name, values in batch.items()}
                 output = self._model(**given, output_hidden_states=self._head.mean_of_layers)
+        except MemfitError:  # a streamed file has changed
+            raise
         except Exception as error:  # whatever the model's own code raises
             raise MemfitError(f"the model failed on {group.length} tokens: {first_line(error)}") from error
         if self._head.mean_of_layers:

@@ -87,7 +87,7 @@ def _assume(model: Any, dtype: str | None, untied: bool) -> Checkpoint:
     return Checkpoint(sources, frozenset(ties), [] if dtype else [("", LARGEST_SPAN)] * 2)
 
 
-def _destinations(model: Any, headers: Headers) -> Iterator[tuple[str, str, bool]]:
+def destinations(model: Any, headers: Headers) -> Iterator[tuple[str, str, bool]]:
     """Each stored name that is loaded, the model's name for it, and whether it is rearranged on the way."""
     rules, state, prefix = get_model_conversion_mapping(model), model.state_dict(), model.base_model_prefix
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
@@ -109,7 +109,7 @@ def _match(model: Any, headers: Headers, are_equal: Callable[[str, str], bool]) 
     sources: dict[str, TensorOrigin] = {}
     stored_names: dict[str, str] = {}
     loaded, untied = set(), set()
-    for stored, name, rearranged in _destinations(model, headers):
+    for stored, name, rearranged in destinations(model, headers):
         dtype, _, file = headers[stored]
         sources[name], stored_names[name] = TensorOrigin(dtype, file, rearranged), stored
         loaded.add(stored)

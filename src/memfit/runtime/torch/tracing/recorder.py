@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import flop_registry
 
+from memfit.runtime.torch.streaming.tensor import StoredTensor
 from memfit.runtime.torch.tracing.trace import Allocation, Trace, Weight
 from memfit.runtime.torch.tracing.workspace import adds_in_place, fake_twin, workspace_bytes
 
@@ -49,6 +50,8 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.namespace in ("prim", "profiler"):
             return func(*args, **(kwargs or {}))
+        if StoredTensor in types:  # it reads itself, and calls the operator again
+            return NotImplemented
         kwargs, self.operator = kwargs or {}, str(func)
         inputs = _tensors((args, kwargs))
         result, seen = self._run(func, args, kwargs, inputs)

@@ -3,7 +3,7 @@
 import copy
 import traceback
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,13 @@ _DECODING_STEPS = 3
 _UNCACHED = {"cache_enabled": False}
 
 
-def trace_job(config: Any, job: TorchJob, untied: Iterable[str] = ()) -> Trace:
+def trace_job(
+    config: Any,
+    job: TorchJob,
+    untied: Iterable[str] = (),
+    adapt: Callable[[Any, FakeTensorMode], AbstractContextManager[Any]] = lambda *_: nullcontext(),
+) -> Trace:
+    """`adapt` may change the model once it has its fake weights. It gives a context for the step."""
     fakes = FakeTensorMode(allow_non_fake_inputs=True)
     model = build_empty(copy.deepcopy(config), job.task, job.dtype, untied)
     names = {id(tensor): name for name, tensor in model.state_dict(keep_vars=True).items()}
@@ -39,7 +45,8 @@ def trace_job(config: Any, job: TorchJob, untied: Iterable[str] = ()) -> Trace:
         real_elements = 2 * max(job.batch_size, 2) * (job.length + (job.new_tokens or 0))
         recorder = Recorder(fakes, weights, real_elements, job.on_cuda)
         step = _train if job.trains else _generate if job.new_tokens else _infer
-        with torch.random.fork_rng(devices=[]), _AsOnCuda() if job.on_cuda else nullcontext(), recorder:
+        device = _AsOnCuda() if job.on_cuda else nullcontext()
+        with adapt(model, fakes), torch.random.fork_rng(devices=[]), device, recorder:
             torch.manual_seed(0)
             held = step(model, job, recorder)
         trace = recorder.finish()
