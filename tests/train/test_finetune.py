@@ -82,13 +82,19 @@ def test_the_smallest_and_an_ample_budget_give_the_plain_loops_losses(train, zoo
     with pytest.raises(DoesNotFit):
         train("tight", model, dropout=0, max_length=128, budget="1MiB")
     real = import_module("memfit.train.finetune.method").make_plan
-    monkeypatch.setattr(
-        import_module("memfit.train.finetune.method"), "make_plan", lambda ways, *rest: real(ways[-1:], *rest)
-    )
-    tight = train("tight", model, dropout=0, max_length=128)
+
+    def train_leanest(output, streamed):
+        def plan(ways, *rest):
+            return real([way for way in ways if way.streamed == streamed][-1:], *rest)
+
+        monkeypatch.setattr(import_module("memfit.train.finetune.method"), "make_plan", plan)
+        return train(output, model, dropout=0, max_length=128)
+
+    assert train_leanest("streamed", True).plan["weights"] == "streamed"
+    tight = train_leanest("tight", False)
     assert any(checkpointed) and tight.plan["batch_tokens"] < 128 < ample.plan["batch_tokens"]
     expected = plain_losses(model, names)
-    for folder in ("tight", "ample"):
+    for folder in ("streamed", "tight", "ample"):
         assert [epoch["loss"] for epoch in read_log(folder)] == pytest.approx(expected, rel=1e-4)
     assert expected[1] < 0.95 * expected[0]
 

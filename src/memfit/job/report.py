@@ -150,6 +150,8 @@ def describe_dry_run(receipt: Receipt) -> str:
         if plan["disk_bytes"]:
             what = plan.get("disk_summary", "for the output, at the most")
             lines.append(f"disk    about {format_size(plan['disk_bytes'])} {what}")
+        if "step_bytes" in plan:
+            lines.append(f"        each step writes about {format_size(plan['step_bytes'])} there")
         what = plan.get("time_summary", f" for about {plan['estimated_rows']:,} rows")
         lines.append(f"time    about {format_seconds(plan['estimated_seconds'])}{what}")
     else:

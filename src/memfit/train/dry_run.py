@@ -25,11 +25,17 @@ def check_disk(job: Rank, method: Method, data: Data, output_folder: Path) -> di
     if disk.cache_is_common:
         cache_bytes = host_bytes = disk.cache_bytes
     details: dict[str, Any] = {
-        "disk_bytes": own_bytes + cache_bytes + spooled_bytes,
+        "disk_bytes": own_bytes + cache_bytes + spooled_bytes + disk.scratch_bytes,
         "model_bytes": disk.model_bytes,
         "disk_summary": f"at the most; the model keeps {format_size(disk.model_bytes)}",
     }
     needs = [(output_folder, own_bytes, "name an output on another disk")] * job.group.is_leader
+    if disk.scratch:
+        details["scratch_bytes"] = disk.scratch_bytes
+        details["disk_summary"] += (
+            f", and streaming takes {format_size(disk.scratch_bytes)} in {disk.scratch}"
+        )
+        needs.append((disk.scratch, disk.scratch_bytes, "raise --budget until the weights are resident"))
     if cache:
         details |= {"cache": str(cache), "cache_bytes": cache_bytes}
         if cache_bytes:
@@ -58,7 +64,9 @@ def estimate_time(job: Rank, method: Method, data: Data, order: BatchOrder) -> d
     first = job.stopwatch.stages()["read"] + seconds["preparing"]
     own = first, epoch, words["test"] * seconds["tagging"]
     first, epoch, testing = map(max, zip(*job.group.gather(own), strict=True))
+    written = {"step_bytes": int(seconds["step_bytes"])} if "step_bytes" in seconds else {}
     return {
+        **written,
         "estimated_rows": order.trained,
         "epochs": epochs,
         "estimated_preparing_seconds": round(first, 1),

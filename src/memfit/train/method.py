@@ -38,6 +38,8 @@ class Disk:
     checkpoint_bytes: int  # the most that checkpoints and the best model take at once
     cache_bytes: int = 0  # that are still to be written
     cache_is_common: bool = False  # the ranks of one host then need only one
+    scratch_bytes: int = 0  # of files that last no longer than the job, in the folder `scratch`
+    scratch: Path | None = None
 
 
 class Method(ABC):
@@ -85,7 +87,10 @@ class Method(ABC):
 
     @abstractmethod
     def estimate(self, order: BatchOrder) -> dict[str, float]:
-        """This rank's seconds: `preparing`, once; `training` for an epoch; and `tagging` for a word."""
+        """This rank's seconds: `preparing`, once; `training` for an epoch; and `tagging` for a word.
+
+        A method that writes in every step adds `step_bytes`.
+        """
 
     @abstractmethod
     def open(self, order: BatchOrder, stack: ExitStack) -> Learner: ...

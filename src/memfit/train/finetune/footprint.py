@@ -4,7 +4,10 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from memfit.runtime.torch.backend import margin
+from memfit.runtime.torch.streaming.footprint import StreamedTrace, trace_streamed
 from memfit.runtime.torch.tracing.configs import build_empty
 from memfit.runtime.torch.tracing.job import TorchJob
 from memfit.runtime.torch.tracing.loading import Headers, worst_checkpoint
@@ -20,6 +23,10 @@ _FEWEST_TOKENS = 32
 # In traced sizes: the freed blocks that may be kept, and a micro-batch in such a heap, with its holes.
 _KEPT, _WITH_HOLES = 1.25, 2.5
 _REUSING_TOKENS = 512  # the plan has room for a micro-batch several times over, and more would gain little
+_STREAMED_PADDING_TOKENS = 128  # each micro-batch reads the weights twice, and rewrites their gradients
+_STREAMED_SHARE = 0.75
+_SENTENCE_TOKENS = 64
+_STREAMED_TOKENS = (1024, 768, 512, 384, 256, 128)
 
 
 class FinetuneWay(NamedTuple):
@@ -27,11 +34,51 @@ class FinetuneWay(NamedTuple):
     kept_bytes: int = 0  # see `Heap`
     holes_bytes: int = 0
     threads: int = 1
+    streamed: bool = False
+
+    @property
+    def padding_tokens(self) -> int:
+        """A micro-batch of its own costs about as much as this much padding."""
+        return _STREAMED_PADDING_TOKENS if self.streamed else PADDING_TOKENS
 
     @property
     def share_of_products(self) -> float:
         """A step's rate, padding and all, against that of one large product."""
-        return 0.8 if self.kept_bytes else 0.6
+        return (0.8 if self.kept_bytes else 0.6) * (_STREAMED_SHARE if self.streamed else 1)
+
+
+@dataclass(frozen=True)
+class StreamedCosts:
+    """Only a few operators' activations are in memory at once, and attention's scores may be most of them.
+
+    So a token of a long input costs more than one of a sentence, and both lengths are traced.
+    """
+
+    lengths: tuple[int, int]
+    traces: tuple[StreamedTrace, StreamedTrace]
+    activation_bytes: tuple[int, int]
+    pads_inside: bool
+
+    def _at(self, length: int, short: int, longest: int) -> int:
+        if self.pads_inside:
+            return min(short + longest * length // self.lengths[1], max(short, longest))
+        return int(np.interp(length, (0, *self.lengths), (0, short, longest)))
+
+    def row_bytes(self, length: int) -> int:
+        return max(1, self._at(length, *self.activation_bytes))
+
+    def spilled_bytes(self, length: int) -> int:
+        return self._at(length, *(trace.spilled_bytes for trace in self.traces))
+
+    def tokens_at_once(self, room_bytes: int) -> int:
+        return self.lengths[0] * room_bytes // self.activation_bytes[0]
+
+    def ways(self) -> list[FinetuneWay]:
+        """Every one has room for the longest input."""
+        floor = max(self.activation_bytes)
+        sizes = (self.activation_bytes[0] * tokens // self.lengths[0] for tokens in _STREAMED_TOKENS)
+        rooms = sorted({max(floor, size) for size in sizes} | {floor}, reverse=True)
+        return [FinetuneWay(room, kept, streamed=True) for room in rooms for kept in (room, 0)]
 
 
 @dataclass(frozen=True)
@@ -45,6 +92,7 @@ class FinetuneCosts:
     job: TorchJob
     mapped_bytes: int = 0  # of the checkpoint's files, which may stay beside the weights
     loading_bytes: int = 0
+    streamed: StreamedCosts | None = None
 
     def ways(self) -> list[FinetuneWay]:
         """The fastest first. Reusing freed memory gains more than a larger micro-batch does."""
@@ -60,28 +108,33 @@ class FinetuneCosts:
             room = self.sequence_bytes + max(_REUSING_TOKENS, least) * self.token_bytes
             traced = room / margin(self.job)
             ways.insert(0, FinetuneWay(room, int(_KEPT * traced), max(0, int(_WITH_HOLES * traced) - room)))
-        return ways
+        return ways + (self.streamed.ways() if self.streamed else [])
 
     def on_threads(self, ways: list[FinetuneWay], most: int) -> list[FinetuneWay]:
         """Each way on each number of threads, the fastest first."""
 
         def speed(way: FinetuneWay) -> float:
             tokens = max(1, self.tokens_at_once(way))
-            return way.threads * way.share_of_products * tokens / (tokens + PADDING_TOKENS)
+            return way.threads * way.share_of_products * tokens / (tokens + way.padding_tokens)
 
         every = (way._replace(threads=threads) for threads in range(most, 0, -1) for way in ways)
-        return sorted(every, key=speed, reverse=True)
+        # Streaming wears the disk, so it is for when nothing else fits.
+        return sorted(every, key=lambda way: (not way.streamed, speed(way)), reverse=True)
 
     def tokens_at_once(self, way: FinetuneWay) -> int:
+        if self.streamed and way.streamed:
+            return self.streamed.tokens_at_once(way.room_bytes)
         return (way.room_bytes - self.sequence_bytes) // self.token_bytes
 
-    def rows_at_once(self, room_bytes: int, length: int) -> int:
+    def rows_at_once(self, way: FinetuneWay, length: int) -> int:
         """0 if even one sequence of this length needs checkpointing."""
-        return room_bytes // (self.sequence_bytes + length * self.token_bytes)
+        if self.streamed and way.streamed:
+            return way.room_bytes // self.streamed.row_bytes(length)
+        return way.room_bytes // (self.sequence_bytes + length * self.token_bytes)
 
 
 def trace_costs(
-    config: Any, headers: Headers | None, max_length: int, device: str, pads_inside: bool
+    config: Any, headers: Headers | None, max_length: int, device: str, pads_inside: bool, may_stream: bool
 ) -> FinetuneCosts:
     """`pads_inside`: the model may pad every input to a block, so a short one has a cost of its own."""
     job = TorchJob("ner", 1, max_length, mode="training", optimizer="sgd", device=device)
@@ -103,6 +156,12 @@ def trace_costs(
     table = sparse_table(empty)
     dense = [values.numel() for values in empty.parameters() if table is None or values is not table.weight]
     token_bytes = -(-activations(trace) // max_length)
+    streamed, lengths = None, (min(_SENTENCE_TOKENS, max_length), max_length)
+    if may_stream and (longest := trace_streamed(config, job, headers, stored.untied)):
+        shorter = replace(job, length=lengths[0])
+        if usual := longest if shorter == job else trace_streamed(config, shorter, headers, stored.untied):
+            sizes = activations(usual.trace), activations(longest.trace)
+            streamed = StreamedCosts(lengths, (usual, longest), sizes, pads_inside)
     return FinetuneCosts(
         trace.weights_bytes,
         8 * max(dense),
@@ -113,4 +172,5 @@ def trace_costs(
         job,
         mapped_bytes=stored.whole_bytes(trace) - trace.weights_bytes,
         loading_bytes=stored.loading_bytes(trace, at_most=True),
+        streamed=streamed,
     )

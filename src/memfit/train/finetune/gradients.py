@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from memfit.memory.buffers import aligned
 from memfit.memory.sizes import MIB
+from memfit.runtime.torch.streaming.tensor import StoredTensor
 from memfit.train.distributed.process_group import ProcessGroup
 
 PIECE_BYTES = 4 * MIB  # of a tensor that must be copied to be sent to other ranks
@@ -23,7 +24,11 @@ def sparse_table(model: Any) -> Any:
         values is getattr(table, "weight", None)
         for _, values in model.named_parameters(remove_duplicate=False)
     )
-    return table if type(table) is torch.nn.Embedding and uses == 1 else None
+    return table if type(table) is torch.nn.Embedding and uses == 1 and _is_held(table.weight) else None
+
+
+def _is_held(values: torch.Tensor) -> bool:
+    return not isinstance(values, StoredTensor)
 
 
 class Gradients:
@@ -44,7 +49,7 @@ class Gradients:
         for values, room in zip(dense, torch.split(self._dense, sizes), strict=True):
             values.grad = room[: values.numel()].view_as(values)
         for part in model.modules():
-            if type(part) is torch.nn.Linear and part.weight.requires_grad:
+            if type(part) is torch.nn.Linear and part.weight.requires_grad and _is_held(part.weight):
                 part.forward = partial(_Linear.apply, part.weight, part.bias)  # type: ignore[method-assign]
 
     def clear(self) -> None:

@@ -1,6 +1,7 @@
-"""`--method finetune`: the largest micro-batches that fit beside the weights and the optimizer."""
+"""`--method finetune`: the largest micro-batches that fit beside the weights, or with those in files."""
 
 import json
+import math
 import re
 import time
 from contextlib import ExitStack
@@ -18,6 +19,7 @@ from memfit.memory.budget import Budget
 from memfit.memory.footprint import Footprint, Parts
 from memfit.memory.plan import Plan, make_plan
 from memfit.memory.sizes import MIB, parse_size
+from memfit.memory.tmpfs import scratch_folder
 from memfit.models.families.spec import EncoderSpec
 from memfit.models.folder import TOKENIZER_FILES
 from memfit.models.hub import DOWNLOAD_BYTES
@@ -29,9 +31,11 @@ from memfit.tokenize.tokenizer import TOKENIZING_BYTES
 from memfit.train.data import Data
 from memfit.train.distributed.process_group import ProcessGroup
 from memfit.train.distributed.rank import Rank
-from memfit.train.finetune.footprint import FinetuneWay, trace_costs
+from memfit.train.finetune.footprint import FinetuneWay, StreamedCosts, trace_costs
 from memfit.train.finetune.gradients import PIECE_BYTES
-from memfit.train.finetune.learner import FinetuneLearner, head_rows
+from memfit.train.finetune.learner import FinetuneLearner
+from memfit.train.finetune.loading import head_rows
+from memfit.train.finetune.streamed import updating_bytes
 from memfit.train.learner import Learner
 from memfit.train.method import (
     TRAINING_PHASE,
@@ -49,10 +53,13 @@ from memfit.train.order import BatchOrder
 # `benchmarks/train.py finetune` shows how far plans are from measured peaks.
 _RUNTIME_BYTES, _THREAD_BYTES = 48 * MIB, 12 * MIB
 _WEIGHT_BYTES_A_SECOND = 1e9  # through the optimizer, and the sums of gradients
+_WRITTEN_BYTES_A_SECOND = 2e9  # into the page cache, and read back
 _NO_PREFIX_SPACE = re.compile(rb'("pre_tokenizer"\s*:\s*\{[^{}]*"add_prefix_space"\s*:\s*)false')
 
 
 class Finetuning(Method):
+    _scratch: Path | None = None  # where a streamed way keeps its files
+
     def __init__(self, job: Rank, hyper: Hyperparameters, group: ProcessGroup) -> None:
         super().__init__(job, hyper, group)
         self._free_bytes = check_device(job.options.device)
@@ -93,7 +100,8 @@ class Finetuning(Method):
                 task.model.tensor_shapes(),
                 task.max_length,
                 device,
-                not isinstance(task.model.spec, EncoderSpec),
+                pads_inside=not isinstance(task.model.spec, EncoderSpec),
+                may_stream=self.group.size == 1,
             )
         trim()
         tokenizer, ways = task.tokenizer_cost(), costs.ways()
@@ -108,7 +116,6 @@ class Finetuning(Method):
             held["talking to other ranks"] += 2 * PIECE_BYTES
         phases = {**around.phases, "loading the tokenizer": {"tokenizer": tokenizer.loading_bytes}}
         phases["downloading"] = {"download": DOWNLOAD_BYTES}
-        phases["loading the model"] = {"weights": costs.loading_bytes}
         on_device = None
         if self._free_bytes is not None:
             limit = parse_size(
@@ -126,10 +133,13 @@ class Finetuning(Method):
         def footprint(way: FinetuneWay) -> Footprint:
             # For a GPU the weights only pass through the host.
             tensors = {} if costs.job.on_cuda else dict(self._tensors(way))
-            tensors["weights"] = costs.weights_bytes + costs.mapped_bytes
+            if not way.streamed:
+                tensors["weights"] = costs.weights_bytes + costs.mapped_bytes
+            loading = {"weights": 3 * tensors["weights"] if way.streamed else costs.loading_bytes}
             return Footprint(
                 held | {"runtime": held["runtime"] + way.threads * _THREAD_BYTES},
-                phases | {TRAINING_PHASE: {**phases[TRAINING_PHASE], **tensors}},
+                phases
+                | {"loading the model": loading, TRAINING_PHASE: {**phases[TRAINING_PHASE], **tensors}},
             )
 
         ways = costs.on_threads(ways, job.options.thread_count)
@@ -137,13 +147,16 @@ class Finetuning(Method):
             make_plan(ways, footprint, job.budget), advice=advise_shorter(task.max_length), device=on_device
         )
         self._way, threads, tokens = plan.way, plan.way.threads, costs.tokens_at_once(plan.way)
+        self._scratch = scratch_folder(output_folder) if plan.way.streamed else None
         details: dict[str, Any] = {
+            "weights": "streamed" if plan.way.streamed else "resident",
             "threads": threads,
             "batch_tokens": tokens,
-            "checkpointing": tokens < task.max_length,
+            "checkpointing": tokens < task.max_length and not plan.way.streamed,
         }
         details["summary"] = (
-            f"fine-tuning on {device}: micro-batches of {tokens:,} tokens"
+            f"fine-tuning on {device}: {'weights streamed, ' * plan.way.streamed}"
+            f"micro-batches of {tokens:,} tokens"
             f"{', and checkpointing for a longer input' * details['checkpointing']}"
             f"{', freed memory kept for reuse' * bool(plan.way.kept_bytes)}, "
             f"{threads} thread{'s' * (threads > 1)}"
@@ -151,6 +164,16 @@ class Finetuning(Method):
         return plan, details
 
     def _tensors(self, way: FinetuneWay) -> Parts:
+        if way.streamed and self._costs.streamed:
+            traced = self._costs.streamed.traces[1]
+            # An update has the room of the activations.
+            passing = way.kept_bytes + max(way.room_bytes, updating_bytes(way.threads))
+            return {
+                "weights": traced.held_bytes + traced.piece_bytes,
+                "gradients": 2 * traced.held_bytes,
+                "optimizer": 2 * traced.held_bytes,
+                "activations": passing,
+            }
         size = self._costs.weights_bytes
         return {
             "weights": size,
@@ -161,7 +184,15 @@ class Finetuning(Method):
 
     def disk(self) -> Disk:
         # While a checkpoint of the weights and two moments replaces the last, two best models may be there.
-        return Disk(self._costs.weights_bytes, 7 * self._costs.weights_bytes)
+        disk, streamed = Disk(self._costs.weights_bytes, 7 * self._costs.weights_bytes), self._costs.streamed
+        if not (streamed and self._scratch):
+            return disk
+        spilled = max(
+            streamed.spilled_bytes(length) * self._way.room_bytes // streamed.row_bytes(length)
+            for length in streamed.lengths
+        )
+        scratch_bytes = 4 * streamed.traces[1].streamed_bytes + spilled
+        return replace(disk, scratch_bytes=scratch_bytes, scratch=self._scratch)
 
     def download_bytes(self) -> int | None:
         return self._task.model.folder.download_bytes(self._task.weight_files)
@@ -175,8 +206,25 @@ class Finetuning(Method):
         updates = 0 if costs.job.on_cuda else order.steps * costs.weights_bytes / _WEIGHT_BYTES_A_SECOND
         if self.group.size > 1:
             updates += order.steps * costs.weights_bytes * self._exchange_seconds_a_byte()
-        training = word_seconds * corpus.words * order.trained / order.sentences + updates
-        return {"preparing": 0, "training": training, "tagging": word_seconds / 3}
+        trained_words, written = corpus.words * order.trained / order.sentences, {}
+        if costs.streamed and self._way.streamed:
+            share = trained_words / order.steps / words
+            written["step_bytes"] = self._step_bytes(costs.streamed, lengths, share)
+            updates += order.steps * written["step_bytes"] / _WRITTEN_BYTES_A_SECOND
+        training = word_seconds * trained_words + updates
+        return {"preparing": 0, "training": training, "tagging": word_seconds / 3, **written}
+
+    def _step_bytes(self, streamed: StreamedCosts, lengths: list[int], share: float) -> float:
+        """What a step writes once every word has been seen, if its inputs are `share` of these."""
+        traced, way = streamed.traces[1], self._way
+        micro_batches = math.ceil(share * sum(map(streamed.row_bytes, lengths)) / way.room_bytes)
+        inputs = max(1, round(share * len(lengths)))
+        if isinstance(self._task.model.spec, EncoderSpec):  # two or three groups of like lengths
+            micro_batches = max(micro_batches, min(inputs, 3))
+        else:
+            micro_batches = max(micro_batches, len(set(lengths[:inputs])))
+        spilled = share * sum(map(streamed.spilled_bytes, lengths))
+        return 3 * traced.streamed_bytes + micro_batches * traced.multiplied_bytes + spilled
 
     def _exchange_seconds_a_byte(self) -> float:
         piece, timings = torch.zeros(PIECE_BYTES // 4).numpy(), []
@@ -202,19 +250,10 @@ class Finetuning(Method):
         task.model.folder.fetch_weights(task.weight_files, show_progress=job.report.on_terminal)
         task.load_tokenizer()
         trim()
-        steps, rows = self.hyper.epochs * order.steps, partial(costs.rows_at_once, self._way.room_bytes)
+        steps, rows = self.hyper.epochs * order.steps, partial(costs.rows_at_once, self._way)
         corpus, seed = self._data.training, self.hyper.seed
         return FinetuneLearner(
-            task,
-            self._config,
-            costs.job,
-            corpus,
-            seed,
-            steps,
-            self._way.threads,
-            rows,
-            self._way.kept_bytes,
-            self.group,
+            task, self._config, costs.job, corpus, seed, steps, self._way, rows, self._scratch, self.group
         )
 
     def export(self, weights: Path, folder: Path) -> None:

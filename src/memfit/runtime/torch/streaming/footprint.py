@@ -40,7 +40,7 @@ def trace_streamed(
     """None if the model cannot be streamed, or has nothing to stream."""
     if job.on_cuda or job.dtype != "float32":
         return None
-    slots = find_slots(build_empty(deepcopy(config), job.task, job.dtype, untied), headers) or []
+    slots = find_slots(build_empty(deepcopy(config), job.task, job.dtype, untied), headers, job.trains) or []
     if not (streamed := [slot for slot in slots if slot.is_streamed]):
         return None
     stand_ins = _StandIns(streamed, job.trains)
@@ -84,8 +84,8 @@ class _StandIns:
     def put(self, flat: torch.Tensor, offset: int) -> None:
         pass
 
-    def get(self, like: torch.dtype, elements: int, offset: int) -> torch.Tensor:
-        return self._seed.new_empty(elements, dtype=like)
+    def get(self, dtype: torch.dtype, elements: int, offset: int) -> torch.Tensor:
+        return self._seed.new_empty(elements, dtype=dtype)
 
 
 class _FakeFileTensor:

@@ -33,15 +33,10 @@ class Slot:
     empty: Any
     names: list[str]  # several if it is tied
     stored: str | None  # its name in the checkpoint; None if it is made afresh
-
-    @property
-    def is_streamed(self) -> bool:
-        empty = self.empty
-        is_large = empty.ndim > 1 and empty.nbytes > _HELD_BYTES and empty.dtype == torch.float32
-        return bool(is_large and self.stored and isinstance(empty, torch.nn.Parameter))
+    is_streamed: bool
 
 
-def find_slots(model: Any, headers: Headers | None) -> list[Slot] | None:
+def find_slots(model: Any, headers: Headers | None, holds_head: bool = False) -> list[Slot] | None:
     """Every parameter and buffer. None if transformers would convert some tensor as it loaded it.
 
     With no headers, every tensor is taken to be stored, unless this kind of model is ever converted.
@@ -61,12 +56,13 @@ def find_slots(model: Any, headers: Headers | None) -> list[Slot] | None:
     # Of tied tensors that are all stored, the one that the others are tied to counts.
     for name, tensor in sorted(named, key=lambda pair: pair[0] in model.all_tied_weights_keys):
         names[id(tensor)].append(name)
-    slots = []
+    slots, offered = [], set(map(id, (model.base_model if holds_head else model).parameters()))
     for key, tensor in {id(tensor): tensor for _, tensor in named}.items():
         stored = next((places[name] for name in names[key] if name in places), None)
         if headers and stored and tuple(headers[stored][1]) != tensor.shape:
             stored = None
-        slots.append(slot := Slot(tensor, names[key], stored))
+        is_large = tensor.ndim > 1 and tensor.nbytes > _HELD_BYTES and tensor.dtype == torch.float32
+        slots.append(slot := Slot(tensor, names[key], stored, bool(is_large and stored and key in offered)))
         if headers and stored and headers[stored][0] not in (_FLOATS if slot.is_streamed else _DTYPES):
             return None
     return slots
@@ -84,14 +80,15 @@ def load_streamed(
     headers: Headers,
     weights: Weights,
     untied: Iterable[str],
-    make_parameter: Callable[[Slot, CheckpointTensor, PieceBuffer], Any] | None = None,
+    adopt: Callable[[CheckpointTensor, PieceBuffer], Any] | None = None,
 ) -> tuple[Any, list[str]]:
     """The model, and the names of the tensors that the checkpoint lacks, or has in another shape.
 
-    `weights` must stay open, unless `make_parameter` moves each streamed tensor elsewhere.
+    `weights` must stay open, unless `adopt` makes a parameter of its own from each streamed tensor. That is
+    for training, where the head stays in memory for its task to set.
     """
     model = build_empty(deepcopy(config), task, "float32", untied)
-    if (slots := find_slots(model, headers)) is None:
+    if (slots := find_slots(model, headers, holds_head=adopt is not None)) is None:
         raise InputError("the model's files hold tensors that must be converted: raise the budget")
     _start_afresh(model, slots)
     buffer = PieceBuffer(piece_floats([slot.empty.shape for slot in slots if slot.is_streamed]))
@@ -102,7 +99,7 @@ def load_streamed(
         name, shape = modern_name(slot.stored), slot.empty.shape
         if slot.is_streamed:
             source = CheckpointTensor(weights, name, shape, buffer, ahead)
-            made = make_parameter(slot, source, buffer) if make_parameter else stored_parameter(shape, source)
+            made = adopt(source, buffer) if adopt else stored_parameter(shape, source)
         else:
             stored = weights.stored(name)
             assert stored

@@ -43,12 +43,14 @@ class FileTensor(ABC):
     @abstractmethod
     def read(self, out: Floats, first_row: int) -> None: ...
 
-    def read_rows(self, numbers: Sequence[int], out: Floats) -> None:
-        for place, number in enumerate(numbers):
-            self.read(out[place : place + 1], number)
+    @abstractmethod
+    def read_rows(self, numbers: Sequence[int], out: Floats) -> None: ...
+
+    def rooms(self) -> Iterator[tuple[slice, Floats]]:
+        return self._buffer.cut(self.shape)
 
     def pieces(self) -> Iterator[tuple[slice, torch.Tensor]]:
-        for span, room in self._buffer.cut(self.shape):
+        for span, room in self.rooms():
             self.read(room, span.start)
             yield span, torch.from_numpy(room)
 
@@ -68,7 +70,7 @@ class FileTensor(ABC):
 
 
 class ReadAhead:
-    """Has the kernel fetch the tensor that followed this one last time, should it have left the page cache."""
+    """Has the kernel fetch the tensor that followed this one last time, if it is not in the page cache."""
 
     def __init__(self, weights: Weights) -> None:
         self._weights, self._latest = weights, ""

@@ -19,7 +19,7 @@ _KEPT_BYTES = 16 * KIB  # a tensor up to this size stays in memory
 class SpillFile(Protocol):
     def put(self, flat: torch.Tensor, offset: int) -> None: ...
 
-    def get(self, like: torch.dtype, elements: int, offset: int) -> torch.Tensor: ...
+    def get(self, dtype: torch.dtype, elements: int, offset: int) -> torch.Tensor: ...
 
 
 class _Spilled(NamedTuple):
@@ -63,4 +63,6 @@ class Spill(torch.autograd.graph.saved_tensors_hooks):
         if not isinstance(saved, _Spilled):
             return saved
         self._tidy()
-        return self._file.get(saved.dtype, saved.elements, saved.offset).as_strided(saved.shape, saved.strides)
+        return self._file.get(saved.dtype, saved.elements, saved.offset).as_strided(
+            saved.shape, saved.strides
+        )

@@ -1,0 +1,113 @@
+"""`transformers` models with streamed weights, against an ample budget: zero-shot, and fine-tuning.
+
+Fine-tuning takes its sentences from wnut17/wnut17train.conll in the folder of --data.
+"""
+
+import argparse
+import json
+import statistics
+import sys
+from pathlib import Path
+
+from harness import Bench, mib, row, table, working_seconds
+
+BART, LABELS = "facebook/bart-large-mnli", ["card", "transfer", "cash", "other"]
+BERT = "google-bert/bert-base-cased"
+BUDGETS = {BERT: "640MiB", "FacebookAI/xlm-roberta-base": "768MiB", "large": "896MiB"}
+AMPLE = "16GiB"
+
+# The command, which adds each step's loss and seconds to the file named first.
+_TIMED = """
+import json, sys, time
+from memfit.memory.allocator import settle_process
+settle_process()
+from memfit.cli import main
+from memfit.train.loop import Loop
+log, step = sys.argv.pop(1), Loop._step
+def timed(loop, *given):
+    progress, started = loop.progress, time.perf_counter()
+    loss, words = progress.loss, progress.words
+    step(loop, *given)
+    record = (progress.loss - loss) / (progress.words - words), time.perf_counter() - started
+    with open(log, "a") as file:
+        print(json.dumps(record), file=file)
+Loop._step = timed
+main()
+"""
+
+
+def zero_shot(bench: Bench) -> None:
+    table("Texts", "Budget", "Weights", "Planned", "Peak", "Texts/s", "Largest difference from the pipeline")
+    inputs = {"queries": bench.queries()[::40][:48], "paragraphs": bench.paragraphs()[::40][:6]}
+    for name, texts in inputs.items():
+        source = bench.write("in.jsonl", [{"text": text} for text in texts])
+        wanted = _pipeline_scores(texts[:4])
+        for budget in ("768MiB", AMPLE):
+            flags = "--labels", ",".join(LABELS), "--top-k", len(LABELS), "--budget", budget
+            run, receipt = bench.predict(BART, source, *flags)
+            found = map(json.loads, (bench.folder / "out.jsonl").read_text().splitlines())
+            difference = max(
+                abs(one["score"] - scores[one["label"]])
+                for scores, result in zip(wanted, found, strict=False)
+                for one in result["classification"]
+            )
+            memory = mib(receipt["planned_peak_bytes"]), mib(run.peak_bytes)
+            speed = f"{len(texts) / working_seconds(receipt):.2f}"
+            row(name, budget, receipt["plan"]["weights"], *memory, speed, f"{difference:.1e}")
+
+
+def _pipeline_scores(texts: list[str]) -> list[dict[str, float]]:
+    from transformers import pipeline
+
+    results = pipeline("zero-shot-classification", BART)(texts, LABELS)
+    return [dict(zip(result["labels"], result["scores"], strict=True)) for result in results]
+
+
+def finetune(bench: Bench) -> None:
+    options = bench.options
+    text = (options.data / "wnut17/wnut17train.conll").read_text().replace("\n\t\n", "\n\n")
+    data = bench.folder / "train.conll"
+    data.write_text("\n\n".join(text.split("\n\n")[: 32 * options.steps]) + "\n")
+    table("Model", "Budget", "Plan", "Planned", "Peak", "Seconds a step", "Largest difference in a loss")
+    for name in options.models:
+        model, first = _large(bench.folder / "large") if name == "large" else name, None
+        for budget in (AMPLE, BUDGETS[name]):
+            log, receipt = bench.folder / "steps.jsonl", bench.folder / "receipt.json"
+            log.write_text("")
+            job = model, data, "-o", bench.folder / "out", "--overwrite", "--receipt", receipt
+            flags = "--method", "finetune", "--epochs", 1, "--dropout", 0, "--budget", budget
+            run = bench.run(sys.executable, "-c", _TIMED, log, "train", *job, *flags)
+            losses, seconds = zip(*map(json.loads, log.read_text().splitlines()), strict=True)
+            first, done = first or losses, json.loads(receipt.read_text())
+            difference = max(abs(one - other) for one, other in zip(losses, first, strict=True))
+            memory = mib(done["planned_peak_bytes"]), mib(run.peak_bytes)
+            step = f"{statistics.mean(seconds[1:]):.2f}"
+            row(name, budget, done["plan"]["summary"], *memory, step, f"{difference:.1e}")
+
+
+def _large(folder: Path) -> Path:
+    """BERT-large's shape, with random weights."""
+    import transformers
+
+    sizes = {
+        "hidden_size": 1024,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 16,
+        "intermediate_size": 4096,
+    }
+    transformers.set_seed(0)
+    transformers.AutoModel.from_config(
+        transformers.AutoConfig.from_pretrained(BERT, **sizes)
+    ).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(BERT).save_pretrained(folder)
+    return folder
+
+
+if __name__ == "__main__":
+    parts = {"zero-shot": zero_shot, "finetune": finetune}
+    parser = argparse.ArgumentParser()
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("--models", nargs="+", choices=BUDGETS, default=list(BUDGETS))
+    parser.add_argument("--steps", type=int, default=10)
+    bench = Bench(__doc__, parser)
+    parts[bench.options.part](bench)
