@@ -126,7 +126,7 @@ def test_the_plan_counts_a_weight_that_is_read_whole(tmp_path, monkeypatch):
         config, headers, weights = open_checkpoint(save_small(tmp_path / kind, kind, "embed"))
         weights.close()
         found[kind] = trace_streamed(config, TorchJob("embed", 1, 8), headers, ()).whole_bytes
-    assert found == {"bert": 0, "squeezebert": 4 * 64 * 32 // config.intermediate_groups}
+    assert found == {"bert": 0, "squeezebert": 4 * 32 * 32}  # its one convolution with no groups
 
 
 @pytest.mark.parametrize("task", TASKS)
