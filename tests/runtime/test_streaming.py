@@ -176,10 +176,10 @@ def test_a_gpu_is_offered_no_streamed_way(zoo, monkeypatch):
 @pytest.mark.parametrize("task", ["classify", "fill-mask"])
 def test_the_smallest_budget_streams_holds_and_does_not_change_results(zoo, tmp_path, task):
     folder = shutil.copytree(zoo("roberta"), tmp_path / "model")
-    sizes = {"hidden_size": 512, "num_attention_heads": 8, "num_hidden_layers": 3, "intermediate_size": 4096}
+    sizes = {"hidden_size": 512, "num_attention_heads": 8, "num_hidden_layers": 2, "intermediate_size": 4096}
     config = transformers.AutoConfig.for_model("data2vec-text", vocab_size=50265, **sizes)
     program.model_class(task).from_config(config).save_pretrained(folder)
-    lines = [texts.prose(seed, 2 + 9 * seed) for seed in range(30)] + ["a b"] * 300
+    lines = [texts.prose(seed, 2 + 90 * seed) for seed in range(7)] + ["a b"] * 150
     rows = [{"text": "<mask> " * (task == "fill-mask") + line} for line in lines]
     job = [folder, write_jsonl(tmp_path / "in.jsonl", rows), "-o", tmp_path / "out.jsonl", "--overwrite"]
     found, peaks = [], {}

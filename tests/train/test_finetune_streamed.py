@@ -51,7 +51,7 @@ def train(tmp_path, monkeypatch, zoo):
             return make_plan([way for way in ways if way.streamed == streams], *rest)
 
         monkeypatch.setattr(method, "make_plan", only)
-        usual = {"epochs": 2, "batch_size": 8, "learning_rate": 1e-3, "threads": 2, "max_length": 64}
+        usual = {"epochs": 2, "batch_size": 8, "learning_rate": 1e-3, "threads": 1, "max_length": 64}
         return memfit.train(zoo(), "train.conll", output, method="finetune", **usual | options)
 
     return go

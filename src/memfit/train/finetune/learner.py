@@ -57,7 +57,9 @@ class FinetuneLearner:
             self._undo.enter_context(torch.enable_grad())
             self._undo.enter_context(cpu_kernels(way.threads))
             torch.manual_seed(seed)
-            streamed = scratch and self._undo.enter_context(closing(StreamedParameters(scratch, way.threads)))
+            streamed = None
+            if scratch:
+                streamed = self._undo.enter_context(closing(StreamedParameters(scratch, way.threads)))
             model = load_model(task.model, config, job, streamed)
             self._model = model = model.to(job.device) if job.on_cuda else model
             trim()

@@ -78,7 +78,7 @@ class TrainingState:
                     tensor.clear()
                     for span, room in tensor.rooms():
                         saved.read_into(name, room, span.start)
-                        tensor.write(room, span.start, room.reshape(len(room), -1).any(axis=1))
+                        tensor.write(room, span.start, np.asarray(room.reshape(len(room), -1).any(axis=1)))
                 elif tensor.is_cpu and tensor.is_contiguous() and tensor.dtype == torch.float32:
                     saved.read_into(name, tensor.numpy())
                 else:

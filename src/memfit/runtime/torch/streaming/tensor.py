@@ -42,11 +42,13 @@ class StoredTensor(torch.Tensor):
 
     @staticmethod
     def __new__(cls, shape: torch.Size, source: TensorSource) -> "StoredTensor":
-        tensor = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=torch.float32, device="cpu")
+        tensor = torch.Tensor._make_wrapper_subclass(
+            cls, shape, dtype=torch.float32, device=torch.device("cpu")
+        )
         tensor.source, tensor.sink = source, None
         return tensor
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"StoredTensor{tuple(self.shape)}"
 
     @classmethod
