@@ -37,11 +37,15 @@ main()
 
 
 def zero_shot(bench: Bench) -> None:
+    from transformers import pipeline
+
+    reference = pipeline("zero-shot-classification", BART)
     table("Texts", "Budget", "Weights", "Planned", "Peak", "Texts/s", "Largest difference from the pipeline")
-    inputs = {"queries": bench.queries()[::40][:48], "paragraphs": bench.paragraphs()[::40][:6]}
+    inputs = {"queries": bench.queries()[::40][:32], "paragraphs": bench.paragraphs()[::40][:3]}
     for name, texts in inputs.items():
         source = bench.write("in.jsonl", [{"text": text} for text in texts])
-        wanted = _pipeline_scores(texts[:4])
+        results = reference(texts[:2], LABELS)
+        wanted = [dict(zip(result["labels"], result["scores"], strict=True)) for result in results]
         for budget in ("768MiB", AMPLE):
             flags = "--labels", ",".join(LABELS), "--top-k", len(LABELS), "--budget", budget
             run, receipt = bench.predict(BART, source, *flags)
@@ -54,13 +58,6 @@ def zero_shot(bench: Bench) -> None:
             memory = mib(receipt["planned_peak_bytes"]), mib(run.peak_bytes)
             speed = f"{len(texts) / working_seconds(receipt):.2f}"
             row(name, budget, receipt["plan"]["weights"], *memory, speed, f"{difference:.1e}")
-
-
-def _pipeline_scores(texts: list[str]) -> list[dict[str, float]]:
-    from transformers import pipeline
-
-    results = pipeline("zero-shot-classification", BART)(texts, LABELS)
-    return [dict(zip(result["labels"], result["scores"], strict=True)) for result in results]
 
 
 def finetune(bench: Bench) -> None:

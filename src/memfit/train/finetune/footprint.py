@@ -25,6 +25,7 @@ _KEPT, _WITH_HOLES = 1.25, 2.5
 _REUSING_TOKENS = 512  # the plan has room for a micro-batch several times over, and more would gain little
 _STREAMED_PADDING_TOKENS = 128  # each micro-batch reads the weights twice, and rewrites their gradients
 _STREAMED_SHARE = 0.75
+_STREAMED_KEPT = (3, 2, 1.5, 1, 0)  # in rooms
 _SENTENCE_TOKENS = 64
 _STREAMED_TOKENS = (1024, 768, 512, 384, 256, 128)
 
@@ -78,7 +79,9 @@ class StreamedCosts:
         floor = max(self.activation_bytes)
         sizes = (self.activation_bytes[0] * tokens // self.lengths[0] for tokens in _STREAMED_TOKENS)
         rooms = sorted({max(floor, size) for size in sizes} | {floor}, reverse=True)
-        return [FinetuneWay(room, kept, streamed=True) for room in rooms for kept in (room, 0)]
+        return [
+            FinetuneWay(room, int(kept * room), streamed=True) for room in rooms for kept in _STREAMED_KEPT
+        ]
 
 
 @dataclass(frozen=True)
