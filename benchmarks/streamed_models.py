@@ -7,6 +7,7 @@ import argparse
 import json
 import statistics
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 from harness import Bench, mib, row, table, working_seconds
@@ -60,12 +61,24 @@ def zero_shot(bench: Bench) -> None:
             row(name, budget, receipt["plan"]["weights"], *memory, speed, f"{difference:.1e}")
 
 
+def _sentences(bench: Bench) -> list[str]:
+    text = (bench.options.data / "wnut17/wnut17train.conll").read_text().replace("\n\t\n", "\n\n")
+    return text.split("\n\n")[: 32 * bench.options.steps]
+
+
 def finetune(bench: Bench) -> None:
-    options = bench.options
-    text = (options.data / "wnut17/wnut17train.conll").read_text().replace("\n\t\n", "\n\n")
-    data = bench.folder / "train.conll"
-    data.write_text("\n\n".join(text.split("\n\n")[: 32 * options.steps]) + "\n")
-    table("Model", "Budget", "Plan", "Planned", "Peak", "Seconds a step", "Largest difference in a loss")
+    options, data = bench.options, bench.folder / "train.conll"
+    data.write_text("\n\n".join(_sentences(bench)) + "\n")
+    table(
+        "Model",
+        "Budget",
+        "Plan",
+        "Planned",
+        "Peak",
+        "Seconds a step",
+        "Largest difference in a loss",
+        "Losses",
+    )
     for name in options.models:
         model, first = _large(bench.folder / "large") if name == "large" else name, None
         for budget in (AMPLE, BUDGETS[name]):
@@ -79,7 +92,53 @@ def finetune(bench: Bench) -> None:
             difference = max(abs(one - other) for one, other in zip(losses, first, strict=True))
             memory = mib(done["planned_peak_bytes"]), mib(run.peak_bytes)
             step = f"{statistics.mean(seconds[1:]):.2f}"
-            row(name, budget, done["plan"]["summary"], *memory, step, f"{difference:.1e}")
+            row(name, budget, done["plan"]["summary"], *memory, step, f"{difference:.1e}", _spelled(losses))
+
+
+def plain(bench: Bench) -> None:
+    """BERT's losses from an ordinary loop, with the head, the batches and the rates that `train` has."""
+    import torch
+    import transformers
+
+    from memfit.tokenize.tags import iob2_names
+    from memfit.train.order import BatchOrder
+
+    made = [
+        list(zip(*(line.split("\t") for line in one.split("\n")), strict=True)) for one in _sentences(bench)
+    ]
+    names = iob2_names(dict.fromkeys(tag[2:] for _, tags in made for tag in tags if tag != "O"))
+    tokenizer, steps = transformers.AutoTokenizer.from_pretrained(BERT), bench.options.steps
+    torch.manual_seed(0)
+    model = transformers.AutoModelForTokenClassification.from_pretrained(BERT, num_labels=len(names)).eval()
+    model.classifier.weight.data.normal_(0, 0.02)
+    groups = [
+        {
+            "params": [one for one in model.parameters() if (one.ndim > 1) == decays],
+            "weight_decay": 0.01 * decays,
+        }
+        for decays in (True, False)
+    ]
+    optimizer, warming, losses = torch.optim.AdamW(groups, 5e-5), max(1, round(steps / 10)), []
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: min((step + 1) / warming, (steps - step) / (steps - warming))
+    )
+    for batch in BatchOrder(len(made), 0, 32, 0).batches(0):
+        words = [list(made[at][0]) for at in batch]
+        given = tokenizer(words, is_split_into_words=True, padding=True, return_tensors="pt")
+        labels = torch.full_like(given["input_ids"], -100)
+        for place, at in enumerate(batch):
+            for word, tag in enumerate(made[at][1]):
+                labels[place, given.word_to_tokens(place, word).start] = names.index(tag)
+        loss = model(**given, labels=labels).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step(), schedule.step(), optimizer.zero_grad()
+        losses.append(loss.item())
+    print(_spelled(losses))
+
+
+def _spelled(losses: Iterable[float]) -> str:
+    return " ".join(f"{loss:.7f}" for loss in losses)
 
 
 def _large(folder: Path) -> Path:
@@ -101,7 +160,7 @@ def _large(folder: Path) -> Path:
 
 
 if __name__ == "__main__":
-    parts = {"zero-shot": zero_shot, "finetune": finetune}
+    parts = {"zero-shot": zero_shot, "finetune": finetune, "plain": plain}
     parser = argparse.ArgumentParser()
     parser.add_argument("part", choices=parts)
     parser.add_argument("--models", nargs="+", choices=BUDGETS, default=list(BUDGETS))

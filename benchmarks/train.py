@@ -189,10 +189,10 @@ def finetune(bench: Training) -> None:
     rows = [{"tokens": words[at : at + 96], "tags": labels[at : at + 96]} for at in range(0, 96 * 32, 96)]
     data = bench.write("long.jsonl", rows)
     table("Model", "Budget", "Plan", "Planned", "Peak", "Losses", "CPU s")
-    for model in (MINILM, BERT):
+    for model, tight in ((MINILM, "875MiB"), (BERT, "2222MiB")):  # about the least for resident weights
         job = model, data, "--method", "finetune", "--epochs", 2, "--dropout", 0
         smallest = bench.train(*job, "--budget", "1MiB", statuses=(3,))[1]["smallest_budget_bytes"]
-        for budget in (f"{mib(smallest)}MiB", "8GiB"):
+        for budget in (f"{mib(smallest)}MiB", tight, "8GiB"):
             run, receipt = bench.train(*job, "--budget", budget)
             losses = ", ".join(f"{epoch['loss']:.7f}" for epoch in read_log(bench.output))
             memory = mib(receipt["planned_peak_bytes"]), mib(run.peak_bytes)

@@ -66,7 +66,7 @@ def test_fine_tuning_holds_its_smallest_budget(zoo):
         data,
     )
     assert (
-        done.receipt["plan"]["checkpointing"]
+        done.receipt["plan"]["weights"] == "streamed"
         and done.receipt["planned_peak_bytes"] < done.peak_bytes + 128 * MIB
     )
 

@@ -107,7 +107,10 @@ def load_streamed(
         place(model, slot.names, made)
     saved, optional = model.state_dict().keys(), model._keys_to_ignore_on_load_missing or ()
     missing = (name for slot in slots if slot.stored is None for name in slot.names if name in saved)
-    return model, [name for name in missing if not any(re.search(rule, name) for rule in optional)]
+    present = {name for _, name, _ in destinations(model, headers)}
+    return model, [
+        one for one in missing if one in present or not any(re.search(rule, one) for rule in optional)
+    ]
 
 
 def _start_afresh(model: Any, slots: list[Slot]) -> None:
