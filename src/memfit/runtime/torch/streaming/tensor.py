@@ -48,7 +48,7 @@ class StoredTensor(torch.Tensor):
         tensor.source, tensor.sink = source, None
         return tensor
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"StoredTensor{tuple(self.shape)}"
 
     @classmethod
