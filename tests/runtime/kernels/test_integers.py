@@ -54,7 +54,7 @@ def check_as_integers(rows, dtype):
     check_every_pair(np.linalg.solve(rotation(rows.shape[1], dtype), rows.T).T.copy(), dtype)
 
 
-@pytest.mark.parametrize(("dtype", "inputs"), [("int16", 768), ("fine_int16", 128)])
+@pytest.mark.parametrize(("dtype", "inputs"), [("int16", 384), ("fine_int16", 128)])
 def test_int16_sums_hold_for_the_worst_integers(draw, dtype, inputs):
     """Many equal values all round one way, and a few are so large that two might not add up in 16 bits."""
     counts = [*range(1, 10), *range(inputs, inputs - 8 - len(draw.cases(40)), -1)]

@@ -82,11 +82,11 @@ INLINE float *row_of(Rows rows, i64 row) { return rows.at + row * rows.stride; }
 
 /* A product's sums are made a chunk of its inputs at a time. In integers, each chunk has a scale of its own,
  * and is padded to whole blocks. */
-enum { BLOCK = 128, FLOAT_BLOCKS = 3, INTEGER_BLOCKS = 6, PIECE_QUERIES = 256 };
+enum { BLOCK = 128, USUAL_BLOCKS = 3, INT8_BLOCKS = 6, PIECE_QUERIES = 256 };
 
 INLINE i64 chunk_inputs(i64 inputs, i64 type) {
     i64 blocks = parts_of(inputs, BLOCK);
-    i64 longest = type == FLOAT32 ? FLOAT_BLOCKS : type == FINE_INT16 ? 1 : INTEGER_BLOCKS;
+    i64 longest = type == INT8 ? INT8_BLOCKS : type == FINE_INT16 ? 1 : USUAL_BLOCKS;
     return BLOCK * parts_of(blocks, parts_of(blocks, longest));
 }
 

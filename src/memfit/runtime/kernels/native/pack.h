@@ -66,7 +66,8 @@ INLINE void interleave(Rows rows, i64 count, i64 words, int in_runs, float *out)
 }
 
 static void pack_integers(Rows rows, const float *gain, i64 count, i64 inputs, i64 type, float *out) {
-    enum { MOST_WORDS = INTEGER_BLOCKS * BLOCK / 2 };
+    enum { MOST_WORDS = USUAL_BLOCKS * BLOCK / 2 };
+    _Static_assert(MOST_WORDS >= INT8_BLOCKS * BLOCK / 4, "a chunk of bytes must fit too");
     float quantized[LANES * MOST_WORDS];
     i64 words = words_of(inputs, type);
     for (i64 i = 0; i < LANES; i++)

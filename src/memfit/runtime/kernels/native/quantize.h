@@ -9,7 +9,7 @@
 
 #define SMALLEST_SCALE 1e-30f /* for a row of zeros */
 
-/* The most for the length of a chunk in int16: rounding adds at most 14, and its square is still under 2^31.
+/* The most for the length of a chunk in int16: rounding adds at most 10, and its square is still under 2^31.
  * And the most for one value, since crossed pairs add two in 16 bits. */
 #define INT16_LENGTH 46300.0f
 #define INT16_TOP 16380.0f
@@ -38,7 +38,7 @@ INLINE void mix_vectors(vf *v) {
 
 /* Here the length sets the scale. A little mixing is enough to keep one huge channel under INT16_TOP. */
 static float to_int16(const float *in, i64 count, float *out) {
-    vf mixed[INTEGER_BLOCKS * BLOCK_VECTORS], squares[2] = {splat(0), splat(0)}, top = splat(0);
+    vf mixed[USUAL_BLOCKS * BLOCK_VECTORS], squares[2] = {splat(0), splat(0)}, top = splat(0);
     for (i64 at = 0; at < count / LANES; at += BLOCK_VECTORS) {
         vf v[BLOCK_VECTORS];
         UNROLLED for (int i = 0; i < BLOCK_VECTORS; i++) v[i] = load(in + (at + i) * LANES);
@@ -50,7 +50,7 @@ static float to_int16(const float *in, i64 count, float *out) {
         }
     }
     float length = sqrtf(sum_of(squares[0] + squares[1])), largest = largest_of(top);
-    if (length < 1e-15f) length = largest * 28; /* the squares have vanished */
+    if (length < 1e-15f) length = largest * 20; /* the squares have vanished */
     float by_length = length / INT16_LENGTH, by_top = largest / INT16_TOP;
     float scale = (by_top > by_length ? by_top : by_length) + SMALLEST_SCALE;
     vf inverse = splat(1 / scale);
@@ -66,7 +66,7 @@ static float to_int16(const float *in, i64 count, float *out) {
 INLINE float mix_blocks(vf *chunk, int blocks) {
     const int even = blocks & -blocks, odd = blocks / even;
     for (int at = 0; at < BLOCK_VECTORS; at++) {
-        vf v[INTEGER_BLOCKS];
+        vf v[INT8_BLOCKS];
         UNROLLED for (int i = 0; i < blocks; i++) v[i] = chunk[i * BLOCK_VECTORS + at];
         if (even > 1) butterflies(v, blocks, 1);
         if (even > 2) butterflies(v, blocks, 2);
@@ -137,7 +137,7 @@ INLINE float byte_scale(const vf *v, i64 vectors, int is_weight) {
 }
 
 INLINE float to_int8(const float *in, i64 count, int is_weight, float *out) {
-    vf v[INTEGER_BLOCKS * BLOCK_VECTORS];
+    vf v[INT8_BLOCKS * BLOCK_VECTORS];
     float growth = spread(in, count / BLOCK, v), scale = byte_scale(v, count / LANES, is_weight);
     vf inverse = splat(1 / scale);
     for (i64 at = 0; at < count / LANES; at += 4) {
@@ -151,7 +151,7 @@ INLINE float to_int8(const float *in, i64 count, int is_weight, float *out) {
 
 /* `out` may be `in`, or lie before it. Gives the scale. */
 static float quantize_chunk(const float *in, const float *gain, i64 count, i64 type, int is_weight, float *out) {
-    float copy[INTEGER_BLOCKS * BLOCK];
+    float copy[INT8_BLOCKS * BLOCK];
     i64 whole = round_up(count, BLOCK);
     if (gain || count < whole) {
         i64 at = 0;

@@ -24,7 +24,7 @@
 #define NARROW_SUMS
 #define RUN 8
 #else
-#define RUN (INTEGER_BLOCKS * BLOCK / 4)
+#define RUN (INT8_BLOCKS * BLOCK / 4)
 #endif
 
 /* Winograd's identity, a0 b0 + a1 b1 = (a0 + b1)(a1 + b0) - a0 a1 - b0 b1, trades a multiplication for an
