@@ -24,7 +24,7 @@ _JOBS = [
     (XLMR, "embed", 512),
     *((MODERNBERT, "embed", length) for length in (512, 8192)),
     *((_NOMIC, "embed", length) for length in (512, 2048)),
-    *((_QWEN, "embed", length) for length in (512, 8192, 32768)),
+    *((_QWEN, "embed", length) for length in (512, 8192)),
     ("cross-encoder/ms-marco-MiniLM-L6-v2", "rerank", 512),
     ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "classify", 512),
     (BERT_NER, "ner", 512),
