@@ -24,7 +24,7 @@ def timed(name: str) -> None:
     def run(learner: FinetuneLearner, *arguments: object) -> object:
         if name == "_sum_over_ranks":
             started = time.perf_counter()
-            learner._team.totals(1)
+            learner._group.totals(1)
             seconds["waiting"] += time.perf_counter() - started
         started = time.perf_counter()
         result = call(learner, *arguments)
