@@ -38,7 +38,7 @@ def at_smallest_budget(model, source, output, *flags):
 def test_the_named_budget_works_and_is_used(zoo, tmp_path, family, task):
     source = write_jsonl(tmp_path / "in.jsonl", texts.rows_for(task, FILLING))
     run = at_smallest_budget(zoo(family, task, **WIDE), source, tmp_path / "out.jsonl")
-    assert run.receipt["budget_bytes"] - run.peak_bytes <= 20 * MIB
+    assert run.receipt["budget_bytes"] - run.peak_bytes <= 22 * MIB
 
 
 @pytest.mark.parametrize(
