@@ -8,7 +8,12 @@ from typing import TYPE_CHECKING
 from memfit.errors import DoesNotFit, InputError, MemfitError
 
 if TYPE_CHECKING:
-    from memfit.api import estimate, evaluate, forecast, load, predict, prepare, serve, train
+    from memfit.api.estimate import estimate
+    from memfit.api.forecast import forecast
+    from memfit.api.predict import load, predict
+    from memfit.api.prepare import prepare
+    from memfit.api.serve import serve
+    from memfit.api.train import evaluate, train
     from memfit.estimate.result import Estimate
     from memfit.loader.loader import Loader
     from memfit.memory.receipt import Receipt
@@ -34,18 +39,18 @@ __all__ = [
 
 # Imports count against a command's budget, so each name is imported when it is first used.
 _HOMES = {
-    "estimate": "memfit.api",
+    "estimate": "memfit.api.estimate",
     "Estimate": "memfit.estimate.result",
-    "evaluate": "memfit.api",
-    "forecast": "memfit.api",
-    "load": "memfit.api",
+    "evaluate": "memfit.api.train",
+    "forecast": "memfit.api.forecast",
+    "load": "memfit.api.predict",
     "Loader": "memfit.loader.loader",
-    "predict": "memfit.api",
-    "prepare": "memfit.api",
+    "predict": "memfit.api.predict",
+    "prepare": "memfit.api.prepare",
     "Predictor": "memfit.predict.predictor",
     "Receipt": "memfit.memory.receipt",
-    "serve": "memfit.api",
-    "train": "memfit.api",
+    "serve": "memfit.api.serve",
+    "train": "memfit.api.train",
 }
 
 

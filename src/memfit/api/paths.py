@@ -1,0 +1,5 @@
+"""How the functions take a path."""
+
+import os
+
+AnyPath = str | os.PathLike[str]

@@ -1,0 +1,98 @@
+"""`memfit.predict` and `memfit.load`."""
+
+from collections.abc import Sequence
+
+from memfit.api.paths import AnyPath
+from memfit.memory.receipt import Receipt
+from memfit.predict.job import run_predict
+from memfit.predict.options import LoadOptions, PredictOptions
+from memfit.predict.predictor import Predictor, run_load
+
+
+def predict(
+    model: AnyPath,
+    inputs: object,
+    output: AnyPath,
+    *,
+    task: str | None = None,
+    budget: str | int | None = None,
+    threads: int | None = None,
+    device: str = "cpu",
+    device_budget: str | int | None = None,
+    dtype: str = "float32",
+    revision: str | None = None,
+    max_length: int | None = None,
+    stride: int | None = None,
+    top_k: int | None = None,
+    prompt: str | None = None,
+    prompt_name: str | None = None,
+    dimensions: int | None = None,
+    pooling: str | None = None,
+    raw_scores: bool = False,
+    allow_no_answer: bool | None = None,
+    labels: str | Sequence[str] | None = None,
+    template: str | None = None,
+    text_column: str | None = None,
+    question_column: str | None = None,
+    context_column: str | None = None,
+    query_column: str | None = None,
+    word_column: str | int | None = None,
+    input_format: str | None = None,
+    encoding: str | None = None,
+    delimiter: str | None = None,
+    escape_char: str | None = None,
+    column_names: str | Sequence[str] | None = None,
+    limit: int | None = None,
+    shard: str | tuple[int, int] | None = None,
+    max_row_bytes: str | int | None = None,
+    skip_bad_rows: bool = False,
+    keep_columns: str | Sequence[str] | None = None,
+    output_column: str | None = None,
+    raw_csv: bool = False,
+    dry_run: bool = False,
+    receipt: AnyPath | None = None,
+    overwrite: bool = False,
+    quiet: bool = False,
+) -> Receipt:
+    """Write `model`'s result for every row of `inputs` to `output`, as `memfit predict` does.
+
+    `inputs` is a path or a glob, a `datasets.Dataset`, a table with `__arrow_c_stream__` (pandas, polars,
+    pyarrow), or a list of those. The budget covers what this call holds: not imports, and not the
+    caller's own objects. Raises `DoesNotFit` before any work if it is too small, and `InputError` for a
+    bad option, model or row.
+    """
+    return run_predict(PredictOptions.parse(locals()), whole_process=False)
+
+
+def load(
+    model: AnyPath,
+    *,
+    task: str | None = None,
+    budget: str | int | None = None,
+    threads: int | None = None,
+    device: str = "cpu",
+    device_budget: str | int | None = None,
+    dtype: str = "float32",
+    revision: str | None = None,
+    max_length: int | None = None,
+    stride: int | None = None,
+    top_k: int | None = None,
+    prompt: str | None = None,
+    prompt_name: str | None = None,
+    dimensions: int | None = None,
+    pooling: str | None = None,
+    raw_scores: bool = False,
+    allow_no_answer: bool | None = None,
+    labels: str | Sequence[str] | None = None,
+    template: str | None = None,
+    text_column: str | None = None,
+    question_column: str | None = None,
+    context_column: str | None = None,
+    query_column: str | None = None,
+    word_column: str | None = None,
+) -> Predictor:
+    """Load `model` once, to call `predict(rows)` on many times, within `budget`.
+
+    Raises `DoesNotFit` before loading anything if the budget is too small.
+    """
+    return run_load(LoadOptions.parse(locals()))

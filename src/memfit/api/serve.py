@@ -1,0 +1,37 @@
+"""`memfit.serve`."""
+
+from collections.abc import Mapping, Sequence
+
+from memfit.api.paths import AnyPath
+from memfit.memory.receipt import Receipt
+from memfit.serve.options import ServeOptions
+
+
+def serve(
+    models: AnyPath | Sequence[AnyPath] | Mapping[str, AnyPath] = (),
+    *,
+    config: AnyPath | None = None,
+    budget: str | int | None = None,
+    threads: int | None = None,
+    device: str | None = None,
+    device_budget: str | int | None = None,
+    revision: str | None = None,
+    host: str | None = None,
+    port: int | None = None,
+    api_key: str | None = None,
+    max_workers: int | None = None,
+    batch_wait_ms: float | None = None,
+    preload: bool = False,
+    dry_run: bool = False,
+    receipt: AnyPath | None = None,
+    quiet: bool = False,
+) -> Receipt:
+    """Serve `models` over HTTP, as `memfit serve` does, until SIGTERM or Ctrl-C.
+
+    A model is `"MODEL"` or `"NAME=MODEL"`; a mapping gives names too. The models run in processes of their
+    own, which the budget covers whole. A keyword that is left out comes from `config`.
+    """
+    options = ServeOptions.parse(locals())
+    from memfit.serve.job import run_serve
+
+    return run_serve(options, whole_process=False)
