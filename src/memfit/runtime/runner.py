@@ -45,8 +45,8 @@ class Wave(Generic[Input]):
 
     pending: Pending
 
-    def __init__(self, sequences: Sequence[Input]) -> None:
-        self.sequences = sequences
+    def __init__(self, sequences: Sequence[Input], head: Any = None) -> None:
+        self.sequences, self.head = sequences, head
         self.outputs: list[Any] = [None] * len(sequences)
         self.stop = ctypes.c_int()  # the kernels watch it too
 
@@ -76,9 +76,12 @@ class Runner(ABC, Generic[Input]):
         self._locks: dict[int, threading.Lock] = {}  # by process: a fork may have copied one that was held
         self._closed = False
 
-    def submit(self, sequences: Sequence[Input]) -> Wave[Input]:
-        """Start on `sequences`, after the waves submitted before them."""
-        wave = Wave(sequences)
+    def submit(self, sequences: Sequence[Input], head: Any = None) -> Wave[Input]:
+        """Start on `sequences`, after the waves submitted before them.
+
+        A `head` reduces them in place of the runner's own, of which it is a copy with other options.
+        """
+        wave = Wave(sequences, head)
         with self._lock():
             if self._closed:
                 raise MemfitError("this model has been closed: call memfit.load again")
