@@ -41,10 +41,12 @@ class TaskOptions(WindowOptions):
     """
 
     top_k: int | None = option(
-        None, whole_number(), "classify, zero-shot: labels to give (1); fill-mask: fills (5)"
+        None,
+        whole_number(),
+        "classify, zero-shot: labels to give (1); fill-mask: fills (5); sparse: the most entries (all)",
     )
-    prompt: str | None = option(None, TEXT, "embed: text to put before each text", "TEXT")
-    prompt_name: str | None = option(None, TEXT, "embed: one of the model's own prompts")
+    prompt: str | None = option(None, TEXT, "embed, sparse: text to put before each text", "TEXT")
+    prompt_name: str | None = option(None, TEXT, "embed, sparse: one of the model's own prompts")
     dimensions: int | None = option(None, whole_number(), "embed: keep the first N dimensions")
     pooling: str | None = option(None, TEXT, "embed: mean, cls, last or max (default: the model's own)")
     raw_scores: bool | None = option(None, _ON_OR_NOT_GIVEN, "classify, rerank: give logits")
@@ -88,7 +90,9 @@ class LoadOptions(TaskOptions, RuntimeOptions):
     """task"""
 
     task: str | None = option(
-        None, TEXT, "embed, classify, ner, qa, rerank, fill-mask or zero-shot (default: what the model is)"
+        None,
+        TEXT,
+        "embed, sparse, classify, ner, qa, rerank, fill-mask or zero-shot (default: what the model is)",
     )
 
 

@@ -14,7 +14,7 @@ from memfit.memory.plan import Plan
 from memfit.memory.receipt import Stopwatch
 from memfit.memory.sizes import MIB
 from memfit.predict.footprint import RUNNING, PredictWay, PredictWays
-from memfit.predict.tasks.task import Reading, ResultTooLarge
+from memfit.predict.tasks.task import Reading, ResultTooLarge, Task
 from memfit.runtime.backend import TextWave
 from memfit.tables.fields import bad_row
 from memfit.tables.rows import HELD_FACTOR, BadRow, Row
@@ -69,12 +69,14 @@ class Pipeline:
         rows: Iterable[Row | BadRow],
         stopwatch: Stopwatch | None = None,
         few: bool = False,
+        task: Task | None = None,
     ) -> Generator[list[RowResult], None, None]:
         """The finished rows, a wave at a time. A list is emptied once the next is asked for.
 
         `few` says that the rows are about one wave's worth, which should not be split to start sooner.
+        `task` is a copy of the loaded one, with this stream's own options.
         """
-        stream = _Stream(self, stopwatch or Stopwatch("read"), few)
+        stream = _Stream(self, stopwatch or Stopwatch("read"), few, task or self.ways.task)
         try:
             yield from stream.run(rows)
         finally:
@@ -96,9 +98,9 @@ class Pipeline:
 
 
 class _Stream:
-    def __init__(self, pipeline: Pipeline, stopwatch: Stopwatch, few: bool) -> None:
+    def __init__(self, pipeline: Pipeline, stopwatch: Stopwatch, few: bool, task: Task) -> None:
         self._pipeline, self._stopwatch = pipeline, stopwatch
-        self._task, self._runner = pipeline.ways.task, pipeline.runner
+        self._task, self._runner = task, pipeline.runner
         self._filling, self._running = _Load(), _Load()
         # The first wave is small, so that the threads start at once.
         layout = self._pipeline.way.layout
@@ -150,7 +152,7 @@ class _Stream:
 
     def _turn(self) -> Iterator[list[RowResult]]:
         """Start the wave that has filled, and finish the one before it."""
-        self._filling.wave = self._runner.submit(self._filling.sequences)
+        self._filling.wave = self._runner.submit(self._filling.sequences, self._task)
         self._wave_tokens = self._pipeline.way.layout.wave_tokens
         yield from self._finish_running()
         self._running, self._filling = self._filling, _Load()

@@ -141,4 +141,5 @@ class ResultColumn:
     # records: a sequence of such dicts, perhaps long and made on demand, so walk it in pieces.
     shape: Literal["vector", "number", "record", "records"]
     dimensions: int = 0
-    fields: tuple[tuple[str, type], ...] = ()  # each str, int or float
+    # Each str, int or float; or list[int] or list[float], for an array of int32 or of float32.
+    fields: tuple[tuple[str, type], ...] = ()
