@@ -132,7 +132,7 @@ class Encoder(Runner[TokenSequence]):
         if self._by_mean:
             states = np.concatenate([group.mean(axis=0) for group in tile.views(states)])
             tile = tile.first_tokens()
-        wave.finish(tile.members, self._head.reduce(tile, states))
+        wave.finish(tile.members, (wave.head or self._head).reduce(tile, states))
 
     def _batch(self, shape: BatchShape) -> EncoderBatch:
         """The calling thread's own."""
