@@ -52,9 +52,6 @@ class Encoder(Runner[TokenSequence]):
         """With `by_mean`, the head gets the mean of the tokens of each sequence."""
         super().__init__(layout)
         self._costs, self._files, self._head, self._by_mean = costs, weights, head, by_mean
-        self._only = None  # the place of the one token of each text that the head needs
-        if not by_mean and (head.first_token_only or getattr(head, "last_token_only", False)):
-            self._only = 0 if head.first_token_only else -1
         self._weights = EncoderWeights(costs.spec, weights, costs.max_length, costs.products)
         self._layers = self._weights.layers
         self._workers, self._conductor = ThreadPool(layout.threads), ThreadPool(1)
@@ -134,10 +131,17 @@ class Encoder(Runner[TokenSequence]):
             tile = tile.first_tokens()
         wave.finish(tile.members, (wave.head or self._head).reduce(tile, states))
 
+    def _only(self) -> int | None:
+        """The place of the one token of each text that the head needs. It may change at a `release`."""
+        head = self._head
+        if self._by_mean or not (head.first_token_only or getattr(head, "last_token_only", False)):
+            return None
+        return 0 if head.first_token_only else -1
+
     def _batch(self, shape: BatchShape) -> EncoderBatch:
         """The calling thread's own."""
         if not hasattr(self._local, "batch"):
             parts = self._costs, self._weights, self._layers, shape
-            self._local.batch = EncoderBatch(*parts, self._only, self._head.mean_of_layers)
+            self._local.batch = EncoderBatch(*parts, self._only(), self._head.mean_of_layers)
         batch: EncoderBatch = self._local.batch
         return batch
