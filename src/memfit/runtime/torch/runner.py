@@ -198,4 +198,5 @@ class TorchRunner(Runner[TokenSequence]):
             tile, rows = tile.first_tokens(), rows if rows.ndim == 2 else rows[:, 0]
         else:
             rows = rows.transpose(0, 1).flatten(0, 1)
-        wave.finish(tile.members, self._head.reduce(tile, rows.float().cpu().contiguous().numpy()))
+        head = wave.head or self._head
+        wave.finish(tile.members, head.reduce(tile, rows.float().cpu().contiguous().numpy()))
