@@ -22,6 +22,7 @@ class Receipt:
     stages: dict[str, float] | None = None
     counts: dict[str, int] | None = None
     notes: list[str] = field(default_factory=list)
+    sizing: dict[str, Any] | None = None  # of `serve --dry-run --rate`: the cores for a load, and its latency
 
 
 def receipt_fields(receipt: Receipt) -> dict[str, Any]:

@@ -7,7 +7,13 @@ import pyarrow as pa
 from memfit.tables.formats.arrow.types import is_bytes, is_text, is_view, with_children
 from memfit.tables.rows import ResultColumn
 
-_FIELD_TYPES: Final = {str: pa.string(), int: pa.int64(), float: pa.float64()}
+_FIELD_TYPES: Final = {
+    str: pa.string(),
+    int: pa.int64(),
+    float: pa.float64(),
+    list[int]: pa.list_(pa.int32()),
+    list[float]: pa.list_(pa.float32()),
+}
 
 
 def stored_type(type: Any, is_inner: bool = False) -> Any:
