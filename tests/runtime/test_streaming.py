@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import weakref
 from contextlib import closing
 from dataclasses import replace
 
@@ -15,6 +16,7 @@ from memfit.memory.sizes import MIB
 from memfit.runtime.torch.backend import TransformersBackend
 from memfit.runtime.torch.streaming.footprint import trace_streamed
 from memfit.runtime.torch.streaming.loading import differing_ties, load_streamed
+from memfit.runtime.torch.streaming.sources import FileTensor
 from memfit.runtime.torch.streaming.tensor import StoredTensor
 from memfit.runtime.torch.tracing import program
 from memfit.runtime.torch.tracing.job import TorchJob
@@ -24,7 +26,7 @@ from support.answers import Reference, assert_same
 from support.architectures import open_checkpoint, save_small, stream_everything
 from support.checkpoints import duplicated, resave, stored_as, untied
 from support.command import predict, read_jsonl, smallest_budget, write_jsonl
-from support.models import TASKS, read_model
+from support.models import TASKS
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -166,10 +168,34 @@ def test_a_running_job_can_give_up_its_resident_weights(zoo, monkeypatch):
     assert_same(list(predictor.predict(rows)), resident)
 
 
-def test_a_gpu_is_offered_no_streamed_way(zoo, monkeypatch):
-    monkeypatch.setattr("memfit.runtime.torch.backend.check_device", lambda device: 80 << 30)
-    backend = TransformersBackend(read_model(zoo("albert", "ner")), "ner", 16, "cuda", "float32", None)
-    assert all(layout.resident for layout in backend.layouts(2))
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("kind", ["bert", "gpt2", "deberta-v2"])
+def test_frozen_weights_pass_gradients_on_and_are_not_kept(tmp_path, monkeypatch, kind, checkpointing):
+    stream_everything(monkeypatch)
+    job = TorchJob("ner", 2, 12, mode="training")
+    theirs = program.load(save_small(tmp_path, kind, "ner"), job).train()
+    batch, read, whole = program.make_batch(theirs, job, "cpu"), [], FileTensor.whole
+
+    def watched(*given):
+        values = whole(*given)
+        read.append(weakref.ref(values.untyped_storage()))
+        return values
+
+    monkeypatch.setattr(FileTensor, "whole", watched)
+    config, headers, weights = open_checkpoint(tmp_path)
+    with closing(weights):
+        ours = load_streamed(config, "ner", headers, weights, ())[0].train()
+        for model in (ours, theirs):
+            for values in model.parameters():
+                values.requires_grad_(values.ndim == 1)
+            if checkpointing:
+                model.gradient_checkpointing_enable({"use_reentrant": False})
+            torch.manual_seed(0)
+            loss = model(**batch).loss
+            assert not any(storage() for storage in read)
+            loss.backward()
+    for found, wanted in zip(ours.parameters(), theirs.parameters(), strict=True):
+        torch.testing.assert_close(found.grad, wanted.grad, atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.slow

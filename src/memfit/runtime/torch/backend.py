@@ -3,8 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from memfit.memory.allocator import is_settled
 from memfit.memory.budget import Budget
 from memfit.memory.footprint import Footprint, Parts
@@ -23,11 +21,12 @@ from memfit.runtime.torch.tracing.tracer import trace_job
 from memfit.tokenize.tokenizer import TokenSequence
 
 _SHORT_TOKENS = 8
-_MOST_BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
+_MOST_BATCH_TOKENS = {False: 2048, True: 16384}  # by whether the model is on a GPU
 # Only sequences of one length share a batch, so a wave holds many batches' worth to choose from.
 # Streamed weights are read once for each batch, so there a full batch matters more.
 _BATCHES_A_WAVE, _BATCHES_A_STREAMED_WAVE = 8, 32
 _READING_TOKENS = 48  # reading a matrix takes as long as multiplying it by this many tokens
+_GPU_READING_TOKENS = 1 << 14  # a guess for a GPU, so high that it streams only if nothing else fits
 _USUAL_TOKENS, _USUAL_LAYERS = 512, 24  # for a model that does not say
 
 # The kernels' code, paged in at first use, and the matrix library's buffers for each thread.
@@ -60,7 +59,7 @@ def describe_shape(model: Model) -> ModelShape:
 
 
 class TransformersBackend:
-    """A tight budget means smaller batches, fewer threads, and on the CPU streamed weights."""
+    """A tight budget means smaller batches, fewer threads, and streamed weights."""
 
     def __init__(
         self,
@@ -92,22 +91,31 @@ class TransformersBackend:
             int(margin(job) * sum(trace.peak_parts().values()) / job.batch_size) + 1
             for trace in (short, self._trace)
         )
-        most = 1 if lone else max(1, _MOST_BATCH_TOKENS[torch.device(device).type] // max_length)
-        self._batch_sizes = sorted({max(1, most >> halvings) for halvings in range(8)}, reverse=True)
-        self.device_plan: Plan[int] | None = None
+        most = 1 if lone else max(1, _MOST_BATCH_TOKENS[job.on_cuda] // max_length)
+        sizes = sorted({max(1, most >> halvings) for halvings in range(8)}, reverse=True)
+        # Whether the weights are resident, and how many of the longest inputs a batch has. Fastest first.
+        self._ways = [(True, size) for size in sizes] + [(False, size) for size in sizes if self._streamed]
+        self.device_plan: Plan[tuple[bool, int]] | None = None
         if free_bytes is not None:
             self._plan_device(device_budget, free_bytes)
 
     def _plan_device(self, budget: str | int | None, free_bytes: int) -> None:
-        def cost(batch_size: int) -> Footprint:
-            fixed = {"CUDA's context": cuda_cache.CONTEXT_BYTES, "weights": self._trace.weights_bytes}
-            return Footprint(fixed | {"activations": self._batch_bytes(batch_size)})
-
         limit = parse_size(budget or "80%", "--device-budget", percent_of=free_bytes)
-        plan = make_plan(self._batch_sizes, cost, Budget(limit, free_bytes))
+        plan = make_plan(self._ways, self._on_device, Budget(limit, free_bytes))
         plan.require_fit(self._model.name, "--device-budget")
-        self._batch_sizes = [size for size in self._batch_sizes if size <= plan.way]
+        # The host's budget may ask for a leaner way yet.
+        room_bytes = plan.footprint.peak_bytes
+        self._ways = [way for way in self._ways if self._on_device(way).peak_bytes <= room_bytes]
         self.device_plan = plan
+
+    def _on_device(self, way: tuple[bool, int]) -> Footprint:
+        resident, batch_size = way
+        parts = {"CUDA's context": cuda_cache.CONTEXT_BYTES, "weights": self._trace.weights_bytes}
+        if (streamed := self._streamed) and not resident:
+            whole_bytes = int(margin(self._job) * streamed.whole_bytes)
+            parts["weights"] = streamed.held_bytes
+            parts["weights being read"] = streamed.device_pieces_bytes + whole_bytes
+        return Footprint(parts | {"activations": self._batch_bytes(batch_size)})
 
     def _batch_bytes(self, batch_size: int) -> int:
         return batch_size * (self._sequence_bytes + self._longest_bytes)
@@ -124,9 +132,11 @@ class TransformersBackend:
         return max(1, min(room // each, self.batch_tokens(layout) // length))
 
     def layouts(self, threads: int) -> list[Layout]:
-        waves = [(True, _BATCHES_A_WAVE * size) for size in self._batch_sizes]
-        if self._streamed:
-            waves += [(False, _BATCHES_A_STREAMED_WAVE * size) for size in self._batch_sizes]
+        waves = [
+            (resident, size * (_BATCHES_A_WAVE if resident else _BATCHES_A_STREAMED_WAVE))
+            for resident, size in self._ways
+        ]
+        if (False, 1) in self._ways:
             waves.append((False, _BATCHES_A_WAVE))
         return [
             Layout(resident, count, tiles * self.tile_tokens)
@@ -139,7 +149,8 @@ class TransformersBackend:
         speed = 0.8 * layout.threads * tokens / (tokens + 64)
         # One thread reads while the others wait, and few batches of one length have over some hundred tokens.
         usual = min(tokens, 256)
-        return speed if layout.resident else speed * usual / (usual + _READING_TOKENS * layout.threads / 2)
+        reading = _GPU_READING_TOKENS if self._job.on_cuda else _READING_TOKENS
+        return speed if layout.resident else speed * usual / (usual + reading * layout.threads / 2)
 
     def held(self, layout: Layout) -> Parts:
         runtime = _RUNTIME_BYTES + layout.threads * _THREAD_BYTES
@@ -151,7 +162,8 @@ class TransformersBackend:
 
     def loading_bytes(self, layout: Layout) -> int:
         if self._streamed and not layout.resident:
-            return 2 * self._streamed.held_bytes  # as they are stored, before they are converted
+            # As they are stored, before they are converted; and for a GPU, until they are there.
+            return (2 + self._job.on_cuda) * self._streamed.held_bytes
         checkpoint, trace = self._checkpoint, self._trace
         passing = max(checkpoint.loading_bytes(trace, at_most=True), checkpoint.whole_bytes(trace))
         return max(0, passing - self.held(layout).get("weights", 0))
@@ -164,7 +176,8 @@ class TransformersBackend:
             layers = getattr(self._config.get_text_config(), "num_hidden_layers", _USUAL_LAYERS)
             output += (layers + 3) * tokens * 4 * self._model.spec.hidden
         if self._job.on_cuda:
-            return {"activations": output}
+            passing = self._streamed.host_pieces_bytes if self._streamed and not layout.resident else 0
+            return {"activations": output, "weights being read": passing}
         parts = {"activations": output + self._batch_bytes(tokens // self.tile_tokens)}
         if self._streamed and not layout.resident:
             whole_bytes = int(margin(self._job) * self._streamed.whole_bytes)

@@ -8,6 +8,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -25,7 +26,8 @@ from memfit.runtime.backend import Head, TextWave
 from memfit.runtime.runner import Layout, Runner
 from memfit.runtime.tiles import Group, Tile
 from memfit.runtime.torch.streaming.loading import load_streamed
-from memfit.runtime.torch.tracing.configs import first_line
+from memfit.runtime.torch.streaming.moving import move_model
+from memfit.runtime.torch.tracing.configs import build_empty, first_line
 from memfit.runtime.torch.tracing.cuda_cache import CONTEXT_BYTES
 from memfit.runtime.torch.tracing.job import TorchJob
 from memfit.runtime.torch.tracing.loading import Headers
@@ -116,8 +118,11 @@ class TorchRunner(Runner[TokenSequence]):
                 f"{folder} has no tensor {missing[0]} of the size that its config.json gives: the model was "
                 "not trained for this task"
             )
-        if job.on_cuda:
+        if job.on_cuda and resident:
             model = model.to(job.device)
+        elif job.on_cuda:
+            with quiet_transformers():
+                move_model(model, job.device, build_empty(deepcopy(config), job.task, job.dtype, untied))
         elif resident:
             unmap_weights(model, folder)
         if job.task == "one-mask":

@@ -60,13 +60,18 @@ class Gradients:
             self._used[:] = 0
 
     def sum_over(self, group: ProcessGroup) -> None:
+        """For ranks that all hold their gradients in memory."""
         exchange(self._dense, group.all_reduce)
         if self._table is not None:
-            group.all_reduce(self._used)
-        for rows in self._rows():
-            piece = self._table[rows]
-            exchange(piece, group.all_reduce)
-            self._table[rows] = piece
+            _sum_rows(self._table, self._used, group)
+
+    def sum_one_over(self, values: Any, group: ProcessGroup) -> None:
+        """One parameter's, in the calls that `TrainedTensor.sum_over` makes on a rank that streams it."""
+        if values.ndim < 2:
+            exchange(values.grad, group.all_reduce)
+        else:
+            used = self._used if values.grad is self._table else np.ones(len(values), np.int32)
+            _sum_rows(values.grad, used, group)
 
     def norm(self) -> float:
         parts = torch.split(self._dense, 1 << 20)  # a longer sum of floats loses digits
@@ -79,8 +84,28 @@ class Gradients:
 
     def _rows(self) -> Iterator[torch.Tensor]:
         if self._table is not None:
-            numbers = torch.from_numpy(np.flatnonzero(self._used))
-            yield from torch.split(numbers, max(1, PIECE_BYTES // self._table[0].nbytes))
+            yield from map(torch.from_numpy, marked_rows(self._used, self._table.shape))
+
+
+def piece_spans(shape: torch.Size) -> Iterator[slice]:
+    """The runs of rows that the ranks send. They follow from the shape alone, so that all ranks agree."""
+    rows = max(1, PIECE_BYTES // max(1, 4 * shape[1:].numel()))
+    return (slice(start, min(start + rows, shape[0])) for start in range(0, shape[0], rows))
+
+
+def marked_rows(marks: NDArray[np.int32], shape: torch.Size) -> Iterator[NDArray[np.intp]]:
+    """Their numbers, a piece at a time."""
+    numbers = np.flatnonzero(marks)
+    return (numbers[span] for span in piece_spans(torch.Size((len(numbers), *shape[1:]))))
+
+
+def _sum_rows(gradient: torch.Tensor, used: NDArray[np.int32], group: ProcessGroup) -> None:
+    """Only the rows that some rank has used are sent. `used` then marks those."""
+    group.all_reduce(used)
+    for rows in map(torch.from_numpy, marked_rows(used, gradient.shape)):
+        piece = gradient[rows]
+        exchange(piece, group.all_reduce)
+        gradient[rows] = piece
 
 
 def _mark(used: NDArray[np.int32], gradient: torch.Tensor) -> None:
@@ -113,12 +138,11 @@ class _Linear(torch.autograd.Function):
 
 
 def exchange(tensor: torch.Tensor, call: Callable[[NDArray[Any]], None]) -> None:
-    """Let `call` change the tensor in place. A GPU's goes through the host, a piece at a time."""
-    if tensor.is_cpu and tensor.is_contiguous() and tensor.dtype == torch.float32:
-        call(tensor.numpy())
-        return
+    """Let `call` change the tensor in place, a piece at a time. A GPU's goes through the host."""
     tensor = tensor if tensor.ndim else tensor[None]
-    for piece in torch.split(tensor, max(1, PIECE_BYTES * len(tensor) // max(1, tensor.nbytes))):
-        copy = piece.to("cpu", torch.float32).contiguous()
-        call(copy.numpy())
-        piece.copy_(copy)
+    for span in piece_spans(tensor.shape):
+        piece = tensor[span]
+        on_host = piece.to("cpu", torch.float32).contiguous()
+        call(on_host.numpy())
+        if on_host is not piece:
+            piece.copy_(on_host)

@@ -3,6 +3,7 @@
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
+from itertools import pairwise, starmap
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 from memfit.errors import MemfitError
 from memfit.memory.sizes import KIB
 from memfit.models.weights import Floats
-from memfit.runtime.torch.streaming.sources import FileTensor, PieceBuffer
+from memfit.runtime.torch.streaming.sources import PIECE_BYTES, FileTensor, PieceBuffer
 
 _PAGE_BYTES = 4 * KIB
 _GAP_BYTES = 16 * KIB  # rows that are closer than this take one call, with what lies between them
@@ -59,11 +60,17 @@ class ScratchFile:
             raise self._failure(error) from None
 
     def put(self, flat: torch.Tensor, offset: int) -> None:
-        self.write(flat.view(torch.uint8).numpy(), offset)
+        """A GPU's tensor goes through the host, a piece at a time."""
+        for number, piece in enumerate(torch.split(flat.view(torch.uint8), PIECE_BYTES)):
+            self.write(piece.cpu().numpy(), offset + number * PIECE_BYTES)
 
-    def get(self, dtype: torch.dtype, elements: int, offset: int) -> torch.Tensor:
-        flat = torch.empty(elements, dtype=dtype)
-        self.read(flat.view(torch.uint8).numpy(), offset)
+    def get(self, dtype: torch.dtype, device: torch.device, elements: int, offset: int) -> torch.Tensor:
+        flat = torch.empty(elements, dtype=dtype, device=device)
+        for number, piece in enumerate(torch.split(flat.view(torch.uint8), PIECE_BYTES)):
+            on_host = piece if piece.is_cpu else torch.empty(len(piece), dtype=torch.uint8)
+            self.read(on_host.numpy(), offset + number * PIECE_BYTES)
+            if on_host is not piece:
+                piece.copy_(on_host)
         return flat
 
     def _failure(self, error: OSError) -> MemfitError:
@@ -93,11 +100,11 @@ class ScratchTensor(FileTensor):
             out[~written if written.any() else slice(None)] = 0
 
     def read_rows(self, numbers: Sequence[int], out: Floats) -> None:
-        for place, number in enumerate(numbers):
-            if self.written[number]:
-                self._file.read(out[place], self._offset + number * self._row_bytes)
-            else:
-                out[place] = 0
+        written = self.written[numbers]
+        if written.any():
+            for run in _neighbours(numbers):
+                self._file.read(out[run], self._offset + numbers[run.start] * self._row_bytes)
+        out[~written] = 0
 
     def write(self, values: Floats, first_row: int, only: Marks | None = None) -> None:
         """With `only`, the other rows must hold what they held."""
@@ -107,9 +114,13 @@ class ScratchTensor(FileTensor):
         self.written[first_row : first_row + len(values)] |= only
 
     def write_rows(self, numbers: Sequence[int], values: Floats) -> None:
-        for number, row in zip(numbers, values, strict=True):
-            self._file.write(row, self._offset + number * self._row_bytes)
+        for run in _neighbours(numbers):
+            self._file.write(values[run], self._offset + numbers[run.start] * self._row_bytes)
         self.written[numbers] = True
+
+    def fill(self, values: Floats, first_row: int) -> None:
+        """After `clear`. Rows of zeros, as most of a table's moments are, stay unwritten."""
+        self.write(values, first_row, np.asarray(values.reshape(len(values), -1).any(axis=1)))
 
     def _runs(self, marks: Marks) -> Iterator[slice]:
         if marks.all():
@@ -118,3 +129,9 @@ class ScratchTensor(FileTensor):
             gaps = np.flatnonzero(np.diff(rows) > 1 + _GAP_BYTES // self._row_bytes)
             starts, lasts = rows[np.append(0, gaps + 1)].tolist(), rows[np.append(gaps, -1)].tolist()
             yield from (slice(start, last + 1) for start, last in zip(starts, lasts, strict=True))
+
+
+def _neighbours(numbers: Sequence[int]) -> Iterator[slice]:
+    """The runs of `numbers` that rise by one."""
+    starts = np.flatnonzero(np.diff(numbers, prepend=-2) != 1).tolist()
+    return starmap(slice, pairwise([*starts, len(numbers)]))

@@ -3,7 +3,7 @@
 import math
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -13,9 +13,9 @@ from memfit.models.saving import header
 from memfit.models.weights import Weights
 from memfit.runtime.torch.streaming.tensor import StoredTensor
 from memfit.train.distributed.process_group import ProcessGroup
-from memfit.train.finetune.gradients import Gradients, exchange
+from memfit.train.finetune.gradients import Gradients, exchange, piece_spans
 from memfit.train.finetune.scratch import ScratchTensor
-from memfit.train.finetune.streamed import StreamedParameters
+from memfit.train.finetune.streamed import StreamedParameters, TrainedTensor
 
 _WEIGHT_DECAY, _LARGEST_NORM = 0.01, 1.0
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -47,8 +47,15 @@ class TrainingState:
             self._streamed.clear_gradients()
 
     def sum_over(self, group: ProcessGroup) -> None:
-        assert not self._streamed, "ranks are planned with resident weights"
-        self._gradients.sum_over(group)
+        """Each rank has chosen its way for itself. If any streams, they go a parameter at a time."""
+        if not group.totals(self._streamed is not None)[0]:
+            self._gradients.sum_over(group)
+            return
+        for values in self._parameters:
+            if isinstance(values, StoredTensor):
+                cast(TrainedTensor, values.sink).sum_over(group)
+            else:
+                self._gradients.sum_one_over(values, group)
 
     def update(self, step: int, rate: float, count: int) -> None:
         """By the mean gradient, of `count` losses that were summed, clipped by its whole norm."""
@@ -78,7 +85,7 @@ class TrainingState:
                     tensor.clear()
                     for span, room in tensor.rooms():
                         saved.read_into(name, room, span.start)
-                        tensor.write(room, span.start, np.asarray(room.reshape(len(room), -1).any(axis=1)))
+                        tensor.fill(room, span.start)
                 elif tensor.is_cpu and tensor.is_contiguous() and tensor.dtype == torch.float32:
                     saved.read_into(name, tensor.numpy())
                 else:
@@ -86,8 +93,10 @@ class TrainingState:
 
     def follow_leader(self, group: ProcessGroup, whole_state: bool) -> None:
         for tensor in self._tensors(whole_state).values():
-            assert isinstance(tensor, torch.Tensor)
-            exchange(tensor, group.broadcast)
+            if isinstance(tensor, ScratchTensor):
+                _follow_leader(tensor, group)
+            else:
+                exchange(tensor, group.broadcast)
 
     def close(self) -> None:
         del self._gradients
@@ -105,3 +114,16 @@ class TrainingState:
             state = values.sink.parts if hasattr(values, "sink") else self._optimizer.state[values]
             tensors |= {f"{name}.{number}": state[name] for name in _MOMENTS}
         return tensors
+
+
+def _follow_leader(tensor: ScratchTensor, group: ProcessGroup) -> None:
+    """In the calls that `exchange` makes on a rank that holds this tensor in memory."""
+    if not group.is_leader:
+        tensor.clear()
+    for span in piece_spans(tensor.shape):
+        piece = np.empty((span.stop - span.start, *tensor.shape[1:]), np.float32)
+        if group.is_leader:
+            tensor.read(piece, span.start)
+        group.broadcast(piece)
+        if not group.is_leader:
+            tensor.fill(piece, span.start)

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch.optim.adamw import adamw
 
@@ -16,6 +17,8 @@ from memfit.runtime.torch.runner import cpu_kernels
 from memfit.runtime.torch.streaming.sources import FileTensor, PieceBuffer
 from memfit.runtime.torch.streaming.spill import Spill
 from memfit.runtime.torch.streaming.tensor import stored_parameter
+from memfit.train.distributed.process_group import ProcessGroup
+from memfit.train.finetune.gradients import marked_rows
 from memfit.train.finetune.scratch import ScratchFile, ScratchTensor
 
 # In an update, each thread holds a piece of the values, of the gradient and of each moment.
@@ -28,7 +31,7 @@ def updating_bytes(threads: int) -> int:
 
 
 class TrainedTensor:
-    """A stored parameter's `GradientSink`."""
+    """A stored parameter's `GradientSink`. A GPU makes the terms of the gradient, and the host sums them."""
 
     def __init__(self, files: list[ScratchFile], shape: torch.Size, buffer: PieceBuffer) -> None:
         self.shape = shape
@@ -41,18 +44,37 @@ class TrainedTensor:
         for span, room in self.gradient.rooms():
             if has_sum := bool(self.gradient.written[span].any()):
                 self.gradient.read(room, span.start)
-            torch.from_numpy(room).addmm_(left[:, span].T, right, beta=int(has_sum))
+            total = torch.from_numpy(room)
+            if left.is_cpu:
+                total.addmm_(left[:, span].T, right, beta=int(has_sum))
+            elif has_sum:
+                total += (left[:, span].T @ right).cpu()
+            else:
+                total.copy_(left[:, span].T @ right)
             self.gradient.write(room, span.start)
 
     def add_rows(self, numbers: torch.Tensor, rows: torch.Tensor) -> None:
         distinct, places = torch.unique(numbers, return_inverse=True)
-        wanted, sums = distinct.tolist(), rows.new_empty(len(distinct), rows.shape[1])
-        self.gradient.read_rows(wanted, sums.numpy())
-        self.gradient.write_rows(wanted, sums.index_add_(0, places, rows).numpy())
+        wanted = distinct.tolist()
+        sums = rows.new_zeros(len(wanted), rows.shape[1]).index_add_(0, places, rows)
+        for span, room in self.gradient.rooms(len(wanted)):
+            self.gradient.read_rows(wanted[span], room)
+            room += sums[span].cpu().numpy()
+            self.gradient.write_rows(wanted[span], room)
 
     def add_whole(self, values: torch.Tensor) -> None:
         for span, piece in self.gradient.pieces():
-            self.gradient.write(piece.add_(values[span]).numpy(), span.start)
+            self.gradient.write(piece.add_(values[span].cpu()).numpy(), span.start)
+
+    def sum_over(self, group: ProcessGroup) -> None:
+        """Only the rows that some rank has used are sent."""
+        used = self.gradient.written.astype(np.int32)
+        group.all_reduce(used)
+        for rows in marked_rows(used, self.shape):
+            numbers, piece = rows.tolist(), np.empty((len(rows), *self.shape[1:]), np.float32)
+            self.gradient.read_rows(numbers, piece)
+            group.all_reduce(piece)
+            self.gradient.write_rows(numbers, piece)
 
     def squared_norm(self) -> float:
         total = 0.0

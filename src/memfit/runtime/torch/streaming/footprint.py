@@ -12,8 +12,9 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn import functional
 
 from memfit.errors import InputError
+from memfit.memory.sizes import MIB
 from memfit.runtime.torch.streaming.loading import Slot, find_slots, place
-from memfit.runtime.torch.streaming.sources import piece_floats
+from memfit.runtime.torch.streaming.sources import PIECE_BYTES, piece_floats
 from memfit.runtime.torch.streaming.spill import Spill
 from memfit.runtime.torch.streaming.tensor import stored_parameter
 from memfit.runtime.torch.tracing.configs import build_empty
@@ -21,6 +22,8 @@ from memfit.runtime.torch.tracing.job import TorchJob
 from memfit.runtime.torch.tracing.loading import Headers
 from memfit.runtime.torch.tracing.trace import Trace
 from memfit.runtime.torch.tracing.tracer import trace_job
+
+_SEGMENT_BYTES = 20 * MIB  # what CUDA's allocator reserves for blocks of a piece's size
 
 
 @dataclass(frozen=True)
@@ -33,14 +36,22 @@ class StreamedTrace:
     multiplied_bytes: int  # of the tensors that are not only looked up
     spilled_bytes: int  # in training
 
+    @property
+    def device_pieces_bytes(self) -> int:
+        """What the pieces take on a GPU: one as it replaces the last, and one of a gradient."""
+        return max(_SEGMENT_BYTES, 3 * self.piece_bytes)
+
+    @property
+    def host_pieces_bytes(self) -> int:
+        """And on its host: the buffer, and a piece that is being converted or has come back."""
+        return self.piece_bytes + max(self.piece_bytes, PIECE_BYTES)
+
 
 def trace_streamed(
     config: Any, job: TorchJob, headers: Headers | None, untied: Iterable[str]
 ) -> StreamedTrace | None:
     """None if the model cannot be streamed, or has nothing to stream."""
-    if job.on_cuda or job.dtype != "float32":
-        return None
-    slots = find_slots(build_empty(deepcopy(config), job.task, job.dtype, untied), headers, job.trains) or []
+    slots = find_slots(build_empty(deepcopy(config), job.task, "float32", untied), headers, job.trains) or []
     if not (streamed := [slot for slot in slots if slot.is_streamed]):
         return None
     stand_ins = _StandIns(streamed, job.trains)
@@ -74,7 +85,7 @@ class _StandIns:
             fake = model.get_parameter(slot.names[0])
             self.tensors.append(source := _FakeFileTensor(fake.detach(), self))
             sink = source if self._trains else None
-            place(model, slot.names, stored_parameter(fake.shape, source, sink))
+            place(model, slot.names, stored_parameter(fake.shape, source, sink, dtype=fake.dtype))
         return self.spill if self._trains else nullcontext()
 
     def count(self, size_bytes: int) -> None:
@@ -84,7 +95,7 @@ class _StandIns:
     def put(self, flat: torch.Tensor, offset: int) -> None:
         pass
 
-    def get(self, dtype: torch.dtype, elements: int, offset: int) -> torch.Tensor:
+    def get(self, dtype: torch.dtype, device: torch.device, elements: int, offset: int) -> torch.Tensor:
         return self._seed.new_empty(elements, dtype=dtype)
 
 
@@ -98,11 +109,11 @@ class _FakeFileTensor:
         self.is_read = True
         yield slice(0, len(self.fake)), self.fake
 
-    def rows(self, numbers: torch.Tensor) -> torch.Tensor:
+    def rows(self, numbers: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         found = self.fake.new_empty(min(numbers.numel(), len(self.fake)), self.fake.shape[1])
         return functional.embedding(numbers, found)
 
-    def whole(self) -> torch.Tensor:
+    def whole(self, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
         self.is_read, values = True, self.fake.clone()
         self._stand_ins.count(values.nbytes)
         weakref.finalize(values.untyped_storage(), self._stand_ins.count, -values.nbytes)

@@ -3,7 +3,7 @@
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch.nn import functional
@@ -14,6 +14,7 @@ from memfit.models.weights import Floats, Weights
 
 # Large enough for a product to run at full speed, and small enough to be in the processor's cache still.
 PIECE_BYTES = 4 * MIB
+HOST = torch.device("cpu")
 
 
 def piece_floats(shapes: Sequence[torch.Size]) -> int:
@@ -46,27 +47,38 @@ class FileTensor(ABC):
     @abstractmethod
     def read_rows(self, numbers: Sequence[int], out: Floats) -> None: ...
 
-    def rooms(self) -> Iterator[tuple[slice, Floats]]:
-        return self._buffer.cut(self.shape)
+    def rooms(self, rows: int | None = None) -> Iterator[tuple[slice, Floats]]:
+        """For so many rows, or for all."""
+        return self._buffer.cut(self.shape if rows is None else (rows, *self.shape[1:]))
 
     def pieces(self) -> Iterator[tuple[slice, torch.Tensor]]:
         for span, room in self.rooms():
             self.read(room, span.start)
             yield span, torch.from_numpy(room)
 
-    def rows(self, numbers: torch.Tensor) -> torch.Tensor:
+    def rows(self, numbers: torch.Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         distinct, places = torch.unique(numbers, return_inverse=True)
-        wanted, found = distinct.tolist(), torch.empty(len(distinct), self.shape[1], dtype=torch.float32)
+        wanted = distinct.tolist()
+        found = torch.empty(len(wanted), self.shape[1], dtype=dtype, device=numbers.device)
         if wanted and not 0 <= wanted[0] <= wanted[-1] < self.shape[0]:
             raise IndexError("index out of range in self")  # as torch says it
         if wanted:
-            self.read_rows(wanted, found.numpy())
+            self._read_into(found, lambda span, room: self.read_rows(wanted[span], room))
         return functional.embedding(places, found)
 
-    def whole(self) -> torch.Tensor:
-        values = torch.empty(self.shape, dtype=torch.float32)
-        self.read(values.numpy(), 0)
+    def whole(self, device: torch.device = HOST, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        values = torch.empty(self.shape, dtype=dtype, device=device)
+        self._read_into(values, lambda span, room: self.read(room, span.start))
         return values
+
+    def _read_into(self, out: torch.Tensor, read: Callable[[slice, Floats], None]) -> None:
+        """What is for a GPU goes through the buffer, so the host holds no more than a piece of it."""
+        if out.is_cpu and out.dtype == torch.float32:
+            read(slice(0, len(out)), out.numpy())
+            return
+        for span, room in self.rooms(len(out)):
+            read(span, room)
+            out[span].copy_(torch.from_numpy(room))
 
 
 class ReadAhead:

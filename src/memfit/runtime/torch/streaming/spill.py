@@ -19,13 +19,14 @@ _KEPT_BYTES = 16 * KIB  # a tensor up to this size stays in memory
 class SpillFile(Protocol):
     def put(self, flat: torch.Tensor, offset: int) -> None: ...
 
-    def get(self, dtype: torch.dtype, elements: int, offset: int) -> torch.Tensor: ...
+    def get(self, dtype: torch.dtype, device: torch.device, elements: int, offset: int) -> torch.Tensor: ...
 
 
 class _Spilled(NamedTuple):
     offset: int
     elements: int
     dtype: torch.dtype
+    device: torch.device
     shape: torch.Size
     strides: tuple[int, ...]
 
@@ -57,12 +58,11 @@ class Spill(torch.autograd.graph.saved_tensors_hooks):
             self._file.put(tensor.detach().as_strided((elements,), (1,)), self.size_bytes)
             self._written[key] = weakref.ref(storage), self.size_bytes
             self.size_bytes += elements * tensor.element_size()
-        return _Spilled(self._written[key][1], elements, tensor.dtype, tensor.shape, strides)
+        return _Spilled(self._written[key][1], elements, tensor.dtype, tensor.device, tensor.shape, strides)
 
     def _unpack(self, saved: Any) -> Any:
         if not isinstance(saved, _Spilled):
             return saved
         self._tidy()
-        return self._file.get(saved.dtype, saved.elements, saved.offset).as_strided(
-            saved.shape, saved.strides
-        )
+        flat = self._file.get(saved.dtype, saved.device, saved.elements, saved.offset)
+        return flat.as_strided(saved.shape, saved.strides)

@@ -2,6 +2,10 @@
 
 A product takes a matrix a piece at a time, and a lookup takes only its rows. Any other operator gets the
 whole tensor for as long as it keeps it, so a model may use a weight wherever and however it likes.
+
+Autograd keeps the parameter and not its values, unless the model has reshaped it first, as XLNet does.
+
+On a GPU, the parameter says that it is there, and each piece is copied there as it is read.
 """
 
 from collections.abc import Iterator
@@ -12,16 +16,17 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
 from memfit.errors import MemfitError
+from memfit.runtime.torch.streaming.sources import HOST
 
 
 class TensorSource(Protocol):
     def pieces(self) -> Iterator[tuple[slice, torch.Tensor]]:
-        """Runs of rows, in order. Each is overwritten by the next."""
+        """Runs of rows, in order, on the host. Each is overwritten by the next."""
 
-    def rows(self, numbers: torch.Tensor) -> torch.Tensor:
-        """As `embedding` gives them."""
+    def rows(self, numbers: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """As `embedding` gives them, on the device of `numbers`."""
 
-    def whole(self) -> torch.Tensor: ...
+    def whole(self, device: torch.device, dtype: torch.dtype) -> torch.Tensor: ...
 
 
 class GradientSink(Protocol):
@@ -41,10 +46,10 @@ class StoredTensor(torch.Tensor):
     sink: GradientSink | None
 
     @staticmethod
-    def __new__(cls, shape: torch.Size, source: TensorSource) -> "StoredTensor":
-        tensor = torch.Tensor._make_wrapper_subclass(
-            cls, shape, dtype=torch.float32, device=torch.device("cpu")
-        )
+    def __new__(
+        cls, shape: torch.Size, source: TensorSource, device: torch.device, dtype: torch.dtype
+    ) -> "StoredTensor":
+        tensor = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         tensor.source, tensor.sink = source, None
         return tensor
 
@@ -60,16 +65,27 @@ class StoredTensor(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func is torch.ops.aten.detach.default:
-            return StoredTensor(args[0].shape, args[0].source)
+            return StoredTensor(args[0].shape, args[0].source, args[0].device, args[0].dtype)
         if func._schema.is_mutable and isinstance(args[0], StoredTensor):
             raise MemfitError("the model changes its own weights as it runs, so they cannot be streamed")
-        args, kwargs = tree_map_only(StoredTensor, lambda one: one.source.whole(), (args, kwargs or {}))
+        args, kwargs = tree_map_only(StoredTensor, _read_whole, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
-def stored_parameter(shape: torch.Size, source: TensorSource, sink: GradientSink | None = None) -> Any:
+def _read_whole(tensor: StoredTensor) -> torch.Tensor:
+    return tensor.source.whole(tensor.device, tensor.dtype)
+
+
+def stored_parameter(
+    shape: torch.Size,
+    source: TensorSource,
+    sink: GradientSink | None = None,
+    device: torch.device = HOST,
+    dtype: torch.dtype = torch.float32,
+) -> Any:
     """With a `sink` it is trained."""
-    parameter: Any = torch.nn.Parameter(StoredTensor(shape, source), requires_grad=sink is not None)
+    tensor = StoredTensor(shape, source, device, dtype)
+    parameter: Any = torch.nn.Parameter(tensor, requires_grad=sink is not None)
     parameter.sink = sink
     if sink is not None:
         parameter.register_post_accumulate_grad_hook(_drain)
@@ -120,7 +136,10 @@ def _multiply(inputs: torch.Tensor, weight: Any, bias: Any, transposed: bool) ->
     rows, out = inputs.flatten(0, -2) if inputs.ndim > 1 else inputs[None], result.view(-1, result.shape[-1])
     if bias is not None:
         out.copy_(bias)
-    for span, piece in weight.source.pieces():
+    for span, on_host in weight.source.pieces():
+        piece = on_host.to(
+            weight.device, weight.dtype
+        )  # this waits for the copy, so the buffer is free again
         # With a beta of 0, what `out` held is ignored, even if it is not a number.
         if transposed:
             out[:, span].addmm_(rows, piece.T, beta=int(bias is not None))
@@ -161,7 +180,7 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, numbers: torch.Tensor, weight: Any, padding: int | None) -> torch.Tensor:
         context.numbers, context.weight, context.padding = numbers, weight, padding
-        rows: torch.Tensor = weight.source.rows(numbers)
+        rows: torch.Tensor = weight.source.rows(numbers, weight.dtype)
         return rows
 
     @staticmethod
