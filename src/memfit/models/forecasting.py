@@ -9,6 +9,10 @@ from memfit.models.settings import Settings
 _FAMILIES: Final = ("ChronosBoltModelForForecasting", "Chronos2Model", "sundial", "timer")
 
 
+class NotTextModel(InputError):
+    """A forecaster was named where a model of text is needed."""
+
+
 def family_of(config: Settings) -> str | None:
     names = [*(config.optional("architectures", list) or ()), config.optional("model_type", str)]
     return next((name for name in names if name in _FAMILIES), None)
@@ -16,7 +20,7 @@ def family_of(config: Settings) -> str | None:
 
 def refuse_forecaster(name: str, config: Settings) -> None:
     if family_of(config):
-        raise InputError(
+        raise NotTextModel(
             f"{name} forecasts time series and reads no text: run it with `memfit forecast`, whose --dry-run "
             "gives its memory"
         )
