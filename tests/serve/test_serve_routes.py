@@ -20,6 +20,7 @@ import memfit
 from memfit.serve.options import ServeOptions
 from support.server import Server, config, hold_to_schema
 
+PROBES = ("/health", "/ping")
 KEY = "open-sesame"
 TASKS = ("embed", "classify", "ner", "qa", "rerank")
 MARKUP = 'x<img src onerror>"&amp;<b>'
@@ -284,7 +285,7 @@ def test_the_hubs_parameters_and_pairs_are_honoured(server):
         ("/embed", {"inputs": None}, 422, "missing required field `inputs`"),
         ("/embed", {"inputs": []}, 400, "at least one"),
         ("/embed", {"inputs": ["a", ""]}, 400, "inputs[1] is an empty string"),
-        ("/embed", {"inputs": ["a", 1]}, 422, "Expected `str`, got `int` - at `$.inputs[1]`"),
+        ("/embed", {"inputs": ["a", 1]}, 422, "inputs[1] is a lone id"),
         ("/embed", {"inputs": ["a"] * 2049}, 422, "at most 2,048"),
         ("/embed", {"inputs": "a" * 300_000}, 413, "input 1 is over the limit of 256 KiB"),
         ("/embed", {"inputs": "\x01" * 60_000}, 413, "input 1 is over the limit"),
@@ -368,7 +369,7 @@ def test_the_key_guards_all_but_health(server):
         for method in map(str.upper, operations):
             request = path.format(name="embed"), {} if method == "POST" else None
             for headers in ({}, {"Authorization": f"Bearer {KEY}x"}, {"Authorization": "Basic é"}):
-                assert server.ask(*request, headers).status == (200 if path == "/health" else 401)
+                assert server.ask(*request, headers).status == (200 if path in PROBES else 401)
             assert server.ask(*request, basic).status == (200 if method == "GET" else 401)
             assert server.ask(*request).status not in (401, 404, 405)
     assert KEY not in server.log

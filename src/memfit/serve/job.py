@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from memfit.errors import InputError, MemfitError
+from memfit.errors import InputError, MemfitError, spelled
 from memfit.job.extras import require_extra
 from memfit.job.job import Job
 from memfit.job.options import advise_shorter
@@ -71,7 +71,7 @@ class _Serving(Job):
     def __init__(self, settings: ServeOptions, whole_process: bool, uncounted_bytes: int) -> None:
         super().__init__(settings, whole_process)
         self._settings, self._uncounted_bytes = settings, uncounted_bytes
-        self.fork_server = ForkServer(_FORK_SERVER)
+        self.fork_server = ForkServer(_FORK_SERVER, dict(settings.hub_variables))
 
     @property
     def peak_with_children_bytes(self) -> int:
@@ -124,9 +124,14 @@ class _Serving(Job):
 
     async def _plan(self) -> tuple[dict[str, Profile], ServerPlan, Receipt]:
         settings = self._settings
+        for note in settings.notes:
+            self.report.note(note)
         answers = [await self._ask(name, "describe", dry_run=settings.dry_run) for name in settings.models]
         profiles = [msgspec.convert(answer["profile"], Profile) for answer in answers]
         named = dict(zip(settings.models, profiles, strict=True))
+        for key in profiles[0].declined:
+            if all(key in profile.declined for profile in profiles):
+                raise InputError(f"{spelled(key)} does not apply to any of the models: leave it out")
         baseline = {"the server": self.meter.baseline_bytes, "libraries": answers[0]["fork_server_bytes"]}
         if held_bytes := sum(answer["download_in_memory_bytes"] for answer in answers):
             baseline["downloads (HF_HOME is held in memory, as tmpfs)"] = held_bytes
@@ -158,7 +163,7 @@ class _Serving(Job):
             "connections": plan.connections,
         }
         longest = max((one.max_length for one in profiles if one.task != "forecast"), default=0)
-        advice = advise_shorter(longest, "max_length in a --config file")
+        advice = advise_shorter(longest)
         receipt = self.accept(replace(plan.host, advice=advice), details, "the server")
         for device, one in plan.devices.items():
             one.require_fit(f"the server, on {device},", "--device-budget")

@@ -19,6 +19,7 @@ from memfit.tables.rows import InputColumn, ReadOptions
 
 Document = dict[str, Any]
 Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
+Inputs = str | list[str | Count | list[Count]]  # a text, the ids of one, or a list of either
 ShortText = Annotated[str, msgspec.Meta(max_length=1 << 14)]
 _Body = TypeVar("_Body", bound="Body")
 
@@ -27,6 +28,7 @@ TEXT_ROW: Final = ((InputColumn("text", "text", ""),),)
 # A string need not end, or every quote of a broken body would be scanned to its end.
 _MARKS: Final = re.compile(rb'(?s)"(?:[^"\\]++|\\.)*+"?|([\[{])|([\]}])|,')
 _FEWEST_MARKS: Final = 4096
+_ID_BYTES: Final = 8  # what an id counts for against a row's limit, whatever its digits
 _WORD_BYTES: Final = 13  # beside its JSON, so that a row's limit also bounds its words
 
 
@@ -46,8 +48,12 @@ def parse(body: bytearray, settings: ServeOptions) -> Document:
     return _without_nulls(document)
 
 
+def most_values(settings: ServeOptions) -> int:
+    return max(_FEWEST_MARKS, settings.max_body_bytes // BODY_BYTES_A_VALUE)
+
+
 def _count_values(body: bytearray, settings: ServeOptions) -> None:
-    depth, most = 0, max(_FEWEST_MARKS, settings.max_body_bytes // BODY_BYTES_A_VALUE)
+    depth, most = 0, most_values(settings)
     for count, mark in enumerate(_MARKS.finditer(body)):
         depth += 1 if mark.lastindex == 1 else -1 if mark.lastindex else 0
         if depth > settings.max_nesting:
@@ -109,6 +115,26 @@ def texts(value: str | list[str], key: str) -> list[str]:
 def check_count(items: list[Any], settings: ServeOptions) -> None:
     if len(items) > settings.max_inputs:
         raise Refusal(f"{len(items):,} inputs are too many: send at most {settings.max_inputs:,} at a time")
+
+
+def encode_inputs(inputs: str | list[Any], key: str, settings: ServeOptions) -> tuple[list[bytes], bool]:
+    """The rows of `Inputs`, and whether any is of ids."""
+    if isinstance(inputs, str) or all(isinstance(item, str) for item in inputs):
+        return encode_rows(texts(inputs, key), TEXT_ROW, settings), False
+    items: list[Any] = [inputs] if all(isinstance(item, int) for item in inputs) else inputs
+    check_count(items, settings)
+    for at, item in enumerate(items):
+        if isinstance(item, int):
+            raise Refusal(f"{key}[{at}] is a lone id among whole inputs: put each input's ids in a list")
+        if not item:
+            raise Empty(f"{key}[{at}] is empty: leave it out")
+        if isinstance(item, list) and len(item) > (most := settings.max_row_bytes // _ID_BYTES):
+            raise TooLarge(f"input {at + 1} has more than {most:,} ids: split it")
+    rows = encode_rows([item if isinstance(item, str) else "" for item in items], TEXT_ROW, settings)
+    for at, item in enumerate(items):
+        if isinstance(item, list):
+            rows[at] = bytes(memoryview(orjson.dumps({"ids": item})))
+    return rows, True
 
 
 def encode_rows(

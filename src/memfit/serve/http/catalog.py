@@ -22,6 +22,10 @@ class Submission:
     render: Render
     options: Mapping[str, Any] = field(default_factory=dict)
     common: Mapping[str, str] | None = None
+    render_bytes: int = 0  # that `render` keeps of the body
+
+
+Read = Callable[["Catalog", Pool, Document], Submission]
 
 
 @dataclass(frozen=True)
@@ -29,8 +33,8 @@ class Endpoint:
     """`find` names the model before the body is read, so that a full queue refuses at once."""
 
     find: Callable[["Catalog", Mapping[str, str]], Pool]
-    read: Callable[["Catalog", Pool, Document], Submission]
-    glance: Callable[[bytearray], None] | None = None  # may refuse a body before it is parsed
+    read: Read
+    glance: Callable[[bytearray, ServeOptions], None] | None = None  # may refuse a body before it is parsed
     may_choose: bool = False  # the body may name any model of the same task
 
 
@@ -57,7 +61,11 @@ class Catalog:
         """The body's `model`, among those that do `tasks`. Where there is only one, it goes by any name."""
         if not isinstance(name, str):
             return usual
-        peers = [pool for task in tasks for pool in self.doing(task)]
+        return self.chosen_among(name, usual, [pool for task in tasks for pool in self.doing(task)])
+
+    def chosen_among(self, name: str | None, usual: Pool, peers: list[Pool]) -> Pool:
+        if name is None:
+            return usual
         if (named := self.lookup(name)) and named in peers:
             return named
         if len(peers) > 1:

@@ -21,7 +21,8 @@ _MOST_LINGERING: Final = 512  # refused, but not yet closed; each takes 3 KiB
 
 HEALTHY: Final = {"status": "ready"}
 _TOO_MANY: Final = {"error": "too many connections: try again shortly", "error_type": "Overloaded"}
-_PROBE: Final = re.compile(rb"(GET|HEAD) /health[ ?]")
+PROBES: Final = ("/health", "/ping")  # the second is SageMaker's
+_PROBE: Final = re.compile(f"(GET|HEAD) ({'|'.join(PROBES)})[ ?]".encode())
 _OPENING_BYTES: Final = len(b"HEAD /health ")  # no request is shorter
 
 

@@ -46,6 +46,7 @@ class Exchange:
             asked = self._read(pool, body)
             pool, render = asked.pool, asked.render
             hold.move(pool.name)
+            hold.grow(asked.render_bytes)
             request = Request(pool.profile, asked.rows, asked.options, hold, asked.common)
             del body, asked
             if request.rows:
@@ -62,7 +63,7 @@ class Exchange:
 
     def _read(self, pool: Pool, body: bytearray) -> Submission:
         if self.endpoint.glance:
-            self.endpoint.glance(body)
+            self.endpoint.glance(body, self.catalog.settings)
         try:
             with options_as_keys():
                 return self.endpoint.read(self.catalog, pool, bodies.parse(body, self.catalog.settings))

@@ -12,6 +12,7 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from memfit.serve.http.connections import PROBES
 from memfit.serve.http.openai import spell_error
 from memfit.serve.server.refusals import Malformed, Refusal, Unauthorized, Unknown, WrongMethod
 
@@ -23,6 +24,7 @@ _DRAIN_SECONDS: Final = 5
 class Gate:
     routes: ASGIApp
     api_key: str | None
+    replaces_tei: bool = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         connection, is_read = scope["state"]["connection"], False
@@ -63,14 +65,24 @@ class Gate:
                     raise WrongMethod(f"this route does not take {scope['method'][:20]}", headers) from None
                 raise Unknown("there is no such route: /openapi.json lists them") from None
         except Refusal as refusal:
-            message = spell_error(refusal) if scope["path"].startswith("/v1/") else str(refusal)
-            return refusal.status, refusal.headers, {"error": message, "error_type": refusal.kind}
+            return refusal.status, refusal.headers, self._spell(refusal, scope["path"])
         return None
+
+    def _spell(self, refusal: Refusal, path: str) -> dict[str, Any]:
+        """Each protocol's clients look for the message in a place of their own."""
+        error: dict[str, Any] = {"error": str(refusal), "error_type": refusal.kind}
+        if path in ("/v1/rerank", "/v2/rerank"):
+            return error | {"message": str(refusal)}
+        if path == "/embeddings" or (path == "/v1/embeddings" and self.replaces_tei):
+            error |= {"message": str(refusal), "code": refusal.status, "type": refusal.kind}
+        if path == "/embeddings" or path.startswith("/v1/"):
+            error["error"] = spell_error(refusal)
+        return error
 
     def _check(self, scope: Scope) -> None:
         if len(scope["headers"]) > _MOST_HEADERS:
             raise Malformed(f"the request has more than {_MOST_HEADERS} headers", {"connection": "close"})
-        if self.api_key is None or scope["path"] == "/health":
+        if self.api_key is None or scope["path"] in PROBES:
             return
         scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
         key = given.strip().encode("latin-1")

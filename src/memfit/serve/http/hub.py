@@ -1,15 +1,11 @@
 """What `huggingface_hub.InferenceClient` sends. It posts every task to the bare address that it was given."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from functools import partial
-from operator import mul
 from typing import Any, Final
 
-import orjson
-
 from memfit.serve.http import native, tei
-from memfit.serve.http.bodies import TEXT_ROW, Body, Document, checked, encode_rows, take_object, texts
+from memfit.serve.http.bodies import TEXT_ROW, Body, Document, checked, encode_rows, take_object
 from memfit.serve.http.catalog import Catalog, Endpoint, Submission, as_list, in_path, listed
 from memfit.serve.server.batcher import Request
 from memfit.serve.server.pool import Pool
@@ -21,11 +17,6 @@ _PAIR_OR_TEXT: Final = ((InputColumn("query", "text", ""), InputColumn("text", "
 
 class _HubBody(Body):
     inputs: Any
-
-
-class _Sentences(Body):
-    source_sentence: str
-    sentences: str | list[str]
 
 
 def _default(catalog: Catalog, _: Mapping[str, str]) -> Pool:
@@ -79,22 +70,24 @@ def _renamed(keys: Mapping[str, str], is_batch: bool, request: Request) -> Itera
     return listed(map(rename, request.results)) if is_batch else map(rename, request.results)
 
 
-def _read_embed(catalog: Catalog, pool: Pool, document: Document) -> Submission:
-    if not isinstance(document.get("inputs"), dict):
-        return tei.read_embed(catalog, pool, document)
-    asked = checked(take_object(document, "inputs"), _Sentences, "inputs")
-    inputs = texts(asked.source_sentence, "source_sentence") + texts(asked.sentences, "sentences")
-    submission = tei.read_embed(catalog, pool, document | {"inputs": inputs, "normalize": True})
-    return replace(submission, render=_cosines)
+def _first(catalog: Catalog, _: Mapping[str, str]) -> Pool:
+    return next(iter(catalog.pools.values()))
 
 
-def _cosines(request: Request) -> Iterable[bytes]:
-    """Null where a vector is, or has a NaN."""
-    vectors = (None if b"null" in result else orjson.loads(result) for result in request.results)
-    source = next(vectors)
-    return listed(orjson.dumps(source and vector and sum(map(mul, source, vector))) for vector in vectors)
+def _read_invocation(catalog: Catalog, pool: Pool, document: Document) -> Submission:
+    """As text-embeddings-inference does on SageMaker, for the tasks that it has."""
+    usual = tei.USUAL_ROUTES.get(pool.profile.task)
+    return usual.read(catalog, pool, document) if usual else _read(catalog, pool, document)
 
 
-_AS_TEI: Final = {"embed": _read_embed, "rerank": tei.read_rerank}  # the client speaks its protocol for these
-AT_ROOT: Final = Endpoint(_default, _read)
+def _read_at_root(catalog: Catalog, pool: Pool, document: Document) -> Submission:
+    """The two spell a classifier's answer differently. The hub's client always sends `parameters`."""
+    is_tei = pool.options.tei_batch_tokens and "parameters" not in document
+    return (_read_invocation if is_tei else _read)(catalog, pool, document)
+
+
+# The client speaks its protocol for these.
+_AS_TEI: Final = {"embed": tei.read_embed_or_similarity, "rerank": tei.read_rerank}
+AT_ROOT: Final = Endpoint(_default, _read_at_root)
 BY_NAME: Final = Endpoint(in_path, _read)
+INVOCATIONS: Final = Endpoint(_first, _read_invocation)

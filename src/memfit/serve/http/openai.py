@@ -7,8 +7,9 @@ from typing import Any, Final, Literal
 
 import orjson
 
-from memfit.serve.http.bodies import TEXT_ROW, Body, Count, Document, checked, encode_rows, texts
+from memfit.serve.http.bodies import Body, Count, Document, Inputs, checked, encode_inputs, most_values
 from memfit.serve.http.catalog import Catalog, Endpoint, Submission, first_of, listed
+from memfit.serve.options import ServeOptions
 from memfit.serve.server.batcher import Request
 from memfit.serve.server.pool import Pool
 from memfit.serve.server.refusals import Refusal
@@ -16,17 +17,17 @@ from memfit.serve.server.refusals import Refusal
 _TOKEN_IDS: Final = re.compile(rb'(?<!\\)"input"\s*+:\s*+\[\s*+\[?\s*+[0-9]')
 
 
-def _refuse_token_ids(body: bytearray) -> None:
-    """Before the body is parsed, since LangChain's ids would usually pass its limits first."""
-    if _TOKEN_IDS.search(body):
+def _refuse_many_ids(body: bytearray, settings: ServeOptions) -> None:
+    """LangChain's ids usually pass the body's limits, and sending fewer would not help."""
+    if _TOKEN_IDS.search(body) and body.count(b",") >= (most := most_values(settings)):
         raise Refusal(
-            "input holds token ids, which belong to OpenAI's tokenizer and mean nothing to this model: send "
-            "text. In LangChain, pass check_embedding_ctx_length=False to OpenAIEmbeddings"
+            f"input holds more than {most:,} token ids: send text. In LangChain, pass "
+            "check_embedding_ctx_length=False to OpenAIEmbeddings"
         )
 
 
 class EmbeddingsBody(Body):
-    input: str | list[str]
+    input: Inputs
     model: str | None = None
     dimensions: Count | None = None
     encoding_format: Literal["float", "base64"] = "float"
@@ -36,9 +37,13 @@ class EmbeddingsBody(Body):
 def _read(catalog: Catalog, pool: Pool, document: Document) -> Submission:
     body = checked(document, EmbeddingsBody)
     asked = {"unit": True, "dimensions": body.dimensions, "base64": body.encoding_format == "base64" or None}
-    options = {key: value for key, value in asked.items() if value is not None}
+    options: Document = {key: value for key, value in asked.items() if value is not None}
     pool = catalog.chosen(body.model, pool, ["embed"])
-    rows = encode_rows(texts(body.input, "input"), TEXT_ROW, catalog.settings)
+    rows, has_ids = encode_inputs(body.input, "input", catalog.settings)
+    if has_ids:
+        options["ids"] = "own"
+    if not catalog.settings.auto_truncate:
+        options["too_long"] = "shorten it, since the server's auto_truncate is false"
     return Submission(pool, rows, partial(_render, pool.name), options)
 
 
@@ -66,4 +71,4 @@ def spell_error(refusal: Refusal) -> dict[str, Any]:
     }
 
 
-EMBEDDINGS: Final = Endpoint(first_of("embed"), _read, _refuse_token_ids, may_choose=True)
+EMBEDDINGS: Final = Endpoint(first_of("embed"), _read, _refuse_many_ids, may_choose=True)

@@ -5,9 +5,10 @@ from typing import Any, Final, Literal
 
 import msgspec
 
-from memfit.serve.http import native, openai, tei
+from memfit.serve.http import cohere, native, openai, tei, tei_tokens
 from memfit.serve.http.bodies import Document
 from memfit.serve.http.catalog import Catalog
+from memfit.serve.http.connections import PROBES
 
 
 def _record(name: str, **fields: Any) -> Any:
@@ -26,6 +27,10 @@ _RESULTS: Final = _record("Results", results=list[list[float | Document] | Docum
 _EMBEDDING: Final = _record("Embedding", object=str, index=int, embedding=list[float] | str)
 _USAGE: Final = _record("Usage", prompt_tokens=int, total_tokens=int)
 _EMBEDDINGS: Final = _record("Embeddings", object=str, data=_list(_EMBEDDING), model=str, usage=_USAGE)
+_TOKEN: Final = _record("Token", id=int, text=str, special=bool, start=int | None, stop=int | None)
+_RELEVANT: Final = _record("Relevant", index=int, relevance_score=float, document=(Document, {}))
+_RERANKED: Final = _record("Reranked", id=str, results=_list(_RELEVANT), meta=Document)
+_HEALTH: Final = _record("Health", status=str)
 _MODELS: Final = _record("Models", object=str, data=_list(_record("Model", id=str)))
 _INFO: Final = _record("Info", model_id=str, model_type=Document, max_input_length=int)
 _WORKER: Final = _record("Worker", pid=int, state=Literal["starting", "ready", "stopping"])
@@ -40,9 +45,18 @@ _ROUTES: Final[dict[str, tuple[Any, ...]]] = {
     "post /predict": ("Every label's score", _list(_LABEL | _list(_LABEL)), tei.ClassifyBody),
     "post /rerank": ("Texts in the order of the first reranker's scores", _list(_RANKED), tei.RerankBody),
     "post /v1/embeddings": ("Embeddings as OpenAI gives them", _EMBEDDINGS, openai.EmbeddingsBody),
+    "post /embeddings": ("The same as /v1/embeddings", _EMBEDDINGS, openai.EmbeddingsBody),
+    "post /embed_all": ("Each token's state, with no pooling", list[list[list[float]]], tei.InputsBody),
+    "post /similarity": ("The cosine of each sentence and the source", list[float], tei.SimilarityBody),
+    "post /tokenize": ("Each text's tokens", _list(_list(_TOKEN)), tei_tokens.TokenizeBody),
+    "post /decode": ("The text of each list of ids", list[str], tei_tokens.DecodeBody),
+    "post /v1/rerank": ("Documents in order, as Cohere gives them", _RERANKED, cohere.FirstRerankBody),
+    "post /v2/rerank": ("The same, in Cohere's second version", _RERANKED, cohere.SecondRerankBody),
+    "post /invocations": ("The first model's usual route, for SageMaker", Any, Document),
     "post /models/{name}": ("What huggingface_hub's InferenceClient sends for this model", Any, Document),
     "post /": ("What that client sends, for the first embedder or else the first model", Any, Document),
-    "get /health": ("Whether requests can be sent", _record("Health", status=str)),
+    "get /health": ("Whether requests can be sent", _HEALTH),
+    "get /ping": ("The same, for SageMaker", _HEALTH),
     "get /info": ("The first embedder, classifier or reranker, and the limits", _INFO),
     "get /v1/models": ("The models, as OpenAI lists them", _MODELS),
     "get /pools": ("The budget, and each model's workers and queue", _POOLS),
@@ -86,7 +100,7 @@ def document(catalog: Catalog, version: str) -> Document:
             operation["parameters"] = [
                 {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}
             ]
-        if path == "/health":
+        if path in PROBES:
             operation["security"], responses["503"] = [], {"description": "Models are being preloaded"}
     limits = (
         f"A body may have {settings.max_body_bytes:,} bytes, nested {settings.max_nesting} deep, and "

@@ -9,14 +9,15 @@ from importlib import metadata, resources
 from typing import Any
 
 import orjson
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp
 
-from memfit.serve.http import hub, native, openai, tei
+from memfit.serve.http import cohere, hub, native, openai, tei, tei_tokens
 from memfit.serve.http.catalog import Catalog
-from memfit.serve.http.connections import HEALTHY
+from memfit.serve.http.connections import HEALTHY, PROBES
 from memfit.serve.http.exchange import Exchange
 from memfit.serve.http.gate import Gate
 from memfit.serve.http.metrics import Metrics
@@ -31,6 +32,14 @@ POSTS = {
     "/predict": tei.PREDICT,
     "/rerank": tei.RERANK,
     "/v1/embeddings": openai.EMBEDDINGS,
+    "/embeddings": openai.EMBEDDINGS,
+    "/embed_all": tei_tokens.EMBED_ALL,
+    "/similarity": tei.SIMILARITY,
+    "/tokenize": tei_tokens.TOKENIZE,
+    "/decode": tei_tokens.DECODE,
+    "/v1/rerank": cohere.FIRST_RERANK,
+    "/v2/rerank": cohere.SECOND_RERANK,
+    "/invocations": hub.INVOCATIONS,
     "/models/{name:path}": hub.BY_NAME,
     "/": hub.AT_ROOT,
 }
@@ -54,7 +63,7 @@ def make_app(supervisor: Supervisor, allowance: QueueAllowance, metrics: Metrics
         return _json(tei.describe(catalog, pool, version, allowance.requests.total))
 
     gets: dict[str, Callable[[], Response]] = {
-        "/health": health,
+        **dict.fromkeys(PROBES, health),
         "/info": info,
         "/v1/models": lambda: _json(openai.list_models(catalog, started)),
         "/pools": lambda: _json(metrics.pools()),
@@ -69,7 +78,13 @@ def make_app(supervisor: Supervisor, allowance: QueueAllowance, metrics: Metrics
         ),
         *(Route(path, _in_the_loop(answer), methods=["GET"]) for path, answer in gets.items()),
     ]
-    return Gate(Router(routes, redirect_slashes=False), settings.api_key)
+    gate = Gate(Router(routes, redirect_slashes=False), settings.api_key, settings.replaces_tei)
+    if not settings.cors_allow_origin:
+        return gate
+    # Outside the gate: a browser asks first without the key, and must be allowed to read a refusal.
+    return CORSMiddleware(
+        gate, settings.cors_allow_origin, ("GET", "POST"), ("*",), expose_headers=("retry-after",)
+    )
 
 
 def _in_the_loop(answer: Callable[[], Response]) -> Callable[[Request], Awaitable[Response]]:

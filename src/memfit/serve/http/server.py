@@ -71,9 +71,8 @@ async def serve_http(
 ) -> Metrics:
     plan, patience_seconds = supervisor.plan, supervisor.settings.client_timeout_seconds
     # Some connections are left for refusals, and for the routes that only watch.
-    allowance = QueueAllowance(
-        supervisor.pools, plan.queue_bytes, FLOOR_BYTES, plan.connections * 7 // 8, is_swollen
-    )
+    requests = min(plan.connections * 7 // 8, supervisor.settings.max_requests or plan.connections)
+    allowance = QueueAllowance(supervisor.pools, plan.queue_bytes, FLOOR_BYTES, requests, is_swollen)
     connections = Connections(plan.connections, patience_seconds, lambda: not supervisor.preloading)
     metrics = Metrics(supervisor, allowance, connections)
     config = uvicorn.Config(

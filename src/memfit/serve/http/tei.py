@@ -1,7 +1,9 @@
 """The routes of text-embeddings-inference 1.9."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
+from operator import mul
 from typing import Annotated, Any, Final, Literal
 
 import msgspec
@@ -12,13 +14,16 @@ from memfit.serve.http.bodies import (
     Body,
     Count,
     Document,
+    Inputs,
     ShortText,
     checked,
+    encode_inputs,
     encode_rows,
     take_object,
     texts,
 )
-from memfit.serve.http.catalog import Catalog, Endpoint, Submission, as_list, first_of, listed
+from memfit.serve.http.catalog import Catalog, Endpoint, Read, Render, Submission, as_list, first_of, listed
+from memfit.serve.options import ServeOptions
 from memfit.serve.server.batcher import Request
 from memfit.serve.server.pool import Pool
 from memfit.serve.server.refusals import Empty, Refusal
@@ -29,22 +34,42 @@ _PAIR_OR_TEXT: Final = ((InputColumn("query", "query", ""), *TEXT_ROW[0]), *TEXT
 
 class _TeiBody(Body, kw_only=True):
     model: str | None = None
-    truncate: bool = True
+    truncate: bool | None = None
     truncation_direction: Literal["left", "right", "Left", "Right", None] = None
 
-    def options(self, **others: Any) -> Document:
+    def options(self, settings: ServeOptions, **others: Any) -> Document:
         """Only what departs from the model's own settings, so that usual requests share a pass."""
         others["keeps_end"] = self.truncation_direction and self.truncation_direction.lower() == "left"
-        others["truncate"] = None if self.truncate else False
+        if not (settings.auto_truncate if self.truncate is None else self.truncate):
+            others["too_long"] = "shorten it, or set truncate to true"
         return {key: value for key, value in others.items() if value is not None}
 
 
-class EmbedBody(_TeiBody):
-    inputs: str | list[str]
+class InputsBody(_TeiBody):
+    inputs: Inputs
+    prompt_name: ShortText | None = None
+
+    def rows(self, settings: ServeOptions, **others: Any) -> tuple[list[bytes], Document]:
+        """With their options."""
+        rows, has_ids = encode_inputs(self.inputs, "inputs", settings)
+        ids = "any" if has_ids else None
+        return rows, self.options(settings, prompt_name=self.prompt_name, ids=ids, **others)
+
+
+class EmbedBody(InputsBody):
     normalize: bool = True
     dimensions: Count | None = None
-    prompt_name: ShortText | None = None
     encoding_format: Literal["float"] = "float"  # huggingface_hub can ask for base64, but not read it
+
+
+class _Sentences(Body):
+    source_sentence: str
+    sentences: str | list[str]
+
+
+class SimilarityBody(Body):
+    inputs: _Sentences
+    parameters: Document = {}  # noqa: RUF012 - msgspec copies it
 
 
 class ClassifyBody(_TeiBody):
@@ -74,10 +99,27 @@ def drop_hub_options(document: Document) -> None:
 
 def read_embed(catalog: Catalog, pool: Pool, document: Document) -> Submission:
     body = checked(document, EmbedBody)
-    options = body.options(dimensions=body.dimensions, prompt_name=body.prompt_name)
-    options["unit" if body.normalize else "raw"] = True
-    rows = encode_rows(texts(body.inputs, "inputs"), TEXT_ROW, catalog.settings)
-    return Submission(pool, rows, as_list, options)
+    rows, options = body.rows(catalog.settings, dimensions=body.dimensions)
+    return Submission(pool, rows, as_list, options | {"unit" if body.normalize else "raw": True})
+
+
+def read_similarity(catalog: Catalog, pool: Pool, document: Document) -> Submission:
+    asked = checked(take_object(document, "inputs"), _Sentences, "inputs")
+    inputs = texts(asked.source_sentence, "source_sentence") + texts(asked.sentences, "sentences")
+    submission = read_embed(catalog, pool, document | {"inputs": inputs, "normalize": True})
+    return replace(submission, render=_cosines)
+
+
+def _cosines(request: Request) -> Iterable[bytes]:
+    """Null where a vector is, or has a NaN."""
+    vectors = (None if b"null" in result else orjson.loads(result) for result in request.results)
+    source = next(vectors)
+    return listed(orjson.dumps(source and vector and sum(map(mul, source, vector))) for vector in vectors)
+
+
+def read_embed_or_similarity(catalog: Catalog, pool: Pool, document: Document) -> Submission:
+    read = read_similarity if isinstance(document.get("inputs"), dict) else read_embed
+    return read(catalog, pool, document)
 
 
 def _read_predict(catalog: Catalog, pool: Pool, document: Document) -> Submission:
@@ -92,7 +134,9 @@ def _read_predict(catalog: Catalog, pool: Pool, document: Document) -> Submissio
         if len(parts) < len(pool.profile.wanted[0]):
             raise Refusal(f"{pool.name} scores pairs: send [query, text]")
         items.append(dict(zip(("query", "text")[-len(parts) :], parts, strict=True)))
-    options = body.options(raw_scores=body.raw_scores, top_k=len(pool.profile.results.labels))
+    options = body.options(
+        catalog.settings, raw_scores=body.raw_scores, top_k=len(pool.profile.results.labels)
+    )
     rows = encode_rows(items, _PAIR_OR_TEXT, catalog.settings)
     return Submission(pool, rows, as_list if is_batch else lambda request: request.results, options)
 
@@ -101,22 +145,31 @@ def read_rerank(catalog: Catalog, pool: Pool, document: Document) -> Submission:
     body = checked(document, RerankBody)
     if not body.texts:
         raise Empty("texts is empty: send at least one text")
-    # The query is kept once, not once for each text.
-    (query,) = encode_rows(texts(body.query, "query"), TEXT_ROW, catalog.settings, "query")
-    rows, options = (
-        encode_rows(body.texts, TEXT_ROW, catalog.settings),
-        body.options(raw_scores=body.raw_scores),
+    options = body.options(catalog.settings, raw_scores=body.raw_scores)
+    return pairs(
+        catalog, pool, body.query, body.texts, partial(_ranked, body.return_text, body.top_n), options
     )
-    render = partial(_ranked, body.return_text, body.top_n)
-    return Submission(pool, rows, render, options, {"query": orjson.loads(query)["text"]})
+
+
+def pairs(
+    catalog: Catalog, pool: Pool, query: str, others: list[str], render: Render, options: Document
+) -> Submission:
+    """The query is kept once, not once for each text."""
+    (encoded,) = encode_rows(texts(query, "query"), TEXT_ROW, catalog.settings, "query")
+    rows = encode_rows(others, TEXT_ROW, catalog.settings)
+    return Submission(pool, rows, render, options, {"query": orjson.loads(encoded)["text"]})
+
+
+def best_first(request: Request) -> list[int]:
+    scores = [orjson.loads(score) or 0.0 for score in request.results]
+    return sorted(range(len(scores)), key=scores.__getitem__, reverse=True)
 
 
 def _ranked(with_text: bool, top_n: int | None, request: Request) -> Iterable[bytes]:
-    scores = [orjson.loads(score) or 0.0 for score in request.results]
     return listed(
         b'{"index":%d,"score":%b%b'
         % (at, request.results[at], b"," + request.rows[at][1:] if with_text else b"}")
-        for at in sorted(range(len(scores)), key=scores.__getitem__, reverse=True)[:top_n]
+        for at in best_first(request)[:top_n]
     )
 
 
@@ -140,7 +193,7 @@ def describe(catalog: Catalog, pool: Pool, version: str, max_requests: int) -> d
         "max_batch_tokens": pool.plan.way.batch_tokens,
         "max_batch_requests": None,
         "max_client_batch_size": catalog.settings.max_inputs,
-        "auto_truncate": True,
+        "auto_truncate": catalog.settings.auto_truncate,
         "tokenization_workers": pool.plan.workers,
         "version": version,
         "sha": None,
@@ -148,7 +201,7 @@ def describe(catalog: Catalog, pool: Pool, version: str, max_requests: int) -> d
     }
 
 
-def _route(read: Callable[[Catalog, Pool, Document], Submission], *tasks: str) -> Endpoint:
+def route(read: Read, *tasks: str) -> Endpoint:
     """text-embeddings-inference has one model. Here a body may name one of several."""
 
     def read_chosen(catalog: Catalog, pool: Pool, document: Document) -> Submission:
@@ -159,6 +212,13 @@ def _route(read: Callable[[Catalog, Pool, Document], Submission], *tasks: str) -
     return Endpoint(first_of(*tasks), read_chosen, may_choose=True)
 
 
-EMBED: Final = _route(read_embed, "embed")
-PREDICT: Final = _route(_read_predict, "classify", "rerank")
-RERANK: Final = _route(read_rerank, "rerank")
+EMBED: Final = route(read_embed, "embed")
+SIMILARITY: Final = route(read_similarity, "embed")
+PREDICT: Final = route(_read_predict, "classify", "rerank")
+RERANK: Final = route(read_rerank, "rerank")
+# What it runs for a model of each task, where no route is named.
+USUAL_ROUTES: Final = {
+    "embed": route(read_embed_or_similarity, "embed"),
+    "classify": PREDICT,
+    "rerank": RERANK,
+}

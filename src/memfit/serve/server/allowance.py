@@ -72,12 +72,12 @@ class Hold:
 
     def grow(self, more_bytes: int) -> None:
         assert self._name is not None
-        if self.size_bytes + more_bytes > self._size.most:
+        if more_bytes > 0 and self.size_bytes + more_bytes > self._size.most:
             raise TooLarge(
                 f"the request and its answer need more than the {format_size(self._size.most)} that the "
                 "budget leaves for one: send fewer inputs at a time"
             )
-        if not self._size.has(self._name, more_bytes):
+        if more_bytes > 0 and not self._size.has(self._name, more_bytes):
             raise Overloaded(f"the memory for {self._name}'s queue is full: try again shortly")
         self._size.taken[self._name] += more_bytes
         self.size_bytes += more_bytes

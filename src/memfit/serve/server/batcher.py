@@ -37,6 +37,8 @@ class Request:
         self.common = orjson.dumps(common or {})
         self._sizing = profile.sizing(options)
         self.results = [b""] * len(rows)
+        self.chunks: dict[int, list[bytes]] = {}  # by row: what comes before a result that is very large
+        self._counted: dict[int, int] = {}  # the bytes held for each such row
         self.tokens = 0  # as the model counted them
         self.arrived = time.monotonic()
         self.done: asyncio.Future[Refusal | None] = asyncio.get_running_loop().create_future()
@@ -54,9 +56,20 @@ class Request:
     def result_bytes(self, row: bytes, max_row_bytes: int = 0) -> int:
         return self._profile.result_bytes(len(row), self._sizing, max_row_bytes)
 
+    def extend(self, at: int, chunk: bytes, is_first: bool) -> None:
+        """A row that is run again, after its worker was lost, begins with a first chunk again."""
+        if is_first:
+            self.chunks[at] = []
+        self.chunks[at].append(chunk)
+        size_bytes = sum(map(len, self.chunks[at])) + ROW_BYTES * len(self.chunks[at])
+        counted = self._counted.get(at) or self.result_bytes(self.rows[at])
+        self.hold.grow(max(0, size_bytes - counted))
+        self._counted[at] = max(size_bytes, counted)
+
     def answer(self, start: int, results: list[bytes], tokens: int) -> None:
         end = start + len(results)
-        self.hold.grow(sum(map(len, results)) - sum(map(self.result_bytes, self.rows[start:end])))
+        guessed = sum(self.result_bytes(self.rows[at]) for at in range(start, end) if at not in self.chunks)
+        self.hold.grow(sum(map(len, results)) - guessed)
         self.results[start:end] = results
         self.tokens += tokens
         self._unanswered -= len(results)
@@ -164,6 +177,15 @@ class Batcher:
             tokens += cost
         return piece.end, tokens
 
+    def extend(self, batch: Batch, place: int, row: int, is_first: bool, chunk: bytes) -> None:
+        """Take a chunk of the result for a row of the batch's piece at `place`."""
+        piece = batch.pieces[place]
+        try:
+            if not piece.request.done.done():
+                piece.request.extend(piece.start + row, chunk, is_first)
+        except Refusal as refusal:
+            self.drop(piece.request, refusal.with_traceback(None))
+
     def deliver(self, batch: Batch, outcomes: Sequence[Message]) -> None:
         for piece, outcome in zip(batch.pieces, outcomes, strict=True):
             if piece.request.done.done():
@@ -192,7 +214,7 @@ class Batcher:
         """End a request now. Its memory is freed even if a worker has some of its rows."""
         if not request.done.done():
             request.done.set_result(refusal)
-            request.rows, request.results = (), []
+            request.rows, request.results, request.chunks = (), [], {}
             self._pieces = deque(piece for piece in self._pieces if piece.request is not request)
             self.tokens = sum(piece.tokens for piece in self._pieces)
             self._others_turn = False

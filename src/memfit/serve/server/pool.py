@@ -249,6 +249,10 @@ class Pool:
         worker.silent_seconds = 0
         if "raised" in reply:
             raise Gone(f"failed: {reply['raised']}")
+        if "chunk" in reply:
+            if worker.batch:
+                self.batcher.extend(worker.batch, *reply["chunk"])
+            return
         if "outcomes" in reply and worker.batch:
             self._deliver(worker, worker.batch, reply)
         worker.private_bytes = reply.get("private_bytes", worker.private_bytes)

@@ -9,6 +9,7 @@ import os
 import signal
 import socket
 import subprocess
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
@@ -111,8 +112,9 @@ def _stat(folder: Path) -> list[bytes]:
 class ForkServer(Parent):
     """Started when it is first needed, and again if it has died."""
 
-    def __init__(self, module: str) -> None:
-        self._module = module
+    def __init__(self, module: str, variables: Mapping[str, str]) -> None:
+        """`variables` are added to its environment."""
+        self._module, self._variables = module, variables
         self._process: subprocess.Popen[bytes] | None = None
 
     @property
@@ -125,6 +127,7 @@ class ForkServer(Parent):
             self._socket, theirs = socket.socketpair()
             with theirs:
                 command, variables = child_command(self._module, str(theirs.fileno()))
+                variables |= self._variables
                 for name in ("MEMFIT_API_KEY", "API_KEY"):
                     variables.pop(name, None)
                 self._process = subprocess.Popen(

@@ -21,6 +21,9 @@ _FLOAT_BYTES: Final = 16  # as JSON, with its comma
 _USUAL_BYTES_AN_ENTITY: Final = 64
 _DOUBLE_BYTES: Final = 25  # at the most
 _USUAL_HORIZON: Final = 96
+_STATE_BYTES: Final = 12  # a number of a token's state as JSON, usually
+_TOKEN_RECORD_BYTES: Final = 72
+_TOKENIZING_SHARE: Final = 16  # the model takes many times as long as its tokenizer
 _HYPOTHESIS_BYTES: Final = 32  # a template and a label, usually
 
 
@@ -65,6 +68,8 @@ class Sizing:
     label_bytes: int = 0
     sequences: int = 1
     horizon: int = 0
+    # "tokens", "text" or "states": a result that comes in chunks, so that only the queue needs room for it.
+    gives: str = ""
 
 
 @dataclass(frozen=True)
@@ -81,6 +86,9 @@ class Profile:
     record_bytes: int = RECORD_BYTES
     label_bytes: int = 0  # of the longest
     has_spans: bool = False  # a result quotes its row
+    has_tokenizer: bool = False
+    state_width: int = 0  # of each token's state, if the model can give those
+    declined: tuple[str, ...] = ()  # of the options that were for every model that takes them
     hub: HubDialect = field(default_factory=HubDialect)
     forecasting: Forecasting | None = None  # then `max_length` counts points
     commit: str | None = None
@@ -92,6 +100,8 @@ class Profile:
         if usual := self.forecasting:
             horizon = options.get("horizon") or usual.horizon or min(_USUAL_HORIZON, usual.max_horizon)
             return Sizing(1 + len(options.get("quantiles", usual.levels)), horizon=horizon)
+        if "gives" in options:
+            return Sizing(0, gives=options["gives"])
         labels = options.get("labels", self.results.labels)
         label_bytes = longest_bytes(labels) if "labels" in options else self.label_bytes
         records = min(
@@ -105,6 +115,8 @@ class Profile:
         if self.forecasting:
             return self.forecasting.traits.work_tokens(row_bytes // 8, sizing.horizon)
         guess = max(3, (row_bytes + _HYPOTHESIS_BYTES * ("labels" in self.parameters)) // _BYTES_A_TOKEN)
+        if sizing.gives in ("tokens", "text"):
+            return 1 + guess // _TOKENIZING_SHARE
         return sizing.sequences * (guess if "stride" in self.parameters else min(guess, self.max_length))
 
     def result_bytes(self, row_bytes: int, sizing: Sizing, max_row_bytes: int = 0) -> int:
@@ -114,6 +126,8 @@ class Profile:
             return records * (
                 RECORD_BYTES + sizing.horizon * (_DOUBLE_BYTES if max_row_bytes else _FLOAT_BYTES)
             )
+        if sizing.gives:
+            return RECORD_BYTES if max_row_bytes else self._chunked_bytes(row_bytes, sizing)
         if self.results.width:
             return _FLOAT_BYTES * self.results.width
         if not self.results.records:
@@ -122,6 +136,11 @@ class Profile:
             )
         quoted_bytes = row_bytes if max_row_bytes and self.has_spans else 0
         return records * (self.record_bytes + sizing.label_bytes) + quoted_bytes
+
+    def _chunked_bytes(self, row_bytes: int, sizing: Sizing) -> int:
+        if sizing.gives == "states":
+            return self.tokens(row_bytes, sizing) * self.state_width * _STATE_BYTES
+        return row_bytes * (_TOKEN_RECORD_BYTES // _BYTES_A_TOKEN if sizing.gives == "tokens" else 1)
 
     def largest_reply_bytes(self, max_row_bytes: int) -> int:
         """A request's own labels are held to a size that stays under `REPLY_BYTES`."""

@@ -1,6 +1,13 @@
 """The ways to turn a request down, with text-embeddings-inference's names for them."""
 
 import math
+from typing import Final
+
+# OpenAI's clients can send the ids of OpenAI's own tokenizer, which would give vectors that mean nothing.
+FOREIGN_IDS: Final = (
+    "holds token ids that lack this model's special tokens, so they may be OpenAI's: send text, or the ids "
+    "that /tokenize gives. In LangChain, pass check_embedding_ctx_length=False to OpenAIEmbeddings"
+)
 
 
 class Refusal(Exception):

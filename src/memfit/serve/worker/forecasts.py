@@ -17,6 +17,7 @@ from memfit.predict.options import TaskOptions
 from memfit.runtime.runner import Layout
 from memfit.serve.options import ServedModelOptions
 from memfit.serve.server.profile import Forecasting, PoolWay, Profile
+from memfit.serve.worker.settling import without
 from memfit.serve.worker.worker import RequestPart, Served
 
 PARAMETERS = ("horizon", "quantiles", "seed")
@@ -26,6 +27,7 @@ _TILE_ROWS = 512
 class ServedForecaster(Served):
     def __init__(self, folder: ModelFolder, options: ServedModelOptions) -> None:
         super().__init__(folder)
+        self._declined, options = options.offered, without(options, options.offered)
         most = options.max_horizon
         usual = find_costs(folder, replace(options, horizon=options.horizon or most), options.device)
         if options.task not in (None, "forecast") or options.dtype != "float32":
@@ -58,7 +60,7 @@ class ServedForecaster(Served):
         )
         found = Profile("forecast", "cpu", costs.context, costs.model.token_flops, ways, PARAMETERS)
         required = {} if self._forecasting.horizon else {"horizon": 24}
-        return replace(found, required=required, forecasting=self._forecasting)
+        return replace(found, required=required, forecasting=self._forecasting, declined=self._declined)
 
     def load(self, weights: str) -> None:
         files = Weights(self.folder.fetch_weights(self.weight_files))

@@ -14,15 +14,16 @@ from memfit.job.children import error_as_json
 from memfit.memory.plan import Plan
 from memfit.models.folder import ModelFolder
 from memfit.models.vectors import VectorsSpec
-from memfit.predict.choice import find_task
 from memfit.predict.footprint import RUNNING, PredictWay, PredictWays
 from memfit.predict.pipeline import Pipeline, RowResult
-from memfit.predict.tasks import TASKS
-from memfit.predict.tasks.embed import normalize
+from memfit.predict.tasks.embed import Embed, normalize
 from memfit.runtime.encoder.backend import EncoderBackend
 from memfit.runtime.runner import Helpers
 from memfit.serve.options import ServedModelOptions
 from memfit.serve.server.profile import RECORD_BYTES, PoolWay, Profile, longest_bytes
+from memfit.serve.worker.settling import settle_task
+from memfit.serve.worker.token_rows import TokenRows
+from memfit.serve.worker.tokens import TokenEmbed, TokenSpeller
 from memfit.serve.worker.worker import RequestPart, Served
 from memfit.tables.output.spelling import as_json
 from memfit.tables.rows import HELD_FACTOR, BadRow, Row
@@ -37,10 +38,18 @@ _VALUE_BYTES = {str: 8, int: 13, float: 28}  # a field's JSON, beside its name a
 class ServedTask(Served):
     def __init__(self, planned: ModelFolder, options: ServedModelOptions, max_row_bytes: int) -> None:
         super().__init__(planned)
-        stand_ins = TASKS[options.task].stand_ins if options.task in TASKS else {}
-        self._required = {name: value for name, value in stand_ins.items() if getattr(options, name) is None}
-        task, backend = find_task(replace(options, **self._required))
+        settled = settle_task(options)
+        task, backend, self._required, self._declined = (
+            settled.task,
+            settled.backend,
+            settled.required,
+            settled.declined,
+        )
         options.refuse(HorizonOptions, task.name)
+        # Under `transformers`, a model that takes its pooler's output gives nothing else.
+        if type(task) is Embed and (isinstance(backend, EncoderBackend) or not task.takes_pooler):
+            task = TokenEmbed(task.model, task.options)
+        self._max_row_bytes = max_row_bytes
         self._task, self._defaults, self._options = task, task.options, dict[str, Any]()
         self.folder, self.weight_files = task.model.folder, task.weight_files
         self._device, self._ways = options.device, PredictWays(task, backend, 1, max_row_bytes)
@@ -69,6 +78,9 @@ class ServedTask(Served):
             ),
             label_bytes=results.text_bytes + longest_bytes(results.labels),
             has_spans="start" in fields,
+            has_tokenizer=not isinstance(task.model.spec, VectorsSpec),
+            state_width=task.model.spec.hidden if isinstance(task, TokenEmbed) else 0,
+            declined=self._declined,
             hub=task.hub,
         )
 
@@ -97,6 +109,10 @@ class ServedTask(Served):
         )
         self._tokenizer = getattr(self._task, "tokenizer", None)
         self._keeps_end = bool(self._tokenizer and self._tokenizer.keeps_end)
+        if not isinstance(spec := self._task.model.spec, VectorsSpec):
+            self._speller = TokenSpeller(self._task.tokenizer, spec.vocabulary, self._max_row_bytes)
+            self._token_rows = TokenRows(self._pipeline, self._speller, self.send_ahead, self.show_life)
+        self._kept_tokens = self._tokens_kept()
 
     def use(self, helpers: Helpers) -> None:
         self._pipeline.runner.helpers = helpers
@@ -116,11 +132,24 @@ class ServedTask(Served):
         if self._tokenizer:
             self._tokenizer.keeps_end = options.get("keeps_end", self._keeps_end)
         self._task.vary(replace(self._defaults, **own), options.get("raw", False))
+        if isinstance(self._task, TokenEmbed):
+            gives_states = options.get("gives") == "states"
+            self._task.give_states(self._token_rows.take_states if gives_states else None)
+        if self._kept_tokens != self._tokens_kept():  # a runner's programs finish only those
+            self._pipeline.runner.release()
+            self._kept_tokens = self._tokens_kept()
         self._options = options
+
+    def _tokens_kept(self) -> tuple[bool, bool]:
+        return self._task.first_token_only, getattr(self._task, "last_token_only", False)
 
     def run(self, group: list[RequestPart]) -> None:
         owners = (piece for piece in group for _ in piece.rows)
         try:
+            if group[0].options.keys() & {"gives", "ids"}:
+                for piece, finished in self._token_rows.run(group):
+                    self._record(piece, finished)
+                return
             with closing(self._pipeline.run(self._rows(group), few=True)) as waves:
                 for wave in waves:
                     for finished in wave:
@@ -134,6 +163,8 @@ class ServedTask(Served):
         for piece in group:
             for number, raw in enumerate(piece.rows, piece.start + 1):
                 values = piece.common | orjson.loads(raw)
+                if (most := piece.options.get("text_tokens")) and most < self._task.max_length:
+                    values["text"] = self._speller.first_tokens(values["text"], most)
                 held_bytes = HELD_FACTOR * len(raw) + 64 * len(values.get("tokens") or ()) + 384
                 yield self._task.screened(Row("the input", number, "row", values, {}, held_bytes))
 
@@ -141,14 +172,17 @@ class ServedTask(Served):
         row, result, options = finished.row, finished.result, piece.options
         if isinstance(row, BadRow):
             piece.error = error_as_json(InputError(f"input {row.line}: {row.reason}"))
-        elif finished.truncated and not options.get("truncate", True):
-            reason = f"is longer than {self._task.max_length} tokens: shorten it, or set truncate to true"
+        elif finished.truncated and "too_long" in options:
+            reason = f"is longer than {self._task.max_length} tokens: {options['too_long']}"
             piece.error = error_as_json(InputError(f"input {row.line} {reason}"))
+        piece.tokens += finished.tokens
+        piece.truncated += finished.truncated
+        if "gives" in options:  # it is JSON already
+            piece.results.append(result or b"")
+            return
         if result is not None and self._task.column.shape == "records":
             result = list(result)
         elif result is not None and self._task.column.shape == "vector":
             result = (normalize(result) if options.get("unit") else result).astype("<f4", copy=False)
             result = base64.b64encode(result.tobytes()).decode() if options.get("base64") else result
         piece.results.append(bytes(memoryview(as_json(result))))  # orjson leaves room to spare in its own
-        piece.tokens += finished.tokens
-        piece.truncated += finished.truncated

@@ -4,6 +4,7 @@ import signal
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,11 +16,12 @@ from memfit.memory.allocator import trim
 from memfit.memory.meter import private_bytes
 from memfit.models.folder import ModelFolder
 from memfit.runtime.runner import Helpers
-from memfit.serve.server.profile import Profile
+from memfit.serve.server.profile import RECORD_BYTES, Profile
 from memfit.serve.server.wire import Channel, Message
 from memfit.serve.worker.helping import HelpingThreads
 
 _REPORT_SECONDS = 1.0  # between signs of life, and between looks at its own memory
+_CHUNK_BYTES = 1 << 16
 
 
 @dataclass
@@ -28,6 +30,7 @@ class RequestPart:
     common: dict[str, str]
     start: int
     rows: list[bytes]
+    place: int = 0  # in its batch
     results: list[bytes] = field(default_factory=list)
     tokens: int = 0
     truncated: int = 0
@@ -92,11 +95,25 @@ class Served(ABC):
             self._heard_at = time.monotonic()
             self._channel.send({})
 
+    def send_ahead(self, piece: RequestPart, row: int, chunks: Iterable[bytes]) -> bytes:
+        """Send a result of any size as it is made. Returns its end, to go with the batch's other results."""
+        held, is_first = bytearray(), True
+        for chunk in chunks:
+            held += chunk
+            if len(held) >= _CHUNK_BYTES:
+                self._channel.send({"chunk": (piece.place, row, is_first, held)})
+                held, is_first = bytearray(), False
+        if is_first and len(held) <= RECORD_BYTES:  # the room that a batch keeps for it
+            return bytes(held)
+        self._channel.send({"chunk": (piece.place, row, is_first, held)})
+        return b""
+
     def _answer(self, batch: Message) -> None:
         self._heard_at = time.monotonic()
         pieces, alike = [], dict[bytes, list[RequestPart]]()
-        for options, common, start, rows in batch["parts"]:
-            pieces.append(piece := RequestPart(orjson.loads(options), orjson.loads(common), start, rows))
+        for place, (options, common, start, rows) in enumerate(batch["parts"]):
+            piece = RequestPart(orjson.loads(options), orjson.loads(common), start, rows, place)
+            pieces.append(piece)
             alike.setdefault(options, []).append(piece)
         for group in alike.values():
             self._attempt(group)
