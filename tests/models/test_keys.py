@@ -38,6 +38,7 @@ CLASSES = [
     "Camembert",
     "Albert",
     "T5",
+    "DebertaV2",
 ]
 MODULE_KEYS = {
     "sentence_bert_config.json": keys.TRANSFORMER | keys.HANDED_ON | keys.MODALITIES | keys.TEXT_MODALITY,
@@ -123,7 +124,10 @@ def small_tokenizer(name):
         return kind(vocab={token: number for number, token in enumerate(tokens)})
     specials.insert({"Albert": 1, "T5": 2}.get(name, 3), specials.pop(3))
     pieces = [*specials, "▁", "ab", *letters, *(f"▁{word}" for word in words)]
-    tokenizer = kind(vocab=[(piece, -1 - at / 100) for at, piece in enumerate(pieces)])
+    scored = [(piece, -1 - at / 100) for at, piece in enumerate(pieces)]
+    if name == "DebertaV2":  # its class finds the unknown token by this score
+        scored[4] = ("[UNK]", 0.0)
+    tokenizer = kind(vocab=scored)
     t5 = transformers.AutoTokenizer.from_pretrained(tokenizer_folder("google-t5/t5-small"))
     tokenizer.backend_tokenizer.normalizer = t5.backend_tokenizer.normalizer
     return tokenizer
@@ -224,14 +228,14 @@ def test_each_key_of_a_config(tmp_path, family, key):
     ids=str,
 )
 def test_keys_that_are_refused_in_any_backend(tmp_path, change):
-    edit(save_small(tmp_path, "bert") / "config.json", change | {"model_type": "electra"})
+    edit(save_small(tmp_path, "bert") / "config.json", change | {"model_type": "ernie"})
     with pytest.raises(memfit.InputError, match=f"sets {next(iter(change))} "):
         memfit.load(tmp_path)
 
 
 @pytest.mark.slow
 def test_a_config_that_asks_transformers_for_tuples(tmp_path):
-    wanted = reference_results(save_small(tmp_path, "electra"), "embed")
+    wanted = reference_results(save_small(tmp_path, "ernie"), "embed")
     edit(tmp_path / "config.json", {"return_dict": False, "output_attentions": True})
     assert_same(our_results(tmp_path, "embed"), wanted)
 
@@ -268,10 +272,10 @@ def assert_same_tokens(folder, note):
         assert list(map(tuple, tokens[:, START : END + 1].tolist())) == whole.offsets, note
 
 
-# transformers cannot load the first two. In the last, memfit keeps the Unigram file's own unknown token.
+# transformers cannot load the first two. In the others, memfit keeps the Unigram file's own unknown token.
 _UNCOMPARED = [
     *((name, {"add_prefix_space": None}) for name in ("Roberta", "GPT2")),
-    ("Camembert", {"unk_token": "ab"}),
+    *((name, {"unk_token": "ab"}) for name in ("Camembert", "DebertaV2")),
 ]
 _LAYOUTS = [
     (name, layout)
@@ -322,7 +326,7 @@ def test_where_a_tokenizers_files_disagree(tmp_path, name, layout, generic):
         ("bert", {"model_input_names": ["input_ids", "attention_mask"]}),
         ("bert", {"tokenizer_class": "DistilBertTokenizer"}),
         ("modernbert", {"do_lower_case": False}),
-        pytest.param("electra", {"model_input_names": ["input_ids"]}, marks=pytest.mark.slow),
+        pytest.param("ernie", {"model_input_names": ["input_ids"]}, marks=pytest.mark.slow),
         pytest.param("bert", {"tokenizer_class": "OwnTokenizer"}, marks=pytest.mark.slow),
     ],
     ids=str,

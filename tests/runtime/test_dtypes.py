@@ -23,6 +23,8 @@ LEAST_COSINE = {"int16": 0.99999, "int8": 0.995}
         ("nomic_bert", {"layers": 3}),
         ("bert", {}),
         ("qwen3", {"layers": 3}),
+        ("deberta-v2", {"layers": 3, "conv_kernel_size": 3, "embedding_size": 20}),
+        pytest.param("electra", {}, marks=pytest.mark.slow),
     ],
     ids=str,
 )

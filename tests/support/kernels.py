@@ -8,7 +8,7 @@ import numpy as np
 import orjson
 
 from memfit.models.weights import Weights
-from memfit.runtime.kernels import Count, Matrix, Pieces, Program, input_floats, resident
+from memfit.runtime.kernels import Count, Matrix, Pieces, Program, RelativePositions, input_floats, resident
 
 _erf = np.vectorize(math.erf, otypes=[float])
 
@@ -153,7 +153,12 @@ def layers(draw, files, dtype, rows=37, width=24):
             matrix = Matrix.stored(files.store(draw.floats(width, width) / 5)[0], dtype=dtype)
             program.product(count, x, resident([matrix])[0] if at else matrix, None, part, beside=at > 0)
         program.rotate(count, parts[0], draw.floats(rows, 8))
-        program.attend(pieces, *parts, 8, 0.3)
+        by_distance = draw.rng.integers(5, size=2 * rows - 1, dtype=np.int32)
+        program.attend(
+            pieces, *parts, 8, 0.3, relative=RelativePositions(by_distance, *draw.floats(2, 5, width))
+        )
+        program.unfold(count, parts[0][:, :8], draw.rng.integers(-1, rows, (rows, 3), np.int32), parts[1])
+        program.activate(count, parts[1], None, parts[0], "add")
         program.activate(count, parts[0], "gelu", states, "add")
     return program, states
 

@@ -3,17 +3,21 @@
 _DYNAMIC = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 50.0}
 _YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 32}
 _SLIDING = {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1}
+_RELATIVE = {"relative_attention": True, "pos_att_type": ["c2p", "p2c"]}
+_WITH_RELATIVE = "share_att_key position_buckets max_relative_positions norm_rel_ebd"
 _DROPOUTS = """classifier_dropout hidden_dropout_prob attention_probs_dropout_prob dropout attention_dropout
-    qa_dropout seq_classif_dropout embedding_dropout mlp_dropout"""
+    qa_dropout seq_classif_dropout embedding_dropout mlp_dropout pooler_dropout cls_dropout
+    summary_last_dropout summary_first_dropout"""
 _TRUE = """output_hidden_states output_attentions is_encoder_decoder gradient_checkpointing is_decoder
     add_cross_attention sinusoidal_pos_embds norm_bias attention_bias mlp_bias classifier_bias is_causal
     deterministic_flash_attn sparse_prediction causal parallel_block prenorm rotary_emb_interleaved
-    use_rms_norm norm_mlp"""
+    use_rms_norm norm_mlp relative_attention share_att_key summary_proj_to_labels"""
 
 CONFIG = {
     **dict.fromkeys(_DROPOUTS.split(), 0.5),
     **dict.fromkeys(_TRUE.split(), True),
     **dict.fromkeys(("return_dict", "use_cache", "tie_word_embeddings", "decoder_bias"), False),
+    **dict.fromkeys(("legacy", "position_biased_input", "summary_use_proj"), False),
     **dict.fromkeys(("hidden_act", "activation", "hidden_activation", "classifier_activation"), "relu"),
     **dict.fromkeys(("layer_norm_eps", "norm_eps", "rms_norm_eps", "layer_norm_epsilon"), 0.5),
     **dict.fromkeys(("rope_theta", "global_rope_theta", "local_rope_theta", "rotary_emb_base"), 5.0),
@@ -30,10 +34,14 @@ CONFIG = {
     "_name_or_path": "another",
     "activation_function": "gelu",
     "architectures": ["OwnModel"],
+    "attention_head_size": 8,  # transformers fails on any but the usual one
     "auto_map": {"AutoModel": "modeling_own.OwnModel"},
     "chunk_size_feed_forward": 1,
     "classifier_pooling": "mean",
     "configuration_files": ["config.4.0.0.json"],
+    "conv_act": "relu",
+    "conv_groups": 2,
+    "conv_kernel_size": 3,
     "embedding_size": 16,
     "global_attn_every_n_layers": 1,
     "head_dim": 16,
@@ -41,12 +49,18 @@ CONFIG = {
     "label2id": {"LABEL_0": 1, "LABEL_1": 0},
     "layer_types": ["sliding_attention", "full_attention"],
     "local_attention": 2,
+    "max_relative_positions": 9,
     "max_window_layers": 0,
     "moe_every_n_layers": 2,
+    "norm_rel_ebd": "Layer_Norm | other",
     "num_key_value_heads": 1,
     "num_labels": 4,
     "partial_rotary_factor": 0.5,
     "per_layer_config": {"1": {"intermediate_size": 8}},
+    "pooler_hidden_act": "tanh",
+    "pooler_hidden_size": 32,
+    "pos_att_type": "P2C | c2p",
+    "position_buckets": 8,
     "position_embedding_type": "relative_key",
     "problem_type": "single_label_classification",
     "pruned_heads": {"0": [1]},
@@ -61,6 +75,8 @@ CONFIG = {
     "sentence_transformers": {"activation_fn": "torch.nn.Identity"},
     "sliding_window": 1,
     "sparse_pred_ignore_index": 3,
+    "summary_activation": "tanh",
+    "summary_type": "mean",
     "token_classification_bias": False,
     "tokenizer_class": "DistilBertTokenizer",
     "transformers_version": "4.0.0",
@@ -79,6 +95,8 @@ BY_FAMILY = {
     ("qwen3", "is_causal"): {"is_causal": False},
     ("qwen3", "tie_word_embeddings"): {"tie_word_embeddings": True},
     **{("qwen3", key): _SLIDING | {key: CONFIG[key]} for key in (*_SLIDING, "layer_types")},
+    **{("deberta-v2", key): _RELATIVE | {key: CONFIG[key]} for key in (*_RELATIVE, *_WITH_RELATIVE.split())},
+    **{("deberta-v2", key): {"conv_kernel_size": 3, key: CONFIG[key]} for key in ("conv_act", "conv_groups")},
 }
 # transformers ignores the keys of NomicBERT's makers. These are its own for the same settings.
 PORTED = {
@@ -95,6 +113,8 @@ TASKS = {
     **dict.fromkeys(("id2label", "label2id", "num_labels", "problem_type", "classifier_pooling"), "classify"),
     **dict.fromkeys(("classifier_bias", "classifier_activation", "classifier_dropout"), "classify"),
     **dict.fromkeys(("tie_word_embeddings", "decoder_bias", "sparse_prediction"), "fill-mask"),
+    **dict.fromkeys(("pooler_hidden_act", "pooler_hidden_size", "summary_type"), "classify"),
+    "legacy": "fill-mask",
     "token_classification_bias": "ner",
 }
 
@@ -107,6 +127,7 @@ TOKENIZER = [
     *({key: True} for key in ("split_special_tokens", "keep_accents", "add_bos_token", "add_eos_token")),
     *({key: value} for key in ("strip_accents", "add_prefix_space") for value in (True, False, None)),
     *({key: False} for key in ("do_lower_case", "tokenize_chinese_chars", "trim_offsets")),
+    *({key: True} for key in ("split_by_punct", "do_lower_case")),
     {"model_max_length": 12},
     {"max_len": 12},
     {"truncation_side": "left"},

@@ -1,5 +1,6 @@
 """Models with random weights and a real tokenizer, for every family and head."""
 
+import base64
 import functools
 import json
 import random
@@ -19,6 +20,14 @@ ROTARY_FAMILIES = {
     "modernbert": {"local_attention": 16, "global_attn_every_n_layers": 2, "classifier_pooling": "mean"},
     "nomic_bert": {},
     "qwen3": {"num_key_value_heads": 2, "head_dim": 16, "rope_theta": 1e6},
+}
+# The models of these have small tokenizers too. DeBERTa's settings are v3's, with fewer buckets.
+DEBERTA = "cross-encoder/nli-deberta-v3-small"
+MORE_FAMILIES = {
+    "deberta-v2": {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "position_biased_input": False}
+    | {"position_buckets": 32, "share_att_key": True, "norm_rel_ebd": "layer_norm"},
+    "camembert": {"max_position_embeddings": 514, "type_vocab_size": 1},
+    "electra": {"embedding_size": 24},
 }
 # These have no adapter.
 _OTHER_FAMILIES = {
@@ -64,12 +73,31 @@ def byte_level_vocabulary(size):
     return vocabulary, merges
 
 
+@functools.cache
+def sentence_pieces(size):
+    """DeBERTa-v3's commonest pieces without its special ones, and its table of characters."""
+    stored = json.loads((tokenizer_folder(DEBERTA) / "tokenizer.json").read_bytes())
+    pieces = [tuple(entry) for entry in stored["model"]["vocab"][260:]]
+    letters = [entry for entry in pieces[size:] if len(entry[0]) == 1 and entry[0] < "\u0250"]
+    (table,) = (step for step in stored["normalizer"]["normalizers"] if step["type"] == "Precompiled")
+    return pieces[:size] + letters, base64.b64decode(table["precompiled_charsmap"])
+
+
 def save_tokenizer(folder, family, size=2000):
-    """For one of ROTARY_FAMILIES. Returns the config's keys that follow from it."""
+    """For one of ROTARY_FAMILIES or MORE_FAMILIES. Returns the config's keys that follow from it."""
     import transformers
     from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, processors
 
-    if family == "nomic_bert":
+    if family in ("deberta-v2", "camembert"):
+        kind, specials = transformers.DebertaV2Tokenizer, "[PAD] [CLS] [SEP] [UNK]"
+        if family == "camembert":
+            kind, specials = transformers.CamembertTokenizer, "<s>NOTUSED <pad> </s>NOTUSED <unk> <s> </s>"
+        pieces, table = sentence_pieces(size)
+        vocabulary = [*((name, 0.0) for name in specials.split()), *pieces]
+        tokenizer = kind(vocab=vocabulary, _spm_precompiled_charsmap=table)
+    elif family == "electra":
+        tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_folder(FAMILIES["bert"]))
+    elif family == "nomic_bert":
         tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_folder(FAMILIES["bert"]))
         tokenizer.model_max_length = 8192
     elif family == "qwen3":
@@ -115,8 +143,8 @@ def make_model(folder, family, task, *, hidden=32, layers=2, heads=4, dtype=None
 
     sizes = {"hidden_size": hidden, "num_hidden_layers": layers, "num_attention_heads": heads}
     sizes["hidden_dim" if family == "distilbert" else "intermediate_size"] = 4 * hidden
-    if family in ROTARY_FAMILIES:
-        source, own = None, save_tokenizer(folder, family) | ROTARY_FAMILIES[family]
+    if family in (configured := ROTARY_FAMILIES | MORE_FAMILIES):
+        source, own = None, save_tokenizer(folder, family) | configured[family]
         config = transformers.AutoConfig.for_model(family, **own | sizes | settings)
     else:
         source = tokenizer_folder((FAMILIES | _OTHER_FAMILIES)[family])

@@ -14,7 +14,7 @@ from unittest.mock import patch
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from memfit.runtime.kernels import Count, Matrix, Pieces, Program, native
+from memfit.runtime.kernels import Count, Matrix, Pieces, Program, RelativePositions, native
 from memfit.runtime.kernels.library import CSource, Library
 
 _CALL, _WRITE, _READ, _RUN = range(4)
@@ -27,7 +27,7 @@ def _extents(thing):
         yield from _extents(thing.base) if isinstance(thing.base, np.ndarray) else [byte_bounds(thing)]
     elif isinstance(thing, _CTYPES) and not isinstance(thing, CSource):
         yield ctypes.addressof(thing), ctypes.addressof(thing) + ctypes.sizeof(thing)
-    elif isinstance(thing, Count | Matrix | Pieces):
+    elif isinstance(thing, Count | Matrix | Pieces | RelativePositions):
         yield from _extents([*vars(thing).values()])
     elif isinstance(thing, list | tuple):
         for part in thing:

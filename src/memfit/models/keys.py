@@ -99,11 +99,30 @@ _LIKE_BERT = (_ENCODER | _LAYERS) | Keys(
     },
 )
 _ROBERTA = _LIKE_BERT | Keys("type_vocab_size pad_token_id")
+# In these families a decoder goes through transformers.
+_OR_DECODER = (_SIZES | _LAYERS) | Keys(
+    "tie_word_embeddings type_vocab_size is_decoder is_causal", refused={"add_cross_attention": _only(False)}
+)
 _ROTARY = Keys("rope_parameters rope_scaling partial_rotary_factor head_dim")
 FAMILIES = {
     "bert": _LIKE_BERT | Keys("type_vocab_size", "pad_token_id"),
     "roberta": _ROBERTA,
     "xlm-roberta": _ROBERTA,
+    "camembert": _OR_DECODER | Keys("pad_token_id", "embedding_size"),
+    "electra": _OR_DECODER
+    | Keys(
+        "embedding_size",
+        """pad_token_id summary_type summary_use_proj summary_activation summary_last_dropout
+        summary_first_dropout summary_proj_to_labels""",
+    ),
+    # The pooler works only at the states' own width, whatever pooler_hidden_size says.
+    "deberta-v2": (_SIZES | _LAYERS)
+    | Keys(
+        """tie_word_embeddings type_vocab_size embedding_size attention_head_size position_biased_input
+        relative_attention pos_att_type share_att_key position_buckets max_relative_positions norm_rel_ebd
+        conv_kernel_size conv_groups conv_act pooler_hidden_act legacy""",
+        "pad_token_id pooler_hidden_size pooler_dropout cls_dropout",
+    ),
     "mpnet": _LIKE_BERT | Keys("relative_attention_num_buckets", "pad_token_id"),
     # A table of sinusoids is stored with the weights, as a learned one is.
     "distilbert": _ENCODER
@@ -161,8 +180,8 @@ TOKENIZER_CLASS = Keys(refused={"tokenizer_class": _IN_PYTHON})
 TOKENIZER = Keys(
     """tokenizer_class model_max_length max_len truncation_side model_input_names split_special_tokens
     do_lower_case strip_accents keep_accents tokenize_chinese_chars add_prefix_space trim_offsets
-    add_bos_token add_eos_token added_tokens_decoder additional_special_tokens extra_special_tokens
-    unk_token sep_token pad_token cls_token mask_token bos_token eos_token""",
+    split_by_punct add_bos_token add_eos_token added_tokens_decoder additional_special_tokens
+    extra_special_tokens unk_token sep_token pad_token cls_token mask_token bos_token eos_token""",
     """padding_side pad_to_multiple_of pad_token_type_id max_length stride truncation_strategy errors
     do_basic_tokenize never_split clean_up_tokenization_spaces chat_template chat_control_tokens
     sanitize_control_tokens response_template response_schema processor_class name_or_path backend verbose

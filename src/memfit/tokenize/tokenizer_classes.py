@@ -56,10 +56,14 @@ def _qwen(config: Settings, _: Any) -> tuple[Any, Any, Any]:
     return normalizers.NFC(), splitter, decoders.ByteLevel()
 
 
-def _sentencepiece(config: Settings, normalizer: Any) -> tuple[Any, Any, Any]:
+def _character_table(normalizer: Any) -> Any:
     """Of the file's normalizers, only SentencePiece's table of characters is kept."""
     stated = list(normalizer) if isinstance(normalizer, normalizers.Sequence) else [normalizer]
-    table = next((step for step in stated if isinstance(step, normalizers.Precompiled)), None)
+    return next((step for step in stated if isinstance(step, normalizers.Precompiled)), None)
+
+
+def _sentencepiece(config: Settings, normalizer: Any) -> tuple[Any, Any, Any]:
+    table = _character_table(normalizer)
     scheme = "always" if config.values.get("add_prefix_space", True) else "never"
     splitters = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(prepend_scheme=scheme)]
     return table, pre_tokenizers.Sequence(splitters), decoders.Metaspace(prepend_scheme=scheme)
@@ -75,6 +79,19 @@ def _albert(config: Settings, normalizer: Any) -> tuple[Any, Any, Any]:
     steps += [] if config.get("keep_accents", False) else [normalizers.NFKD(), normalizers.StripAccents()]
     steps += [normalizers.Lowercase()] if config.get("do_lower_case", True) else []
     return normalizers.Sequence(steps if table is None else [*steps, table]), splitter, decoder
+
+
+def _deberta(config: Settings, normalizer: Any) -> tuple[Any, Any, Any]:
+    table, trim = _character_table(normalizer), normalizers.Strip(left=False, right=True)
+    steps: list[Any] = [normalizers.Lowercase()] if config.get("do_lower_case", False) else []
+    if table is None:
+        steps += [normalizers.Replace(Regex(r"\s{2,}|[\n\r\t]"), " "), normalizers.NFC(), trim]
+    else:
+        steps += [table, trim, normalizers.Replace(Regex(" {2,}"), " ")]
+    scheme = "always" if config.values.get("add_prefix_space", True) else "first"
+    splitters: list[Any] = [pre_tokenizers.Punctuation()] if config.get("split_by_punct", False) else []
+    splitter = pre_tokenizers.Sequence([*splitters, pre_tokenizers.Metaspace(prepend_scheme=scheme)])
+    return normalizers.Sequence(steps), splitter, decoders.Metaspace(prepend_scheme=scheme)
 
 
 _BERTS_FRAME = ("cls $A sep", "cls $A sep $B:1 sep:1")
@@ -110,10 +127,17 @@ _CLASSES = {
         _BERTS_FRAME,
         frame_yields=True,
     ),
+    "DebertaV2": TokenizerClass(
+        _SQUARE | {"bos_token": "[CLS]", "eos_token": "[SEP]"},
+        "Unigram",
+        _deberta,
+        _BERTS_FRAME,
+        gives_token_types=True,
+    ),
     **dict.fromkeys(("", "PreTrained", "TokenizersBackend", "PythonBackend"), _AS_IT_IS),
 }
 # Of these, memfit knows the tokens and not the steps.
-_PARTLY_KNOWN = dict.fromkeys(("Deberta", "DebertaV2"), TokenizerClass(_SQUARE, gives_token_types=True))
+_PARTLY_KNOWN = {"Deberta": TokenizerClass(_SQUARE, gives_token_types=True)}
 
 
 def named_class(tokenizer_config: Settings, config: Settings) -> str:

@@ -62,6 +62,8 @@ class TokenizerFiles:
                 model.rules.add("no token types")
             if self.config.get("split_special_tokens", False):
                 model.rules.add("special tokens are split")
+            if self.max_length > self._max_tokens:
+                model.rules.add("model_max_length is followed")
 
     def _find_vocabulary(self) -> list[Path]:
         if whole := self._model.find("tokenizer.json"):
@@ -88,6 +90,8 @@ class TokenizerFiles:
         by_class = self._kind == "Unigram"
         # T5's class takes no such setting.
         marks_words = self.config.values.get("add_prefix_space", True) or self._class_name.startswith("T5")
+        if self._class_name.startswith("DebertaV2") and self.config.get("split_by_punct", False):
+            return None
         if not (marks_words if by_class else file.splits_as_usual):
             return None
         added = [*self._listed_tokens({}), *self._specials()]
@@ -102,10 +106,10 @@ class TokenizerFiles:
 
     @property
     def max_length(self) -> int:
-        """The model's own limit, or the tokenizer's if that is lower and so not a placeholder."""
+        """The tokenizer's limit if the model can take it, so that it is no placeholder; else the model's."""
         stated = self.config.values.get("model_max_length", self.config.values.get("max_len"))
-        limit = self._max_tokens
-        return int(stated) if isinstance(stated, int | float) and 1 <= stated < limit else limit
+        limit = self._model.spec.longest_tokens if isinstance(self._model, Model) else self._max_tokens
+        return int(stated) if isinstance(stated, int | float) and 1 <= stated <= limit else self._max_tokens
 
     def special(self, role: str) -> Any:
         """A special token, as an `AddedToken`; None if the tokenizer has none in this role."""

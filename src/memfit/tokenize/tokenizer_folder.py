@@ -10,6 +10,7 @@ _TYPES = {
     "MPNetTokenizer": "mpnet",
     "RobertaTokenizer": "roberta bart data2vec-text ibert longformer roberta-prelayernorm",
     "XLMRobertaTokenizer": "xlm-roberta xlm-roberta-xl xmod",
+    "CamembertTokenizer": "camembert",
     "GPT2Tokenizer": "gpt2 gpt_neo gptj",
     "T5Tokenizer": "t5",
     "AlbertTokenizer": "albert",

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from memfit.runtime.kernels import Pieces, Program
+from memfit.runtime.kernels import Pieces, Program, RelativePositions
 from support.kernels import Frame, assert_near, assert_same_bits, run
 
 CAUSAL = (None, 0)
@@ -21,9 +21,10 @@ class Case:
     reach: tuple = (None, None)
     distances: np.ndarray | None = None
     key_bias: np.ndarray | None = None
+    relative: RelativePositions | None = None
 
     def __str__(self):
-        biases = self.distances is not None, self.key_bias is not None
+        biases = self.distances is not None, self.key_bias is not None, self.relative is not None
         return str((self.texts, self.query.shape, self.key.shape, self.width, self.reach, biases))
 
     def attend(self, attending=None, query=None, threads=1):
@@ -31,7 +32,10 @@ class Case:
         whole = [(rows.start, rows.step, len(rows), rows.start, range(len(rows))) for rows in self.texts]
         pieces = Pieces(len(self.key), len(query.inside), max(map(len, self.texts)))
         pieces.set(whole if attending is None else attending)
-        program, rest = Program(), (self.width**-0.5, self.reach, self.distances, self.key_bias)
+        program, rest = (
+            Program(),
+            (self.width**-0.5, self.reach, self.distances, self.key_bias, self.relative),
+        )
         program.attend(pieces, query.inside, self.key, self.value, self.width, *rest)
         run(program, threads)
         return query.result()
@@ -45,6 +49,13 @@ class Case:
         key, value = (array.repeat(len(query) // len(key), axis=0) for array in (key, value))
         scores = query[:, positions] @ key.swapaxes(1, 2) * self.width**-0.5
         back = np.subtract.outer(positions, range(len(rows)))
+        if self.relative:
+            chosen = self.relative.rows[len(self.relative.rows) // 2 + back][None]
+            if (table := self.relative.keys) is not None:
+                by_row = query[:, positions] @ self._by_head(table)
+                scores += np.take_along_axis(by_row, chosen, 2)
+            if (table := self.relative.queries) is not None:
+                scores += np.take_along_axis((key @ self._by_head(table)).swapaxes(1, 2), chosen, 1)
         if self.distances is not None:
             scores += self.distances[:, self.distances.shape[1] // 2 + back]
         if self.key_bias is not None:
@@ -53,6 +64,9 @@ class Case:
         scores[:, (back > before) | (-back > after)] = -np.inf
         shares = np.exp(scores - scores.max(axis=2, keepdims=True))
         return (shares @ value / shares.sum(axis=2, keepdims=True)).swapaxes(0, 1).reshape(len(positions), -1)
+
+    def _by_head(self, table):
+        return table.astype(float).reshape(len(table), -1, self.width).transpose(1, 2, 0) * self.width**-0.5
 
     def check(self, allowed=5e-6):
         got, wanted = self.attend(), self.query.astype(float)  # rows of no text stay as they are
@@ -84,7 +98,17 @@ def odd_case(draw):
     case.reach = tuple(draw.one_of([None, None, 0, draw.size(200)]) for _ in range(2))
     distances = draw.floats(key_heads * group, 2 * max(map(len, texts)) + draw.one_of([-1, 5]))
     case.distances, case.key_bias = draw.perhaps(draw.placed(distances)), draw.perhaps(draw.floats(start - 1))
+    case.relative = draw.perhaps(odd_relative(draw, case))
     return case
+
+
+def odd_relative(draw, case, sides=None):
+    """Any distance may have any row."""
+    count, longest = draw.size(70), max(map(len, case.texts))
+    rows = draw.rng.integers(count, size=2 * longest + draw.one_of([-1, 5]), dtype=np.int32)
+    sides = sides or draw.one_of([["keys"], ["queries"], ["keys", "queries"]])
+    tables = {side: draw.placed(draw.floats(count, case.query.shape[1]) / 2) for side in sides}
+    return RelativePositions(rows, **tables)
 
 
 def test_odd_shapes_reaches_and_biases(draw):
@@ -98,6 +122,15 @@ def test_each_reach_and_bias_over_several_blocks_of_keys(draw):
         replace(case, reach=reach).check()
     replace(case, distances=draw.floats(2, 201), reach=CAUSAL).check()
     replace(case, key_bias=draw.floats(101)).check()
+
+
+def test_vectors_for_distances_over_several_pieces_and_blocks(draw):
+    case = plain_case(draw, [range(290), range(290, 291), range(291, 308)], 3, heads=2, key_heads=2)
+    for sides in (["keys"], ["queries"], ["keys", "queries"]):
+        case.relative = odd_relative(draw, case, sides)
+        whole = case.check()
+    for at in (0, 289):
+        assert_same_bits(case.attend([(0, 1, 290, 0, range(at, at + 1))], case.query[[at]]), whole[[at]])
 
 
 def test_every_short_length_and_narrow_head(draw):

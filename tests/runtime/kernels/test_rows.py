@@ -1,7 +1,9 @@
 """The operations that take one row at a time, against numpy's float64."""
 
 import numpy as np
+import pytest
 
+from memfit.errors import InputError
 from memfit.runtime.kernels import Count, Matrix, Program
 from support.kernels import ACTIVATIONS, MERGES, STORED, Frame, assert_near, assert_same_bits, run
 
@@ -144,3 +146,18 @@ def test_every_16_bit_value_is_read_exactly(draw, files):
         got, is_number = gather(Matrix.stored(tensor), None, np.zeros(bits.shape)), ~np.isnan(wanted)
         assert_same_bits(got[is_number], wanted[is_number], stored)
         assert np.isnan(got[~is_number]).all()
+
+
+def test_unfolding_interleaves_the_rows_that_it_names(draw):
+    for _ in draw.cases(30):
+        rows, width, taps, count = draw.size(40), draw.size(70), draw.size(5), draw.size(100, least=0)
+        x, index = draw.placed(draw.floats(rows, width)), draw.rng.integers(-1, rows, (count, taps), np.int32)
+        out, program = Frame(np.full((count, width * taps), np.nan)), Program()
+        program.unfold(Count(count), x, index, out.inside)
+        run(program, draw.one_of([1, 3]))
+        wanted = np.vstack((x, np.zeros((1, width), np.float32)))[index].swapaxes(1, 2)
+        assert_same_bits(out.result(), wanted.reshape(count, width * taps))
+    program = Program()
+    program.unfold(Count(1), x, np.array([[rows]], np.int32), np.empty((1, width), np.float32))
+    with pytest.raises(InputError, match="has no row"):
+        run(program)

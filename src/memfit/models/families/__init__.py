@@ -2,14 +2,28 @@
 
 from collections.abc import Callable
 
-from memfit.models.families import bert, distilbert, modernbert, mpnet, nomic_bert, qwen3, roberta
+from memfit.models.families import (
+    bert,
+    camembert,
+    deberta,
+    distilbert,
+    electra,
+    modernbert,
+    mpnet,
+    nomic_bert,
+    qwen3,
+    roberta,
+)
 from memfit.models.families.spec import EncoderSpec, bad_sizes
 from memfit.models.settings import Settings
 
 # An adapter gives None for a variant of its family that it leaves to transformers.
 _ADAPTERS: dict[str, Callable[[Settings], EncoderSpec | None]] = {
     "bert": bert.describe,
+    "camembert": camembert.describe,
+    "deberta-v2": deberta.describe,
     "distilbert": distilbert.describe,
+    "electra": electra.describe,
     "modernbert": modernbert.describe,
     "mpnet": mpnet.describe,
     "nomic_bert": nomic_bert.describe,

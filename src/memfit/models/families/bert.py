@@ -1,9 +1,16 @@
 """BERT, and what is stored as BERT: MiniLM, E5, BGE and others."""
 
-from memfit.models.families.spec import DenseSpec, EncoderSpec, Names, read_activation, split_evenly
+from memfit.models.families.spec import (
+    DenseSpec,
+    EncoderSpec,
+    Names,
+    knows_activations,
+    read_activation,
+    split_evenly,
+)
 from memfit.models.settings import Settings
 
-_NAMES = Names(
+NAMES = Names(
     stem="encoder.layer.{}.",
     query="attention.self.query",
     key="attention.self.key",
@@ -17,8 +24,15 @@ _NAMES = Names(
 )
 
 
-def describe(config: Settings) -> EncoderSpec:
-    hidden, heads = config.count("hidden_size", 768), config.count("num_attention_heads", 12)
+def is_plain_encoder(config: Settings) -> bool:
+    """Whether BERT's arithmetic is all that the config asks for."""
+    is_decoder = config.get("is_decoder", False) or config.get("is_causal", False)
+    return not is_decoder and knows_activations(config, "hidden_act")
+
+
+def describe(config: Settings, usual_sizes: tuple[int, int, int] = (768, 12, 3072)) -> EncoderSpec:
+    keys = "hidden_size", "num_attention_heads", "intermediate_size"
+    hidden, heads, inner = map(config.count, keys, usual_sizes)
     return EncoderSpec(
         prefix="bert.",
         tokenizer_class="BertTokenizer",
@@ -27,13 +41,13 @@ def describe(config: Settings) -> EncoderSpec:
         heads=heads,
         key_heads=heads,
         head_width=split_evenly(config, hidden, heads),
-        inner=config.count("intermediate_size", 3072),
+        inner=inner,
         vocabulary=config.count("vocab_size"),
         positions=config.count("max_position_embeddings", 512),
         token_types=config.count("type_vocab_size", 2),
         activation=read_activation(config, "hidden_act"),
         norm_epsilon=config.get("layer_norm_eps", 1e-12),
-        names=_NAMES,
+        names=NAMES,
         pooler=DenseSpec("pooler.dense", hidden, hidden, "tanh"),
         classifier="classifier",
         text_pooler=DenseSpec("pooler.dense", hidden, hidden, "tanh"),

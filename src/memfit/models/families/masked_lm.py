@@ -42,6 +42,33 @@ def _bert(config: Settings, hidden: int, norm_name: str = "LayerNorm", usual: st
     )
 
 
+def _deberta(config: Settings, hidden: int) -> MaskedLmSpec:
+    activation, epsilon = read_activation(config, "hidden_act"), config.get("layer_norm_eps", 1e-7)
+    if config.get("legacy", True):
+        stem, width = "cls.predictions", config.count("embedding_size", hidden)
+        norm = NormSpec(f"{stem}.transform.LayerNorm", epsilon)
+        dense = DenseSpec(f"{stem}.transform.dense", hidden, width, activation, norm=norm)
+        return MaskedLmSpec(
+            dense, _vectors(config, f"{stem}.decoder"), (f"{stem}.decoder.bias", f"{stem}.bias")
+        )
+    stem = "lm_predictions.lm_head"
+    dense = DenseSpec(
+        f"{stem}.dense", hidden, hidden, activation, norm=NormSpec(f"{stem}.LayerNorm", epsilon)
+    )
+    return MaskedLmSpec(dense, ("embeddings.word_embeddings.weight",), (f"{stem}.bias",))
+
+
+def _electra(config: Settings, hidden: int) -> MaskedLmSpec:
+    """Only a generator has one."""
+    stem, width = "generator_predictions", config.count("embedding_size", 128)
+    norm = NormSpec(f"{stem}.LayerNorm", config.get("layer_norm_eps", 1e-12))
+    return MaskedLmSpec(
+        dense=DenseSpec(f"{stem}.dense", hidden, width, "gelu", norm=norm),
+        vectors=_vectors(config, "generator_lm_head"),
+        bias=("generator_lm_head.bias",),
+    )
+
+
 def _distilbert(config: Settings, hidden: int) -> MaskedLmSpec:
     activation, norm = read_activation(config, "activation"), NormSpec("vocab_layer_norm", 1e-12)
     return MaskedLmSpec(
@@ -72,8 +99,10 @@ def _modernbert(config: Settings, hidden: int) -> MaskedLmSpec:
 
 _HEADS: dict[str, Callable[[Settings, int], MaskedLmSpec]] = {
     "bert": _bert,
+    "deberta-v2": _deberta,
     "distilbert": _distilbert,
-    **dict.fromkeys(("mpnet", "roberta", "xlm-roberta"), _roberta),
+    "electra": _electra,
+    **dict.fromkeys(("camembert", "mpnet", "roberta", "xlm-roberta"), _roberta),
     "modernbert": _modernbert,
     "nomic_bert": partial(_bert, norm_name="layer_norm", usual="silu"),
 }

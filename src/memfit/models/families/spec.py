@@ -16,7 +16,9 @@ _ACTIVATIONS = {
     "relu": "relu",
     "silu": "silu",
     "swish": "silu",
+    "tanh": "tanh",
 }
+_LONGEST_RELATIVE = 32768
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,38 @@ class Rotary:
 
 
 @dataclass(frozen=True)
+class RelativeSpec:
+    """A table with a vector for each bucket of distance, of which every layer makes keys and queries."""
+
+    table: str
+    norm: str | None  # over its rows
+    buckets: int  # on each side of zero
+    # If set, only half of them have one distance each. The others widen by a constant factor, up to this one.
+    farthest: int | None
+    # A layer's modules that make the keys and the queries; None where attention has no such term.
+    key: str | None
+    query: str | None
+
+    @property
+    def sides(self) -> dict[str, str]:
+        return {side: module for side, module in (("keys", self.key), ("queries", self.query)) if module}
+
+    def rows(self, max_length: int) -> int:
+        """At least as many of the table's rows as texts of this length use."""
+        return min(2 * self.buckets, 2 * max_length - 1)
+
+
+@dataclass(frozen=True)
+class ConvolutionSpec:
+    """Over the embeddings of `taps` neighbouring tokens. It is added to the first layer's states."""
+
+    name: str
+    taps: int
+    activation: str
+    norm: str  # after that sum
+
+
+@dataclass(frozen=True)
 class AttentionSpec:
     """How many tokens before and after itself a token sees. None is all of them."""
 
@@ -120,6 +154,11 @@ class ModelShape:
     @property
     def max_tokens(self) -> int:
         return self.positions
+
+    @property
+    def longest_tokens(self) -> int:
+        """The most that a job may ask for. It is more than `max_tokens` where that is only a default."""
+        return self.max_tokens
 
     @property
     def takes_any_length(self) -> bool:
@@ -169,10 +208,21 @@ class EncoderSpec(ModelShape):
     other_names: Names | None = None  # that some checkpoints use
     other_prefix: str = ""
     text_pooler: DenseSpec | None = None  # makes `pooler_output` of the first token's state
+    # Widens embeddings that are not as wide as the states: before `first_norm`, or else after it.
+    projection: DenseSpec | None = None
+    projects_after_norm: bool = False
+    relative: RelativeSpec | None = None
+    score_terms: int = 1  # attention's scores are scaled as a sum of so many products
+    convolution: ConvolutionSpec | None = None
 
     @property
     def max_tokens(self) -> int:
         return self.positions if self.padding_id is None else self.positions - self.padding_id - 1
+
+    @property
+    def longest_tokens(self) -> int:
+        is_open = self.relative and self.takes_any_length  # its last bucket has all the farther distances
+        return max(self.max_tokens, _LONGEST_RELATIVE) if is_open else self.max_tokens
 
     @property
     def takes_any_length(self) -> bool:
@@ -181,6 +231,10 @@ class EncoderSpec(ModelShape):
     @property
     def fewest_tokens(self) -> int:
         return 1 if self.names.first_norm is None else 2  # a decoder's texts have no opening token
+
+    @property
+    def embedding_width(self) -> int:
+        return self.projection.inputs if self.projection else self.hidden
 
     @property
     def query_width(self) -> int:
@@ -224,12 +278,30 @@ class EncoderSpec(ModelShape):
                     tensors[f"{role}.{part}"] = Tensor(f"{stem}{module}.{part}", shape, whole, first_row)
         return tensors
 
+    def entrance_tensors(self) -> dict[str, Tensor]:
+        """Those of the projection and the convolution, by role."""
+        modules: list[tuple[str, str, tuple[int, ...], bool]] = []
+        if dense := self.projection:
+            modules.append(("projection", dense.name, (dense.outputs, dense.inputs), dense.bias))
+        if window := self.convolution:
+            modules.append(("convolution", window.name, (self.hidden, self.hidden, window.taps), True))
+            modules.append(("convolution_norm", window.norm, (self.hidden,), True))
+        return {
+            f"{role}.{part}": Tensor(f"{name}.{part}", size, size)
+            for role, name, shape, biased in modules
+            for part, size in (("weight", shape), ("bias", shape[:1]))[: 1 + biased]
+        }
+
 
 def read_activation(config: Settings, key: str, default: str = "gelu") -> str:
     name = config.get(key, default)
     if name not in _ACTIVATIONS:
         raise InputError(f"{config.path}: {key} {name!r} is not supported, only {', '.join(_ACTIVATIONS)}")
     return _ACTIVATIONS[name]
+
+
+def knows_activations(config: Settings, *keys: str) -> bool:
+    return all(config.get(key, "gelu") in _ACTIVATIONS for key in keys)
 
 
 def read_biased(config: Settings, **switches: Iterable[str]) -> frozenset[str]:

@@ -113,10 +113,11 @@ def _in_encoder(spec: EncoderSpec) -> _Layout:
     def parts(layer: DenseSpec) -> list[DenseSpec | NormSpec]:
         return [layer, layer.norm] if layer.norm else [layer]
 
+    projection = spec.projection.name if spec.projection else None
     modules = {
         module.partition(".")[0]
         for names in filter(None, (spec.names, spec.other_names))
-        for module in filter(None, (names.stem, names.words, names.first_norm, names.last_norm))
+        for module in filter(None, (names.stem, names.words, names.first_norm, names.last_norm, projection))
     }
     heads = {
         head: {

@@ -12,7 +12,7 @@ from memfit.runtime.encoder.arrays import BatchArrays, BatchShape
 from memfit.runtime.encoder.footprint import EncoderCosts
 from memfit.runtime.encoder.layers import LayerBlock, LayerSteps
 from memfit.runtime.encoder.weights import EncoderWeights, Layer
-from memfit.runtime.kernels import Attending, Count, Pieces, Program
+from memfit.runtime.kernels import Attending, Count, Indices, Pieces, Program
 from memfit.runtime.tiles import Tile
 from memfit.tokenize.tokenizer import TokenSequence
 
@@ -35,7 +35,8 @@ class EncoderBatch:
         self._costs, self._spec, self._weights, self._layers = costs, costs.spec, weights, layers
         self.shape, self._only = shape, only
         room = Scratch(allocate(costs.batch_floats(shape, sums)))
-        self._arrays = BatchArrays(costs.spec, costs.products, shape, sums, room)
+        self._arrays = BatchArrays(costs.spec, costs.products, shape, costs.max_length, sums, room)
+        self._distances = Count(len(weights.relative.vectors) if weights.relative else 0)
         self._whole = self._block(0, shape.block_rows)
         self._chosen = None
         if only is not None:
@@ -58,6 +59,8 @@ class EncoderBatch:
     def programs(self, tiles: Sequence[Tile], sequences: Sequence[TokenSequence]) -> Iterator[Program]:
         """Each must have run before the next is asked for."""
         texts, rows = self._fill(tiles, sequences), sum(tile.tokens for tile in tiles)
+        if relative := self._weights.relative:
+            self._distances.set(relative.needed(max(length for _, _, length in texts)))
         if self._chosen and self._only is not None:
             places = [range(length)[self._only :][:1] for _, _, length in texts]
             self._arrays.chosen[: len(texts)] = [
@@ -95,9 +98,9 @@ class EncoderBatch:
         return Pieces(self.shape.rows, queries, self._costs.max_length)
 
     def _write(self, blocks: list[LayerBlock], numbers: range) -> Program:
-        steps = LayerSteps(self._spec, self._costs.products, self._weights, self._arrays)
-        for block in blocks if numbers.start == 0 else ():
-            steps.embed(block)
+        steps = LayerSteps(self._spec, self._costs.products, self._weights, self._arrays, self._distances)
+        if numbers.start == 0:
+            steps.embed(self._layers[0], blocks)
         for number in numbers:
             is_last = number == len(self._layers) - 1
             steps.layer(self._layers[number], blocks, self._chosen if is_last else None, is_last)
@@ -125,6 +128,8 @@ class EncoderBatch:
                     positions[:] = np.cumsum(counted, axis=0) * counted + spec.padding_id
                 for rotary, angles in arrays.angles.items():
                     _write_angles(rotary, group.view(angles[start:]))
+                if spec.convolution:
+                    _write_neighbours(start + group.start, group.view(arrays.neighbours[start:]))
             start += tile.tokens
         return texts
 
@@ -134,6 +139,14 @@ def _inside(texts: list[_Text], rows: slice) -> Iterator[Attending]:
     for row, _, length in texts:
         if positions := range(max(0, rows.start - row), min(length, rows.stop - row)):
             yield row, 1, length, row + positions.start - rows.start, positions
+
+
+def _write_neighbours(first_row: int, out: Indices) -> None:
+    """The rows around each token, as [position, text, tap]; -1 past either end of its text."""
+    length, texts, taps = out.shape
+    places = np.arange(length)[:, None, None] + np.arange(taps) - taps // 2
+    rows = first_row + places * texts + np.arange(texts)[:, None]
+    out[:] = np.where((places >= 0) & (places < length), rows, -1)
 
 
 def _write_angles(rotary: Rotary, out: Floats) -> None:

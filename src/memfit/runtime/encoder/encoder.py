@@ -34,7 +34,7 @@ def shared_shape(layout: Layout, max_length: int) -> BatchShape | None:
         block_rows = TILE_TOKENS * -(-layout.threads // 2)
     else:
         return None
-    return BatchShape(max(block_rows, max_length), block_rows)
+    return BatchShape(max(block_rows, max_length), block_rows, streamed=not layout.resident)
 
 
 class Encoder(Runner[TokenSequence]):
@@ -64,7 +64,7 @@ class Encoder(Runner[TokenSequence]):
         self._workers.hire(self.layout.threads)
         try:
             for layer in self._layers:  # one at a time, so that a Ctrl-C does not wait for all
-                layers.append(layer.packed(program := Program()))
+                layers.append(layer.packed(program := Program(), self._weights.relative))
                 self._workers.submit([partial(program.run, self.layout.threads, self._workers.submit)]).wait()
         finally:
             self._workers.dismiss()  # their room for packing goes with them

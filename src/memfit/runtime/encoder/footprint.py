@@ -1,5 +1,6 @@
 """What an encoder costs. A batch is sized by laying it out, with no memory behind it."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -34,6 +35,20 @@ class EncoderCosts:
     def _shapes(self) -> list[tuple[int, ...]]:
         return [tensor.shape for tensor in self.spec.layer_tensors(1).values()]  # the first may lack a norm
 
+    @cached_property
+    def _entrance(self) -> list[tuple[int, int]]:
+        """The outputs and inputs of the matrices that work on the embeddings. They are float32."""
+        shapes = (tensor.shape for tensor in self.spec.entrance_tensors().values())
+        return [(shape[0], math.prod(shape[1:])) for shape in shapes if len(shape) > 1]
+
+    @property
+    def _sides(self) -> int:
+        return len(self.spec.relative.sides) if self.spec.relative else 0
+
+    @property
+    def _distance_rows(self) -> int:
+        return self.spec.relative.rows(self.max_length) if self.spec.relative else 0
+
     @property
     def fixed_bytes(self) -> int:
         """With every layer's biases and norms, and the tables of token types and distances."""
@@ -41,6 +56,12 @@ class EncoderCosts:
         vectors = sum(shape[0] for shape in self._shapes if len(shape) == 1) + 2 * spec.hidden
         distances = 2 * self.max_length * spec.heads * bool(spec.distance_buckets)
         floats = spec.layers * vectors + (spec.token_types + 4) * spec.hidden + distances
+        if spec.relative:
+            floats += spec.layers * self._sides * spec.query_width + self._distance_rows * spec.hidden
+            floats += 2 * self.max_length
+        floats += 4 * spec.hidden * len(self._entrance) + spec.token_types * max(
+            0, spec.embedding_width - spec.hidden
+        )
         return _RUNTIME_BYTES + spec.layers * _LAYER_BYTES + 4 * floats
 
     @cached_property
@@ -48,13 +69,18 @@ class EncoderCosts:
         floats = (
             packed_floats(shape[0], shape[1], self.products) for shape in self._shapes if len(shape) == 2
         )
-        return 4 * self.spec.layers * sum(map(aligned, floats))
+        a_layer = sum(map(aligned, floats)) + self._sides * self._distance_rows * self.spec.query_width
+        entrance = sum(aligned(packed_floats(*shape)) for shape in self._entrance)
+        return 4 * (self.spec.layers * a_layer + entrance)
 
     def thread_bytes(self, streamed: bool) -> int:
         """When the weights are streamed, this has the thread's slab of them."""
         inputs = {shape[1] for shape in self._shapes if len(shape) == 2}
         products = max(product_room_bytes(width, self.products, streamed) for width in inputs)
-        return max(products, attention_room_bytes(self.spec.head_width)) + _THREAD_BYTES
+        in_floats = [width for _, width in self._entrance] + [self.spec.hidden] * self._sides
+        others = (product_room_bytes(width, "float32", streamed) for width in in_floats)
+        attention = attention_room_bytes(self.spec.head_width, bool(self._sides))
+        return max(products, attention, *others) + _THREAD_BYTES
 
     @cached_property
     def batch_floats(self) -> Callable[[BatchShape, bool], int]:
@@ -62,7 +88,7 @@ class EncoderCosts:
 
         @cache
         def measure(shape: BatchShape, sums: bool) -> int:
-            BatchArrays(self.spec, self.products, shape, sums, room := Scratch())
+            BatchArrays(self.spec, self.products, shape, self.max_length, sums, room := Scratch())
             return room.peak_floats
 
         return measure
@@ -83,4 +109,5 @@ class EncoderCosts:
         seen = sum(
             count * len(range(*kind.keys(middle, middle + 1, length))) for kind, count in self._kinds.items()
         )
-        return 2 * length * (spec.layers * spec.hidden * columns + 2 * spec.query_width * seen)
+        attention, entrance = (2 + self._sides) * spec.query_width * seen, sum(map(math.prod, self._entrance))
+        return 2 * length * (spec.layers * spec.hidden * columns + attention + entrance)

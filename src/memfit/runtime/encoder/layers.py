@@ -7,7 +7,7 @@ from memfit.models.families.spec import EncoderSpec
 from memfit.models.weights import Floats
 from memfit.runtime.encoder.arrays import BatchArrays
 from memfit.runtime.encoder.weights import EncoderWeights, Layer
-from memfit.runtime.kernels import Count, Indices, Matrix, Pieces, Program
+from memfit.runtime.kernels import Count, Indices, Matrix, Pieces, Program, RelativePositions
 
 
 @dataclass(frozen=True)
@@ -27,23 +27,45 @@ class LayerBlock:
 class LayerSteps:
     """Adds steps to `program`."""
 
-    def __init__(self, spec: EncoderSpec, dtype: str, weights: EncoderWeights, arrays: BatchArrays) -> None:
+    def __init__(
+        self, spec: EncoderSpec, dtype: str, weights: EncoderWeights, arrays: BatchArrays, distances: Count
+    ) -> None:
+        """`distances` is how many of the distances' vectors the texts use, if the model has any."""
         self._spec, self._dtype, self._weights, self._arrays = spec, dtype, weights, arrays
-        self.program = Program()
+        self.program, self._distances = Program(), distances
 
-    def embed(self, block: LayerBlock) -> None:
-        weights, arrays, rows = self._weights, self._arrays, block.rows
+    def embed(self, first: Layer, blocks: list[LayerBlock]) -> None:
+        for block in blocks:
+            self._embed(first, block)
+        if convolution := self._spec.convolution:
+            arrays = self._arrays
+            for block in blocks:  # now, because the first layer writes over a block's neighbours
+                self.program.unfold(
+                    block.count, arrays.states, arrays.neighbours[block.rows], arrays.unfolded
+                )
+                out = arrays.convolved[block.rows]
+                self._product(first, block, "convolution", arrays.unfolded, out, convolution.activation)
+
+    def _embed(self, first: Layer, block: LayerBlock) -> None:
+        spec, weights, arrays, rows = self._spec, self._weights, self._arrays, block.rows
         states = arrays.states[rows]
-        self.program.gather(block.count, weights.words, arrays.ids[rows], states)
+        embedded = arrays.embedded if spec.projection else states
+        self.program.gather(block.count, weights.words, arrays.ids[rows], embedded)
         for table, index in ((weights.types, arrays.types), (weights.positions, arrays.positions)):
             if table:
-                self.program.gather(block.count, table, index[rows], states, "add")
-        self._norm(block, weights.norms, "first_norm", states, states)
+                self.program.gather(block.count, table, index[rows], embedded, "add")
+        if spec.projects_after_norm:
+            self._norm(block, weights.norms, "first_norm", embedded, embedded)
+        if spec.projection:
+            self._product(first, block, "projection", embedded, states)
+        if not spec.projects_after_norm:
+            self._norm(block, weights.norms, "first_norm", states, states)
         self._add_up(block, "store")
 
     def layer(self, layer: Layer, blocks: list[LayerBlock], chosen: LayerBlock | None, is_last: bool) -> None:
         """With `chosen`, only those rows are finished, and they become the leading ones."""
         at_once = len(blocks) == 1 and not chosen
+        relative = self._relative(layer)
         for block in blocks:  # every query needs the keys of all the blocks
             self._project(layer, block, ("key", "value", "query") if at_once else ("key", "value"))
         if chosen:
@@ -53,12 +75,24 @@ class LayerSteps:
         for block in [chosen] if chosen else blocks:
             if not at_once:
                 self._project(layer, block, ("query",))
-            self._attend(layer, block)
+            self._attend(layer, block, relative)
             self._feed_forward(layer, block)
+            states = self._arrays.states[block.rows]
+            if "convolution" in layer.matrices:
+                convolved = Matrix.of(self._arrays.convolved[block.start :])
+                self.program.gather(block.count, convolved, block.origins, states, "add")
+                self._norm(block, layer.vectors, "convolution_norm", states, states)
             if is_last:
-                states = self._arrays.states[block.rows]
                 self._norm(block, self._weights.norms, "last_norm", states, states)
             self._add_up(block, "add")
+
+    def _relative(self, layer: Layer) -> RelativePositions | None:
+        """A streamed layer makes its distances' keys and queries again for each wave."""
+        if not (relative := self._weights.relative):
+            return None
+        if not (sides := layer.distance_sides):
+            layer.make_sides(self.program, self._distances, relative, sides := self._arrays.distance_sides)
+        return RelativePositions(relative.rows, **sides)
 
     def _project(self, layer: Layer, block: LayerBlock, roles: tuple[str, ...]) -> None:
         arrays, x = self._arrays, self._enter(layer, block, "attention_norm", "query")
@@ -76,12 +110,13 @@ class LayerSteps:
                     block.count, places[role], arrays.angles[rotary][block.start :], block.origins
                 )
 
-    def _attend(self, layer: Layer, block: LayerBlock) -> None:
+    def _attend(self, layer: Layer, block: LayerBlock, relative: RelativePositions | None) -> None:
         spec, arrays, kind = self._spec, self._arrays, layer.attention
         context, width = arrays.query[:, : spec.query_width], spec.head_width
         reach, distances = (kind.before, kind.after), self._weights.distances
+        scale = (spec.score_terms * width) ** -0.5
         self.program.attend(
-            block.pieces, context, arrays.key, arrays.value, width, width**-0.5, reach, distances
+            block.pieces, context, arrays.key, arrays.value, width, scale, reach, distances, None, relative
         )
         x = self.program.quantize(block.count, context, self._dtype, arrays.query)
         self._leave(layer, block, "mix", x, "attention_norm")

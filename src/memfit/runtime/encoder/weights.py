@@ -1,15 +1,15 @@
 """An encoder's weights, by role. The vectors are held; the matrices stay on disk unless they are packed."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from memfit.memory.buffers import allocate
 from memfit.models.families.spec import AttentionSpec, EncoderSpec
 from memfit.models.weights import Floats, Weights
-from memfit.runtime.kernels import Matrix, Program, pack_into
+from memfit.runtime.encoder.distances import DistanceVectors, distance_bias
+from memfit.runtime.kernels import Count, Matrix, Program, pack_into
 
-# Of MPNet's distances. transformers uses these whatever the config says.
-_BUCKETS_A_SIDE, _EXACT, _FARTHEST = 16, 8, 128
 _MOST_DAMPING = 8
 
 
@@ -18,11 +18,25 @@ class Layer:
     attention: AttentionSpec
     matrices: dict[str, Matrix]  # by role, such as `query`
     vectors: dict[str, Floats]  # by role and part, such as `query.bias`
+    # By side, `keys` or `queries`: the matrix and the bias that make them of the distances' vectors.
+    distance_makers: dict[str, tuple[Matrix, Floats]] = field(default_factory=dict)
+    distance_sides: dict[str, Floats] = field(default_factory=dict)  # what they make, if it is resident
 
-    def packed(self, program: Program) -> "Layer":
+    def packed(self, program: Program, relative: DistanceVectors | None) -> "Layer":
         """This layer with resident matrices, once `program` has run."""
-        matrices = pack_into(program, list(self.matrices.values()))
-        return replace(self, matrices=dict(zip(self.matrices, matrices, strict=True)))
+        matrices, sides = pack_into(program, list(self.matrices.values())), {}
+        if relative:
+            rows = len(relative.vectors)
+            for side, (matrix, _) in self.distance_makers.items():
+                sides[side] = allocate(rows * matrix.outputs).reshape(rows, matrix.outputs)
+            self.make_sides(program, Count(rows), relative, sides)
+        return replace(self, matrices=dict(zip(self.matrices, matrices, strict=True)), distance_sides=sides)
+
+    def make_sides(
+        self, program: Program, count: Count, relative: DistanceVectors, out: dict[str, Floats]
+    ) -> None:
+        for at, (side, (matrix, bias)) in enumerate(self.distance_makers.items()):
+            program.product(count, relative.vectors, matrix, bias, out[side], beside=at > 0)
 
 
 class EncoderWeights:
@@ -30,28 +44,33 @@ class EncoderWeights:
 
     def __init__(self, spec: EncoderSpec, weights: Weights, max_length: int, dtype: str) -> None:
         def table(name: str, rows: int) -> Matrix:
-            return Matrix.stored(weights.require(f"{name}.weight", (rows, spec.hidden)))
+            return Matrix.stored(weights.require(f"{name}.weight", (rows, width)))
 
-        names = spec.names
+        names, width = spec.names, spec.embedding_width
         self.layers = [_read_layer(spec, weights, number, dtype) for number in range(spec.layers)]
         self.words = table(names.words, spec.vocabulary)
         self.positions = table(names.positions, spec.positions) if names.positions else None
         self.types = None
         if spec.token_types:
-            self.types = Matrix.of(weights.read(f"{names.types}.weight", (spec.token_types, spec.hidden)))
+            self.types = Matrix.of(weights.read(f"{names.types}.weight", (spec.token_types, width)))
+        normed = {"first_norm": width if spec.projects_after_norm else spec.hidden, "last_norm": spec.hidden}
         self.norms = {
-            f"{role}.{part}": weights.read(f"{name}.{part}", (spec.hidden,))
-            for role in ("first_norm", "last_norm")
+            f"{role}.{part}": weights.read(f"{name}.{part}", (size,))
+            for role, size in normed.items()
             if (name := getattr(names, role))
             for part in ("weight", "bias")[: 1 + (role in spec.biased)]
         }
+        _read_entrance(spec, weights, self.layers[0])
         if dtype != "float32" and not spec.pre_norm:
-            gain = self.norms.get("first_norm.weight")
+            gain = (
+                None if spec.projection and spec.projects_after_norm else self.norms.get("first_norm.weight")
+            )
             for layer in self.layers:
                 _damp(layer, ("query", "key", "value"), gain)
                 _damp(layer, ("gate", "expand"), layer.vectors["attention_norm.weight"])
-                gain = layer.vectors["feed_norm.weight"]
-        self.distances = _distance_bias(spec, weights, max_length) if spec.distance_buckets else None
+                gain = layer.vectors.get("convolution_norm.weight", layer.vectors["feed_norm.weight"])
+        self.distances = distance_bias(spec, weights, max_length) if spec.distance_buckets else None
+        self.relative = DistanceVectors(spec, spec.relative, weights, max_length) if spec.relative else None
 
 
 def _read_layer(spec: EncoderSpec, weights: Weights, number: int, dtype: str) -> Layer:
@@ -64,7 +83,22 @@ def _read_layer(spec: EncoderSpec, weights: Weights, number: int, dtype: str) ->
         else:
             layer.vectors[role] = np.empty(tensor.shape, np.float32)
             weights.read_into(tensor.name, layer.vectors[role], tensor.first_row)
+    for side, module in spec.relative.sides.items() if spec.relative else ():
+        name = spec.names.stem.format(number) + module
+        matrix = Matrix.stored(weights.require(f"{name}.weight", (spec.query_width, spec.hidden)))
+        layer.distance_makers[side] = matrix, weights.read(f"{name}.bias", (spec.query_width,))
     return layer
+
+
+def _read_entrance(spec: EncoderSpec, weights: Weights, first: Layer) -> None:
+    """What works on the embeddings is kept with the first layer. Like them, it stays in float32."""
+    for role, tensor in spec.entrance_tensors().items():
+        if len(tensor.shape) > 1:
+            first.matrices[role.removesuffix(".weight")] = Matrix.stored(
+                weights.require(tensor.name, tensor.shape)
+            )
+        else:
+            first.vectors[role] = weights.read(tensor.name, tensor.shape)
 
 
 def _damp(layer: Layer, roles: tuple[str, ...], gain: Floats | None) -> None:
@@ -77,16 +111,3 @@ def _damp(layer: Layer, roles: tuple[str, ...], gain: Floats | None) -> None:
     damping = usual / np.clip(np.abs(gain), usual, _MOST_DAMPING * usual)
     for role in layer.matrices.keys() & roles:
         layer.matrices[role] = replace(layer.matrices[role], damping=damping)
-
-
-def _distance_bias(spec: EncoderSpec, weights: Weights, max_length: int) -> Floats:
-    """A learned number for each head and each bucket of distance, by a query's position minus a key's."""
-    table = weights.read("encoder.relative_attention_bias.weight", (spec.distance_buckets, spec.heads))
-    offsets = np.arange(1 - max_length, max_length)
-    distance = np.abs(offsets)
-    # Near tokens have a bucket each; farther buckets widen by a constant factor.
-    octaves = np.log2(np.maximum(distance, 1) / _EXACT) / np.log2(_FARTHEST / _EXACT)
-    far = _EXACT + (octaves * (_BUCKETS_A_SIDE - _EXACT)).astype(int)
-    bucket = np.where(distance < _EXACT, distance, np.minimum(far, _BUCKETS_A_SIDE - 1))
-    bucket += (offsets < 0) * _BUCKETS_A_SIDE
-    return np.ascontiguousarray(table.take(bucket, axis=0, mode="clip").T)

@@ -11,6 +11,7 @@ from memfit.runtime.kernels.operands import (
     Count,
     Matrix,
     Pieces,
+    RelativePositions,
     attention_room_bytes,
     input_floats,
     packed_floats,
@@ -29,6 +30,7 @@ __all__ = [  # noqa: RUF022 - grouped by use
     "Indices",
     "Matrix",
     "Pieces",
+    "RelativePositions",
     # What they cost.
     "attention_room_bytes",
     "input_floats",

@@ -9,7 +9,7 @@ from typing import Any
 
 from memfit.errors import InputError, MemfitError
 
-PRODUCT, PACK, QUANTIZE, NORM, ACTIVATE, ROTATE, GATHER, ATTEND = range(8)
+PRODUCT, PACK, QUANTIZE, NORM, ACTIVATE, ROTATE, GATHER, ATTEND, UNFOLD = range(9)
 # The last has a scale for every 128 channels, not 384: a third of the squared error, for some speed.
 DTYPES = ("float32", "int16", "int8", "fine_int16")
 STORED = ("F32", "F16", "BF16")
@@ -48,7 +48,7 @@ class CStep(Structure):
         ("pieces", c_void_p),
         *_fields(c_int64, "key_heads before after"),
         ("scale", c_double),
-        ("distances", CRows),
+        *_fields(CRows, "distances position_keys position_queries"),
     )
 
 
@@ -84,7 +84,7 @@ class Library:
         self.packed_floats = function("packed_floats", c_int64, c_int64, c_int64)
         self.quantized_floats = function("quantized_floats", c_int64, c_int64)
         self.product_room = function("product_room", c_int64, c_int64, c_int64)
-        self.attention_room = function("attention_room", c_int64)
+        self.attention_room = function("attention_room", c_int64, c_int64)
         self.begin = function("begin", ctypes.POINTER(CRun), result=None)
         self.work = function("work", ctypes.POINTER(CRun), c_void_p, c_int64, library=slow)
         self._use = function("use_path", c_int64, result=None)

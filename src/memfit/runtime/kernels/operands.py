@@ -1,10 +1,12 @@
 """What a program's steps work on, besides plain arrays; and how much room each takes."""
 
 import ctypes
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from memfit.models.weights import Floats, Stored
 from memfit.runtime.kernels.library import DTYPES, PIECE_QUERIES, STORED, CRows, CSource, native
@@ -52,8 +54,8 @@ def product_room_bytes(inputs: int, dtype: str = "float32", streamed: bool = Fal
     return 4 * int(native.product_room(inputs, DTYPES.index(dtype), streamed))
 
 
-def attention_room_bytes(head_width: int) -> int:
-    return 4 * int(native.attention_room(head_width))
+def attention_room_bytes(head_width: int, relative: bool = False) -> int:
+    return 4 * int(native.attention_room(head_width, relative))
 
 
 @dataclass(frozen=True)
@@ -70,8 +72,9 @@ class Matrix:
 
     @classmethod
     def stored(cls, tensor: Stored, rows: range | None = None, dtype: str = "float32") -> "Matrix":
-        """All of a tensor that has passed `Weights.require`, or some of its rows."""
-        (outputs, inputs), rows = tensor.shape, range(tensor.shape[0]) if rows is None else rows
+        """All of a tensor that has passed `Weights.require`, or some of its rows. Later axes count as one."""
+        outputs, inputs = tensor.shape[0], math.prod(tensor.shape[1:])
+        rows = range(outputs) if rows is None else rows
         require(0 <= rows.start < rows.stop <= outputs, "rows that the tensor has")
         row_bytes = tensor.size_bytes // outputs
         place = tensor.file.fileno(), tensor.offset + rows.start * row_bytes, row_bytes, len(rows)
@@ -105,6 +108,29 @@ class Count:
     def set(self, count: int) -> None:
         require(0 <= count <= self.most, f"at most {self.most} rows")
         self._cell.value = count
+
+
+@dataclass(frozen=True)
+class RelativePositions:
+    """Vectors for the distances between tokens. Queries meet the `keys`, and keys meet the `queries`."""
+
+    rows: NDArray[
+        np.int32
+    ]  # of those, by the position of a query minus that of a key, with zero in the middle
+    keys: Floats | None = None
+    queries: Floats | None = None
+
+    def fields(self, longest: int, width: int) -> dict[str, object]:
+        """Of a step of attention over texts of up to `longest` tokens, with all its heads `width` wide."""
+        middle = len(self.rows) // 2
+        address_of(self.rows, 2 * middle + 1, np.int32)
+        require(middle >= longest - 1 and self.rows.min() >= 0, "a row for every distance")
+        count, sides = (
+            int(self.rows.max()) + 1,
+            {"position_keys": self.keys, "position_queries": self.queries},
+        )
+        tables = {name: rows_of(table, count, width) for name, table in sides.items() if table is not None}
+        return {"index": self.rows[middle:].ctypes.data, **tables}
 
 
 # Which queries see which keys: a text's first row among the keys, how far apart its rows lie, and its length;

@@ -19,6 +19,7 @@ from memfit.runtime.kernels.operands import (
     Count,
     Matrix,
     Pieces,
+    RelativePositions,
     address_of,
     attention_room_bytes,
     input_floats,
@@ -187,6 +188,26 @@ class Program:
             merge=MERGES.index(merge),
         )
 
+    def unfold(self, count: Count, x: Floats, index: Indices, out: Floats) -> None:
+        """A convolution's input: the rows of `x` that a row of `index` names, with -1 for zeros.
+
+        They are interleaved, so that a channel's values are neighbours, as its weights are in a filter.
+        """
+        taps = index.shape[1]
+        require(not np.may_share_memory(x, out), "a convolution's rows apart from its input")
+        require(index.flags.c_contiguous, "a vector that is contiguous")
+        self._add(
+            library.UNFOLD,
+            count,
+            (x, index, out),
+            x=rows_of(x, *x.shape),
+            out=rows_of(out, count.most, taps * x.shape[1], written=True),
+            width=x.shape[1],
+            heads=taps,
+            index=address_of(index.reshape(-1), count.most * taps, np.int32),
+            source=CSource(rows=len(x)),
+        )
+
     def attend(
         self,
         pieces: Pieces,
@@ -198,12 +219,13 @@ class Program:
         reach: tuple[int | None, int | None] = (None, None),
         distances: Floats | None = None,
         key_bias: Floats | None = None,
+        relative: RelativePositions | None = None,
     ) -> None:
         """Replaces each head of `query` by what it gathers. Neighbouring heads may share one of keys.
 
         `reach` is how many tokens before and after itself a token sees. `distances` has a bias for each head
         and each position of a query minus that of a key, with zero in its middle. `key_bias` has one for
-        each row of keys.
+        each row of keys. The products with `relative` are scaled as the others are.
         """
         heads, key_heads = query.shape[1] // width, key.shape[1] // width
         before, after = (_EVERY_KEY if tokens is None else min(tokens, _EVERY_KEY) for tokens in reach)
@@ -213,12 +235,12 @@ class Program:
             middle = distances.shape[1] // 2
             require(distances.shape[1] > 2 * middle >= 2 * pieces.longest - 2, "a bias for every distance")
             by_distance = rows_of(distances[:, middle:], heads, middle + 1)
-        self._room_bytes = max(self._room_bytes, attention_room_bytes(width))
+        self._room_bytes = max(self._room_bytes, attention_room_bytes(width, bool(relative)))
         queries = rows_of(query, pieces.queries, heads * width, written=True)
         self._add(
             library.ATTEND,
             pieces.count,
-            (pieces, query, key, value, distances, key_bias),
+            (pieces, query, key, value, distances, key_bias, relative),
             x=queries,
             out=queries,
             key=rows_of(key, pieces.keys, key_heads * width),
@@ -232,6 +254,7 @@ class Program:
             scale=scale,
             distances=by_distance,
             bias=address_of(key_bias, pieces.keys),
+            **(relative.fields(pieces.longest, heads * width) if relative else {}),
         )
 
     def run(

@@ -6,28 +6,20 @@
 #pragma once
 
 #include "activations.h"
-#include "tiles.h"
-
-enum { KEYS = 96 };
+#include "panels.h"
+#include "relative.h"
 
 /* A panel of queries: their vectors, what they have gathered so far, and their softmax's state. */
 INLINE i64 queries_floats(i64 width) { return (2 * round_up(width, LANES) + 2) * PANEL; }
 
-static i64 attention_room(i64 width) {
-    i64 padded = round_up(width, LANES);
-    return PIECE_QUERIES / PANEL * queries_floats(width) + 2 * KEYS * padded + (KEYS + padded) * PANEL;
+static i64 attention_room(i64 width, i64 relative) {
+    i64 padded = round_up(width, LANES), more = relative ? relative_floats(width) : 0;
+    return PIECE_QUERIES / PANEL * queries_floats(width) + 2 * KEYS * padded + (KEYS + padded) * PANEL + more;
 }
 
 static void take_queries(Rows rows, i64 count, i64 width, float scale, float *panel) {
     i64 padded = round_up(width, LANES);
-    for (i64 first = 0; first < (count > PANEL / 2 ? PANEL : PANEL / 2); first += LANES)
-        for (i64 at = 0; at < width; at += LANES) {
-            vf v[LANES];
-            UNROLLED for (int i = 0; i < LANES; i++)
-                v[i] = first + i < count ? load_some(row_of(rows, first + i) + at, width - at) * scale : splat(0);
-            transpose(v);
-            UNROLLED for (int i = 0; i < LANES; i++) store(panel + (at + i) * PANEL + first, v[i]);
-        }
+    lay_panel(rows, count, width, scale, panel);
     for (i64 at = 0; at < (padded + 1) * PANEL; at += LANES) store(panel + padded * PANEL + at, splat(0));
     for (i64 at = 0; at < PANEL; at += LANES) store(panel + (2 * padded + 1) * PANEL + at, splat(-3e38f));
 }
@@ -44,13 +36,6 @@ static void give_results(const float *gathered, i64 count, i64 width, Rows rows)
                 if (first + i < count) store_some(row_of(rows, first + i) + at, v[i], width - at);
         }
     }
-}
-
-/* Rows that lie far apart would each cost a miss of the TLB, for every panel of queries. */
-static void copy_rows(Rows rows, i64 first, i64 end, i64 width, float *out) {
-    for (i64 row = first; row < end; row++)
-        for (i64 at = 0; at < width; at += LANES, out += LANES)
-            store(out, load_some(row_of(rows, row) + at, width - at));
 }
 
 /* Adds the biases to the scores of the keys from `first` to `end`, and hides those that are out of reach. */
@@ -121,6 +106,7 @@ static void attention_unit(const Step *step, i64 unit, float *room) {
     for (i64 at = 0; at < piece->count; at += PANEL)
         take_queries((Rows){row_of(queries, at), queries.stride}, least(PANEL, piece->count - at), width,
                      (float)step->scale * LOG2_E, panels + at / PANEL * size);
+    Relative relative = step->index ? relative_in(room + attention_room(width, 0), width) : (Relative){0};
 
     const i64 start = most(0, piece->first - step->before);
     const i64 stop = least(piece->length, piece->first + piece->count + step->after);
@@ -128,16 +114,14 @@ static void attention_unit(const Step *step, i64 unit, float *room) {
         to = least(stop, (from / KEYS + 1) * KEYS);
         copy_rows(all_keys, from, to, width, keys);
         copy_rows(all_values, from, to, width, values);
+        if (step->index) meet_block(&relative, step, piece, head, keys, from, to);
         for (i64 at = 0; at < piece->count; at += PANEL) {
             const i64 query = piece->first + at, count = least(PANEL, piece->count - at);
             const i64 first = most(from, query - step->before), end = least(to, query + count + step->after);
             if (first >= end) continue;
             float *panel = panels + at / PANEL * size;
-            ProductTile tile = {.stride = padded, .panel = panel, .steps = width};
-            for (i64 key = first, taken; key < end; key += taken) {
-                tile.a = keys + (key - from) * padded, tile.out = scores + (key - first) * PANEL;
-                (count > PANEL / 2 ? score_tile : half_score_tile)(&tile, taken = next_rows(end - key, TILE_ROWS));
-            }
+            score_rows(keys + (first - from) * padded, end - first, width, panel, count, scores);
+            if (step->index) add_relative(&relative, step, piece, panel, query, count, first, end, scores);
             adjust(step, piece, head, query, count, first, end, scores);
             const float *seen = values + (first - from) * padded;
             if (count > PANEL / 2)

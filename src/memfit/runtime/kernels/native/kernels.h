@@ -9,7 +9,7 @@
 
 typedef int64_t i64;
 
-enum { PRODUCT, PACK, QUANTIZE, NORM, ACTIVATE, ROTATE, GATHER, ATTEND };
+enum { PRODUCT, PACK, QUANTIZE, NORM, ACTIVATE, ROTATE, GATHER, ATTEND, UNFOLD };
 enum { FLOAT32, INT16, INT8, FINE_INT16 }; /* the last has a scale for each block */
 enum { STORED_F32, STORED_F16, STORED_BF16 };
 enum { IDENTITY, GELU, GELU_TANH, RELU, SILU, SIGMOID, TANH };
@@ -39,10 +39,12 @@ typedef struct {
     const i64 *count; /* of rows; for ATTEND, of pieces */
     Rows in, out;
     i64 width; /* of a row of `in`, or of a head */
-    i64 heads; /* NORM, ROTATE and ATTEND */
+    i64 heads; /* NORM, ROTATE and ATTEND. UNFOLD: the rows that become one */
     i64 type, activation, merge;
     const float *bias;
-    const int32_t *index; /* GATHER: the row of `source` for each row. ROTATE: that of `in`, the angles */
+    /* GATHER: the row of `source` for each row. ROTATE: that of `in`, the angles. UNFOLD: `heads` of `in`.
+     * ATTEND: the row of the position keys and queries, by the query's position minus the key's. */
+    const int32_t *index;
     Source source;
     /* PRODUCT and PACK. A product with no `packed` streams its `source`. */
     float *packed;
@@ -56,6 +58,7 @@ typedef struct {
     i64 key_heads, before, after;
     double scale;
     Rows distances; /* for each head, by the query's position minus the key's */
+    Rows position_keys, position_queries; /* which the text's queries meet, and which its keys meet */
 } Step;
 
 /* All that is compiled once for each instruction set. */
@@ -66,7 +69,7 @@ typedef struct {
     void (*reads)(const Step *step, i64 unit, i64 threads, i64 *first, i64 *count);
     i64 (*packed_floats)(i64 outputs, i64 inputs, i64 type);
     i64 (*product_room)(i64 inputs, i64 type, i64 streamed);
-    i64 (*attention_room)(i64 width);
+    i64 (*attention_room)(i64 width, i64 relative);
 } Path;
 
 /* Reads `count` rows from `first`, as they are stored. */

@@ -25,7 +25,8 @@ static int work(const Step *step, i64 unit, i64 threads, float *room) {
     case ATTEND: attention_unit(step, unit, room); return 0;
     default: {
         i64 rows = *step->count, parts = units(step, threads);
-        return rows_unit(step, rows * unit / parts, rows * (unit + 1) / parts, room);
+        i64 first = rows * unit / parts, end = rows * (unit + 1) / parts;
+        return step->kind == UNFOLD ? unfold_unit(step, first, end) : rows_unit(step, first, end, room);
     }
     }
 }

@@ -43,6 +43,24 @@ static void rotate(const float *angles, i64 half, float *head) {
     }
 }
 
+/* A convolution's input: for each channel, its values in the rows at `index`. A negative one is a row of zeros. */
+static int unfold(const Step *step, const int32_t *index, float *out) {
+    const i64 width = step->width, taps = step->heads;
+    for (i64 tap = 0; tap < taps; tap++) {
+        if (index[tap] >= step->source.rows) return OUT_OF_RANGE;
+        const float *in = index[tap] < 0 ? NULL : row_of(step->in, index[tap]);
+        for (i64 at = 0; at < width; at++) out[at * taps + tap] = in ? in[at] : 0;
+    }
+    return 0;
+}
+
+static int unfold_unit(const Step *step, i64 first, i64 end) {
+    int error = 0;
+    for (i64 row = first; row < end && !error; row++)
+        error = unfold(step, step->index + row * step->heads, row_of(step->out, row));
+    return error;
+}
+
 static int rows_unit(const Step *step, i64 first, i64 end, float *room) {
     const i64 width = step->width;
     for (i64 row = first; row < end; row++) {

@@ -74,7 +74,7 @@ EXPORTED const char *memfit_path_name(i64 number) { return choice_of(number).nam
 EXPORTED void memfit_use_path(i64 number) { path = choice_of(number).path; }
 
 EXPORTED i64 memfit_step_bytes(void) { return sizeof(Step); }
-EXPORTED i64 memfit_attention_room(i64 width) { return path->attention_room(width); }
+EXPORTED i64 memfit_attention_room(i64 width, i64 relative) { return path->attention_room(width, relative); }
 
 EXPORTED i64 memfit_product_room(i64 inputs, i64 type, i64 streamed) {
     return path->product_room(inputs, type, streamed);
