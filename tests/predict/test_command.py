@@ -31,7 +31,7 @@ def test_a_job_and_its_receipt(job):
     assert (run.status, run.stdout) == (0, "") and "4 rows" in run.stderr
     assert [list(row) for row in rows] == [["id", "Text ", "classification"]] * 4
     assert [(row["id"], row["classification"] is None) for row in rows[:2]] == [("007", False), ("008", True)]
-    assert run.receipt["counts"] == {"truncated": 1, "replaced": 0, "rejected": 0}
+    assert run.receipt["counts"] == {"truncated": 1, "replaced": 0, "rejected": 0, "reused": 0}
     assert (run.receipt["rows"], run.receipt["tokens"]) == (4, 4 + 4 + 512)
     assert sum(run.receipt["stages"].values()) == pytest.approx(run.receipt["seconds"], abs=1e-3)
 

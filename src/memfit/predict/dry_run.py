@@ -1,11 +1,13 @@
 """What a prediction would take in disk and time, judged from the first rows of its input."""
 
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
 from memfit.memory.allocator import trim
 from memfit.memory.limits import usable_cores
 from memfit.memory.sizes import MIB
+from memfit.predict.chunking import RowMaker
 from memfit.predict.footprint import PredictWay, PredictWays
 from memfit.predict.tasks.task import Task
 from memfit.runtime.kernels import flops_a_second
@@ -19,10 +21,11 @@ _SAMPLE_ROWS, _SAMPLE_TOKENS = 1000, 200_000
 _FLOAT_BYTES, _RECORD_BYTES, _TOKENS_AN_ITEM = 13, 90, 20
 # On the high side: an entity in every 15 characters, and a cell's own share of a Parquet spool.
 _LONGEST_FLOAT_BYTES, _RESULT_BYTES_A_CHARACTER, _CELL_BYTES = 15, 6, 8
+_ADDED_BYTES, _BYTES_A_CHUNKS_TOKEN = 20, 2  # a chunk that ends at a paragraph may be half empty
 
 
 def estimate_work(
-    ways: PredictWays, way: PredictWay, source: Source, output: Output | None
+    ways: PredictWays, way: PredictWay, source: Source, output: Output | None, maker: RowMaker | None = None
 ) -> dict[str, Any]:
     """More keys for the plan. A stream is left unread, so nothing is known of it."""
     task = ways.task
@@ -33,7 +36,10 @@ def estimate_work(
     task.load_tokenizer()
     trim()
     rows = tokens = flops = cell_bytes = 0
-    for row in islice(source.read(), _SAMPLE_ROWS):
+    sample = source.read()
+    if maker and maker.chunk:
+        total, sample = _count_chunks(task, source, maker), _chunks(task, source, maker)
+    for row in islice(sample, _SAMPLE_ROWS):
         if isinstance(row, Row):
             rows += 1
             cell_bytes += sum(len(name) + 6 + _spelled_bytes(cell) for name, cell in row.cells.items())
@@ -56,7 +62,29 @@ def estimate_work(
     }
 
 
-def size_output(task: Task, source: Source, output: Output, most_bytes: int) -> int | None:
+def _chunks(task: Task, source: Source, maker: RowMaker) -> Iterator[Row]:
+    for row in source.read():
+        if isinstance(row, Row):
+            yield from maker.split(row, lambda fields: task.begin(fields, 0))
+        del row
+
+
+def _count_chunks(task: Task, source: Source, maker: RowMaker) -> int:
+    """Documents differ too much in length to be counted: the first chunks say how far each gets in a text."""
+    count = covered = end = 0
+    for chunk in islice(_chunks(task, source, maker), 1 + _SAMPLE_TOKENS // task.max_length):
+        covered += chunk.cells["end"] - (end if chunk.cells["chunk"] else 0)
+        count, end = count + 1, chunk.cells["end"]
+    if count <= _SAMPLE_TOKENS // task.max_length:
+        return count
+    return round(sum(map(_text_length, source.read())) * count / covered)
+
+
+def _text_length(row: Row | BadRow) -> int:
+    return len(row.fields["text"] or "") if isinstance(row, Row) else 0
+
+
+def size_output(task: Task, source: Source, output: Output, most_bytes: int, maker: RowMaker) -> int | None:
     """What an output in memory will take, from every row, and on the high side; None for a stream.
 
     Past `most_bytes`, which cannot fit anyway, the rest of the input is taken to be like its start.
@@ -71,9 +99,14 @@ def size_output(task: Task, source: Source, output: Output, most_bytes: int) -> 
             growing_bytes = (
                 _spelled_bytes([*row.fields.values()]) * _RESULT_BYTES_A_CHARACTER * bool(task.item_bytes)
             )
-            total_bytes += output.disk_bytes(
-                1, cell_bytes + _CELL_BYTES * len(row.cells), fixed_bytes + growing_bytes
-            )
+            cell_bytes += _CELL_BYTES * len(row.cells) + len(maker.added) * (_ADDED_BYTES + len(row.file))
+            count = 1
+            if maker.chunk:
+                text_bytes = sum(map(len, json_pieces(row.fields["text"])))
+                count += text_bytes // (_BYTES_A_CHUNKS_TOKEN * (maker.chunk - maker.overlap))
+                repeated = maker.chunk / (maker.chunk - maker.overlap)
+                cell_bytes = max(0, cell_bytes - text_bytes) + int(text_bytes * repeated / count)
+            total_bytes += output.disk_bytes(count, cell_bytes, fixed_bytes + growing_bytes)
         elif isinstance(row, BadRow):
             total_bytes += output.disk_bytes(1, 2 * (len(row.raw) + len(row.reason) + len(row.file)), 0)
         del row

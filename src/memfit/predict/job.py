@@ -13,10 +13,14 @@ from memfit.job.output.packaging import Json
 from memfit.memory.footprint import Parts
 from memfit.memory.receipt import Receipt
 from memfit.predict.choice import find_task
+from memfit.predict.chunking import RowMaker, limit_to_chunks, takes_chunks, task_options
 from memfit.predict.dry_run import estimate_work, size_output
 from memfit.predict.options import PredictOptions
 from memfit.predict.pipeline import RowResult
+from memfit.predict.recall import Recall
+from memfit.predict.repeats import REPEATS_BYTES, Repeats
 from memfit.predict.task_job import TaskJob
+from memfit.predict.tasks.task import Reading
 from memfit.tables.open import open_source
 from memfit.tables.options import input_list
 from memfit.tables.output import Output, open_output
@@ -28,7 +32,7 @@ from memfit.tables.scan import count_columns
 # Every other option may change the output. The model and the inputs are known by their contents, and turning
 # --skip-bad-rows on lets a job that a bad row has stopped go on from where it was.
 _NOT_IN_IDENTITY = {*JobOptions.declarations(), *DeviceOptions.declarations(), *ModelOptions.declarations()}
-_NOT_IN_IDENTITY |= {"inputs", "output", "overwrite", "skip_bad_rows"}
+_NOT_IN_IDENTITY |= {"inputs", "output", "overwrite", "skip_bad_rows", "reuse", "source_columns"}
 
 
 def run_predict(options: PredictOptions, *, whole_process: bool) -> Receipt:
@@ -39,14 +43,26 @@ def run_predict(options: PredictOptions, *, whole_process: bool) -> Receipt:
 class _Prediction(WritingJob, TaskJob):
     options: PredictOptions
     output: Output
+    counts = (*TaskJob.counts, "reused")
 
     def __init__(self, options: PredictOptions, whole_process: bool, stack: ExitStack) -> None:
         super().__init__(options, whole_process)
-        self.task, self.backend = find_task(options, vectors=options.output.lower().endswith(".npy"))
+        self.task, self.backend = find_task(
+            task_options(options), vectors=options.output.lower().endswith(".npy")
+        )
+        if options.chunk:
+            self.backend = limit_to_chunks(self.task, self.backend, options.chunk)
+        self._maker = RowMaker(self.task, options, self.tally)
         self._folder, column = self.task.model.folder, self.task.column
         self._column = replace(column, name=options.output_column or column.name)
         self.output = output = open_output(options.output, self._column, raw_csv=options.raw_csv)
         stack.callback(output.close)
+        if self._column.name in self._maker.added and output.writes_columns:
+            raise InputError(
+                f"--output-column {self._column.name} is a column that is added too: give another"
+            )
+        if self._maker.added and not output.writes_columns:
+            self.report.note(f"{options.output} holds only vectors, and not where each came from")
         # Columns that are not written are not read.
         reading = ReadOptions.of(
             options, self.task.wanted, options.keep_columns if output.writes_columns else ()
@@ -69,20 +85,24 @@ class _Prediction(WritingJob, TaskJob):
 
     def _plan_for(self, scan: Scan) -> Receipt:
         task, source, output = self.task, self.source, self.output
-        output.expect(max(source.column_count, count_columns(scan.columns.values())))
+        self._columns = self._maker.columns(scan.columns)
+        output.expect(max(source.column_count, count_columns(self._columns.values())))
         most_bytes = self.budget.available_bytes or self.budget.limit_bytes
-        own = self.output_in_memory(lambda: size_output(task, source, output, most_bytes))
+        own = self.output_in_memory(lambda: size_output(task, source, output, most_bytes, self._maker))
         phases: dict[str, Parts] = {"finishing": {"file buffers": output.finish_bytes}}
-        return self.plan_task(self.options.max_row_bytes, own, phases, output.buffer_bytes)
+        return self.plan_task(self.options.max_row_bytes, own, phases, output.buffer_bytes + REPEATS_BYTES)
 
     def estimate(self) -> Json:
-        return estimate_work(self.ways, self.chosen.way, self.source, self.output)
+        return estimate_work(self.ways, self.chosen.way, self.source, self.output, self._maker)
 
     def identity(self) -> Json | None:
         if (inputs := self.source.identity()) is None:
             return None
         options = {name: value for name, value in vars(self.options).items() if name not in _NOT_IN_IDENTITY}
         options |= {"task": self.task.name, "output_column": self._column.name}
+        names = {"documents' paths": self.source.document_paths}
+        if self.options.source_columns:
+            options["source_columns"], names["input's names"] = True, self.source.file_names
         model, rules = self._folder.identity(with_files=True), sorted(self.task.model.rules)
         return {
             "input": inputs,
@@ -90,15 +110,31 @@ class _Prediction(WritingJob, TaskJob):
             "rules": rules,
             "options": options,
             READING: self.source.rules,
+            **{key: checksum for key, checksum in names.items() if checksum},
         }
 
     def columns(self) -> Mapping[str, Any]:
-        return self.scan.columns
+        return self._columns
+
+    def inputs_done(self, finished: int) -> int:
+        return self._maker.inputs_done(finished)
+
+    def describe_done(self, done: int) -> str:
+        return f"{done:,} {'chunks' if self.options.chunk else 'rows'}"
 
     def work(self, done: int, receipt: Receipt) -> None:
-        rows = map(self._screened, self.source.read(skip=done))  # a generator would hold on to a large row
+        repeats = Repeats(self.output.folder)
+        recall = Recall(self.task, self.ways.max_items, repeats, None)
+
+        def begin_chunk(fields: dict[str, Any]) -> Reading:
+            self.stopwatch.switch("tokenize")
+            return recall.begin_chunk(fields)
+
+        # A generator would hold on to a large row.
+        read = map(self._screened, self.source.read(skip=self.inputs_done(done)))
+        rows = self._maker.rows(read, begin_chunk)
         escaped_before = self.tally["escaped"]
-        with closing(self.waves(rows, done, receipt)) as waves:
+        with closing(repeats), closing(self.waves(rows, done, receipt, recall)) as waves:
             for wave in waves:
                 self._write(wave)
                 self.tally["escaped"] = escaped_before + self.output.escaped
@@ -106,11 +142,22 @@ class _Prediction(WritingJob, TaskJob):
 
     def publish(self, receipt: Receipt) -> None:
         try:
-            self._rejections.refuse_if_most(self.tally["rejected"], self.tally["rows"])
+            self._rejections.refuse_if_most(
+                self.tally["rejected"], self.tally["rows"] + self._maker.empty_rows
+            )
         except InputError:
             self.output.abandon()
             raise
         self.tally["blank_lines"] = self.source.blank_lines
+        if empty := self._maker.empty_rows:
+            self.report.note(
+                f"{empty:,} of the input's texts {'is' if empty == 1 else 'are'} empty, and gave no chunk"
+            )
+        if self.tally["truncated"] and self.source.document_paths and takes_chunks(self.task):
+            self.report.note(
+                f"{self.tally['truncated']:,} of the documents were cut short: "
+                f"--chunk {self.task.max_length} reads them whole, with a row for each chunk"
+            )
         if self.tally["escaped"]:
             self.report.note(escaped_note(self.tally["escaped"], self.options.output))
         self.output.finish(dict(self.tally))
@@ -123,11 +170,13 @@ class _Prediction(WritingJob, TaskJob):
         tally = self.tally
         for finished in wave:
             row = finished.row
+            self._maker.written()
             if not isinstance(row, BadRow):
                 self.output.write(row, finished.result)
                 tally["rows"] += 1
                 tally["tokens"] += finished.tokens
                 tally["truncated"] += finished.truncated
+                tally["reused"] += finished.reused
                 tally["replaced"] += row.replaced
             elif self.skips_bad_rows:
                 self.output.reject(row)

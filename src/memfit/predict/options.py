@@ -7,6 +7,7 @@ from memfit.errors import InputError, spelled
 from memfit.job.options import (
     NAMES,
     ON_OR_OFF,
+    PATH,
     SWITCH,
     TEXT,
     BudgetOptions,
@@ -20,6 +21,7 @@ from memfit.runtime.torch.tracing.job import DTYPES
 from memfit.tables.options import COLUMN_OR_NUMBER, KEPT_COLUMNS, InputOptions, TableOutputOptions
 
 _CPU_DTYPES = ("float32", "int16", "int8")
+_SHORTEST_CHUNK, _FEWEST_NEW_TOKENS = 8, 6
 _ON_OR_NOT_GIVEN = replace(SWITCH, check=lambda value, flag: SWITCH.check(value, flag) or None)
 
 
@@ -30,7 +32,11 @@ class WindowOptions(Options):
     max_length: int | None = option(
         None, whole_number(), "tokens in a text or a window (default: the model's)"
     )
-    stride: int | None = option(None, whole_number(), "ner, qa: the overlap of windows (default: a quarter)")
+    stride: int | None = option(
+        None,
+        whole_number(),
+        "the overlap in tokens of ner's and qa's windows (default: a quarter), or of predict's chunks (0)",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,10 +103,39 @@ class LoadOptions(TaskOptions, RuntimeOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PredictOptions(TableOutputOptions, InputOptions, LoadOptions):
+class ChunkOptions(Options):
+    """task"""
+
+    chunk: int | None = option(
+        None,
+        whole_number(_SHORTEST_CHUNK),
+        "embed, sparse, classify: a row for each chunk of at most N tokens, so that no text is cut",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictOptions(TableOutputOptions, InputOptions, ChunkOptions, LoadOptions):
     """output"""
 
     keep_columns: tuple[str, ...] | None = option(
         None, KEPT_COLUMNS, "input columns to copy (default: all; '': none)"
     )
     output_column: str | None = option(None, TEXT, "the name of the added column")
+    source_columns: bool = option(False, SWITCH, "add each row's file and line")
+    reuse: str | None = option(
+        None, PATH, "an earlier output, or the one being replaced: run only the texts that it lacks", "OUTPUT"
+    )
+
+    def check(self) -> None:
+        super().check()
+        if self.chunk is None:
+            return
+        if (self.stride or 0) > (most := self.chunk - _FEWEST_NEW_TOKENS):
+            raise InputError(
+                f"{spelled('stride')} {self.stride} is the overlap of chunks of {self.chunk} tokens: "
+                f"give from 0 to {most}"
+            )
+        if self.query_column is not None:
+            raise InputError(
+                f"{spelled('chunk')} cuts single texts, and {spelled('query_column')} reads pairs: give one"
+            )

@@ -14,6 +14,7 @@ from memfit.memory.plan import Plan
 from memfit.memory.receipt import Stopwatch
 from memfit.memory.sizes import MIB
 from memfit.predict.footprint import RUNNING, PredictWay, PredictWays
+from memfit.predict.recall import Recall, Recalled
 from memfit.predict.tasks.task import Reading, ResultTooLarge, Task
 from memfit.runtime.backend import TextWave
 from memfit.tables.fields import bad_row
@@ -31,6 +32,7 @@ class RowResult:
     result: Any = None
     tokens: int = 0
     truncated: bool = False
+    reused: bool = False
 
 
 @dataclass
@@ -70,13 +72,14 @@ class Pipeline:
         stopwatch: Stopwatch | None = None,
         few: bool = False,
         task: Task | None = None,
+        recall: Recall | None = None,
     ) -> Generator[list[RowResult], None, None]:
         """The finished rows, a wave at a time. A list is emptied once the next is asked for.
 
         `few` says that the rows are about one wave's worth, which should not be split to start sooner.
-        `task` is a copy of the loaded one, with this stream's own options.
+        `task` is a copy of the loaded one, with this stream's own options. `recall` spares it some rows.
         """
-        stream = _Stream(self, stopwatch or Stopwatch("read"), few, task or self.ways.task)
+        stream = _Stream(self, stopwatch or Stopwatch("read"), few, task or self.ways.task, recall)
         try:
             yield from stream.run(rows)
         finally:
@@ -98,8 +101,10 @@ class Pipeline:
 
 
 class _Stream:
-    def __init__(self, pipeline: Pipeline, stopwatch: Stopwatch, few: bool, task: Task) -> None:
-        self._pipeline, self._stopwatch = pipeline, stopwatch
+    def __init__(
+        self, pipeline: Pipeline, stopwatch: Stopwatch, few: bool, task: Task, recall: Recall | None
+    ) -> None:
+        self._pipeline, self._stopwatch, self._recall = pipeline, stopwatch, recall
         self._task, self._runner = task, pipeline.runner
         self._filling, self._running = _Load(), _Load()
         # The first wave is small, so that the threads start at once.
@@ -129,7 +134,11 @@ class _Stream:
         self._stopwatch.switch("tokenize")
         task, finished, reading = self._task, RowResult(row), None
         if isinstance(row, Row) and None not in row.fields.values():
-            reading = task.begin(row.fields, self._pipeline.ways.max_items)
+            if self._recall:
+                reading, more_bytes = self._recall.begin(row)
+                held_bytes += more_bytes
+            else:
+                reading = task.begin(row.fields, self._pipeline.ways.max_items)
             for sequence, note in reading.sequences():
                 length = len(sequence.ids)
                 if self._filling.tokens + length > self._wave_tokens or self._is_heavy():
@@ -192,6 +201,8 @@ def _conclude(finished: RowResult, reading: Reading | None) -> RowResult:
     if reading is not None:
         try:
             finished.result, finished.truncated = reading.result(), reading.truncated
+            if isinstance(reading, Recalled):
+                finished.tokens, finished.reused = reading.tokens, True
         except ResultTooLarge as error:
             assert isinstance(finished.row, Row)
             finished.row = bad_row(finished.row, f"{error}: split it, or raise {spelled('max_row_bytes')}")

@@ -9,6 +9,7 @@ from memfit.memory.footprint import Parts
 from memfit.memory.receipt import Receipt
 from memfit.predict.footprint import PredictWays
 from memfit.predict.pipeline import Pipeline, RowResult
+from memfit.predict.recall import Recall
 from memfit.predict.tasks.task import Task
 from memfit.runtime.backend import Backend
 from memfit.tables.open import Source
@@ -25,6 +26,10 @@ class TaskJob(Job):
     @property
     def peak_with_children_bytes(self) -> int:
         return self.task.model.folder.peak_with_download_bytes
+
+    def inputs_done(self, finished: int) -> int:
+        """Of the input's rows, once so many have come out of the pipeline."""
+        return finished
 
     def scan_input(self, need_columns: bool = False) -> Scan:
         """One pass checks every row, and finds the largest, which the plan is for."""
@@ -53,19 +58,21 @@ class TaskJob(Job):
         return self.accept(self.chosen, details, task.model.name)
 
     def waves(
-        self, rows: Iterable[Row | BadRow], done: int, receipt: Receipt
+        self, rows: Iterable[Row | BadRow], done: int, receipt: Receipt, recall: Recall | None = None
     ) -> Generator[list[RowResult], None, None]:
         """Loads the model, and gives the rows that come after the first `done`, as `Pipeline.run` does."""
         self.stopwatch.switch("load")
         self.task.model.folder.fetch_weights(self.task.weight_files, show_progress=self.report.on_terminal)
         with (
             closing(Pipeline(self.ways, self.chosen, self.meter)) as pipeline,
-            self.report.progress(self.scan.rows, done, self.meter, self.budget.limit_bytes) as gauge,
-            closing(pipeline.run(rows, self.stopwatch)) as waves,
+            self.report.progress(
+                self.scan.rows, self.inputs_done(done), self.meter, self.budget.limit_bytes
+            ) as gauge,
+            closing(pipeline.run(rows, self.stopwatch, recall=recall)) as waves,
         ):
             for wave in waves:
                 yield wave
-                gauge.show(done := done + len(wave))
+                gauge.show(self.inputs_done(done := done + len(wave)))
         if pipeline.sheds:
             receipt.plan["after_shedding"] = self.backend.describe(pipeline.way.layout)
             self.report.note("memory came near the budget, so the job went on with smaller buffers")

@@ -3,8 +3,11 @@
 `inputs` opens each file as a `Table`, by one of the `formats`; a table gives `Row`s.
 """
 
+import os
 import sys
+import zlib
 from collections.abc import Container, Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +41,8 @@ def open_source(
         raise InputError("there is no input: name a file, or - for standard input")
     if sum(isinstance(source, str) and source == "-" for source in inputs) > 1:
         raise InputError("standard input can be read only once: give - once")
+    if len(inputs) == 1 and isinstance(inputs[0], str | os.PathLike):
+        options = replace(options, only_input=os.fsdecode(inputs[0]))
     return Source(Inputs(inputs, options, spool_folder, one_split), options)
 
 
@@ -54,6 +59,8 @@ class Source:
         self.has_semicolons = inputs.all_semicolons  # between all cells, as where a comma marks decimals
         self.rules = tuple(sorted(inputs.rules))  # of all the tables, for a job's identity
         self.blank_lines = 0  # records that were left out before the last row read, so later rows moved up
+        # Checksums, from the scan, of what an output may hold of where its rows came from.
+        self.file_names = self.document_paths = 0
         self._limit = sys.maxsize if options.limit is None else options.limit
         self._wants_answers = not options.all_answers and any(ANSWER in asked for asked in options.wanted)
         self._mismatch: list[str] = []  # a note on the first answer whose offset is wrong
@@ -159,8 +166,12 @@ class Source:
         index, shards = options.shard
         number = rejected = largest_bytes = 0
         rejections, is_whole = Rejections(), True
+        self.file_names = self.document_paths = 0
         for opened in self._inputs:
             table, infer = opened.table, None
+            self.file_names = zlib.crc32(f"{table.name!a}".encode(), self.file_names)
+            if table.document_path:
+                self.document_paths = zlib.crc32(f"{table.document_path!a}".encode(), self.document_paths)
             if types and table.columns is None:  # JSON's are known only once every row has been seen
                 table.spool(self._inputs.opening.scratch)
                 infer = types.infer

@@ -116,7 +116,7 @@ class InputOptions(FormatOptions):
     inputs: object = argument(
         "INPUT",
         "files or globs: .txt, .csv, .tsv, .jsonl, .json, CoNLL (all also as .gz or .zst), .parquet, .arrow, "
-        "a datasets folder; - for stdin",
+        "a datasets folder; documents (.md, .rst, or a folder of text files); - for stdin",
         "some",
     )
 

@@ -65,6 +65,7 @@ class ReadOptions(FormatOptions):
     keep_columns: tuple[str, ...] | None = None  # None keeps them all
     all_answers: bool = False  # the field `answer` is not an `Answer`, but every text that is accepted
     offsets: str | None = None  # what those of spans count, if a flag says
+    only_input: str = ""  # the name that was given, if just one was: documents' paths are relative to it
 
     @cached_property
     def word_roles(self) -> frozenset[str]:
@@ -92,6 +93,7 @@ class Row:
     held_bytes: int  # an upper bound on the memory that this row keeps alive
     replaced: bool = False  # a NUL or a lone surrogate was replaced
     size_bytes: int = 0  # the smallest row limit that admits it, so reading it takes PEAK_FACTOR times this
+    is_document: bool = False  # its text is a whole file, whose lines it has
 
     @property
     def place(self) -> str:

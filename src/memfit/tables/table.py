@@ -51,6 +51,7 @@ class Table:
     rereadable = True  # `rows` can be called twice
 
     delimiter: str | None = None  # between a CSV's cells
+    document_path = ""  # if it is one document: the `path` of its row
     may_be_blank = False  # if it has no columns it has no rows, and that is no error
     is_running_text = False  # its rows are the lines of a document
     # The rules that it is read by and that an earlier release lacked. They are part of a job's identity, so

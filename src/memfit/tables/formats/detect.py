@@ -9,14 +9,17 @@ from pathlib import Path
 from typing import Final
 
 from memfit.errors import InputError
+from memfit.tables.columns import has_columns
+from memfit.tables.documents import DOCUMENTS, MARKUP_ENDINGS, DocumentRule
 from memfit.tables.formats import TEXT_FORMATS, open_text
+from memfit.tables.formats.document import DocumentTable, starts_as_text
 from memfit.tables.formats.text_input import TextInput
 from memfit.tables.rows import ReadOptions
 from memfit.tables.storage.find import FileFinder, FoundFile
 from memfit.tables.streams import ByteInput, InputFile, InputStream, is_descriptor, unreadable
 from memfit.tables.table import Opening, Table, arrow_format
 
-_FORMATS: Final = (*TEXT_FORMATS, "parquet", "arrow")
+_FORMATS: Final = (*TEXT_FORMATS, DOCUMENTS, "parquet", "arrow")
 _OTHER_NAMES: Final = {
     "text": "txt",
     "tab": "tsv",
@@ -34,6 +37,7 @@ _OTHER_NAMES: Final = {
     "pq": "parquet",
     "feather": "arrow",
     "ipc": "arrow",
+    **dict.fromkeys(("document", *MARKUP_ENDINGS), DOCUMENTS),
 }
 _FROM_DOC_BIN: Final = (
     'save its documents as JSON Lines, with srsly.write_jsonl("docs.jsonl", '
@@ -54,27 +58,36 @@ def open_table(
 
         table = _open_arrow(Path(given.path), given.format, options, opening)
         return FolderPart(table, given.folder, given.partition, opening)
-    data = _open_bytes(given.path)
-    if given.path.lower().endswith(".spacy") and data.start(1, patient=False)[0].startswith(b"x"):  # zlib's
+    data, name = open_bytes(given.path), given.path.lower()
+    if name.endswith(".spacy") and data.start(1, patient=False)[0].startswith(b"x"):  # zlib's
         raise InputError(
             f"{data.name} is a binary file of spaCy's, which only spaCy can read: {_FROM_DOC_BIN}"
         )
-    if given.format:  # from an earlier opening
+    if given.format and given.format != DOCUMENTS:  # from an earlier opening
         with suppress(InputError):  # which may have needed a longer sample
             return TEXT_FORMATS[given.format](TextInput(data, options.encoding, patient=False), options)
     if isinstance(data, InputStream):
         streams.callback(data.close)
     format = (
-        format
+        (DOCUMENTS if given.format == DOCUMENTS else format)
         or arrow_format(data.start(8, patient=False)[0])
-        or _known(os.path.splitext(_COMPRESSED.sub("", given.path.lower()))[1])
+        or _known(os.path.splitext(_COMPRESSED.sub("", name))[1])
     )
+    if format == DOCUMENTS:
+        return DocumentTable(data, options, isinstance(data, InputStream) or bool(_COMPRESSED.search(name)))
     if format not in ("parquet", "arrow"):
         return open_text(data, format, options)
     if isinstance(data, InputStream):  # these formats are read out of order
         return _open_arrow(data.as_file(opening.scratch), format, options, opening)
     finder.check_named_table(os.path.dirname(given.path))
     return _open_arrow(data.path, format, options, opening)
+
+
+def document_rule(options: ReadOptions) -> DocumentRule | None:
+    """How a folder is read as documents, if this job may read it so."""
+    if (format := _named_format(options.input_format)) == DOCUMENTS:
+        return DocumentRule(lambda path: starts_as_text(open_bytes(path).start(4 << 10, patient=True)[0]))
+    return DocumentRule() if format is None and has_columns(options.wanted, ["path", "text"]) else None
 
 
 def _open_arrow(source: object, format: str, options: ReadOptions, opening: Opening) -> Table:
@@ -97,7 +110,7 @@ def _named_format(name: str | None) -> str | None:
     return format
 
 
-def _open_bytes(path: str) -> ByteInput:
+def open_bytes(path: str) -> ByteInput:
     if path == "-":
         if getattr(sys.stdin, "buffer", None) is None:
             raise InputError("there is no standard input to read: name a file in place of -")

@@ -65,6 +65,11 @@ class TooLong:
     size_bytes: int  # as far as it was read
 
 
+def other_than_text(start: bytes) -> str | None:
+    """What a file that begins so is, and the fix; None if it may be text."""
+    return next((what for magic, what in _NOT_TEXT if magic.match(start)), None)
+
+
 def choose_encoding(start: bytes, named: str | None) -> str:
     """The codec for text that begins with `start`."""
     detected = json.detect_encoding(start)
@@ -92,9 +97,8 @@ class TextInput:
         self.bytes_read = 0  # of a file as it is stored, in the latest pass
         data, complete = self._start(_PATIENT_SAMPLE_BYTES if patient else _SAMPLE_BYTES, patient)
         self.buffer_bytes = _BUFFER_BYTES + self._compression.buffer_bytes
-        for magic, what in _NOT_TEXT:
-            if magic.match(data):
-                raise InputError(f"{self.name} is {what}")
+        if what := other_than_text(data):
+            raise InputError(f"{self.name} is {what}")
         self._codec = choose_encoding(data, encoding)
         is_utf8 = self._codec.startswith("utf-8")
         self._lenient = lenient or (is_utf8 and bool(encoding))
