@@ -180,12 +180,12 @@ TOKENIZER_CLASS = Keys(refused={"tokenizer_class": _IN_PYTHON})
 TOKENIZER = Keys(
     """tokenizer_class model_max_length max_len truncation_side model_input_names split_special_tokens
     do_lower_case strip_accents keep_accents tokenize_chinese_chars add_prefix_space trim_offsets
-    split_by_punct add_bos_token add_eos_token added_tokens_decoder additional_special_tokens
+    split_by_punct extra_ids add_bos_token add_eos_token added_tokens_decoder additional_special_tokens
     extra_special_tokens unk_token sep_token pad_token cls_token mask_token bos_token eos_token""",
     """padding_side pad_to_multiple_of pad_token_type_id max_length stride truncation_strategy errors
     do_basic_tokenize never_split clean_up_tokenization_spaces chat_template chat_control_tokens
     sanitize_control_tokens response_template response_schema processor_class name_or_path backend verbose
-    files_loaded fix_mistral_regex extra_ids
+    files_loaded fix_mistral_regex
     clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output""",
     {
         "auto_map": _own_code("AutoTokenizer"),

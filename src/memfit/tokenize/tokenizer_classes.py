@@ -10,9 +10,11 @@ from typing import Any
 
 from tokenizers import Regex, decoders, normalizers, pre_tokenizers
 
+from memfit.errors import InputError
 from memfit.models import keys
 from memfit.models.settings import Settings
 from memfit.tokenize.cuts import QWENS_PATTERN
+from memfit.tokenize.sentencepiece_file import PieceOrder
 
 # In the order in which those that the vocabulary lacks are numbered.
 ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
@@ -22,6 +24,9 @@ _END = "<|endoftext|>"
 
 # From the settings and the file's normalizer, to a normalizer or None, a pre-tokenizer and a decoder.
 Steps = Callable[[Settings, Any], tuple[Any, Any, Any]]
+# From the settings and the special tokens by role, to the numbering of a SentencePiece model's pieces.
+Ordering = Callable[[Settings, Mapping[str, str]], PieceOrder]
+_MOST_EXTRA_IDS = 4096
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,7 @@ class TokenizerClass:
     mask_takes_space: bool = False
     frame_yields: bool = False  # to the file's, if it has one
     resets_specials: bool = False  # to be matched exactly, whatever their flags say
+    sentencepiece: tuple[str, Ordering] | None = None  # the file that it reads if there is no tokenizer.json
 
 
 def _wordpiece(config: Settings, _: Any) -> tuple[Any, Any, Any]:
@@ -94,6 +100,25 @@ def _deberta(config: Settings, normalizer: Any) -> tuple[Any, Any, Any]:
     return normalizers.Sequence(steps), splitter, decoders.Metaspace(prepend_scheme=scheme)
 
 
+def _xlm_r_order(_: Settings, tokens: Mapping[str, str]) -> PieceOrder:
+    """fairseq's numbers for the special tokens take the place of SentencePiece's."""
+    *before, mask = ((tokens[f"{role}_token"], 0.0) for role in ("bos", "pad", "eos", "unk", "mask"))
+    return PieceOrder(tuple(before), 3, (mask,), unknown_id=3)
+
+
+def _camembert_order(_: Settings, tokens: Mapping[str, str]) -> PieceOrder:
+    pad, unknown, mask = ((tokens[f"{role}_token"], 0.0) for role in ("pad", "unk", "mask"))
+    before = ("<s>NOTUSED", 0.0), pad, ("</s>NOTUSED", 0.0), unknown, ("<unk>NOTUSED", -100.0)
+    return PieceOrder(before, 1, (mask,), unknown_id=3)
+
+
+def _t5_order(config: Settings, _: Mapping[str, str]) -> PieceOrder:
+    if (count := config.get("extra_ids", 100)) > _MOST_EXTRA_IDS:
+        raise InputError(f"{config.path}: extra_ids should be at most {_MOST_EXTRA_IDS}")
+    extras = tuple(f"<extra_id_{number}>" for number in range(count))
+    return PieceOrder(after=tuple((name, 0.0) for name in reversed(extras)), unknown_id=2, specials=extras)
+
+
 _BERTS_FRAME = ("cls $A sep", "cls $A sep $B:1 sep:1")
 _DISTILBERT = TokenizerClass(_SQUARE, "WordPiece", _wordpiece, _BERTS_FRAME)
 _XLM_R = TokenizerClass(_ANGLE, "Unigram", _sentencepiece, ("bos $A eos", "bos $A eos eos $B eos"))
@@ -112,13 +137,16 @@ _CLASSES = {
     "Qwen2": TokenizerClass(
         dict.fromkeys(("unk_token", "pad_token", "eos_token"), _END), "BPE", _qwen, resets_specials=True
     ),
-    "XLMRoberta": _XLM_R,
-    "Camembert": replace(_XLM_R, mask_takes_space=True),
+    "XLMRoberta": replace(_XLM_R, sentencepiece=("sentencepiece.bpe.model", _xlm_r_order)),
+    "Camembert": replace(
+        _XLM_R, mask_takes_space=True, sentencepiece=("sentencepiece.bpe.model", _camembert_order)
+    ),
     "T5": TokenizerClass(
         {"unk_token": "<unk>", "pad_token": "<pad>", "eos_token": "</s>"},
         "Unigram",
         _t5,
         ("$A eos", "$A eos $B eos"),
+        sentencepiece=("spiece.model", _t5_order),
     ),
     "Albert": TokenizerClass(
         _SQUARE | {"unk_token": "<unk>", "pad_token": "<pad>"},
@@ -126,6 +154,7 @@ _CLASSES = {
         _albert,
         _BERTS_FRAME,
         frame_yields=True,
+        sentencepiece=("spiece.model", lambda *_: PieceOrder(unknown_id=1)),
     ),
     "DebertaV2": TokenizerClass(
         _SQUARE | {"bos_token": "[CLS]", "eos_token": "[SEP]"},
@@ -133,6 +162,7 @@ _CLASSES = {
         _deberta,
         _BERTS_FRAME,
         gives_token_types=True,
+        sentencepiece=("spm.model", lambda *_: PieceOrder()),
     ),
     **dict.fromkeys(("", "PreTrained", "TokenizersBackend", "PythonBackend"), _AS_IT_IS),
 }

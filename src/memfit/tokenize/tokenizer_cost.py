@@ -77,6 +77,12 @@ def unigram_cost(file: UnigramFile) -> TokenizerCost:
     return _library_cost(strings, _UNIGRAM, file.byte_prefixes, rebuilt=False)
 
 
+def listed_cost(file: UnigramFile) -> TokenizerCost:
+    """Where `tokenizers` gets the pieces as a list in Python, which does not all come back."""
+    cost, listed = unigram_cost(file), file.pieces * _PYTHON_STRING_BYTES
+    return TokenizerCost(cost.held_bytes + listed, cost.loading_bytes)
+
+
 def _library_cost(strings: int, rates: tuple[int, int], trie_nodes: int, rebuilt: bool) -> TokenizerCost:
     held = _with_margin(_LIBRARY_BYTES + strings * rates[0] + trie_nodes * _TRIE_NODE_BYTES)
     loading = strings * (rates[1] - rates[0])
@@ -88,7 +94,7 @@ def _library_cost(strings: int, rates: tuple[int, int], trie_nodes: int, rebuilt
 def compact_cost(file: UnigramFile) -> TokenizerCost:
     """Of a `CompactTokenizer`, which is mostly arrays of known sizes."""
     held = _LIBRARY_BYTES + 12 * (file.prefixes + file.pieces) + len(file.alphabet) * _CHARACTER_BYTES
-    held += len(file.settings.get("added_tokens") or ()) * _ADDED_TOKEN_BYTES + 3 * file.start
+    held += len(file.settings.get("added_tokens") or ()) * _ADDED_TOKEN_BYTES + 3 * file.settings_bytes
     loading = 2 * MIB + 4 * file.characters + 32 * file.pieces
     edges = _EDGE_BYTES * file.longest
     return TokenizerCost(

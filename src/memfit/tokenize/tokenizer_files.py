@@ -14,9 +14,16 @@ from memfit.models.families.spec import EncoderSpec
 from memfit.models.model import Model
 from memfit.models.settings import Settings
 from memfit.tokenize.compact import CompactTokenizer, front_of
+from memfit.tokenize.sentencepiece_file import SentencePieceFile, scan_sentencepiece
 from memfit.tokenize.tokenizer_classes import ROLES, find_class, named_class
-from memfit.tokenize.tokenizer_cost import TokenizerCost, compact_cost, tokenizer_cost, unigram_cost
-from memfit.tokenize.tokenizer_folder import TokenizerFolder
+from memfit.tokenize.tokenizer_cost import (
+    TokenizerCost,
+    compact_cost,
+    listed_cost,
+    tokenizer_cost,
+    unigram_cost,
+)
+from memfit.tokenize.tokenizer_folder import TokenizerFolder, usual_class
 from memfit.tokenize.unigram_file import UnigramFile, scan_unigram
 
 _VOCABULARY_FILES = {"WordPiece": ("vocab.txt",), "BPE": ("vocab.json", "merges.txt")}
@@ -46,6 +53,10 @@ class TokenizerFiles:
         else:
             usual, self._max_tokens, self.needs_transformers = model.usual_class, model.max_tokens, False
         self._class_name = named_class(self.config, model.config) or usual
+        self._pieces_path = self._find_sentencepiece()
+        if self._pieces_path and self.needs_transformers:  # which would need two more packages to read it
+            self.needs_transformers = False
+            self._class_name = self._class_name or usual_class(model.config.get("model_type", ""))
         self._class = find_class(self._class_name)
         self._kind, self._defaults = self._class.model, self._class.tokens  # no kind where the file decides
         inputs = self.config.optional("model_input_names", list)
@@ -65,8 +76,22 @@ class TokenizerFiles:
             if self.max_length > self._max_tokens:
                 model.rules.add("model_max_length is followed")
 
+    def _find_sentencepiece(self) -> Path | None:
+        """The SentencePiece model, if the tokenizer comes only as that and memfit builds its class."""
+        name = self._class_name or usual_class(self._model.config.get("model_type", ""))
+        source = find_class(name).sentencepiece
+        return self._model.find(source[0]) if source and not self._model.find("tokenizer.json") else None
+
+    @cached_property
+    def _sentencepiece(self) -> SentencePieceFile | None:
+        if not (self._pieces_path and self._class.sentencepiece):
+            return None
+        named = {role: token.content for role in ROLES if (token := self.special(role))}
+        order = self._class.sentencepiece[1](self.config, {**self._defaults, **named})
+        return scan_sentencepiece(self._pieces_path, order)
+
     def _find_vocabulary(self) -> list[Path]:
-        if whole := self._model.find("tokenizer.json"):
+        if whole := self._pieces_path or self._model.find("tokenizer.json"):
             return [whole]
         kind = self._kind
         if self.needs_transformers:
@@ -83,9 +108,10 @@ class TokenizerFiles:
     @cached_property
     def _compact(self) -> UnigramFile | None:
         """The file, if a `CompactTokenizer` gives exactly its tokens."""
-        if self.needs_transformers or self.paths[0].name != "tokenizer.json":
-            return None
-        if (file := scan_unigram(self.paths[0])) is None:
+        file: UnigramFile | None = self._sentencepiece
+        if self.paths[0].name == "tokenizer.json" and not self.needs_transformers:
+            file = scan_unigram(self.paths[0])
+        if file is None or not file.has_usual_pieces:
             return None
         by_class = self._kind == "Unigram"
         # T5's class takes no such setting.
@@ -100,8 +126,10 @@ class TokenizerFiles:
     def cost(self, *, compact: bool = True) -> TokenizerCost:
         """Without `compact`, `tokenizers` does it all: faster, and perhaps ten times as large."""
         with self._reading():
-            if self._compact:
+            if self._compact and (compact or not self._sentencepiece):
                 return (compact_cost if compact else unigram_cost)(self._compact)
+            if self._sentencepiece:
+                return listed_cost(self._sentencepiece)
         return tokenizer_cost(self.paths, rebuilt=self.needs_transformers)
 
     @property
@@ -153,10 +181,16 @@ class TokenizerFiles:
         tokenizer: Any
         if compact and self._compact:
             tokenizer = CompactTokenizer(self._compact)
+        elif pieces := self._sentencepiece:
+            tokenizer = Tokenizer(
+                models.Unigram(list(pieces.entries()), pieces.settings["model"]["unk_id"], False)
+            )
         elif self.paths[0].name == "tokenizer.json":
             tokenizer = Tokenizer.from_file(str(self.paths[0]))
         else:
             tokenizer = Tokenizer(getattr(models, self._kind).from_file(*map(str, self.paths)))
+        if self._sentencepiece and (table := self._sentencepiece.character_table):
+            front_of(tokenizer).normalizer = normalizers.Precompiled(table)
         side = (front_of(tokenizer).truncation or {}).get("direction", "right")
         self.keeps_end = self.config.get("truncation_side", side) == "left"
         listed = self._listed_tokens(tokenizer.get_added_tokens_decoder())
@@ -226,6 +260,9 @@ class TokenizerFiles:
         named = self._named_tokens
         entries = [named[key] for key in named if key.endswith("_token") and key not in ROLES]
         extras = named.get("extra_special_tokens") or named.get("additional_special_tokens") or ()
+        lists = (named.get(f"{word}_special_tokens") for word in ("extra", "additional"))
+        if self._sentencepiece and not any(isinstance(listed, list) for listed in lists):
+            entries += self._sentencepiece.specials
         entries += extras.values() if isinstance(extras, dict) else extras
         return [token for token in (*map(self.special, ROLES), *map(_special_token, entries)) if token]
 

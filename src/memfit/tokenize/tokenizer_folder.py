@@ -12,7 +12,7 @@ _TYPES = {
     "XLMRobertaTokenizer": "xlm-roberta xlm-roberta-xl xmod",
     "CamembertTokenizer": "camembert",
     "GPT2Tokenizer": "gpt2 gpt_neo gptj",
-    "T5Tokenizer": "t5",
+    "T5Tokenizer": "t5 mt5",
     "AlbertTokenizer": "albert",
     "DebertaTokenizer": "deberta",
     "DebertaV2Tokenizer": "deberta-v2",
@@ -22,13 +22,19 @@ _OFFSET_POSITIONS = ("roberta", "camembert", "longformer", "mpnet", "xmod", "ibe
 UNLIMITED_TOKENS = 1 << 24
 
 
+def usual_class(model_type: str) -> str:
+    return next((name for name, kinds in _TYPES.items() if model_type in kinds.split()), "")
+
+
 class TokenizerFolder:
     def __init__(self, tokenizer: str | Path, revision: str | None) -> None:
-        self.folder = ModelFolder(tokenizer, revision, TOKENIZER_FILES, has_weights=False)
+        # A SentencePiece model is fetched only once it is known that there is no tokenizer.json.
+        usual_files = [name for name in TOKENIZER_FILES if not name.endswith(".model")]
+        self.folder = ModelFolder(tokenizer, revision, usual_files, has_weights=False)
         self.name, self.find, self.settings = self.folder.name, self.folder.find, self.folder.settings
         self.config = self.settings("config.json")
         kind = self.config.get("model_type", "")
-        self.usual_class = next((name for name, kinds in _TYPES.items() if kind in kinds.split()), "")
+        self.usual_class = usual_class(kind)
         if not (kind or self.find("tokenizer.json")) and self.find("vocab.txt"):
             self.usual_class = "BertTokenizer"
         positions = self.config.get("max_position_embeddings", self.config.get("n_positions", 0))

@@ -2,9 +2,10 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -34,13 +35,12 @@ _TAIL_BYTES, _MOST_TRIES = 4 * KIB, 256
 class PieceBlock:
     codes: NDArray[np.uint32]  # the pieces' characters, end to end
     lengths: NDArray[np.intp]
-    source: bytes
+    scores: Callable[[], NDArray[np.float64]]  # a scan does without them
 
-    def scores(self) -> NDArray[np.float64]:
-        """As `tokenizers` reads them: a quarter are a bit off the nearest float, and that decides ties."""
-        entries = b'[["",%b]]' % b'],["",'.join(_NUMERAL.findall(self.source))
-        model = Tokenizer.from_str(f'{{"model":{{"type":"Unigram","vocab":{entries.decode()}}}}}')
-        return np.array([score for _, score in orjson.loads(model.to_str())["model"]["vocab"]], np.float64)
+    @classmethod
+    def of(cls, pieces: Sequence[str], scores: Callable[[], NDArray[np.float64]]) -> "PieceBlock":
+        codes = np.frombuffer("".join(pieces).encode("utf-32-le"), "<u4")
+        return cls(codes, np.fromiter(map(len, pieces), np.intp, len(pieces)), scores)
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,15 @@ class UnigramFile:
     prefixes: int  # distinct ones, to within 1%
     byte_prefixes: int  # at least as many as there are in UTF-8, of which `tokenizers` makes its trie
     longest: int
+
+    @property
+    def settings_bytes(self) -> int:
+        return self.start
+
+    @property
+    def has_usual_pieces(self) -> bool:
+        """Whether they are short enough for `unigram.py`, and none has the NUL that the word cache adds."""
+        return 0 < self.longest <= _LONGEST_PIECE and self.takes_as_added("\0")
 
     def whole_settings(self) -> dict[str, Any]:
         with self.path.open("rb") as file:
@@ -87,16 +96,16 @@ def scan_unigram(path: Path) -> UnigramFile | None:
         return None
     entries = _Entries(path, start)
     try:
-        counts = _count(entries)
+        counts = count_pieces(entries)
         with path.open("rb") as file:
             settings = _parse(_CHARACTER_MAP.sub(rb"\1", file.read(start)) + entries.rest)
     except (ValueError, RecursionError):
         return None
     found = UnigramFile(path, start, entries.rest, settings, *counts)
-    if not (0 < found.longest <= _LONGEST_PIECE and _is_plain(found.settings, found.pieces)):
+    if not (found.has_usual_pieces and _is_plain(found.settings, found.pieces)):
         return None
     added = [token["content"] for token in found.settings.get("added_tokens", ())]
-    return found if all(map(found.takes_as_added, [*added, "\0"])) else None  # the word cache adds NUL
+    return found if all(map(found.takes_as_added, added)) else None
 
 
 def _find_pieces(path: Path) -> int | None:
@@ -105,7 +114,7 @@ def _find_pieces(path: Path) -> int | None:
     return key.end() if key and key[1] == b"[" else None
 
 
-def _count(blocks: Iterable[PieceBlock]) -> tuple[str, int, int, int, int, int]:
+def count_pieces(blocks: Iterable[PieceBlock]) -> tuple[str, int, int, int, int, int]:
     prefixes, seen = PrefixCounter(), np.zeros(0x110000, bool)
     seen[ord(WORD_START)] = True
     pieces = characters = longest = 0
@@ -165,8 +174,14 @@ class _Entries:
                 pieces, scores = zip(*entries, strict=True)
                 if set(map(type, pieces)) != {str} or not set(map(type, scores)) <= {int, float}:
                     raise ValueError("its entries are not a piece and a score")
-                codes = np.frombuffer("".join(pieces).encode("utf-32-le"), "<u4")
-                yield PieceBlock(codes, np.fromiter(map(len, pieces), np.intp, len(pieces)), source)
+                yield PieceBlock.of(pieces, partial(_read_scores, source))
+
+
+def _read_scores(source: bytes) -> NDArray[np.float64]:
+    """As `tokenizers` reads them: a quarter are a bit off the nearest float, and that decides ties."""
+    entries = b'[["",%b]]' % b'],["",'.join(_NUMERAL.findall(source))
+    model = Tokenizer.from_str(f'{{"model":{{"type":"Unigram","vocab":{entries.decode()}}}}}')
+    return np.array([score for _, score in orjson.loads(model.to_str())["model"]["vocab"]], np.float64)
 
 
 def _whole_entries(data: bytes) -> tuple[list[Any], re.Match[bytes]]:
