@@ -3,6 +3,7 @@ PYTHON ?= python3
 DATA ?= ../shared/data
 BENCHMARKS ?= speed families smallest streaming budgets growth install estimates reading prepare loader \
 	train train_ranks serve forecast spark promises
+DEVICE ?= cuda
 TESTS ?= -m "not slow"
 BIN := .venv/bin
 KERNELS := build_kernels.py $(wildcard src/memfit/runtime/kernels/native/*.[ch])
@@ -11,7 +12,7 @@ SELDOM_IMPORTED := tests|testing|mypy|mypyc|openai|polars|scipy|sklearn|sympy|tr
 
 export DO_NOT_TRACK := 1
 
-.PHONY: demo test test-all lint pytest bench
+.PHONY: demo test test-all lint pytest bench check-gpu
 
 demo: .venv/has-memfit
 	$(BIN)/memfit predict dslim/bert-base-NER examples/news.csv -o build/demo/entities.jsonl \
@@ -41,6 +42,10 @@ bench: .venv/has-bench
 	for name in $(BENCHMARKS); do \
 		$(BIN)/python benchmarks/$$name.py --data $(DATA) $(if $(JUDGE),--judge $(JUDGE)) || exit 1; \
 	done
+
+# It installs nothing: PYTHON must have a CUDA build of torch. docs/gpu.md has the rest.
+check-gpu:
+	$(PYTHON) benchmarks/gpu/check.py --device $(DEVICE)
 
 .venv/has-pip:
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
