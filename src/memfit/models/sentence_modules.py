@@ -1,5 +1,6 @@
 """What a sentence-transformers model does after its encoder, as its own files say."""
 
+import posixpath
 from dataclasses import dataclass
 
 from memfit.errors import InputError
@@ -29,6 +30,22 @@ _ACTIVATIONS = {
 }
 # The outputs of the model that a Transformer module may take, and the name that it must give each.
 _OUTPUTS = {"last_hidden_state": "token_embeddings", POOLER: "sentence_embedding", "logits": "scores"}
+
+SPLADE_POOLING = "SpladePooling"
+_RENAMED = {"MLMTransformer": "Transformer"}
+_MASKED_LM = keys.TRANSFORMER | keys.Keys(
+    refused={
+        "transformer_task": keys.Refused(
+            "sparse vectors come from a fill-mask module", lambda task: task == "fill-mask"
+        )
+    }
+)
+_ROUTER = keys.Keys(
+    "default_route",
+    "allow_empty_key",
+    {"route_mappings": keys.Refused("memfit chooses a route only by its name")},
+    closed=True,
+)
 
 # Before 0.4, each family's module had a settings file of its own.
 _OLD_SETTINGS = [
@@ -64,22 +81,52 @@ class SentenceRecipe:
 
 
 def read_modules(folder: ModelFolder) -> list[Module]:
-    path = folder.find("modules.json")
-    entries = read_json(path) if path else []
-    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
-        raise InputError(f"{path} should hold a list of modules")
-    modules = []
-    for entry in entries:
-        whole = str(entry.get("type"))
-        kind = whole.rpartition(".")[2] if whole.startswith("sentence_transformers.") else whole
-        is_old = whole.startswith("sentence_transformers.models.")
-        modules.append(Module(kind, str(entry.get("path") or ""), is_old))
+    """Of a sparse model with a Router, those of the route that runs the model."""
+    modules = _listed_modules(folder)
+    for steps in read_routes(folder)[0].values():
+        if [step.kind for step in steps] == ["Transformer", SPLADE_POOLING]:
+            return steps
     if modules and modules[0].kind != "Transformer":
         raise _unknown(folder, modules[0])
     return modules
 
 
-def transformer_settings(folder: ModelFolder, modules: list[Module]) -> Settings:
+def read_routes(folder: ModelFolder) -> tuple[dict[str, list[Module]], str | None]:
+    """The routes of a model that is one Router, and the name of the default one; else none."""
+    modules = _listed_modules(folder)
+    if [module.kind for module in modules] != ["Router"]:
+        return {}, None
+    home = modules[0].subfolder
+    router = folder.settings("router_config.json", home, required=True)
+    types, structure = router.section("types"), router.section("structure")
+    routes = {
+        route: [
+            _module(types.get(str(name), "of no type"), posixpath.join(home, str(name)))
+            for name in structure.optional(route, list) or ()
+        ]
+        for route in structure.values
+    }
+    default = _ROUTER.check(router.section("parameters")).get("default_route", next(iter(routes), ""))
+    if default not in routes:
+        raise InputError(f"{router.path}: default_route {default!r} is not among its routes")
+    return routes, default
+
+
+def _listed_modules(folder: ModelFolder) -> list[Module]:
+    path = folder.find("modules.json")
+    entries = read_json(path) if path else []
+    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+        raise InputError(f"{path} should hold a list of modules")
+    return [_module(str(entry.get("type")), str(entry.get("path") or "")) for entry in entries]
+
+
+def _module(whole: str, subfolder: str) -> Module:
+    kind = whole.rpartition(".")[2] if whole.startswith("sentence_transformers.") else whole
+    is_old = whole.startswith("sentence_transformers.models.")
+    return Module(_RENAMED.get(kind, kind), subfolder, is_old)
+
+
+def transformer_settings(folder: ModelFolder, modules: list[Module], *, masked_lm: bool = False) -> Settings:
     """The first module's. Those that change results, and that memfit does not follow, are refused."""
     subfolder = modules[0].subfolder if modules else ""
     settings = folder.settings("sentence_bert_config.json", subfolder)
@@ -87,7 +134,9 @@ def transformer_settings(folder: ModelFolder, modules: list[Module]) -> Settings
         folder.fetch_settings(subfolder, names=_OLD_SETTINGS)
         older = (folder.settings(name, subfolder) for name in _OLD_SETTINGS)
         settings = next((each for each in older if each.values), settings)
-    keys.TRANSFORMER.check(settings)
+    (_MASKED_LM if masked_lm else keys.TRANSFORMER).check(settings)
+    if masked_lm:
+        _output(settings, {"logits": "token_embeddings"})
     keys.TEXT_MODALITY.check(keys.MODALITIES.check(settings.section("modality_config")).section("text"))
     calling = settings.section("processing_kwargs")
     for section in (*map(settings.section, _HANDED_ON.split()), *map(calling.section, ("text", "common"))):
@@ -116,7 +165,7 @@ def read_recipe(
     own = own_settings(folder)
     if after and (kind := own.get("model_type", "SentenceTransformer")) != "SentenceTransformer":
         raise InputError(f"{own.path} sets model_type to {kind!r}: memfit runs only a SentenceTransformer's")
-    takes_pooler = _output(transformer_settings(folder, modules)) == POOLER
+    takes_pooler = _output(transformer_settings(folder, modules), _OUTPUTS) == POOLER
     for place, module in enumerate(after):
         if module.kind not in (("Dense", "Normalize") if place or takes_pooler else ("Pooling",)):
             raise _unknown(folder, module)
@@ -153,16 +202,16 @@ def saved_prompt(settings: Settings, name: str | None = None) -> str:
     return settings.section("prompts").get(name or settings.get("default_prompt_name", ""), "")
 
 
-def _output(settings: Settings) -> str:
+def _output(settings: Settings, known: dict[str, str]) -> str:
     """The output of the model that the Transformer module hands on."""
     if "modality_config" not in settings.values:
         return "last_hidden_state"
     taken = settings.section("modality_config").section("text").values.get("method_output_name")
     name = settings.values.get("module_output_name")
-    if (taken, name) not in list(_OUTPUTS.items()):
+    if (taken, name) not in list(known.items()):
         raise InputError(
             f"{settings.path}: modality_config takes {taken!r} as module_output_name {name!r}, and memfit "
-            f"runs only {', '.join(f'{output} as {its}' for output, its in _OUTPUTS.items())}"
+            f"runs only {', '.join(f'{output} as {its}' for output, its in known.items())}"
         )
     return str(taken)
 
@@ -184,7 +233,8 @@ def _usual_mode(config: Settings) -> str:
 def _unknown(folder: ModelFolder, module: Module) -> InputError:
     return InputError(
         f"{folder.name}: modules.json has a module {module.kind} that memfit cannot run there; "
-        "it runs a Transformer, and for an embedder then Pooling, then Dense and Normalize modules"
+        "it runs a Transformer, and for an embedder then Pooling, then Dense and Normalize modules; "
+        f"or for sparse vectors then {SPLADE_POOLING}"
     )
 
 

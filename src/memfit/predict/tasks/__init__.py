@@ -4,6 +4,7 @@ from dataclasses import asdict
 
 from memfit.errors import InputError, spelled
 from memfit.models.model import Model
+from memfit.models.sparse_modules import is_sparse
 from memfit.predict.options import TaskOptions
 from memfit.predict.tasks.classify import Classify
 from memfit.predict.tasks.embed import Embed
@@ -12,12 +13,13 @@ from memfit.predict.tasks.heads import CLASS_ENDINGS, has_head, named_head, own_
 from memfit.predict.tasks.ner import Ner
 from memfit.predict.tasks.qa import Qa
 from memfit.predict.tasks.rerank import Rerank, is_cross_encoder
+from memfit.predict.tasks.sparse import Sparse
 from memfit.predict.tasks.tagger import Tagger
 from memfit.predict.tasks.task import Task
 from memfit.predict.tasks.zero_shot import ZeroShot
 
 TASKS: dict[str, type[Task]] = {
-    task.name: task for task in (Embed, Classify, Ner, Qa, Rerank, FillMask, ZeroShot)
+    task.name: task for task in (Embed, Sparse, Classify, Ner, Qa, Rerank, FillMask, ZeroShot)
 }
 
 
@@ -38,7 +40,8 @@ def make_task(name: str | None, model: Model, options: TaskOptions, *, vectors: 
                 f"{model.name} is a tagger, and does not do {spelled('task')} {name}: leave it out"
             )
         task = Tagger
-    if task.head and not has_head(model, task.head):
+    # A sparse model's own modules say what it does.
+    if task.head and not (task is Sparse and model.modules) and not has_head(model, task.head):
         raise InputError(
             f"{model.name} was not trained for {spelled('task')} {name}: "
             f"use {spelled('task')} {_own_task(model, TaskOptions())}, "
@@ -57,6 +60,8 @@ def make_task(name: str | None, model: Model, options: TaskOptions, *, vectors: 
 def _own_task(model: Model, options: TaskOptions, vectors: bool = False) -> str:
     if model.tagger:
         return "ner"
+    if is_sparse(model.folder, model.modules):
+        return "sparse"
     for_vectors = (options.prompt, options.prompt_name, options.dimensions, options.pooling)
     if (vectors or set(for_vectors) != {None}) and named_head(model) in (None, "fill-mask"):
         return "embed"

@@ -1,7 +1,6 @@
 """One vector for each text, made as the model's sentence-transformers files say."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,40 +12,28 @@ from memfit.models.sentence_modules import (
     POOLER,
     DenseModule,
     NormalizeModule,
-    own_settings,
     read_recipe,
-    saved_prompt,
     transformer_settings,
 )
 from memfit.models.weights import Floats, Weights
 from memfit.predict.options import TaskOptions
-from memfit.predict.tasks.task import Reading, Task, WholeText
+from memfit.predict.tasks.prompted import PromptedTask
 from memfit.predict.traits import ResultTraits
 from memfit.runtime.kernels import Dense
 from memfit.runtime.tiles import Tile
 from memfit.tables.rows import ResultColumn
-from memfit.tokenize.windows import truncate_text
 
 _MODES = {"mean": "mean", "cls": "cls", "last": "lasttoken", "max": "max"}  # by their names in --pooling
-_MOST_STATED_TOKENS = 1 << 20  # a longer max_seq_length is a placeholder for no limit
 
 
-class Embed(Task):
+class Embed(PromptedTask):
     name = "embed"
     flags = ("text_column", "pooling")
     parameters = ("prompt", "prompt_name", "dimensions")
-    pools = True
 
     def __init__(self, model: Model, options: TaskOptions) -> None:
         model.folder.require_known("modules.json")
-        self._settings = transformer_settings(model.folder, model.modules)
-        stated = self._settings.get("max_seq_length", 0)
-        if model.spec.takes_any_length and model.spec.max_tokens < stated <= _MOST_STATED_TOKENS:
-            model.spec = replace(model.spec, positions=stated)
-            if options.max_length is None:
-                model.rules.add("max_seq_length is followed")
-        super().__init__(model, options)
-        self.lowercase = self._settings.get("do_lower_case", False)
+        super().__init__(model, options, transformer_settings(model.folder, model.modules))
         if options.pooling is not None and options.pooling not in _MODES:
             raise InputError(
                 f"{spelled('pooling')} {options.pooling!r} is not available: choose from {', '.join(_MODES)}"
@@ -60,13 +47,14 @@ class Embed(Task):
         if self.takes_pooler or (not model.modules[1:] and not mode and self.pooling != ("mean",)):
             model.rules.add("pooling is not the mean")
         self.last_token_only = self.pooling == ("lasttoken",)
-        self._own = own_settings(model.folder)
+        # A runner takes this once, so it must hold for any prompt that a later call brings.
+        self.first_token_only = self.takes_pooler or (self.pooling == ("cls",) and recipe.pools_prompt)
         modules = [step for step in recipe.steps if isinstance(step, DenseModule)]
         self._pooler = self._find_pooler()
         self.dense_specs = [*self._pooler, *(module.spec for module in modules)]
         self.weight_files += [name for module in modules for name in module.weight_files]
         self._widths = [model.spec.hidden * len(recipe.pooling), *(spec.outputs for spec in self.dense_specs)]
-        self.wanted = ((self._wanted("text"),),)
+        self.width = self._widths[-1]
         self._take_options()
 
     def _find_pooler(self) -> list[DenseSpec]:
@@ -82,53 +70,26 @@ class Embed(Task):
         return [spec.text_pooler]
 
     def _take_options(self) -> None:
-        self._prompt, self.width = self._choose_prompt(), self._widths[-1]
-        usual = min(self.width, self._own.count("truncate_dim", self.width))
+        super()._take_options()
+        usual = min(self.width, self.own_settings.count("truncate_dim", self.width))
         self._dimensions = usual if self.options.dimensions is None else self.options.dimensions
         if not 1 <= self._dimensions <= self.width:
             raise InputError(
                 f"{spelled('dimensions')} {self._dimensions} is out of range: the model gives {self.width}"
             )
-        self._skips_prompt = bool(self._prompt) and not self._recipe.pools_prompt
-        self.first_token_only = self.takes_pooler or (self.pooling == ("cls",) and not self._skips_prompt)
         self.column = ResultColumn("embedding", "vector", dimensions=self._dimensions)
         self.sequence_bytes = 4 * self._dimensions + 160
-
-    def vary(self, options: TaskOptions, raw: bool) -> None:
-        super().vary(options, raw)
-        self._measure_prompt()
 
     def result_traits(self) -> ResultTraits:
         return ResultTraits(width=self.width, pooling="+".join(self.pooling))
 
-    def _choose_prompt(self) -> str:
-        options, settings = self.options, self._own
-        if options.prompt is not None:
-            if options.prompt_name is not None:
-                raise InputError(
-                    f"{spelled('prompt')} and {spelled('prompt_name')} both choose the prompt: give one"
-                )
-            return options.prompt
-        prompts = settings.optional("prompts", dict) or {}
-        if options.prompt_name is not None and options.prompt_name not in prompts:
-            raise InputError(
-                f"the model has no prompt named {options.prompt_name!r} (it has "
-                f"{', '.join(prompts) or 'none'}): give the text itself with {spelled('prompt')}"
-            )
-        return saved_prompt(settings, options.prompt_name)
-
     def reducing_bytes(self, tile_tokens: int) -> int:
         return -(-tile_tokens // self.model.spec.fewest_tokens) * 4 * 3 * max(self._widths)
 
-    def load_tokenizer(self) -> None:
-        super().load_tokenizer()
-        self._measure_prompt()
-
     def _measure_prompt(self) -> None:
-        template, prompt = self.tokenizer.template, self.tokenizer.leading_ids(self._prompt, self.max_length)
-        if len(prompt) + template.single_specials >= self.max_length:
-            raise InputError(f"the prompt fills all {self.max_length} tokens, and leaves none for the texts")
-        self._unpooled = template.before_single + len(prompt) if self._skips_prompt else 0
+        super()._measure_prompt()
+        skips = bool(self.prompt) and not self._recipe.pools_prompt
+        self._unpooled = self.tokenizer.template.before_single + self.prompt_tokens if skips else 0
 
     def load_head(self, weights: Weights) -> None:
         self._steps: list[Callable[[Floats], Floats]] = [Dense(spec, weights) for spec in self._pooler]
@@ -141,9 +102,6 @@ class Embed(Task):
                 self._steps.append(Dense(step.spec, own))
             finally:
                 own.close()
-
-    def begin(self, fields: Mapping[str, Any], max_items: int) -> Reading:
-        return WholeText(*truncate_text(self.tokenizer, fields["text"], self.max_length, self._prompt))
 
     def reduce(self, tile: Tile, states: Floats) -> Sequence[Any]:
         vectors = np.concatenate(

@@ -1,7 +1,9 @@
 """How well each text answers its query, by a cross-encoder."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
+
+import numpy as np
 
 from memfit.errors import InputError, spelled
 from memfit.models.model import Model
@@ -12,6 +14,12 @@ from memfit.predict.tasks.classify import Classify
 from memfit.predict.tasks.task import sigmoid
 from memfit.runtime.tiles import Tile
 from memfit.tables.rows import ResultColumn
+
+_ACTIVATIONS: dict[str, Callable[[Floats], Floats]] = {
+    "Identity": lambda logits: logits,
+    "Sigmoid": sigmoid,
+    "Tanh": np.tanh,
+}
 
 
 class Rerank(Classify):
@@ -37,6 +45,20 @@ class Rerank(Classify):
         super()._take_options()
         if self.options.top_k is None:
             self.sequence_bytes = 32
+
+    def saved_activation(self) -> Callable[[Floats], Floats]:
+        """What a CrossEncoder applies to the logit. It cannot rank by two labels, which get the sigmoid."""
+        model, name = self.model, "Identity" if self.options.raw_scores else "Sigmoid"
+        if len(self._labels) == 1 and not self.options.raw_scores:
+            saved = (
+                own_settings(model.folder).get("activation_fn", "") if model.modules else "",
+                model.config.section("sentence_transformers").get("activation_fn", ""),
+                model.config.get("sbert_ce_default_activation_function", ""),
+            )
+            name = next((path.rpartition(".")[2] for path in saved if path.startswith("torch.")), name)
+        if name not in _ACTIVATIONS:
+            raise InputError(f"{model.name} names the activation {name}: pass it to rank as activation_fn")
+        return _ACTIVATIONS[name]
 
     def reduce(self, tile: Tile, states: Floats) -> Sequence[Any]:
         if self.options.top_k is not None:  # a server's client asks for every label's score

@@ -95,6 +95,7 @@ class Task(ABC):
     token_bytes = 0
     item_bytes = 0
     vector_bytes = 0  # the part of `token_bytes` that every wave must have room for, if it is large
+    resident_head_bytes = 0  # besides `head_bytes`, where the model's weights are resident
 
     def __init__(self, model: Model, options: TaskOptions) -> None:
         self.model, self.options, self.raw = model, options, bool(options.raw_scores)
@@ -182,6 +183,9 @@ class Task(ABC):
 
     def load_head(self, weights: Weights) -> None:
         self._dense = [Dense(spec, weights) for spec in self.dense_specs]
+
+    def keep_head(self, resident: bool) -> None:  # noqa: B027 - most heads are small, and always resident
+        """Take `resident_head_bytes`, or give them up, while none of its rows is running."""
 
     def _logits(self, rows: Floats) -> Floats:
         for dense in self._dense:

@@ -1,16 +1,27 @@
-"""A masked-LM head that never holds its matrix: the best tokens are found a piece of it at a time."""
+"""A masked-LM head that need not hold its matrix: the tokens are scored a piece of it at a time."""
+
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
+from memfit.memory.buffers import aligned
 from memfit.memory.sizes import KIB
 from memfit.models.families.masked_lm import MaskedLmSpec
 from memfit.models.weights import Floats, Weights
-from memfit.runtime.kernels import Dense, Matrix, dense_bytes, linear, product_room_bytes
+from memfit.runtime.kernels import (
+    Dense,
+    Matrix,
+    dense_bytes,
+    linear,
+    packed_floats,
+    product_room_bytes,
+    resident,
+)
 
 # One pass over the matrix serves this many masks, or fewer if they would have more logits than this at once.
 _MOST_ROWS, _MOST_LOGITS = 128, 64 * KIB
-_PIECE_TOKENS = _MOST_LOGITS // _MOST_ROWS
+PIECE_TOKENS = _MOST_LOGITS // _MOST_ROWS
 _BYTES_A_LOGIT = 40  # with its token, its place in an order, and their copies
 
 
@@ -18,9 +29,17 @@ def held_bytes(spec: MaskedLmSpec, vocabulary: int) -> int:
     return dense_bytes(spec.dense) + 4 * vocabulary + 128 * KIB
 
 
+def resident_bytes(spec: MaskedLmSpec, vocabulary: int) -> int:
+    """The matrix, and the room in which it is packed."""
+    pieces, hidden = -(-vocabulary // PIECE_TOKENS), spec.dense.outputs
+    return 4 * pieces * aligned(packed_floats(PIECE_TOKENS, hidden)) + product_room_bytes(
+        hidden, streamed=True
+    )
+
+
 def working_bytes(hidden: int, top_k: int) -> int:
     """A slab of the matrix, the masks' states, and their logits."""
-    logits = max(_MOST_LOGITS, top_k + _PIECE_TOKENS)
+    logits = max(_MOST_LOGITS, top_k + PIECE_TOKENS)
     return product_room_bytes(hidden, streamed=True) + 4 * _MOST_ROWS * 4 * hidden + _BYTES_A_LOGIT * logits
 
 
@@ -71,21 +90,37 @@ class VocabularyHead:
         self._bias = np.zeros(vocabulary, np.float32)
         if spec.bias:
             self._bias = weights.read(_stored_name(weights, spec.bias), (vocabulary,))
+        self.keep(False)
 
     def best(self, states: list[Floats], top_k: int, raw: bool) -> list[list[tuple[int, float]]]:
-        step = max(1, min(_MOST_ROWS, _MOST_LOGITS // (top_k + _PIECE_TOKENS)))
+        step = max(1, min(_MOST_ROWS, _MOST_LOGITS // (top_k + PIECE_TOKENS)))
         groups = (np.stack(states[start : start + step]) for start in range(0, len(states), step))
         return [fills for group in groups for fills in self._search(group, top_k).best(raw)]
 
     def _search(self, states: Floats, top_k: int) -> Leaders:
-        rows = self._dense(states)
-        leaders, step = Leaders(len(rows), top_k), _PIECE_TOKENS
-        for start in range(0, self._vocabulary, step):
-            piece = Matrix.stored(self._vectors, range(start, min(start + step, self._vocabulary)))
-            logits = np.empty((len(rows), piece.outputs), np.float32)
-            linear(rows, piece, self._bias[start : start + step], logits)
+        leaders = Leaders(len(states), top_k)
+        for _, logits in self.pieces(states):
             leaders.add(logits)
         return leaders
+
+    def pieces(self, states: Floats) -> Iterator[tuple[slice, Floats]]:
+        """Each run of the vocabulary's tokens, with their logits for every row. The next overwrites them."""
+        rows, room = self._dense(states), np.empty((len(states), PIECE_TOKENS), np.float32)
+        for start, piece in zip(range(0, self._vocabulary, PIECE_TOKENS), self._matrices, strict=True):
+            tokens, logits = slice(start, start + piece.outputs), room[:, : piece.outputs]
+            linear(rows, piece, self._bias[tokens], logits)
+            yield tokens, logits
+
+    def keep(self, is_resident: bool) -> None:
+        """Hold the matrix, or read it again in every pass."""
+        tokens = range(self._vocabulary)
+        stored = [
+            Matrix.stored(self._vectors, tokens[at : at + PIECE_TOKENS]) for at in tokens[::PIECE_TOKENS]
+        ]
+        if not is_resident:
+            self._matrices = stored
+        elif self._matrices[0].packed is None:
+            self._matrices = resident(stored)
 
 
 def _stored_name(weights: Weights, names: tuple[str, ...]) -> str:
