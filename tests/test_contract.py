@@ -13,6 +13,7 @@ from pyspark.ml.param import Param, Params
 
 import memfit
 from memfit import cli
+from memfit.forecast.options import HorizonOptions
 from memfit.predict.options import LoadOptions
 from memfit.predict.tasks import TASKS
 from memfit.serve.http import openapi
@@ -42,7 +43,8 @@ def _python(module):
         else:
             if short == "Loader":  # memfit itself makes the other classes' instances
                 yield from _parameters(name, value)
-            for member, what in vars(value).items():
+            inherited = value.__mro__ if short == "Predictor" else [value]
+            for member, what in (pair for base in inherited for pair in vars(base).items()):
                 if not member.startswith("_"):
                     yield f"{name}.{member}"
                     yield from _parameters(f"{name}.{member}", what) if inspect.isfunction(what) else ()
@@ -65,6 +67,7 @@ def surface():
 
 def test_the_public_surface_is_the_pinned_one():
     pinned, now = set(Path(__file__).with_name("contract.txt").read_text().splitlines()), set(surface())
+    now |= pinned & {line.replace("=None)", ")") for line in now}  # an argument may become optional
     assert not pinned - now, "programs that use these would break"
     assert not now - pinned, "if these are meant to be public for good, add them to contract.txt"
 
@@ -72,12 +75,14 @@ def test_the_public_surface_is_the_pinned_one():
 @pytest.mark.parametrize("name", [*cli.COMMANDS, "load"])
 def test_a_function_takes_its_options_fields_with_their_defaults(name):
     kind = LoadOptions if name == "load" else cli.COMMANDS[name].options
-    parameters = inspect.signature(getattr(memfit, name)).parameters
+    parameters = dict(inspect.signature(getattr(memfit, name)).parameters)
+    for key in ("prompts", *HorizonOptions.declarations()) if name == "load" else ():
+        assert parameters.pop(key).default is None
     assert parameters.keys() == kind.declarations().keys()
     needed = {
         key: 1 if key == "horizon" else "x" for key, one in parameters.items() if one.default is one.empty
     }
-    needed |= {"models": "x"} if name == "serve" else {}
+    needed |= {key: "x" for key in ("models", "output") if key in parameters}
     assert kind.parse({key: one.default for key, one in parameters.items()} | needed) == kind.parse(needed)
 
 

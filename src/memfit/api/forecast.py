@@ -1,7 +1,9 @@
 """`memfit.forecast`."""
 
 from collections.abc import Sequence
+from typing import Any
 
+from memfit.api.outputs import Given, receipt_or_table
 from memfit.api.paths import AnyPath
 from memfit.forecast.options import ForecastOptions
 from memfit.memory.receipt import Receipt
@@ -10,7 +12,7 @@ from memfit.memory.receipt import Receipt
 def forecast(
     model: AnyPath,
     inputs: object,
-    output: AnyPath,
+    output: AnyPath | None = None,
     *,
     horizon: int,
     context: int | None = None,
@@ -42,12 +44,17 @@ def forecast(
     receipt: AnyPath | None = None,
     overwrite: bool = False,
     quiet: bool = False,
-) -> Receipt:
+) -> Any:
     """Write the next `horizon` steps of every series in `inputs` to `output`, as `memfit forecast` does.
 
-    `inputs` is as for `predict`: a wide table, or with `id_column` a long one.
+    `inputs` is as for `predict`: a wide table, or with `id_column` a long one. So is what it returns: a
+    `Receipt`, or with no `output` a `pyarrow.Table`.
     """
-    options = ForecastOptions.parse(locals())
+    return receipt_or_table(locals(), _run)
+
+
+def _run(given: Given) -> Receipt:
+    options = ForecastOptions.parse(given)
     from memfit.forecast.job import run_forecast
 
     return run_forecast(options, whole_process=False)

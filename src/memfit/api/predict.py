@@ -1,9 +1,10 @@
 """`memfit.predict` and `memfit.load`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+from memfit.api.outputs import receipt_or_table
 from memfit.api.paths import AnyPath
-from memfit.memory.receipt import Receipt
 from memfit.predict.job import run_predict
 from memfit.predict.options import LoadOptions, PredictOptions
 from memfit.predict.predictor import Predictor, run_load
@@ -12,7 +13,7 @@ from memfit.predict.predictor import Predictor, run_load
 def predict(
     model: AnyPath,
     inputs: object,
-    output: AnyPath,
+    output: AnyPath | None = None,
     *,
     task: str | None = None,
     budget: str | int | None = None,
@@ -53,15 +54,19 @@ def predict(
     receipt: AnyPath | None = None,
     overwrite: bool = False,
     quiet: bool = False,
-) -> Receipt:
+) -> Any:
     """Write `model`'s result for every row of `inputs` to `output`, as `memfit predict` does.
 
+    It returns a `Receipt`. With no `output` it returns the rows as a `pyarrow.Table`, unless it is a dry run.
+
     `inputs` is a path or a glob, a `datasets.Dataset`, a table with `__arrow_c_stream__` (pandas, polars,
-    pyarrow), or a list of those. The budget covers what this call holds: not imports, and not the
-    caller's own objects. Raises `DoesNotFit` before any work if it is too small, and `InputError` for a
-    bad option, model or row.
+    pyarrow), or a list of those. The budget covers what this call holds: not imports, the caller's own
+    objects or the table that is returned. Raises `DoesNotFit` before any work if it is too small, and
+    `InputError` for a bad option, model or row.
     """
-    return run_predict(PredictOptions.parse(locals()), whole_process=False)
+    return receipt_or_table(
+        locals(), lambda given: run_predict(PredictOptions.parse(given), whole_process=False)
+    )
 
 
 def load(
@@ -90,9 +95,20 @@ def load(
     context_column: str | None = None,
     query_column: str | None = None,
     word_column: str | None = None,
+    prompts: Mapping[str, str] | None = None,
+    horizon: int | None = None,
+    context: int | None = None,
+    quantiles: str | Sequence[float] | None = None,
+    samples: int | None = None,
+    seed: int | None = None,
 ) -> Predictor:
-    """Load `model` once, to call `predict(rows)` on many times, within `budget`.
+    """Load `model` once, to call `predict`, `encode` or `rank` on many times, within `budget`.
 
+    `prompts` adds to an embedder's own, such as "query" and "document". From `horizon` on, the keywords are a
+    forecaster's, as in `memfit.forecast`; no call can ask for a longer horizon (by default, 1,024 steps).
     Raises `DoesNotFit` before loading anything if the budget is too small.
     """
-    return run_load(LoadOptions.parse(locals()))
+    options = LoadOptions.parse(locals())
+    return run_load(
+        options, prompts, horizon=horizon, context=context, quantiles=quantiles, samples=samples, seed=seed
+    )

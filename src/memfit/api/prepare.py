@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from memfit.api.outputs import with_output
 from memfit.api.paths import AnyPath
 from memfit.memory.receipt import Receipt
 from memfit.prepare.options import PrepareOptions
@@ -10,7 +11,7 @@ from memfit.prepare.options import PrepareOptions
 def prepare(
     tokenizer: AnyPath,
     inputs: object,
-    output: AnyPath,
+    output: AnyPath | None = None,
     *,
     task: str = "text",
     budget: str | int | None = None,
@@ -43,9 +44,10 @@ def prepare(
     """Tokenize `inputs` into the folder `output`, as `memfit prepare` does.
 
     `memfit.Loader` and `datasets.load_from_disk` read the folder. Inputs, budget and errors are as in
-    `predict`.
+    `predict`. A dry run needs no `output`.
     """
-    options = PrepareOptions.parse(locals())
-    from memfit.prepare.job import run_prepare  # it imports pyarrow, which `predict` may do without
+    with with_output(locals()) as given:
+        options = PrepareOptions.parse(given)
+        from memfit.prepare.job import run_prepare  # it imports pyarrow, which `predict` may do without
 
-    return run_prepare(options, whole_process=False)
+        return run_prepare(options, whole_process=False)

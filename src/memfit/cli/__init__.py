@@ -11,10 +11,10 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from itertools import takewhile
 from types import FrameType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import memfit
-from memfit.cli.commands import COMMANDS
+from memfit.cli.commands import COMMANDS, Command
 from memfit.cli.flags import add_flags
 from memfit.errors import DoesNotFit, InputError, MemfitError
 from memfit.memory.ulimits import require_room_for_imports, tightest_ulimit
@@ -76,6 +76,17 @@ def _stray_file(arguments: list[str], inputs: list[str]) -> str | None:
     return None
 
 
+def _run_without_output(command: Command, parser: ArgumentParser, given: dict[str, Any]) -> None:
+    if not given["dry_run"]:
+        parser.error("the following arguments are required: -o/--output")
+    from memfit.api.outputs import with_output
+
+    if command.usual_output.endswith(".jsonl") and not given["quiet"]:
+        print("note: with no -o, this is the plan for a .jsonl file; Parquet needs more", file=sys.stderr)
+    with with_output(given, command.usual_output) as completed:
+        command.run(command.options.parse(completed), "")
+
+
 def _run(arguments: list[str]) -> None:
     if arguments and (command := COMMANDS.get(arguments[0])):
         parser = command_parser(arguments[0])
@@ -85,7 +96,10 @@ def _run(arguments: list[str]) -> None:
         if stray := _stray_file(arguments, getattr(given, "inputs", [])):
             parser.error(stray)
         require_room_for_imports()
-        command.run(command.options.parse(vars(given)), getattr(given, "format", ""))
+        if getattr(given, "output", "") is None:
+            _run_without_output(command, parser, vars(given))
+        else:
+            command.run(command.options.parse(vars(given)), getattr(given, "format", ""))
         return
     listing = "".join(f"  {name:<10}{command.summary}\n" for name, command in COMMANDS.items())
     parser = _parser(

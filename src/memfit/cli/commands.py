@@ -33,6 +33,7 @@ class Command:
     summary: str
     examples: str
     formats: tuple[str, ...] = ()  # of what it prints; the first is the default
+    usual_output: str = "output"  # its name in the plan of a dry run that was given none
 
     @property
     def options(self) -> type[Options]:
@@ -125,7 +126,8 @@ COMMANDS: Mapping[str, Command] = {
   memfit predict dslim/bert-base-NER news.csv -o entities.jsonl --budget 256MiB
   memfit predict sentence-transformers/all-MiniLM-L6-v2 'docs/*.parquet' -o vectors.npy
 
-If the job is stopped, the same command resumes it.""",
+If the job is stopped, the same command resumes it. --dry-run needs no -o.""",
+        usual_output="output.jsonl",
     ),
     "forecast": Command(
         "memfit.forecast.options:ForecastOptions",
@@ -137,6 +139,7 @@ If the job is stopped, the same command resumes it.""",
   memfit forecast amazon/chronos-2 sales.csv -o next.parquet --horizon 12 --id-column shop --value-column sold
 
 MODEL is a Chronos-Bolt, Chronos-2, Sundial or Timer-XL. The same command resumes a stopped job.""",
+        usual_output="output.jsonl",
     ),
     "estimate": Command(
         "memfit.estimate.options:EstimateOptions",

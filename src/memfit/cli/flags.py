@@ -30,6 +30,7 @@ def add_flags(parser: ArgumentParser, options: type[Options]) -> None:
     """A flag that is not given is None, which `Options.parse` takes for its default."""
     groups: dict[str, Any] = {}
     required = {field.name for field in fields(options) if field.default is MISSING}
+    required.discard("output")  # a dry run needs none
     for name, declared in options.declarations().items():
         help, form = declared.help.replace("%", "%%"), declared.type.form
         if declared.count != "flag":

@@ -1,0 +1,129 @@
+"""A forecaster kept in memory, for series that a Python program already holds."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from itertools import islice
+from operator import length_hint
+from typing import Any
+
+import numpy as np
+
+from memfit.errors import InputError
+from memfit.forecast.choice import find_costs
+from memfit.forecast.models.forecaster import Doubles
+from memfit.forecast.models.runner import ForecastRunner
+from memfit.forecast.options import HorizonOptions
+from memfit.forecast.request import LARGEST_VALUE, MOST_LEVELS, ForecastRequest
+from memfit.forecast.rows import value_columns
+from memfit.memory.budget import Budget
+from memfit.memory.footprint import Footprint
+from memfit.memory.plan import make_plan
+from memfit.models.folder import Checksums, ModelFolder
+from memfit.models.hub import DOWNLOAD_BYTES
+from memfit.models.weights import Weights
+from memfit.runtime.runner import Layout
+
+_USUAL_MOST_STEPS = 1024  # what is planned for if only the calls give a horizon
+
+
+class LoadedForecaster:
+    """`given` has some of `HorizonOptions`. They are each call's defaults, and `horizon` is its limit."""
+
+    def __init__(
+        self,
+        folder: ModelFolder,
+        given: Mapping[str, Any],
+        budget: Budget,
+        threads: int,
+        checksums: Checksums,
+    ) -> None:
+        self.folder, self._given, self._files = folder, given, folder.weight_files()
+        usual = find_costs(folder, HorizonOptions.parse({"horizon": _USUAL_MOST_STEPS, **given}), "cpu")
+        levels = () if usual.model.traits.lowest_level is None else (0.5,) * MOST_LEVELS
+        self.costs = replace(usual, request=replace(usual.request, levels=levels))
+        self._in_memory = folder.download_in_memory(self._files)
+        self._downloads = (
+            bool(folder.peak_with_download_bytes) or folder.download_bytes(self._files) is not None
+        )
+        plan = make_plan(self.costs.layouts(threads), self._footprint, budget)
+        plan.require_fit(folder.name)
+        paths = folder.fetch_weights(self._files)
+        folder.require(checksums)
+        self._runner = ForecastRunner(self.costs, plan.way, Weights(paths), folder)
+
+    def _footprint(self, layout: Layout) -> Footprint:
+        costs, held = self.costs, self.costs.held(layout)
+        phases = {"loading": {"weights": costs.loading_bytes(layout)}, "running": costs.running(layout)}
+        if self._downloads:
+            phases["downloading"] = {"download": max(0, DOWNLOAD_BYTES - sum(held.values()))}
+        return Footprint({**held, **self._in_memory}, phases)
+
+    def predict(
+        self, series: Iterable[Any], changes: Mapping[str, Any], counts: dict[str, int]
+    ) -> Iterator[dict[str, Doubles] | None]:
+        given, most = {**self._given, **changes}, self.costs.request.horizon
+        if "horizon" not in given:
+            raise InputError("give horizon, the number of steps to forecast, to predict or to memfit.load")
+        options = HorizonOptions.parse(given)
+        if not 1 <= options.horizon <= most:
+            raise InputError(
+                f"horizon takes from 1 to {most:,} steps, the most that were planned for: "
+                "give memfit.load a longer horizon"
+            )
+        if isinstance(series, str | bytes | Mapping) or hasattr(series, "columns"):
+            raise InputError(
+                'rows must be a list of series: pass columns, as in [table["load"]], or use memfit.forecast'
+            )
+        levels = self.costs.model.traits.levels(options.quantiles)
+        request = replace(self.costs.request, horizon=options.horizon, levels=levels, seed=options.seed)
+        return self._results(series, request, counts)
+
+    def _results(
+        self, series: Iterable[Any], request: ForecastRequest, counts: dict[str, int]
+    ) -> Iterator[dict[str, Doubles] | None]:
+        """A round ends before its results are given, since the runner holds numpy's BLAS to one thread."""
+        layout, names = self._runner.layout, value_columns(request)
+        size = self.costs.waves_in_flight(layout) * self.costs.most_series(layout)
+        numbered, left = enumerate(series, 1), length_hint(series)
+        results: list[Any] = []
+
+        def histories() -> Iterator[tuple[int, Doubles]]:
+            for number, one in islice(numbered, size):
+                results.append(None)
+                if one is not None:
+                    yield len(results) - 1, self._history(one, f"the input, row {number}", counts)
+
+        while True:
+            for at, result in self._runner.run(histories(), request, left if 0 < left < size else size):
+                results[at] = dict(zip(names, result.copy(), strict=True))
+            if not results:
+                return
+            left -= len(results)
+            yield from results
+            results.clear()
+
+    def _history(self, series: Any, place: str, counts: dict[str, int]) -> Doubles:
+        context = self.costs.context
+        try:
+            points = np.ma.asarray(getattr(series, "iloc", series)[-context:])
+            if points.ndim != 1 or points.dtype.kind not in "biufO":
+                raise TypeError
+            history: Doubles = points.astype(np.float64).filled(np.nan)
+        except (TypeError, ValueError, IndexError, KeyError, OverflowError):
+            raise InputError(
+                f"{place} is not a series: each row is a list or an array of numbers, with None or NaN for a "
+                "gap. For one series, pass [series]"
+            ) from None
+        gaps = np.isnan(history)
+        if gaps.all():
+            raise InputError(
+                f"{place} has no numbers{f' among its last {context:,}' * (len(series) > context)}"
+            )
+        if (np.abs(history) > LARGEST_VALUE).any():
+            raise InputError(f"{place} has a number that is not finite, or is too large to forecast")
+        counts["truncated"] += len(series) > context
+        counts["gaps"] += int(gaps[np.argmin(gaps) :].sum())
+        return history
+
+    def close(self) -> None:
+        self._runner.close()
