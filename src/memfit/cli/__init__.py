@@ -10,6 +10,7 @@ from argparse import ArgumentParser, RawDescriptionHelpFormatter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from itertools import takewhile
+from pkgutil import resolve_name
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -44,6 +45,8 @@ def command_parser(name: str) -> ArgumentParser:
     command = COMMANDS[name]
     parser = _parser(f"memfit {name}", command.usage, command.summary, command.examples)
     add_flags(parser, command.options)
+    if command.more_flags:
+        resolve_name(command.more_flags)(parser)
     if command.formats:
         parser.add_argument("--format", choices=command.formats, default="table", help="default: table")
     return parser

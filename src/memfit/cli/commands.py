@@ -34,6 +34,7 @@ class Command:
     examples: str
     formats: tuple[str, ...] = ()  # of what it prints; the first is the default
     usual_output: str = "output"  # its name in the plan of a dry run that was given none
+    more_flags: str = ""  # names a function that adds flags which the command's function does not have
 
     @property
     def options(self) -> type[Options]:
@@ -203,6 +204,8 @@ scores from 0 to 1.""",
   memfit serve embed=intfloat/e5-small-v2 ner=dslim/bert-base-NER --budget 640MiB --preload
   memfit serve --config models.toml
 
-A flag overrides the same setting in --config. SIGTERM finishes the accepted requests, and then stops.""",
+A flag overrides the same setting in --config. SIGTERM finishes the accepted requests, and then stops.
+SIGHUP reads --config again, and adds, replaces or drops models with no restart.""",
+        more_flags="memfit.serve.tei_flags:add_tei_flags",
     ),
 }
