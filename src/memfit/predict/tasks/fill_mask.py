@@ -64,7 +64,8 @@ class FillMask(Task):
     def reducing_bytes(self, tile_tokens: int) -> int:
         shape = self.model.spec
         top_k = min(self.most_top_k, shape.vocabulary)
-        search = vocabulary_head.working_bytes(shape.hidden, top_k) if self._spec else 28 * shape.vocabulary
+        width = max(shape.hidden, self._spec.dense.outputs if self._spec else 0)
+        search = vocabulary_head.working_bytes(width, top_k) if self._spec else 28 * shape.vocabulary
         return search + 2 * _FILL_BYTES * MOST_VARIED_TOP_K
 
     def load_tokenizer(self) -> None:

@@ -100,7 +100,9 @@ class Task(ABC):
     def __init__(self, model: Model, options: TaskOptions) -> None:
         self.model, self.options, self.raw = model, options, bool(options.raw_scores)
         self.weight_files = list(model.weight_files)
-        self.max_length = self._planned_length = self._length(self._default_length(), model.spec.max_tokens)
+        self.max_length = self._planned_length = self._length(
+            self._default_length(), model.spec.longest_tokens
+        )
 
     def _length(self, usual: int, most: int) -> int:
         length = usual if self.options.max_length is None else self.options.max_length
