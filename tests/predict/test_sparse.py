@@ -48,7 +48,9 @@ def assert_matches(folder, rows=TEXTS, **options):
 
 
 @pytest.mark.slow_but("bert")
-@pytest.mark.parametrize("family", ["bert", "distilbert", "roberta", "xlm-roberta", "mpnet", "nomic_bert"])
+@pytest.mark.parametrize(
+    "family", ["bert", "distilbert", "roberta", "xlm-roberta", "mpnet", "nomic_bert", "electra", "deberta-v2"]
+)
 def test_a_masked_language_model(zoo, family):
     assert_matches(zoo(family, "fill-mask"), task="sparse")
 

@@ -108,7 +108,7 @@ class LoadedForecaster:
             points = np.ma.asarray(getattr(series, "iloc", series)[-context:])
             if points.ndim != 1 or points.dtype.kind not in "biufO":
                 raise TypeError
-            history: Doubles = points.astype(np.float64).filled(np.nan)
+            history: Doubles = np.ma.filled(points.astype(np.float64), np.nan)
         except (TypeError, ValueError, IndexError, KeyError, OverflowError):
             raise InputError(
                 f"{place} is not a series: each row is a list or an array of numbers, with None or NaN for a "

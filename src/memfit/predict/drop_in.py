@@ -72,7 +72,7 @@ class DropInMethods(ABC):
         `convert_to_tensor` and `convert_to_numpy`. A sparse model gives torch's sparse tensors, and takes
         `SparseEncoder.encode`'s: `max_active_dims`, `convert_to_tensor` and `convert_to_sparse_tensor`.
         """
-        task = self._task_of(PromptedTask, "encode", "embed or sparse")
+        task = self._encoder("encode")
         if texts is None:
             texts = next((options.pop(name) for name in _TEXTS_NAMES if name in options), None)
         if texts is None:
@@ -96,7 +96,7 @@ class DropInMethods(ABC):
         return self._encode_as("document", texts, options)
 
     def _encode_as(self, route: str, texts: Texts | None, options: dict[str, Any]) -> Any:
-        self._task_of(PromptedTask, f"encode_{route}", "embed or sparse")
+        self._encoder(f"encode_{route}")
         loaded_with_prompt = (self._options.prompt, self._options.prompt_name) != (None, None)
         has_own = (options.get("prompt"), options.get("prompt_name")) != (None, None)
         if not has_own and (self.prompts.get(route) or not loaded_with_prompt):
@@ -174,7 +174,7 @@ class DropInMethods(ABC):
         return self._compare(first, second, pairwise=True)
 
     def _compare(self, first: Any, second: Any, pairwise: bool) -> Any:
-        task = self._task_of(PromptedTask, "similarity", "embed or sparse")
+        task = self._encoder("similarity")
         measure = task.own_settings.get("similarity_fn_name", task.usual_similarity)
         scores = matrices.similarities(measure, first, second, pairwise)
         return sys.modules["torch"].from_numpy(scores) if "torch" in sys.modules else scores
@@ -243,6 +243,9 @@ class DropInMethods(ABC):
             texts, prompt=self.prompts.get(route) or None, task=route
         ).tolist()
         return lists
+
+    def _encoder(self, method: str) -> PromptedTask:
+        return self._task_of(PromptedTask, method, "embed or sparse")  # type: ignore[type-abstract]
 
     def _task_of(self, kind: type[_Task], method: str, names: str) -> _Task:
         if not isinstance(task := self._task(method), kind):

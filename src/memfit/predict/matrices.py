@@ -39,7 +39,7 @@ def quantizer(precision: str) -> Callable[[Floats], Any]:
 
 def _signed(levels: np.ndarray) -> np.ndarray:
     """From 0 to 255, to -128 to 127."""
-    return (levels ^ 128).view(np.int8)
+    return np.asarray(levels ^ 128).view(np.int8)
 
 
 def _levels(precision: str, matrix: Floats) -> np.ndarray:
