@@ -53,6 +53,7 @@ class PredictWays:
     held: Parts = field(default_factory=dict)  # what the job holds besides the model
     phases: dict[str, Parts] = field(default_factory=dict)  # and what it does when the model is idle
     largest_row_bytes: int | None = None  # if the input has been scanned
+    before_loading: Parts = field(default_factory=dict)  # by phase: work that has the model's room
 
     def __post_init__(self) -> None:
         hub, self._tokenizer = self.task.model.folder.hub, self.task.tokenizer_cost()
@@ -93,7 +94,7 @@ class PredictWays:
         model.update(
             runtime=_SLACK_BYTES,
             tokenizer=self._tokenizer.held_bytes + TOKENIZING_BYTES,
-            weights=self.task.head_bytes,
+            weights=self.task.head_bytes + self.task.resident_head_bytes * way.layout.resident,
         )
         # The tokenizer is loaded before the weights, and a download comes before both: they have that room.
         phases = {
@@ -102,6 +103,8 @@ class PredictWays:
             "loading the weights": {"weights": self.backend.loading_bytes(way.layout)},
             RUNNING: self._running(way),
         }
+        for phase, size_bytes in self.before_loading.items():
+            phases[phase] = {phase: max(0, size_bytes - model.total())}
         if self._downloads:
             phases["downloading"] = {"download": max(0, DOWNLOAD_BYTES - model.total())}
         return Footprint({**self.held, **model}, phases)

@@ -22,6 +22,10 @@ def pack(result: Any, column: ResultColumn) -> bytes | None:
         return (
             vector.tobytes() if vector.shape == (column.dimensions,) and np.isfinite(vector).all() else None
         )
+    if _is_arrays(column):  # all of one length. JSON would take twice the room, and far longer
+        arrays = [np.asarray(result[name], _ARRAYS[kind]) for name, kind in column.fields]
+        is_whole = all(array.shape == (arrays[0].size,) and np.isfinite(array).all() for array in arrays)
+        return b"".join(array.tobytes() for array in arrays) if is_whole else None
     if column.shape == "records" and len(result) > _MOST_RECORDS:
         return None
     data = as_json(result)
@@ -31,12 +35,17 @@ def pack(result: Any, column: ResultColumn) -> bytes | None:
 def unpack(data: bytes, column: ResultColumn) -> Any:
     if column.shape == "vector":
         return np.frombuffer(data, "<f4")
-    result = orjson.loads(data)
-    for name, kind in column.fields if column.shape == "record" else ():
-        if kind in _ARRAYS:
-            result[name] = np.array(result[name], _ARRAYS[kind])
-    return result
+    if _is_arrays(column):
+        rows = zip(column.fields, np.frombuffer(data, "<i4").reshape(len(column.fields), -1), strict=True)
+        return {name: row.view(_ARRAYS[kind]) for (name, kind), row in rows}
+    return orjson.loads(data)
 
 
 def unpacked_bytes(size_bytes: int, column: ResultColumn) -> int:
+    if _is_arrays(column):
+        return 1024 + size_bytes
     return 256 + size_bytes * (1 if column.shape == "vector" else _PARSED_FACTOR)
+
+
+def _is_arrays(column: ResultColumn) -> bool:
+    return column.shape == "record" and all(kind in _ARRAYS for _, kind in column.fields)

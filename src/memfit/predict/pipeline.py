@@ -60,6 +60,7 @@ class Pipeline:
         trim()
         self.runner = ways.backend.open(ways.task, self.way.layout)
         try:
+            ways.task.keep_head(self.way.layout.resident)
             self.folder.check_unchanged()  # what was loaded is what was planned
         except BaseException:
             self.close()
@@ -173,6 +174,7 @@ class _Stream:
                 pipeline.way, pipeline.sheds = leaner, pipeline.sheds + 1
                 self._wave_tokens = leaner.layout.wave_tokens
                 self._runner.release(leaner.layout)
+                self._task.keep_head(leaner.layout.resident)
 
     def _drain(self) -> Iterator[list[RowResult]]:
         yield from self._turn()
