@@ -6,28 +6,26 @@ import logging
 import os
 import socket
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import replace
-from typing import Any
+from functools import partial
+from pathlib import Path
 
-import msgspec
-
-from memfit.errors import InputError, MemfitError, spelled
+from memfit.errors import MemfitError
 from memfit.job.extras import require_extra
 from memfit.job.job import Job
-from memfit.job.options import advise_shorter
 from memfit.job.report import describe_download, describe_memory
 from memfit.memory.allocator import trim
-from memfit.memory.budget import Budget
 from memfit.memory.meter import process_bytes, shared_out_bytes
 from memfit.memory.receipt import Receipt
-from memfit.memory.sizes import format_size, parse_size
-from memfit.models.hub import DOWNLOAD_BYTES
+from memfit.memory.sizes import format_size
 from memfit.serve.options import ServeOptions
-from memfit.serve.server.planner import ServerPlan, plan_server
+from memfit.serve.reload import Reloader, hearing_sighup
+from memfit.serve.server.planner import ServerPlan, describe_pool
 from memfit.serve.server.processes import ForkServer
 from memfit.serve.server.profile import Profile
 from memfit.serve.server.supervisor import Supervisor
+from memfit.serve.survey import Survey
 
 _FORK_SERVER = "memfit.serve.worker.fork_server"
 
@@ -77,12 +75,20 @@ class _Serving(Job):
     def peak_with_children_bytes(self) -> int:
         return self._tree_bytes
 
+    def begin(self, *files: Path, inputs: Iterable[Path] = ()) -> None:
+        super().begin(*files, inputs=inputs)
+        self._survey = Survey(self.fork_server, self.budget, self.meter.baseline_bytes)
+
     async def dry_run(self) -> Receipt:
         receipt = (await self._plan())[2]
         (print if self.whole_process else self.report.say)(describe_plan(receipt))
         return self.save(receipt)
 
     async def run(self, listener: socket.socket) -> Receipt:
+        with hearing_sighup() as heard:  # from now on, or an early one would end the process
+            return await self._serve(listener, heard)
+
+    async def _serve(self, listener: socket.socket, heard: asyncio.Event) -> Receipt:
         from memfit.serve.http.server import serve_http
 
         settings = self._settings
@@ -93,28 +99,17 @@ class _Serving(Job):
         if settings.api_key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             self.report.note("anyone who can reach this address can use the server: set MEMFIT_API_KEY")
         self.save(receipt)
-        for name, profile in profiles.items():
-            if profile.download_bytes is not None:
-                log.info(f"{name}: downloading the weights")
-                answer = await self._ask(name, "fetch", profile.commit, show_progress=self.report.on_terminal)
-                profiles[name] = replace(profile, checksums=answer["checksums"])
-
-        def is_swollen() -> bool:
-            """From Python the process is also the caller's, and nothing tells its memory from ours."""
-            if not self.whole_process or process_bytes() <= plan.own_bytes:
-                return False
-            trim()
-            return process_bytes() > plan.own_bytes
-
+        await self._download(profiles)
         self.stopwatch.switch("serve")
-        supervisor = Supervisor(settings, profiles, plan, self.fork_server, log, self._uncounted_bytes)
+        supervisor = Supervisor(
+            settings, profiles, plan, self.fork_server, log, self._uncounted_bytes, self._is_over
+        )
+        reloading = partial(Reloader(supervisor, self._survey, log).run, heard)
         try:
-            metrics = await serve_http(listener, supervisor, is_swollen, log.info)
+            metrics = await serve_http(listener, supervisor, log.info, reloading)
         finally:
             await supervisor.close()
-        self.tally = sum(
-            (pool.counts for pool in supervisor.pools.values()), Counter(rejected=metrics.refused)
-        )
+        self.tally = sum(supervisor.counts.values(), Counter(rejected=metrics.refused))
         self._tree_bytes = supervisor.peak_bytes + self._uncounted_bytes
         receipt = self.measured(receipt)
         log.info(
@@ -122,32 +117,27 @@ class _Serving(Job):
         )
         return self.save(receipt)
 
+    def _is_over(self, size_bytes: int) -> bool:
+        """From Python the process is also the caller's, and nothing tells its memory from ours."""
+        if not self.whole_process or process_bytes() <= size_bytes:
+            return False
+        trim()
+        return process_bytes() > size_bytes
+
+    async def _download(self, profiles: dict[str, Profile]) -> None:
+        for name, profile in profiles.items():
+            if profile.download_bytes is not None:
+                self.report.say(f"{name}: downloading the weights")
+                profiles[name] = await self._survey.fetch(
+                    self._settings, name, profile, self.report.on_terminal
+                )
+
     async def _plan(self) -> tuple[dict[str, Profile], ServerPlan, Receipt]:
         settings = self._settings
         for note in settings.notes:
             self.report.note(note)
-        answers = [await self._ask(name, "describe", dry_run=settings.dry_run) for name in settings.models]
-        profiles = [msgspec.convert(answer["profile"], Profile) for answer in answers]
-        named = dict(zip(settings.models, profiles, strict=True))
-        for key in profiles[0].declined:
-            if all(key in profile.declined for profile in profiles):
-                raise InputError(f"{spelled(key)} does not apply to any of the models: leave it out")
-        baseline = {"the server": self.meter.baseline_bytes, "libraries": answers[0]["fork_server_bytes"]}
-        if held_bytes := sum(answer["download_in_memory_bytes"] for answer in answers):
-            baseline["downloads (HF_HOME is held in memory, as tmpfs)"] = held_bytes
-        # A download is started by a process that has sized the model, and is smaller than once it is loaded.
-        fetching = [
-            min(way.shared_bytes for way in one.ways) for one in profiles if one.download_bytes is not None
-        ]
-        devices = {
-            profile.device: Budget(
-                parse_size(settings.device_budget or "80%", "--device-budget", percent_of=free), free
-            )
-            for profile in profiles
-            if (free := profile.device_free_bytes) is not None
-        }
-        start_up_bytes = DOWNLOAD_BYTES + max(fetching) if fetching else 0
-        plan = plan_server(settings, named, self.budget, devices, baseline, start_up_bytes)
+        profiles = {name: await self._survey.describe(settings, name) for name in settings.models}
+        plan = self._survey.plan(settings, profiles)
         details = {
             "models": {
                 name: {
@@ -157,26 +147,15 @@ class _Serving(Job):
                     "peak_bytes": pool.peak["cpu"],
                     "download_bytes": profile.download_bytes,
                 }
-                for (name, pool), profile in zip(plan.pools.items(), profiles, strict=True)
+                for (name, pool), profile in zip(plan.pools.items(), profiles.values(), strict=True)
             },
             "together": plan.together,
             "connections": plan.connections,
         }
-        longest = max((one.max_length for one in profiles if one.task != "forecast"), default=0)
-        advice = advise_shorter(longest)
-        receipt = self.accept(replace(plan.host, advice=advice), details, "the server")
+        receipt = self.accept(plan.host, details, "the server")
         for device, one in plan.devices.items():
             one.require_fit(f"the server, on {device},", "--device-budget")
-        return named, plan, receipt
-
-    async def _ask(self, name: str, role: str, commit: str | None = None, **more: Any) -> dict[str, Any]:
-        options = self._settings.models[name]
-        options = replace(options, revision=commit or options.revision)
-        request = {"role": role, "options": options, "max_row_bytes": self._settings.max_row_bytes}
-        try:
-            return await self.fork_server.ask(request | more)
-        except InputError as error:
-            raise InputError(f"{name}: {error}") if len(self._settings.models) > 1 else error from None
+        return profiles, plan, receipt
 
 
 def describe_plan(receipt: Receipt) -> str:
@@ -186,8 +165,7 @@ def describe_plan(receipt: Receipt) -> str:
         *(f"        {format_size(size):>9}  {name}" for name, size in plan["parts_bytes"].items()),
     ]
     for name, model in plan["models"].items():
-        workers = f"up to {model['workers']} workers" if model["workers"] > 1 else "1 worker"
-        lines.append(f"{name}: {model['task']}, {workers}: {model['why']}")
+        lines.append(describe_pool(name, model["task"], model["workers"], model["why"]))
         if (size := model["download_bytes"]) is not None:
             lines.append(f"{name}: {describe_download(size)}")
     if not plan["together"]:

@@ -43,6 +43,7 @@ class Exchange:
             choices = self.catalog.doing(pool.profile.task) if self.endpoint.may_choose else [pool]
             hold = self.allowance.admit(self.allowance.emptiest(one.name for one in choices))
             body = await self._receive(receive, hold, declared)
+            pool = self.endpoint.find(self.catalog, scope["path_params"])  # models may have changed meanwhile
             asked = self._read(pool, body)
             pool, render = asked.pool, asked.render
             hold.move(pool.name)

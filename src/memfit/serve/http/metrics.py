@@ -1,8 +1,9 @@
 """What the server says about itself: `/pools`, and the same for Prometheus."""
 
 import time
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, Final
 
 import prometheus_client
@@ -32,25 +33,25 @@ _COUNTS: Final = {
 class Metrics:
     def __init__(self, supervisor: Supervisor, allowance: QueueAllowance, connections: Connections) -> None:
         self._supervisor, self._allowance, self._connections = supervisor, allowance, connections
-        self._statuses = {name: Counter[int]() for name in supervisor.pools}
-        self._recent = {
-            name: deque[tuple[float, float]](maxlen=_RECENT_REQUESTS) for name in supervisor.pools
-        }
+        self._statuses = defaultdict[str, Counter[int]](Counter)
+        self._recent = defaultdict[str, deque[tuple[float, float]]](partial(deque, maxlen=_RECENT_REQUESTS))
         self._registry = prometheus_client.CollectorRegistry()
-        latency = prometheus_client.Histogram(
+        self._latency = prometheus_client.Histogram(
             "memfit_request_seconds",
             "From a request's first byte to its answer's last",
             ["model"],
             registry=self._registry,
             buckets=_BUCKETS,
         )
-        self._latency = {name: latency.labels(name) for name in supervisor.pools}
         self._registry.register(self)
 
     def observe(self, name: str, status: int, seconds: float) -> None:
+        for dropped in self._recent.keys() - self._supervisor.pools.keys():  # or these would pile up
+            del self._recent[dropped]
+            self._latency.remove(dropped)
         self._statuses[name][status] += 1
         if status == 200:
-            self._latency[name].observe(seconds)
+            self._latency.labels(name).observe(seconds)
             self._recent[name].append((time.monotonic(), seconds))
 
     @property
@@ -67,6 +68,7 @@ class Metrics:
             - plan.queue_bytes,
             "queue_bytes": plan.queue_bytes,
             "queued_bytes": self._allowance.held_bytes,
+            "reloads": supervisor.reloads,
             "models": {name: self._pool(pool) for name, pool in supervisor.pools.items()},
         }
         if plan.devices:
@@ -77,7 +79,7 @@ class Metrics:
 
     def _pool(self, pool: Pool) -> dict[str, Any]:
         way, statuses, since = pool.plan.way, self._statuses[pool.name], time.monotonic() - _RECENT_SECONDS
-        recent = sorted(seconds for ended, seconds in self._recent[pool.name] if ended >= since)
+        recent = sorted(seconds for ended, seconds in self._recent.get(pool.name, ()) if ended >= since)
         return {
             "task": pool.profile.task,
             "device": pool.profile.device,
@@ -108,6 +110,8 @@ class Metrics:
         }
 
     def prometheus(self) -> bytes:
+        for name in self._supervisor.pools:  # so that one with no answer yet is listed too
+            self._latency.labels(name)
         return prometheus_client.generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
@@ -122,6 +126,9 @@ class Metrics:
         yield CounterMetricFamily(
             "memfit_refused_connections", "Those over the limit", self._connections.refused
         )
+        reloads = CounterMetricFamily("memfit_reloads", "Reloads that have ended", labels=["outcome"])
+        for outcome, count in supervisor.reloads.items():
+            reloads.add_metric([outcome], count)
         requests = CounterMetricFamily("memfit_requests", "Requests, by status", labels=["model", "status"])
         workers = GaugeMetricFamily("memfit_workers", "Workers, by state", labels=["model", "state"])
         queued = GaugeMetricFamily(
@@ -133,7 +140,7 @@ class Metrics:
             for state in ("starting", "ready", "stopping"):
                 workers.add_metric([name, state], sum(one.child.state == state for one in pool.workers))
             queued.add_metric([name], pool.batcher.requests)
-        yield from (requests, workers, queued)
+        yield from (reloads, requests, workers, queued)
         for key, text in _COUNTS.items():
             family = CounterMetricFamily(f"memfit_{key}", text, labels=["model"])
             for name, pool in pools.items():

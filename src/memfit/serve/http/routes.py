@@ -5,6 +5,7 @@ import hashlib
 import re
 import time
 from collections.abc import Awaitable, Callable
+from functools import lru_cache
 from importlib import metadata, resources
 from typing import Any
 
@@ -48,7 +49,17 @@ POSTS = {
 def make_app(supervisor: Supervisor, allowance: QueueAllowance, metrics: Metrics) -> ASGIApp:
     settings, started, version = supervisor.settings, int(time.time()), metadata.version("memfit")
     catalog = Catalog(supervisor.pools, settings)
-    described = orjson.dumps(document(catalog, version))
+
+    @lru_cache(1)
+    def described(parameters: frozenset[str]) -> bytes:
+        """Of all that it says, only the models' parameters can change."""
+        return orjson.dumps(document(catalog, version))
+
+    def openapi() -> Response:
+        names = frozenset(name for pool in catalog.pools.values() for name in pool.profile.parameters)
+        return Response(described(names), media_type="application/json")
+
+    openapi()  # now, so that its memory is taken before there is any load
 
     def health() -> Response:
         if supervisor.preloading:
@@ -68,7 +79,7 @@ def make_app(supervisor: Supervisor, allowance: QueueAllowance, metrics: Metrics
         "/v1/models": lambda: _json(openai.list_models(catalog, started)),
         "/pools": lambda: _json(metrics.pools()),
         "/metrics": lambda: Response(metrics.prometheus(), media_type="text/plain; version=0.0.4"),
-        "/openapi.json": lambda: Response(described, media_type="application/json"),
+        "/openapi.json": openapi,
         "/": _status_page,
     }
     routes = [

@@ -2,7 +2,7 @@
 
 import asyncio
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from types import FrameType
 from typing import Final
@@ -14,8 +14,6 @@ from memfit.memory.sizes import KIB
 from memfit.serve.http.connections import HEADER_BYTES, KEEP_ALIVE_SECONDS, Connections
 from memfit.serve.http.metrics import Metrics
 from memfit.serve.http.routes import make_app
-from memfit.serve.server.allowance import QueueAllowance
-from memfit.serve.server.planner import FLOOR_BYTES
 from memfit.serve.server.supervisor import Supervisor
 
 # The kernel would keep 4 MiB for each client that does not read, and charge that to the container.
@@ -66,13 +64,12 @@ class _Server(uvicorn.Server):
 async def serve_http(
     listener: socket.socket,
     supervisor: Supervisor,
-    is_swollen: Callable[[], bool],
     say: Callable[[str], None],
+    once_started: Callable[[], Awaitable[None]],
 ) -> Metrics:
+    """`once_started` runs beside the server, from then to its end."""
     plan, patience_seconds = supervisor.plan, supervisor.settings.client_timeout_seconds
-    # Some connections are left for refusals, and for the routes that only watch.
-    requests = min(plan.connections * 7 // 8, supervisor.settings.max_requests or plan.connections)
-    allowance = QueueAllowance(supervisor.pools, plan.queue_bytes, FLOOR_BYTES, requests, is_swollen)
+    allowance = supervisor.allowance
     connections = Connections(plan.connections, patience_seconds, lambda: not supervisor.preloading)
     metrics = Metrics(supervisor, allowance, connections)
     config = uvicorn.Config(
@@ -95,12 +92,13 @@ async def serve_http(
     async def start() -> None:
         try:
             await supervisor.preload()
+            while not server.started:
+                await asyncio.sleep(0.01)
+            say(f"serving on {address_of(listener)}")
+            await once_started()
         except BaseException:
             server.should_exit = True
             raise
-        while not server.started:
-            await asyncio.sleep(0.01)
-        say(f"serving on {address_of(listener)}")
 
     async def tend() -> None:
         while not server.should_exit:

@@ -1,6 +1,7 @@
 """The part of the budget for requests, from their first byte in to their last byte out."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from typing import Final
 
@@ -14,12 +15,18 @@ class _Stock:
     """An amount that models draw on. Each has a floor that the others cannot take."""
 
     def __init__(self, total: int, floor: int, names: Collection[str]) -> None:
-        self.total, self._floor = total, floor
-        self.taken = dict.fromkeys(names, 0)
+        self.taken = Counter[str]()
+        self.share(total, floor, names)
+
+    def share(self, total: int, floor: int, names: Collection[str]) -> None:
+        """What is taken stays taken, even by a model that is no longer among `names`."""
+        self.total, self._floors = total, dict.fromkeys(names, floor)
+        self.taken = Counter(dict.fromkeys(names, 0) | +self.taken)
         self.most = total - floor * (len(names) - 1)
 
     def has(self, name: str, more: int) -> bool:
-        others = sum(max(self._floor, taken) for other, taken in self.taken.items() if other != name)
+        floors = self._floors
+        others = sum(max(floors.get(other, 0), taken) for other, taken in self.taken.items() if other != name)
         return others + self.taken[name] + more <= self.total
 
 
@@ -34,8 +41,16 @@ class QueueAllowance:
     ) -> None:
         """`is_swollen` says whether the process has really outgrown its plan, whatever is counted here."""
         self.size = _Stock(size_bytes, floor_bytes, names)
-        self.requests = _Stock(max(requests, len(names)), max(1, requests // (4 * len(names))), names)
+        self._most_requests = requests
+        self.requests = _Stock(*self._request_shares(names), names)
         self._is_swollen, self._next_look = is_swollen, 0.0
+
+    def resize(self, names: Collection[str], size_bytes: int, floor_bytes: int) -> None:
+        self.size.share(size_bytes, floor_bytes, names)
+        self.requests.share(*self._request_shares(names), names)
+
+    def _request_shares(self, names: Collection[str]) -> tuple[int, int]:
+        return max(self._most_requests, len(names)), max(1, self._most_requests // (4 * len(names)))
 
     @property
     def held_bytes(self) -> int:

@@ -18,7 +18,7 @@ _TOKENS_A_THREAD: Final = 32  # past `QUERY_THREADS`
 class Lender:
     def __init__(self, pools: Collection[Pool], threads: int, together: bool) -> None:
         """`together` says whether all the models can be loaded at once."""
-        self._pools, self._threads, self._together = pools, threads, together
+        self._pools, self._threads, self.together = pools, threads, together
         self._crowd = 0
         self._crowd_ended: dict[int, float] = {}  # when there last were so many
 
@@ -53,7 +53,7 @@ class Lender:
 
     def _could_start(self) -> int:
         """How many more batches the plans allow. A model that must take turns waits for memory anyway."""
-        pools = (pool for pool in self._pools if self._together or pool.process)
+        pools = (pool for pool in self._pools if self.together or pool.process)
         return sum(pool.plan.workers - pool.running for pool in pools)
 
 

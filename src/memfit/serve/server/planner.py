@@ -50,6 +50,10 @@ class PoolPlan:
         cores = f", which can use {1 + self.helpers} cores" if self.helpers else ""
         return f"{self.limits}; {costs}{cores}"
 
+    def starts_as(self, other: "PoolPlan") -> bool:
+        """Whether the processes of one can serve under the other."""
+        return (self.way, self.helpers) == (other.way, other.helpers)
+
     def memory(self, workers: int, loading: bool = False) -> Memory:
         """A loaded model always has room for one worker, so that a dead one can be replaced."""
         way, count = self.way, max(1, workers)
@@ -69,8 +73,13 @@ class ServerPlan:
     room: Memory  # for the pools
     connections: int
     queue_bytes: int
+    least_queue_bytes: int  # with which the stated limits still hold
     own_bytes: int  # the most that the server's own process takes
     together: bool  # whether all models fit at once, with a worker each
+
+
+def describe_pool(name: str, task: str, workers: int, why: str) -> str:
+    return f"{name}: {task}, {f'up to {workers} workers' if workers > 1 else '1 worker'}: {why}"
 
 
 def plan_server(
@@ -80,8 +89,12 @@ def plan_server(
     device_budgets: Mapping[str, Budget],
     baseline: Parts,
     start_up_bytes: int = 0,
+    connections: int | None = None,
 ) -> ServerPlan:
-    """`baseline` is the server's process, then the fork server. `start_up_bytes` is taken before any pool."""
+    """`baseline` is the server's process, then the fork server. `start_up_bytes` is taken before any pool.
+
+    A server that is running gives the `connections` that it has.
+    """
     least_queue = _largest_request_bytes(settings, profiles.values()) + FLOOR_BYTES * len(profiles)
     leanest = {name: min(_pools(one), key=lambda pool: pool.peak[HOST]) for name, one in profiles.items()}
 
@@ -94,7 +107,7 @@ def plan_server(
         held = {**baseline, **own(connections), "queue": least_queue}
         return Footprint(held, phases | {"": {"download": start_up_bytes}})
 
-    host = make_plan(_connection_counts(settings, budget), least, budget)
+    host = make_plan([connections] if connections else _connection_counts(settings, budget), least, budget)
     devices = {}
     for device, limit in device_budgets.items():
         needs = {name: {name: pool.peak[device]} for name, pool in leanest.items()}
@@ -116,7 +129,9 @@ def plan_server(
     for pool in pools.values():
         room |= pool.peak
     own_bytes = next(iter(baseline.values())) + sum(own(host.way).values()) + least_queue + spare
-    return ServerPlan(host, devices, pools, room, host.way, least_queue + spare, own_bytes, together)
+    return ServerPlan(
+        host, devices, pools, room, host.way, least_queue + spare, least_queue, own_bytes, together
+    )
 
 
 def _choose_ways(

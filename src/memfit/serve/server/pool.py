@@ -65,6 +65,7 @@ class Pool:
         fork_server: ForkServer,
         changed: Callable[[], None],
         log: Logger,
+        counts: Counter[str],
     ) -> None:
         self.name, self.options, self.profile, self.plan = name, settings.models[name], profile, plan
         self._settings, self._fork_server, self._changed, self._log = settings, fork_server, changed, log
@@ -73,8 +74,9 @@ class Pool:
         self.workers: list[Worker] = []
         self.wanted = 0  # workers; those that die are replaced up to this
         self.leaving = False
+        self.on_trial = False  # it must show that it starts, before it is given requests
         self.error: MemfitError | None = None  # why the last start failed
-        self.counts: Counter[str] = Counter()
+        self.counts = counts  # a model that is replaced hands them on
         self.active_at = self.waiting_since = self.paused_until = 0.0
         self.ready_since: float | None = None
         self.load_seconds = 0.0
@@ -99,6 +101,10 @@ class Pool:
     @property
     def is_busy(self) -> bool:
         return bool(self.batcher or self.running)
+
+    @property
+    def is_needed(self) -> bool:
+        return bool(self.batcher) or self.on_trial
 
     def memory(self, settled: bool = False) -> Memory:
         """What it holds; or, `settled`, what it will once the processes that are stopping have gone."""
@@ -225,6 +231,7 @@ class Pool:
             await child.ready(self._settings.ready_timeout_seconds)
             self.ready_since = self.ready_since or time.monotonic()
             self._failed_starts, self.error, was_ready = 0, None, True
+            self.on_trial = False
             self._log.info(f"{self.name}: worker {child.pid} is ready ({self.ready} of {self.plan.workers})")
             while True:
                 self._changed()
@@ -287,5 +294,6 @@ class Pool:
         self.wanted = self.ready
         if not self.ready:
             self.error = MemfitError(f"{self.name}: {who} {error}") if is_silent else error
+            self.on_trial = False
             self.batcher.refuse_all(Failed(f"{self.name} cannot be started: the server's log says why"))
             self.unload()

@@ -18,11 +18,18 @@ import msgspec
 
 from memfit.errors import MemfitError
 from memfit.job.children import child_command, error_from_json
+from memfit.memory.meter import shared_out_bytes
 from memfit.serve.server.wire import LENGTH, Message, frame
+
+_LOOK_SECONDS = 0.01
 
 
 class Gone(MemfitError):
     """A process ended, failed at its work or was not ready in time. Another may do better."""
+
+
+class Outgrown(Exception):
+    """A process was ended, since it took more memory than was set aside for it."""
 
 
 class Parent:
@@ -109,6 +116,20 @@ def _stat(folder: Path) -> list[bytes]:
     return (folder / "stat").read_bytes().rpartition(b")")[2].split()
 
 
+async def _limit(child: Child, most_bytes: int) -> None:
+    while child.pid is None or _tree_bytes(child.pid) <= most_bytes:
+        await asyncio.sleep(_LOOK_SECONDS)
+    child.kill()
+
+
+def _tree_bytes(pid: int) -> int:
+    """With the download that it may have started."""
+    children = []
+    with suppress(OSError):
+        children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    return sum(map(shared_out_bytes, (pid, *map(int, children))))
+
+
 class ForkServer(Parent):
     """Started when it is first needed, and again if it has died."""
 
@@ -135,14 +156,19 @@ class ForkServer(Parent):
                 )
         return super().fork(request)
 
-    async def ask(self, request: Message) -> Message:
-        """Have a child do one thing, and end."""
+    async def ask(self, request: Message, most_bytes: int | None = None) -> Message:
+        """Have a child do one thing, and end. It is ended sooner if it takes more than `most_bytes`."""
         child = self.fork(request)
+        limiting = None if most_bytes is None else asyncio.create_task(_limit(child, most_bytes))
         try:
             return await child.ready(None)
         except Gone:
+            if limiting and limiting.done():
+                raise Outgrown from None
             raise MemfitError(f"the process that opened {request['options'].model} died") from None
         finally:
+            if limiting:
+                limiting.cancel()
             await child.end()
 
     def kill(self) -> None:

@@ -94,6 +94,7 @@ class Profile:
     commit: str | None = None
     checksums: dict[str, int | None] | None = None  # of the planned files, which every load must find again
     download_bytes: int | None = None  # None once the weights are here
+    in_memory_bytes: int = 0  # of that download, if the hub's cache is on tmpfs
     device_free_bytes: int | None = None
 
     def sizing(self, options: Mapping[str, Any]) -> Sizing:

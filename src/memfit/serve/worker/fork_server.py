@@ -16,7 +16,7 @@ from memfit.serve.worker.forking import fork_on_request
 def _main() -> None:
     die_with(os.getppid())
     # A terminal or a service manager signals the whole group, and the server has work to finish.
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     # A thread pool that has run leaves a forked child hanging, and a worker is one core's work.

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from memfit.errors import InputError
 from memfit.forecast.models.choice import is_forecaster
 from memfit.memory.meter import process_bytes
 from memfit.memory.sizes import MIB
@@ -24,6 +25,8 @@ def play(inherited: dict[str, int], channel: Channel, request: Message) -> None:
     options = ServedModelOptions.parse(request["options"])
     if request["role"] == "describe":
         channel.send(_describe(_open(options, request), request, inherited))
+    elif request["role"] == "compare":
+        channel.send({"same": _is_as_planned(_folder(options), request)})
     elif request["role"] == "fetch":
         served = _open(options, request)
         served.folder.fetch_weights(served.weight_files, show_progress=request["show_progress"])
@@ -37,9 +40,27 @@ def play(inherited: dict[str, int], channel: Channel, request: Message) -> None:
         )
 
 
+def _folder(options: ServedModelOptions) -> ModelFolder:
+    return ModelFolder(options.model, options.revision)
+
+
+def _commit(folder: ModelFolder) -> str | None:
+    return folder.hub.snapshot.name if folder.hub else None
+
+
+def _is_as_planned(folder: ModelFolder, request: Message) -> bool:
+    if _commit(folder) != request["planned_commit"]:
+        return False
+    try:
+        folder.require(request["checksums"])
+    except InputError:
+        return False
+    return True
+
+
 def _open(options: ServedModelOptions, request: Message) -> Served:
     """It is loaded too, if the request names a way to hold it."""
-    folder = ModelFolder(options.model, options.revision)
+    folder = _folder(options)
     # Before anything is imported or loaded for it: another model would not fit the plan.
     folder.require(request.get("checksums") or {})
     is_text = options.task != "forecast" and not is_forecaster(folder)
@@ -64,17 +85,13 @@ def _describe(served: Served, request: Message, inherited: dict[str, int]) -> Me
     profile = replace(
         found,
         ways=tuple(_with_processes(way, found, request["max_row_bytes"], added) for way in found.ways),
-        commit=folder.hub.snapshot.name if folder.hub else None,
+        commit=_commit(folder),
         download_bytes=folder.download_bytes(served.weight_files),
+        in_memory_bytes=sum(folder.download_in_memory(served.weight_files).values()),
         device_free_bytes=device_free_bytes,
         checksums=None if request["dry_run"] else folder.checksums(),
     )
-    held_bytes = sum(folder.download_in_memory(served.weight_files).values())
-    return {
-        "profile": profile,
-        "fork_server_bytes": inherited["VmRSS"],
-        "download_in_memory_bytes": held_bytes,
-    }
+    return {"profile": profile, "fork_server_bytes": inherited["VmRSS"]}
 
 
 def _with_processes(way: PoolWay, found: Profile, max_row_bytes: int, added: dict[str, int]) -> PoolWay:
