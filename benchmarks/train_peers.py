@@ -19,7 +19,7 @@ from seqeval.metrics.sequence_labeling import get_entities
 from train import read_conll
 
 from memfit.models.tagger import TaggerShape
-from memfit.train.corpus import Corpus
+from memfit.train.corpus import Corpus, Sentences
 from memfit.train.frozen.cache import VectorCache
 from memfit.train.frozen.learner import FrozenLearner
 from memfit.train.options import Hyperparameters
@@ -77,7 +77,7 @@ def main(folder: Path) -> None:
     parser.add_argument("--width", type=int, default=768, help="of the vectors, which are random")
     options = parser.parse_args()
     torch.set_num_threads(1)
-    corpus, sentences, chance = Corpus("", folder, {}), [], np.random.default_rng(0)
+    corpus, sentences, chance = Sentences("", folder, {}), [], np.random.default_rng(0)
     vectors = []
     for words, tags in read_conll(options.conll / "eng.train")[::44]:
         entities = [(label, start, last + 1) for label, start, last in get_entities(tags)]

@@ -363,6 +363,34 @@ def test_finetuning_in_two_tasks(spark, zoo, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("task", ["classify", "qa", "ner"])
+def test_training_each_task_from_its_own_columns(spark, zoo, tmp_path, task):
+    made = tagged.sentences(24)
+    if task == "classify":
+        rows = [{"Body": row["text"], "kinds": row["label"]} for row in tagged.labelled(made, several=True)]
+        schema, options = "Body string, kinds array<string>", {"text_column": "Body", "label_column": "kinds"}
+    elif task == "qa":
+        rows, options = tagged.questions(made), {}
+        schema = (
+            "question string, context string, answers struct<text array<string>, answer_start array<int>>"
+        )
+    else:
+        rows = [{"text": "Anna left", "entities": [{"start": 0, "end": 4, "label": "PER"}]}] * 9
+        schema, options = "text string, entities array<struct<start int, end int, label string>>", {}
+    df, method = frame(spark, rows, schema), "lora" if task == "qa" else "frozen"
+    receipt = memfit.spark.train(
+        df, zoo(), tmp_path / "out", task=task, method=method, epochs=2, test=df, **options
+    )
+    assert (receipt.plan["ranks"], receipt.rows) == (2, 2 * len(rows))
+    scores = memfit.evaluate(
+        tmp_path / "out", write_jsonl(tmp_path / "in.jsonl", rows), quiet=True, **options
+    )
+    assert scores["f1"] == pytest.approx(receipt.plan["test_f1"])
+    options.pop("label_column", None)
+    assert memfit.spark.predict(df.drop("entities"), tmp_path / "out", **options).count() == len(rows)
+
+
+@pytest.mark.slow
 def test_training_under_a_limit_on_address_space(spark, home, vectors, tmp_path, monkeypatch):
     # As spark.executor.pyspark.memory does, which a running application cannot change.
     monkeypatch.setitem(spark.sparkContext.environment, "PYSPARK_EXECUTOR_MEMORY_MB", "420")
@@ -376,7 +404,7 @@ def test_training_under_a_limit_on_address_space(spark, home, vectors, tmp_path,
 def test_an_empty_dataframe(spark, zoo, vectors, tmp_path, nothing):
     df = frame(spark, sentence_rows(3), WORDS_AND_TAGS).localCheckpoint().where(nothing)
     assert memfit.spark.predict(df, zoo(task="ner")).collect() == []
-    with pytest.raises(memfit.InputError, match="no sentences"):
+    with pytest.raises(memfit.InputError, match=r"no (sentences|rows)"):
         memfit.spark.train(df, vectors, tmp_path / "out", workers=1)
 
 

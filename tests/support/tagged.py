@@ -70,5 +70,26 @@ def write_vectors(path, width=12, counts=False, more=()):
     return table
 
 
+def labelled(made, several=False):
+    """Each sentence with the label of its first entity, or with all its labels."""
+    rows = [{"text": " ".join(words), "label": [one[0] for one in entities]} for words, entities in made]
+    return [
+        row | {"label": sorted({*row["label"]}) if several else [*row["label"], "none"][0]} for row in rows
+    ]
+
+
+def questions(made):
+    """Each sentence is the context, and its first person, if it has one, the answer."""
+    rows = []
+    for words, entities in made:
+        spans = [(start, end) for label, start, end in entities if label == "PER"][:1]
+        answers = {
+            "text": [" ".join(words[start:end]) for start, end in spans],
+            "answer_start": [sum(len(word) + 1 for word in words[:start]) for start, _ in spans],
+        }
+        rows.append({"question": "Who is named first?", "context": " ".join(words), "answers": answers})
+    return rows
+
+
 def read_log(folder):
     return [json.loads(line) for line in (Path(folder) / "log.jsonl").read_text().splitlines()]

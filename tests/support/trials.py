@@ -20,12 +20,12 @@ import pyarrow.parquet as pq
 from support import forecasters, tagged, texts
 from support.answers import assert_same
 from support.command import MEMFIT, MIB, read_jsonl, run, smallest_budget, write_jsonl
-from support.models import FAMILIES, ROTARY_FAMILIES, TASKS
+from support.models import FAMILIES, MORE_FAMILIES, ROTARY_FAMILIES, TASKS
 from support.server import Server, wait_for
 from support.shapes import SHAPES
 from support.tables import write_table
 
-_FAMILIES = [*FAMILIES, *ROTARY_FAMILIES]
+_FAMILIES = [*FAMILIES, *ROTARY_FAMILIES, *MORE_FAMILIES]
 _SIZES = [{}, {"hidden": 192, "heads": 4, "layers": 1}]
 _TASKS = [*TASKS, "fill-mask", "zero-shot"]
 _NLI = {"id2label": dict(enumerate(("contradiction", "neutral", "entailment")))}
@@ -44,7 +44,7 @@ class Trial:
     def read(self, output):
         path = Path(f"{output}{self.suffix}")
         if not self.suffix:
-            names = ("*.arrow", "*.safetensors")
+            names = ("*.arrow", "*.safetensors", "head/*.safetensors")
             return [file.read_bytes() for name in names for file in sorted(path.glob(name))]
         if self.suffix == ".npy":
             return np.nan_to_num(np.load(path)).tolist()
@@ -154,20 +154,34 @@ def _preparing(chance, zoo, folder):
     return Trial("prepare", [model, source, "--task", task, "--max-length", chance.randint(64, 512)], "")
 
 
-def _training(chance, zoo, folder, method="frozen"):
+def _training(chance, zoo, folder, method="frozen", task="ner"):
     made = tagged.sentences(chance.randint(20, 80), chance.random(), parts=(1, chance.choice([5, 20, 90])))
     tagged.write_vectors(folder / "vectors.txt")
-    model = chance.choice([folder / "vectors.txt", zoo(chance.choice(_FAMILIES))])
+    encoder = zoo(chance.choice(_FAMILIES))
+    model = chance.choice([folder / "vectors.txt", encoder]) if task == "ner" else encoder
     flags = ["--epochs", 2, "--batch-size", chance.choice([4, 8, 32]), "--validation-split", 0.2]
-    if method == "finetune":  # with dropout, another budget would draw other masks
+    flags += ["--task", task, "--method", method]
+    if method != "frozen":  # with dropout, another budget would draw other masks
         model = zoo(chance.choice([*FAMILIES, "modernbert"]), **chance.choice(_SIZES))
-        flags += ["--method", method, "--dropout", 0, "--learning-rate", 0.001]
-    source = tagged.write_conll(folder / "in.conll", made)
+        flags += ["--dropout", 0, "--learning-rate", 0.001]
+    if task == "ner":
+        source = tagged.write_conll(folder / "in.conll", made)
+    else:
+        rows = (
+            tagged.questions(made) if task == "qa" else tagged.labelled(made, several=chance.random() < 0.5)
+        )
+        source = write_table(folder / f"in.{chance.choice(['jsonl', 'parquet'])}", rows)
     return Trial("train", [model, source, *flags], "", same_bits=method == "frozen")
 
 
+def _any_task(chance, zoo, folder, method):
+    return _training(
+        chance, zoo, folder, method, chance.choice(["ner", "classify", "qa"][: 3 - (method == "frozen")])
+    )
+
+
 def _ranks(chance, zoo, folder):
-    trial = _training(chance, zoo, folder, chance.choice(["frozen", "finetune"]))
+    trial = _any_task(chance, zoo, folder, chance.choice(["frozen", "finetune", "lora"]))
     trial.arguments += ["--workers", chance.choice([2, 2, 3])]
     return trial
 
@@ -187,7 +201,9 @@ _DRAWS = {
     "forecast": _forecasting,
     "prepare": _preparing,
     "train": _training,
-    "finetune": partial(_training, method="finetune"),
+    "classifier": partial(_training, task="classify"),
+    "finetune": partial(_any_task, method="finetune"),
+    "lora": partial(_any_task, method="lora"),
     "ranks": _ranks,
 }
 JOBS, LARGE_JOBS = list(_DRAWS), list(SHAPES)

@@ -70,13 +70,13 @@ def plain_losses(folder, names):
 def test_the_smallest_and_an_ample_budget_give_the_plain_loops_losses(train, zoo, monkeypatch):
     names = iob2_names(["ORG", "PER", "LOC"])
     model = zoo(task="ner", layers=6, id2label=dict(enumerate(names)))
-    checkpointed, logits = [], finetune.FinetuneLearner._logits
+    checkpointed, logits = [], finetune.FinetuneLearner._forward
 
     def watched(self, windows):
         checkpointed.append(self._model.is_gradient_checkpointing)
         return logits(self, windows)
 
-    monkeypatch.setattr(finetune.FinetuneLearner, "_logits", watched)
+    monkeypatch.setattr(finetune.FinetuneLearner, "_forward", watched)
     ample = train("ample", model, dropout=0, max_length=128)
     assert not any(checkpointed)
     with pytest.raises(DoesNotFit):

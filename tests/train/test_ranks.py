@@ -209,14 +209,16 @@ def test_evening_a_batch_keeps_each_window_once_and_shares_out_the_tokens(counts
     def window():
         tokens = chance.integers(3, 40)
         words = chance.integers(1, tokens)
-        return windows.Example(*(chance.integers(0, 40_000, size) for size in (tokens, words, words)))
+        return windows.Example(
+            *(chance.integers(0, 40_000, size) for size in (tokens, words, words)), tokens // 2
+        )
 
     def work(ranks):
         with gloo.joined(ranks) as group:
             return list(windows.evened(iter(given[ranks.rank]), group, pads=True))
 
     def contents(shares):
-        return sorted([*map(list, (one.ids, one.places, one.tags))] for share in shares for one in share)
+        return sorted([*map(list, (*one[:3], [one.second_start]))] for share in shares for one in share)
 
     given = [[window() for _ in range(count)] for count in counts]
     shares = on_ranks(len(counts), work)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from memfit.api.outputs import with_output
 from memfit.api.paths import AnyPath
 from memfit.memory.receipt import Receipt
 from memfit.train.evaluate import run_evaluate
@@ -13,9 +14,11 @@ from memfit.train.options import EvaluateOptions, TrainOptions
 def train(
     model: AnyPath,
     inputs: object,
-    output: AnyPath,
+    output: AnyPath | None = None,
     *,
-    method: str = "frozen",
+    task: str | None = None,
+    method: str | None = None,
+    lora_rank: int | None = None,
     validation: object = None,
     validation_split: float | None = None,
     test: object = None,
@@ -34,7 +37,13 @@ def train(
     device_budget: str | int | None = None,
     revision: str | None = None,
     max_length: int | None = None,
+    stride: int | None = None,
     text_column: str | None = None,
+    query_column: str | None = None,
+    label_column: str | None = None,
+    labels: str | Sequence[str] | None = None,
+    question_column: str | None = None,
+    context_column: str | None = None,
     word_column: str | int | None = None,
     tag_column: str | int | None = None,
     offsets: str | None = None,
@@ -52,12 +61,13 @@ def train(
     overwrite: bool = False,
     quiet: bool = False,
 ) -> Receipt:
-    """Train a tagger of named entities into the folder `output`, as `memfit train` does.
+    """Train a tagger, a classifier or a model that answers questions into `output`, as `memfit train` does.
 
-    `inputs`, `validation` and `test` are what `predict` takes, with words and tags, or texts and spans. The
-    receipt's plan has `validation_f1` and `test_f1`; the folder has the scores of every label.
+    `inputs`, `validation` and `test` are what `predict` takes, with the right tags, spans, labels or answers.
+    The receipt's plan has `validation_f1` and `test_f1`; the folder has the scores of every label.
     """
-    return run_train(TrainOptions.parse(locals()), whole_process=False)
+    with with_output(locals()) as given:
+        return run_train(TrainOptions.parse(given), whole_process=False)
 
 
 def evaluate(

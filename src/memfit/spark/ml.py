@@ -26,11 +26,12 @@ from memfit.spark.keywords import keywords_of
 from memfit.spark.predicting import predict
 from memfit.spark.shipping import address_of, copy_folder, is_url, local_path, qualified, scratch_folder
 from memfit.spark.training import KEYWORDS, train
+from memfit.train.options import TASK_OPTIONS
 
 _PREDICTING = (
     keywords_of(RuntimeOptions) | keywords_of(WindowOptions) | {"max_row_bytes": None, "skip_bad_rows": False}
 )
-_NOT_PARAMS = ("validation", "test", "word_column", "tag_column", "dry_run")
+_NOT_PARAMS = {"validation", "test", "task", "dry_run"}.union(*TASK_OPTIONS.values())
 _TRAINING = {name: value for name, value in KEYWORDS.items() if name not in _NOT_PARAMS}
 _INHERITED = (
     "tokensCol",
@@ -154,7 +155,7 @@ class NerTagger(_Stage, Estimator[NerTaggerModel], DefaultParamsWritable, Defaul
             dataset, options["validation"] = dataset.where(~held_out), dataset.where(held_out)
         with tempfile.TemporaryDirectory(dir=scratch_folder()) as scratch:
             output = self.getOrDefault("output") or Path(scratch, _FOLDER)
-            train(dataset, self._model(), output, **options)
+            train(dataset, self._model(), output, task="ner", **options)
             # A copy of its own: the next fit may write the same folder.
             folder = address_of(dataset.sparkSession, output, private=True).resolve()
         return NerTaggerModel(folder, **{name: self.getOrDefault(name) for name in _INHERITED})

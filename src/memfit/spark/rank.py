@@ -28,8 +28,10 @@ def _train(flags: Json, place: Json, executors: Json, folder: str, worker: int, 
     from memfit.train.options import TrainOptions
 
     # They are imported first since the room depends on the address space that they take.
-    if flags["method"] == "finetune" or place["size"] > 1:
-        require_extra("torch", "training in several tasks" if place["size"] > 1 else "--method finetune")
+    if flags["method"] != "frozen" or place["size"] > 1:
+        require_extra(
+            "torch", "training in several tasks" if place["size"] > 1 else f"--method {flags['method']}"
+        )
         part = "distributed.gloo" if flags["method"] == "frozen" else "finetune.method"
         importlib.import_module(f"memfit.train.{part}")
     threads = flags["threads"] + (place["size"] > 1)  # one more stands for the stacks of gloo's

@@ -19,27 +19,30 @@ from memfit.job.report import Report, describe_dry_run
 from memfit.memory.receipt import Receipt
 from memfit.memory.sizes import parse_size
 from memfit.spark.barrier import MODEL, OUTCOME, ROLES, SCHEMA, Destination, Stage, train_partition
-from memfit.spark.columns import Frame
+from memfit.spark.columns import Frame, place_name
 from memfit.spark.keywords import keywords_of, refuse_unknown
 from memfit.spark.session import bound_batches, executors_of, map_batches, needing_memfit, session_of
 from memfit.spark.shipping import address_of, is_url, local_path
 from memfit.spark.slots import count_tasks
-from memfit.tables.columns import wanted_columns
 from memfit.tables.options import FormatOptions
+from memfit.train.distributed.process_group import ALONE
+from memfit.train.goals import GOALS
+from memfit.train.goals.goal import TRAINING, Goal
 from memfit.train.options import TrainOptions
 from memfit.train.output import ModelOutput
 
 _OF_FILES = set(keywords_of(FormatOptions)) - {"max_row_bytes", "skip_bad_rows"}
-_OF_SPANS = {"text_column", "offsets"}  # a task is sent words and tags
-KEYWORDS = keywords_of(TrainOptions, without=_OF_FILES | _OF_SPANS)
-_DRIVERS = ("model", "inputs", "workers", "validation", "test", "word_column", "tag_column", "receipt")
-_FEW_SENTENCES = 8  # of a batch, for each task
+KEYWORDS = keywords_of(TrainOptions, without=_OF_FILES)
+_DRIVERS = ("model", "inputs", "workers", "validation", "test", "receipt")
+_OF_WORDS = ("word_column", "tag_column")  # a task is sent those columns as tokens and tags
+_TEXTS = ("query", "text", "question", "context")
+_FEW_ROWS = 8  # of a batch, for each task
 
 
 def train(
     df: DataFrame, model: str | os.PathLike[str], output: str | os.PathLike[str], **options: Any
 ) -> Receipt:
-    """Train a tagger of named entities on the executors, into the driver's folder `output`.
+    """Train a model on the executors, into the driver's folder `output`.
 
     `options` are those of `memfit.train`. `validation` and `test` are DataFrames, `workers` counts the tasks
     (by default one for each slot), and the budget is each task's. Words and tags are arrays of strings, or of
@@ -47,18 +50,22 @@ def train(
     """
     spark, target = session_of(df), _target(output)
     refuse_unknown(options, KEYWORDS, "memfit.spark.train")
-    chosen = TrainOptions.parse({**options, "model": model, "inputs": df, "output": target})
+    chosen = TrainOptions.parse({**options, "model": model, "inputs": df, "output": target}).settled()
+    goal = GOALS[str(chosen.task)](chosen, ALONE)
     if chosen.budget is not None:
         parse_size(chosen.budget, "--budget", percent_of=100)
     frames: dict[str, Any] = {role: given for role in ROLES if (given := getattr(chosen, role)) is not None}
-    rows = reduce(DataFrame.union, (_lines(frame, role, chosen) for role, frame in frames.items()))
+    lines, have_words = zip(*(_lines(frame, role, goal) for role, frame in frames.items()), strict=True)
+    if any(have_words) and not all(have_words) and chosen.tag_column is not None:
+        raise InputError("tag_column names tags in one DataFrame and spans in another: give both one form")
+    rows = reduce(DataFrame.union, lines)
     report, batch_size = Report(chosen.quiet), chosen.hyperparameters.batch_size
     tasks = count_tasks(spark, chosen.workers, batch_size)
-    if tasks > 1 and batch_size < _FEW_SENTENCES * tasks:
+    if tasks > 1 and batch_size < _FEW_ROWS * tasks:
         report.note(
-            f"{tasks} tasks share each batch of {batch_size} sentences: a larger batch_size is faster"
+            f"{tasks} tasks share each batch of {batch_size} {goal.rows}: a larger batch_size is faster"
         )
-    # A sentence's place follows from its words alone, so the same rows give the same model, however they
+    # A row's place follows from its text alone, so the same rows give the same model, however they
     # were partitioned; and a job that runs again finds its checkpoint and its vectors.
     rows = rows.repartition(tasks, "key").sortWithinPartitions("role", "key", "line")
     rows = rows.select("role", rows.line.cast("binary"))
@@ -67,7 +74,7 @@ def train(
         folder = stack.enter_context(closing(ModelOutput(target)))
         stage = Stage(
             address_of(spark, model),
-            _sendable(chosen),
+            _sendable(chosen, _OF_WORDS if any(have_words) else ()),
             tuple(frames),
             executors_of(spark),
             bound_batches(spark) + chosen.max_row_bytes,
@@ -102,23 +109,29 @@ def _target(output: object) -> str:
     return str(local_path(name))
 
 
-def _lines(df: DataFrame, role: str, options: TrainOptions) -> DataFrame:
-    """As JSON lines, which a task can put on its disk without looking at them."""
+def _lines(df: DataFrame, role: str, goal: Goal) -> tuple[DataFrame, bool]:
+    """As JSON lines, which a task can put on its disk unread; and whether they have words."""
     name = "the DataFrame" if role == "inputs" else f"the {role} DataFrame"
     session_of(df, role)
     frame = Frame(df, name)
-    places = frame.find(wanted_columns(options.word_column, options.tag_column))
-    tokens, tags = (frame.words(places[part], part).alias(part) for part in ("tokens", "tags"))
-    line = functions.to_json(functions.struct(tokens, tags), {"ignoreNullFields": "false"})
-    return frame.df.select(
-        functions.lit(ROLES.index(role)).alias("role"),
-        functions.xxhash64(tokens).alias("key"),
-        line.alias("line"),
-    )
+    places = frame.find(goal.reading(TRAINING).wanted)
+    if has_words := "tokens" in places:
+        columns = [frame.words(places[part], part).alias(part) for part in ("tokens", "tags")]
+        texts = columns[:1]
+    else:
+        found = {
+            part: frame.text(place) if part in _TEXTS else functions.col(place_name(place))
+            for part, place in places.items()
+        }
+        columns = [column.alias(frame.names[places[part]]) for part, column in found.items()]
+        texts = [found[part] for part in _TEXTS if part in found]
+    line = functions.to_json(functions.struct(*columns), {"ignoreNullFields": "false"})
+    key, number = functions.xxhash64(*texts), functions.lit(ROLES.index(role))
+    return frame.df.select(number.alias("role"), key.alias("key"), line.alias("line")), has_words
 
 
-def _sendable(options: TrainOptions) -> Json:
-    sent = {name: value for name, value in vars(options).items() if name not in _DRIVERS}
+def _sendable(options: TrainOptions, without: Iterable[str]) -> Json:
+    sent = {name: value for name, value in vars(options).items() if name not in (*_DRIVERS, *without)}
     found: Json = json.loads(json.dumps(sent, default=plain_option))
     return found
 
@@ -152,7 +165,7 @@ def _receive(rows: Iterable[Row], folder: Path) -> list[Json]:
 
 def _conclude(outcomes: list[Json], path: str | os.PathLike[str] | None) -> Receipt:
     if not outcomes:  # Spark runs no task on what it knows to be empty
-        raise InputError("the DataFrame has no sentences")
+        raise InputError("the DataFrame has no rows")
     receipt = Receipt(**outcomes[0]["receipt"]) if "receipt" in outcomes[0] else None
     if receipt and path is not None:
         save_receipt(receipt, Path(path))

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 
 from memfit.tables.columns import listed
 from memfit.tables.cost import Unusable
+from memfit.tokenize.tags import UNNAMED
 
 _WHOLE_NUMBER = re.compile(r"(-?[0-9]{1,9})(\.0*)?")  # pandas makes floats of a column that has a null
+_NAMED_IN_NOTE = 4
 _RENAME = "If the input calls the same classes otherwise, list its names in that order with --labels"
 
 
@@ -17,10 +19,10 @@ class ClassNames:
     def __init__(self, names: Sequence[str], multi_label: bool) -> None:
         self.names, self.multi_label = names, multi_label
         self.saw_numbers = False
-        folded = Counter(map(_loosely, names))
-        self._by_name = {_loosely(name): name for name in names if folded[_loosely(name)] == 1}
+        folded = Counter(map(loosely, names))
+        self._by_name = {loosely(name): name for name in names if folded[loosely(name)] == 1}
         self._by_name |= {name: name for name in names}
-        self._takes_numbers = not any(map(_WHOLE_NUMBER.fullmatch, names))
+        self.takes_numbers = not any(map(_WHOLE_NUMBER.fullmatch, names))
 
     def of(self, label: str | list[str] | None) -> list[str]:
         """The names of a row's classes. Raises Unusable."""
@@ -30,7 +32,7 @@ class ClassNames:
         labels = [label] if isinstance(label, str) else label
         if self._is_a_flag_for_each(labels):
             self.saw_numbers = True
-            found = [name for name, flag in zip(self.names, labels, strict=True) if _loosely(flag) == "1"]
+            found = [name for name, flag in zip(self.names, labels, strict=True) if loosely(flag) == "1"]
         else:
             found = list(dict.fromkeys(map(self._name, labels)))
         if len(found) != 1 and not self.multi_label:
@@ -42,31 +44,50 @@ class ClassNames:
 
     def _is_a_flag_for_each(self, labels: list[str]) -> bool:
         """As in [0, 1, 0], which `transformers` trains on."""
-        if len(labels) != len(self.names) or not {*map(_loosely, labels)} <= {"0", "1"}:
+        if len(labels) != len(self.names) or not {*map(loosely, labels)} <= {"0", "1"}:
             return False
         if sorted(labels) != ["0", "1"]:  # class numbers would not repeat, or be floats
             return True
-        if self._takes_numbers and self.multi_label:
+        if self.takes_numbers and self.multi_label:
             raise Unusable(
                 "its labels could be the numbers of both classes, or a 0 or 1 for each: "
                 "write the first as names, or the second as 0.0 and 1.0"
             )
         return not self.multi_label
 
-    def _name(self, label: str) -> str:
-        if (name := self._by_name.get(label) or self._by_name.get(_loosely(label))) is not None:
+    def find(self, label: str) -> str | None:
+        if (name := self._by_name.get(label) or self._by_name.get(loosely(label))) is not None:
             return name
-        if not (self._takes_numbers and (number := _WHOLE_NUMBER.fullmatch(label))):
+        if self.takes_numbers and is_number(label) and 0 <= int(loosely(label)) < len(self.names):
+            self.saw_numbers = True
+            return self.names[int(loosely(label))]
+        return None
+
+    def _name(self, label: str) -> str:
+        if (name := self.find(label)) is not None:
+            return name
+        if not (self.takes_numbers and is_number(label)):
             raise Unusable(f"its label {label[:60]!r} is not among {listed(self.names)}. {_RENAME}")
-        if not 0 <= int(number[1]) < len(self.names):
-            unlabelled = ", and datasets gives -1 to a row with no label" * (int(number[1]) == -1)
-            raise Unusable(
-                f"its label is {label}, but the classes {listed(self.names)} are numbered from 0 to "
-                f"{len(self.names) - 1}{unlabelled}. {_RENAME}"
-            )
-        self.saw_numbers = True
-        return self.names[int(number[1])]
+        unlabelled = ", and datasets gives -1 to a row with no label" * (loosely(label) == "-1")
+        raise Unusable(
+            f"its label is {label}, but the classes {listed(self.names)} are numbered from 0 to "
+            f"{len(self.names) - 1}{unlabelled}. {_RENAME}"
+        )
+
+    def numbering_note(self) -> list[str]:
+        names = self.names
+        if not self.saw_numbers or all(map(UNNAMED.fullmatch, names)):
+            return []
+        some = ", ".join(f"{number} is {name!r}" for number, name in enumerate(names[:_NAMED_IN_NOTE]))
+        more = " and so on" * (len(names) > _NAMED_IN_NOTE)
+        return [
+            f"labels were read as the model numbers its classes: {some}{more}; --labels gives another order"
+        ]
 
 
-def _loosely(label: str) -> str:
+def is_number(label: str) -> bool:
+    return bool(_WHOLE_NUMBER.fullmatch(label))
+
+
+def loosely(label: str) -> str:
     return number[1] if (number := _WHOLE_NUMBER.fullmatch(label)) else label.strip().casefold()

@@ -11,11 +11,13 @@ _DARK, _GREY = "#08467f", "#555555"
 _LINES = (
     ("precision", "precision", "#3b86c4", "--"),
     ("recall", "recall", "#d98a2b", ":"),
+    ("accuracy", "accuracy", "#3a9a5c", "-."),
+    ("exact_match", "exact match", "#3b86c4", "--"),
     ("f1", "F1", _DARK, "-"),
 )
 
 
-def draw(path: Path, title: str, log: Path, best: int, test: dict[str, Any] | None) -> None:
+def draw(path: Path, title: str, log: Path, best: int, test: dict[str, Any] | None, losses: str) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
@@ -27,17 +29,17 @@ def draw(path: Path, title: str, log: Path, best: int, test: dict[str, Any] | No
     figure.suptitle(f"{title}\nepoch {best} was kept{tested}", x=0.01, ha="left", parse_math=False)
     panels = figure.subplots(1, 1 + validated, squeeze=False)[0]
     panels[0].plot(numbers, [epoch["loss"] for epoch in epochs], color=_DARK, marker=".")
-    panels[0].set(title="Training loss", ylabel="negative log-likelihood a word")
+    panels[0].set(title="Training loss", ylabel=f"negative log-likelihood per {losses[:-1]}")
     panels[0].set_ylim(bottom=0)
     if validated:
-        for key, label, colour, style in _LINES:
+        for key, label, colour, style in (line for line in _LINES if line[0] in epochs[0]["validation"]):
             values = [100 * epoch["validation"][key] for epoch in epochs]
             panels[1].plot(numbers, values, color=colour, linestyle=style, marker=".", label=label)
         kept = 100 * epochs[best - 1]["validation"]["f1"]
         panels[1].plot(
             best, kept, "o", markersize=11, fillstyle="none", color=_GREY, label=f"kept: F1 {kept:.2f}"
         )
-        panels[1].set(title="Entities in the validation data", ylabel="percent")
+        panels[1].set(title="Scores on the validation data", ylabel="percent")
         panels[1].legend(frameon=False)
     for axes in panels:
         axes.set(xlabel="epoch", xlim=(0.5, numbers[-1] + 0.5))

@@ -20,27 +20,25 @@ from memfit.tables.rejections import Rejections
 from memfit.tables.rows import BadRow
 from memfit.tables.storage.listing import Paths
 from memfit.train.corpus import Corpus, Whole
-from memfit.train.distributed.process_group import ProcessGroup
-from memfit.train.gold import MOST_LABELS, Gold, too_many_labels
-from memfit.train.options import TrainOptions
-from memfit.train.scores import unknown_labels_note
+from memfit.train.goals.goal import TRAINING, Goal
+from memfit.train.gold import MOST_LABELS, too_many_labels
 
-TRAINING = "training"
 _ROW_STEP_BYTES = 64 * KIB
 _REJECTED_AT_ONCE = 64
 
 
 class Data:
-    """--limit and --shard choose among the training sentences only.
+    """--limit and --shard choose among the training rows only.
 
-    Ranks that are given the same inputs keep the sentences in turn. Those with inputs of their own keep them
-    all, and the whole is these in the order of the ranks. Either way the sentences and the labels get the
+    Ranks that are given the same inputs keep the rows in turn. Those with inputs of their own keep them
+    all, and the whole is these in the order of the ranks. Either way the rows and the labels get the
     numbers that one process would give them.
     """
 
-    def __init__(self, options: TrainOptions, folder: Path, stack: ExitStack, group: ProcessGroup) -> None:
-        self._group, self._own_inputs = group, group.ranks.own_inputs
-        self.reading = options.entity_reading
+    def __init__(self, goal: Goal, folder: Path, stack: ExitStack) -> None:
+        options, group = goal.options, goal.group
+        self.goal, self._group, self._own_inputs = goal, group, group.ranks.own_inputs
+        self.reading = goal.reading(TRAINING)
         self._folder, self._stack = folder, stack
         given = {role: input_list(inputs) for role, inputs in options.inputs_by_role.items()}
         piped = sum(any(isinstance(one, str) and one == "-" for one in inputs) for inputs in given.values())
@@ -50,17 +48,15 @@ class Data:
             raise InputError("several ranks cannot all read standard input: save it, and name the file")
         if self._own_inputs and (self.reading.limit is not None or self.reading.shard != (0, 1)):
             raise InputError("limit and shard do not apply to partitions: choose the rows before training")
-        whole = replace(self.reading, limit=None, shard=(0, 1))
-        self.sources: dict[str, Source] = {
-            role: stack.enter_context(
-                closing(
-                    open_source(inputs, self.reading if role == TRAINING else whole, folder, one_split=True)
-                )
+        self.sources: dict[str, Source] = {}
+        for role, inputs in given.items():
+            reading = (
+                self.reading if role == TRAINING else replace(goal.reading(role), limit=None, shard=(0, 1))
             )
-            for role, inputs in given.items()
-        }
-        self.corpora: dict[str, Corpus] = {}
-        self.labels: list[str] = []  # of the training data
+            self.sources[role] = source = open_source(inputs, reading, folder, one_split=True)
+            stack.callback(source.close)
+        self.corpora: dict[str, Corpus[Any]] = {}
+        self.labels: list[str] = []  # the model's, by their names
         self.notes: list[str] = []
         self.counts: Counter[str] = Counter()
 
@@ -69,12 +65,12 @@ class Data:
         return Paths(lambda: (path for source in self.sources.values() for path in source.paths))
 
     @property
-    def training(self) -> Corpus:
+    def training(self) -> Corpus[Any]:
         return self.corpora[TRAINING]
 
     @property
     def row_bytes(self) -> int:
-        """Room for the largest sentence, in steps so coarse that all ordinary corpora get one plan."""
+        """Room for the largest row, in steps so coarse that all ordinary corpora get one plan."""
         return round_up(max(corpus.row_bytes for corpus in self.corpora.values()), _ROW_STEP_BYTES)
 
     def identity(self) -> dict[str, object] | None:
@@ -88,50 +84,50 @@ class Data:
                 found[name] = None if None in parts else parts
         return None if None in found.values() else found
 
-    def read(self, show: Callable[[int], None], known: Sequence[str]) -> None:
-        """`known` are the labels of the tagger that training goes on from. They come first."""
-        labels = {label: number for number, label in enumerate(known)}
-        group, turns = self._group, 1 if self._own_inputs else self._group.size
+    def read(self, show: Callable[[int], None], known: Sequence[str], multi_label: bool) -> None:
+        """`known` are the labels of the model that training goes on from. They come first."""
+        goal, group, turns = self.goal, self._group, 1 if self._own_inputs else self._group.size
+        labels = {label: number for number, label in enumerate(goal.start_from(known, multi_label))}
         for role, source in self.sources.items():
-            corpus = self._stack.enter_context(closing(Corpus(f"the {role} data", self._folder, labels)))
-            self.corpora[role], gold, seen, checksum = corpus, Gold(labels), 0, 0
-            earlier_labels, rejections, rejected = len(labels), Rejections(), 0
-            for row in gold.rows(source, self.reading):
-                if isinstance(row, BadRow):
-                    self._rejected.write(json.dumps(asdict(row)) + "\n")
-                    rejections.add(row)
+            corpus = self._stack.enter_context(closing(goal.corpus(f"the {role} data", self._folder, labels)))
+            self.corpora[role], seen, checksum, met = corpus, 0, 0, set[str]()
+            earlier, rejections, rejected = list(labels), Rejections(), 0
+            for one in goal.read(source, role, labels):
+                if isinstance(one, BadRow):
+                    if not self.reading.skip_bad_rows:
+                        raise one.error()
+                    self._rejected.write(json.dumps(asdict(one)) + "\n")
+                    rejections.add(one)
                     rejected += 1
-                elif row.fields["tokens"]:
-                    words, entities = row.fields["tokens"], list(gold.spans(row))
-                    if turns > 1:
-                        checksum = zlib.crc32(f"{chr(0).join(words)}\n{entities}".encode(), checksum)
-                    if seen % turns == group.rank % turns:
-                        corpus.add(words, entities)
-                    else:
-                        for label, _, _ in entities:
-                            labels.setdefault(label, len(labels))
-                    seen += 1
-                    del words, entities
-                    self.counts["replaced"] += row.replaced
-                    if len(labels) > MOST_LABELS:
-                        raise too_many_labels(row.place)
-                    if seen % 1024 == 0:
-                        show(seen + sum(corpus.whole.sentences for corpus in self.corpora.values()))
-                        group.check()
-                del row
+                    continue
+                if turns > 1:
+                    checksum = zlib.crc32(f"{chr(0).join(one.texts)}\n{one.marks}".encode(), checksum)
+                for label, _, _ in one.marks:
+                    labels.setdefault(label, len(labels))
+                    met.add(label)
+                if len(labels) > MOST_LABELS:
+                    raise too_many_labels(one.row.place, goal.label_flag)
+                if seen % turns == group.rank % turns:
+                    corpus.add(one.texts, one.marks)
+                seen += 1
+                self.counts["replaced"] += one.row.replaced
+                if seen % 1024 == 0:
+                    show(seen + sum(corpus.whole.rows for corpus in self.corpora.values()))
+                    group.check()
+                del one
             corpus.seal()
-            self.counts.update(gold.alignment.counts, rejected=rejected)
+            self.counts.update(goal.counts, rejected=rejected)
             rejections.refuse_if_most(*group.totals(rejected, seen) if self._own_inputs else (rejected, seen))
-            labels = self._join(corpus, seen, checksum)
-            self._check(corpus, gold, role, earlier_labels)
+            labels = self._join(corpus, seen, checksum, earlier)
+            self._check(corpus, role, met.union(list(labels)[len(earlier) :]))
         for corpus in self.corpora.values():
             corpus.labels = labels
         if self._own_inputs:
             self._collect_rejected()
 
-    def _join(self, corpus: Corpus, seen: int, checksum: int) -> dict[str, int]:
+    def _join(self, corpus: Corpus[Any], seen: int, checksum: int, earlier: list[str]) -> dict[str, int]:
         """Tell the corpus which part of the whole it is. Gives the labels of all the ranks so far."""
-        group, labels = self._group, dict[str, int]()
+        group, new = self._group, dict[str, None]()
         counts, checksums = zip(*group.gather([seen, checksum]), strict=True)
         if self._own_inputs:
             share = range(sum(counts[: group.rank]), sum(counts[: group.rank + 1]))
@@ -140,17 +136,18 @@ class Data:
             for rank in range(1, group.size):
                 if (counts[rank], checksums[rank]) != (counts[0], checksums[0]):
                     raise InputError(
-                        f"{corpus.name} differs between rank 0 ({counts[0]:,} sentences) and rank {rank} "
-                        f"({counts[rank]:,}): every host needs the same files, whole, and takes its own share"
+                        f"{corpus.name} differs between rank 0 ({counts[0]:,} {self.goal.rows}) and rank "
+                        f"{rank} ({counts[rank]:,}): every host needs the same files, whole, and takes its "
+                        "own share"
                     )
         for rank in range(group.size):
-            new = [label for label in corpus.labels if label not in labels] if rank == group.rank else None
-            for label in group.broadcast_object(new, rank):
-                labels[label] = len(labels)
-            if len(labels) > MOST_LABELS:
-                raise too_many_labels(corpus.name)
-        sentences, words, entities = group.totals(corpus.sentences, corpus.words, corpus.entities)
-        corpus.join(Whole(sentences, words, entities, share), labels)
+            own = [label for label in islice(corpus.labels, len(earlier), None) if label not in new]
+            new |= dict.fromkeys(group.broadcast_object(own, rank))
+            if len(earlier) + len(new) > MOST_LABELS:
+                raise too_many_labels(corpus.name, self.goal.label_flag)
+        labels = {label: number for number, label in enumerate([*earlier, *self.goal.agree(new)])}
+        rows, units, marks = group.totals(corpus.rows, corpus.units, corpus.marks)
+        corpus.join(Whole(rows, units, marks, share), labels)
         return dict(labels)
 
     def _collect_rejected(self) -> None:
@@ -173,27 +170,14 @@ class Data:
     def _rejected(self) -> IO[str]:
         return self._stack.enter_context(TemporaryFile("w+", encoding="ascii", dir=self._folder))
 
-    def _check(self, corpus: Corpus, gold: Gold, role: str, earlier_labels: int) -> None:
-        whole, schemes = corpus.whole, self._group.gather(corpus.entities and gold.scheme)
-        mended = gold.alignment.notes(corpus.name)
-        if not whole.sentences:
+    def _check(self, corpus: Corpus[Any], role: str, met: set[str]) -> None:
+        """`met` are labels that the input has, and among them all that no earlier input had."""
+        goal, mended = self.goal, self.goal.notes(corpus.name)
+        if not corpus.whole.rows:
             chosen = role == TRAINING and (self.reading.limit == 0 or self.reading.shard != (0, 1))
             fix = "check --limit and --shard" if chosen else "name a file that has some"
-            raise InputError(f"{corpus.name} has no sentences: {'; '.join(mended) or fix}")
+            raise InputError(f"{corpus.name} has no {goal.rows}: {'; '.join(mended) or fix}")
         if role == TRAINING:
-            if not whole.entities:
-                raise InputError(
-                    f"every tag in {corpus.name} is O: name the column of entities with --tag-column"
-                )
-            self.labels = list(corpus.labels)
-        self.notes += self.sources[role].notes + mended
-        if not whole.entities:
-            self.notes.append(f"every tag in {corpus.name} is O, so its F1 will be 0: check --tag-column")
-            return
-        self.notes.append(
-            f"{corpus.name} has {whole.sentences:,} sentences, {whole.words:,} words and "
-            f"{whole.entities:,} entities, tagged in {next(filter(None, schemes))}"
-        )
-        # Other ranks may have met new labels that this one has not.
-        unknown = {*gold.labels, *list(corpus.labels)[earlier_labels:]}.difference(self.labels)
-        self.notes += unknown_labels_note(unknown, corpus.name, "which the training data lacks")
+            self.labels = goal.names(corpus.labels)
+        unknown = (label for label in met if corpus.labels[label] >= len(self.labels))
+        self.notes += [*self.sources[role].notes, *mended, *goal.check(corpus, role, unknown)]

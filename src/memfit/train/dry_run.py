@@ -8,9 +8,10 @@ from typing import Any
 from memfit.errors import MemfitError
 from memfit.job.report import format_seconds
 from memfit.memory.sizes import format_size
-from memfit.train.data import TRAINING, Data
+from memfit.train.data import Data
 from memfit.train.distributed.rank import Rank
 from memfit.train.frozen.cache import existing_above
+from memfit.train.goals.goal import TRAINING
 from memfit.train.method import Method
 from memfit.train.order import BatchOrder
 
@@ -20,12 +21,12 @@ def check_disk(job: Rank, method: Method, data: Data, output_folder: Path) -> di
     disk, cache = method.disk(), method.cache
     own_bytes = disk.model_bytes + disk.checkpoint_bytes
     spooled_bytes = sum(corpus.disk_bytes for corpus in data.corpora.values())
-    spooled_bytes, cache_bytes = job.group.totals(spooled_bytes, disk.cache_bytes)
-    host_bytes = job.on_this_host(disk.cache_bytes)
+    spooled_bytes, cache_bytes = job.group.totals(spooled_bytes + disk.scratch_bytes, disk.cache_bytes)
+    host_bytes, host_scratch_bytes = map(job.on_this_host, (disk.cache_bytes, disk.scratch_bytes))
     if disk.cache_is_common:
         cache_bytes = host_bytes = disk.cache_bytes
     details: dict[str, Any] = {
-        "disk_bytes": own_bytes + cache_bytes + spooled_bytes + disk.scratch_bytes,
+        "disk_bytes": own_bytes + cache_bytes + spooled_bytes,
         "model_bytes": disk.model_bytes,
         "disk_summary": f"at the most; the model keeps {format_size(disk.model_bytes)}",
     }
@@ -35,7 +36,7 @@ def check_disk(job: Rank, method: Method, data: Data, output_folder: Path) -> di
         details["disk_summary"] += (
             f", and streaming takes {format_size(disk.scratch_bytes)} in {disk.scratch}"
         )
-        needs.append((disk.scratch, disk.scratch_bytes, "raise --budget until the weights are resident"))
+        needs.append((disk.scratch, host_scratch_bytes, "raise --budget until the weights are resident"))
     if cache:
         details |= {"cache": str(cache), "cache_bytes": cache_bytes}
         if cache_bytes:
@@ -58,11 +59,11 @@ def check_disk(job: Rank, method: Method, data: Data, output_folder: Path) -> di
 
 def estimate_time(job: Rank, method: Method, data: Data, order: BatchOrder) -> dict[str, Any]:
     seconds, epochs = method.estimate(order), method.hyper.epochs
-    words = Counter({role: corpus.words for role, corpus in data.corpora.items()})
-    validated = words["validation"] + words[TRAINING] * order.held_out / order.sentences
-    epoch = seconds["training"] + validated * seconds["tagging"]
+    units = Counter({role: corpus.units for role, corpus in data.corpora.items()})
+    validated = units["validation"] + units[TRAINING] * order.held_out / order.rows
+    epoch = seconds["training"] + validated * seconds["scoring"]
     first = job.stopwatch.stages()["read"] + seconds["preparing"]
-    own = first, epoch, words["test"] * seconds["tagging"]
+    own = first, epoch, units["test"] * seconds["scoring"]
     first, epoch, testing = map(max, zip(*job.group.gather(own), strict=True))
     written = {"step_bytes": int(seconds["step_bytes"])} if "step_bytes" in seconds else {}
     return {
@@ -73,5 +74,5 @@ def estimate_time(job: Rank, method: Method, data: Data, order: BatchOrder) -> d
         "estimated_epoch_seconds": round(epoch, 1),
         "estimated_seconds": round(first + epochs * epoch + testing, 1),
         "time_summary": f": {format_seconds(first)} to prepare, then {epochs:,} x {format_seconds(epoch)} "
-        f"for an epoch of {order.trained:,} sentences",
+        f"for an epoch of {order.trained:,} {data.goal.rows}",
     } | ({} if (download := method.download_bytes()) is None else {"download_bytes": download})

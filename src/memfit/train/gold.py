@@ -122,8 +122,8 @@ def _word_of(tag: str, row: Row) -> str:
     return f"word {at + 1}, {row.fields['tokens'][at][:20]!r}"
 
 
-def too_many_labels(place: str) -> InputError:
+def too_many_labels(place: str, flag: str = "--tag-column") -> InputError:
     return InputError(
         f"{place}: there are more than {MOST_LABELS:,} labels, so this may be the wrong column: "
-        "name the right one with --tag-column"
+        f"name the right one with {flag}"
     )

@@ -1,4 +1,4 @@
-"""`train`: a tagger of entities, from tagged sentences, in memory that does not follow their number."""
+"""`train`: a tagger, a classifier or a model that answers questions, in memory that no data enlarges."""
 
 import gc
 import json
@@ -27,23 +27,26 @@ from memfit.train.data import Data
 from memfit.train.distributed.process_group import ALONE, ProcessGroup, Ranks, torchrun_ranks
 from memfit.train.distributed.rank import Rank, Tree
 from memfit.train.dry_run import check_disk, estimate_time
-from memfit.train.frozen.method import OverEncoder, OverVectors
+from memfit.train.frozen.classifying import FrozenClassifying
+from memfit.train.frozen.tagging import OverEncoder, OverVectors
+from memfit.train.goals import GOALS
 from memfit.train.loop import Loop, TrainingProgress
 from memfit.train.method import TRAINING_PHASE, Method
-from memfit.train.options import TrainOptions
+from memfit.train.options import SUMMARY, TASK_OPTIONS, TrainOptions
 from memfit.train.order import BatchOrder
-from memfit.train.output import CURVE, LOG, SUMMARY, ModelOutput
+from memfit.train.output import CURVE, LOG, ModelOutput
 from memfit.train.report import describe_epoch, describe_test
 
 _VERSION = 1
 # A label's names and counts, in each corpus's scores and as JSON; and Python's own allocator.
 _LABEL_BYTES, _SLACK_BYTES = 4 * KIB, 3 * MIB
 _OPTIONS = ("word_column", "tag_column", "max_length", "input_format", "encoding")
-_SPAN_OPTIONS = ("text_column", "offsets")
+_LATER_OPTIONS = {"lora_rank", *chain.from_iterable(TASK_OPTIONS.values())}.difference(_OPTIONS)
 
 
 def run_train(options: TrainOptions, *, whole_process: bool, ranks: Ranks | None = None) -> Receipt:
     """`ranks` is for a launcher other than torchrun and --workers. Each of its ranks makes this call."""
+    options = options.settled()
     workers = options.workers
     ranks = ranks or (None if workers == 1 else torchrun_ranks())
     if workers not in (None, 1):
@@ -86,9 +89,10 @@ class _Training(Rank):
         super().__init__(options, whole_process, group, tree)
         self._hyper, self._target, self._stack = options.hyperparameters, options.output, stack
         self.output = stack.enter_context(closing(ModelOutput(self._target)))
+        self._goal = GOALS[str(options.task)](self.options, group)
         self._draws, self._method = find_spec("matplotlib") is not None, self._choose_method()
         # Another rank's host need not have the output's place.
-        self._data = data = Data(self.options, scratch_folder(self.output.folder), stack, group)
+        self._data = data = Data(self._goal, scratch_folder(self.output.folder), stack)
         vectors = filter(Path.is_file, [Path(options.model).expanduser()])
         self.inputs, self.skips_bad_rows = (
             Paths(partial(chain, data.paths, list(vectors))),
@@ -101,13 +105,21 @@ class _Training(Rank):
 
     def _choose_method(self) -> Method:
         is_file = Path(self.options.model).expanduser().is_file()
-        if self._hyper.method == "frozen":
-            return (OverVectors if is_file else OverEncoder)(self, self._hyper, self.group)
-        if is_file:
+        if is_file and (self._goal.name, self._hyper.method) != ("ner", "frozen"):
             raise InputError(
-                f"{self.options.model} is a file, and word vectors cannot be fine-tuned: leave --method out"
+                f"{self.options.model} is a file, and word vectors cannot be fine-tuned or classify: leave "
+                "--method and --task out, or name an encoder"
             )
-        require_extra("torch", "--method finetune")
+        if self._hyper.method == "frozen":
+            kind = (
+                FrozenClassifying
+                if self._goal.name == "classify"
+                else OverVectors
+                if is_file
+                else OverEncoder
+            )
+            return kind(self, self._hyper, self.group)
+        require_extra("torch", f"--method {self._hyper.method}")
         from memfit.train.finetune.method import Finetuning
 
         return Finetuning(self, self._hyper, self.group)
@@ -116,7 +128,7 @@ class _Training(Rank):
         return self._identity
 
     def earlier_receipt(self) -> Receipt | None:
-        """The plan needs all the sentences, so a finished job keeps its sizes."""
+        """The plan needs all the rows, so a finished job keeps its sizes."""
         self._check_places()
         self._check_agreement(self._data)
         self._identity = self._identify(self._data)  # all the ranks take part in this
@@ -132,13 +144,14 @@ class _Training(Rank):
             self.report.progress(None, 0, self.meter, self.budget.limit_bytes) as gauge,
             output.writing(),
         ):
-            data.read(gauge.show, method.known_labels)
+            data.read(gauge.show, method.known_labels, method.is_multi_label)
         trim()
         self._order = self._make_order(data)
         plan, details = method.plan(data, self._around(data), output.folder)
-        details |= {"method": self._hyper.method, "tags": 1 + 2 * len(data.labels)}
+        details |= {"task": self._goal.name, "method": self._hyper.method, **self._goal.details(data.labels)}
         if self.group.size > 1:
-            share = {"sentences": data.training.sentences, "words": data.training.words}
+            share = {self._goal.rows: data.training.rows}
+            share |= {"words": data.training.units} if self._goal.name == "ner" else {}
             details["shares"] = self.group.gather(share)
         receipt = self.accept(plan, details, method.name)
         self.report.note(*data.notes)
@@ -156,20 +169,20 @@ class _Training(Rank):
         self._progress = TrainingProgress(**saved)
         if done:
             details["resumed_rows"] = done
-            self.report.note(f"resuming after {done:,} sentences, of {self._order.trained:,} an epoch")
+            self.report.note(
+                f"resuming after {done:,} {self._goal.rows}, of {self._order.trained:,} an epoch"
+            )
 
     def work(self, done: int, receipt: Receipt) -> None:
         data, output, order = self._data, self.output, self._order
         for bad in data.rejected() if self.group.is_leader and not done else ():
             output.reject(bad)
         with closing(self._method.open(order, self._stack)) as learner:
-            corpora = data.training, data.corpora.get("validation")
-            loop = Loop(
-                self._hyper, order, *corpora, learner, output, self.stopwatch, self._progress, self.group
-            )
+            validation, state = data.corpora.get("validation"), (self.stopwatch, self._progress, self.group)
+            loop = Loop(self._goal, self._hyper, order, data.training, validation, learner, output, *state)
             self._summary = self._train(loop, data)
         self._best = loop.best_path
-        self.tally.update(data.counts, rows=loop.sentences_done, tokens=self._progress.all_words)
+        self.tally.update(data.counts, rows=loop.rows_done, tokens=self._progress.all_words)
         del loop, learner
         gc.collect()
         trim()
@@ -194,12 +207,13 @@ class _Training(Rank):
             report.note("with no --validation or --validation-split, the last epoch's model is kept")
         report.say(f"training; the log grows in {self.output.log_path}")
         total = hyper.epochs * loop.order.trained
-        with report.progress(total, loop.sentences_done, self.meter, self.budget.limit_bytes) as gauge:
+        with report.progress(total, loop.rows_done, self.meter, self.budget.limit_bytes) as gauge:
             for record in loop.run(gauge.show):
-                gauge.say(describe_epoch(record, hyper.epochs, progress.best_epoch))
+                gauge.say(describe_epoch(record, hyper.epochs, progress.best_epoch, self._goal.losses))
         if loop.stopped_early:
             report.note(f"stopped early: the validation F1 has not risen for {progress.stale_epochs} epochs")
-        summary = {"version": _VERSION, "model": self._method.name, **asdict(hyper), "labels": data.labels}
+        summary = {"version": _VERSION, "model": self._method.name, **asdict(hyper), "task": self._goal.name}
+        summary |= {"labels": data.labels}
         summary |= {"epochs_run": progress.epochs, "best_epoch": progress.best_epoch}
         if loop.validation or loop.order.held_out:
             summary["validation_f1"] = progress.best_f1
@@ -213,17 +227,24 @@ class _Training(Rank):
         (folder / SUMMARY).write_text(json.dumps(summary, indent=1) + "\n")
         if self._draws:
             title = f"{Path(self._method.name).name}, {self._hyper.method}"
-            draw(folder / CURVE, title, folder / LOG, summary["best_epoch"], summary.get("test"))
+            draw(
+                folder / CURVE,
+                title,
+                folder / LOG,
+                summary["best_epoch"],
+                summary.get("test"),
+                self._goal.losses,
+            )
 
     def _make_order(self, data: Data) -> BatchOrder:
-        hyper, sentences = self._hyper, data.training.whole.sentences
-        held_out = round(sentences * (hyper.validation_split or 0))
-        if hyper.validation_split and not 0 < held_out < sentences:
+        hyper, rows, name = self._hyper, data.training.whole.rows, self._goal.rows
+        held_out = round(rows * (hyper.validation_split or 0))
+        if hyper.validation_split and not 0 < held_out < rows:
             raise InputError(
-                f"--validation-split {hyper.validation_split:g} of {sentences:,} sentences leaves none for "
-                f"{'training' if held_out else 'validation'}: give more sentences, or another share"
+                f"--validation-split {hyper.validation_split:g} of {rows:,} {name} leaves none for "
+                f"{'training' if held_out else 'validation'}: give more {name}, or another share"
             )
-        return BatchOrder(sentences, held_out, hyper.batch_size, hyper.seed)
+        return BatchOrder(rows, held_out, hyper.batch_size, hyper.seed)
 
     def _around(self, data: Data) -> Footprint:
         buffers = max(source.buffer_bytes for source in data.sources.values()) + self.output.buffer_bytes
@@ -235,7 +256,7 @@ class _Training(Rank):
         }
         phases = {
             "reading": {"room for one row of --max-row-bytes": PEAK_FACTOR * data.reading.max_row_bytes},
-            TRAINING_PHASE: {"sentences": PEAK_FACTOR * data.row_bytes + 2 * MIB},
+            TRAINING_PHASE: {self._goal.rows: PEAK_FACTOR * data.row_bytes + 2 * MIB},
             "drawing": {"drawing the learning curve": DRAWING_BYTES * self._draws},
         }
         return Footprint(held, phases)
@@ -251,12 +272,17 @@ class _Training(Rank):
     def _options(self, data: Data) -> dict[str, Any]:
         options = asdict(self._hyper) | {name: getattr(self.options, name) for name in _OPTIONS}
         # Only where they are given, so that a job which an earlier release began is still the same job.
-        options |= {name: value for name in _SPAN_OPTIONS if (value := getattr(self.options, name))}
+        options |= {
+            name: value
+            for name in sorted(_LATER_OPTIONS)
+            if (value := getattr(self.options, name)) is not None
+        }
+        options |= {"task": self._goal.name} if self._goal.name != "ner" else {}
         reading = ("limit", "shard", "max_row_bytes", "delimiter", "escape_char", "column_names")
         return options | {name: getattr(data.reading, name) for name in reading}
 
     def _check_agreement(self, data: Data) -> None:
-        """The sentences are compared as they are read."""
+        """The rows are compared as they are read."""
         if self.group.size > 1:
             options = self._options(data) | {"dry_run": self.options.dry_run}
             options |= {role: role in data.sources for role in ("validation", "test")}
@@ -264,7 +290,12 @@ class _Training(Rank):
 
     def _earlier_details(self) -> dict[str, Any]:
         summary = json.loads(Path(self._target, SUMMARY).read_bytes())
-        return {"method": self._hyper.method, "resumed_rows": self.tally["rows"], **_outcome(summary)}
+        return {
+            "task": self._goal.name,
+            "method": self._hyper.method,
+            "resumed_rows": self.tally["rows"],
+            **_outcome(summary),
+        }
 
     def _check_places(self) -> None:
         target, cache = Path(self._target).resolve(), self._method.cache
@@ -275,4 +306,5 @@ class _Training(Rank):
 
 def _outcome(summary: dict[str, Any]) -> dict[str, Any]:
     known = {name: summary[name] for name in ("epochs_run", "best_epoch", "validation_f1") if name in summary}
-    return known | ({"test_f1": summary["test"]["f1"]} if "test" in summary else {})
+    test = summary.get("test", {})
+    return known | {f"test_{name}": test[name] for name in ("f1", "accuracy", "exact_match") if name in test}

@@ -2,26 +2,26 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
-from memfit.train.corpus import Corpus, Sentence
+from memfit.train.corpus import Corpus
 
-Tagged = Callable[[Sentence, Sequence[int]], None]  # takes a sentence, and the tags that were found for it
+Found = Callable[[Any, Any], None]  # takes a corpus's row, and what the model makes of it, as a `Tally` does
 
 
 class Learner(Protocol):
     """A step depends only on the state, the batch and the step's number, so a resumed run repeats itself."""
 
     def gradient(self, batch: Sequence[int], step: int) -> tuple[float, int]:
-        """Work out the gradient for this rank's sentences of a batch, and sum it over the ranks.
+        """Work out the gradient for this rank's rows of a batch, and sum it over the ranks.
 
-        Gives the whole batch's summed loss, and its words.
+        Gives the whole batch's summed loss, and how many losses that is.
         """
 
-    def update(self, step: int, rate: float, sentences: int, words: int) -> None:
+    def update(self, step: int, rate: float, rows: int, losses: int) -> None:
         """Apply it. The counts are those of the whole logical batch."""
 
-    def tag(self, corpus: Corpus, numbers: Iterable[int], tagged: Tagged) -> None: ...
+    def predict(self, corpus: Corpus[Any], numbers: Iterable[int], found: Found) -> None: ...
 
     def save(self, path: Path, whole_state: bool) -> None:
         """The model's weights; or all that the next step depends on."""

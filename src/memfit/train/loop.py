@@ -1,8 +1,8 @@
-"""Epochs, validation, the best model, early stopping and checkpoints, for either method."""
+"""Epochs, validation, the best model, early stopping and checkpoints, for every task and method."""
 
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -12,14 +12,13 @@ import numpy as np
 from memfit.errors import InputError
 from memfit.memory.meter import process_bytes
 from memfit.memory.receipt import Stopwatch
-from memfit.tokenize.tags import iob2_names, parse_tags, spans
-from memfit.train.corpus import Corpus, Sentence
+from memfit.train.corpus import Corpus
 from memfit.train.distributed.process_group import ProcessGroup
+from memfit.train.goals.goal import Goal
 from memfit.train.learner import Learner
 from memfit.train.options import Hyperparameters
 from memfit.train.order import BatchOrder
 from memfit.train.output import ModelOutput
-from memfit.train.scores import Scores
 
 # Between two checkpoints: at least so long, and so many times what the last one took to write.
 _CHECKPOINT_SECONDS, _CHECKPOINT_SPACING = 5.0, 30
@@ -27,6 +26,8 @@ _CHECKPOINT_SECONDS, _CHECKPOINT_SPACING = 5.0, 30
 
 @dataclass
 class TrainingProgress:
+    """As a checkpoint stores it. `words` counts whatever each has a loss."""
+
     step: int = 0  # over all epochs
     epochs: int = 0  # that are finished, and validated
     all_words: int = 0
@@ -51,10 +52,11 @@ class TrainingProgress:
 class Loop:
     """Every rank runs it, and keeps the same progress. Only the leader uses the output."""
 
+    goal: Goal
     hyper: Hyperparameters
     order: BatchOrder
-    corpus: Corpus
-    validation: Corpus | None  # unless the order holds some sentences out
+    corpus: Corpus[Any]
+    validation: Corpus[Any] | None  # unless the order holds some rows out
     learner: Learner
     output: ModelOutput
     stopwatch: Stopwatch
@@ -65,7 +67,7 @@ class Loop:
         self._due = time.monotonic() + _CHECKPOINT_SECONDS
 
     @property
-    def sentences_done(self) -> int:
+    def rows_done(self) -> int:
         epochs, steps = divmod(self.progress.step, self.order.steps)
         return epochs * self.order.trained + steps * self.order.batch_size
 
@@ -96,24 +98,23 @@ class Loop:
                 progress.epochs, progress.step - progress.epochs * self.order.steps
             ):
                 self._step(batch, rate)
-                show(self.sentences_done)
+                show(self.rows_done)
                 if time.monotonic() >= self._due:
                     self._checkpoint()
             yield self._end_epoch(rate)
         self._restore(self.best_path, whole_state=False)
 
-    def score(self, corpus: Corpus, numbers: Iterable[int] | None = None) -> dict[str, Any]:
-        """Of some of the whole's sentences, or of all."""
-        scores, tags = Scores(), parse_tags(iob2_names(corpus.labels))
+    def score(self, corpus: Corpus[Any], numbers: Iterable[int] | None = None) -> dict[str, Any]:
+        """Of some of the whole's rows, or of all."""
+        tally = self.goal.tally(corpus)
 
-        def count(sentence: Sentence, found: Sequence[int]) -> None:
-            scores.add(spans(map(tags.__getitem__, sentence.tags)), spans(map(tags.__getitem__, found)))
+        def count(record: object, found: object) -> None:
+            tally.add(record, found)
             self.group.check()
 
         self.stopwatch.switch("score")
-        self.learner.tag(corpus, range(corpus.sentences) if numbers is None else corpus.own(numbers), count)
-        scores.sum_over(self.group, list(corpus.labels))
-        return scores.as_json()
+        self.learner.predict(corpus, range(corpus.rows) if numbers is None else corpus.own(numbers), count)
+        return tally.total()
 
     def _restore(self, path: Path, whole_state: bool) -> None:
         if self.group.is_leader:
@@ -139,9 +140,9 @@ class Loop:
         progress = self.progress
         record: dict[str, Any] = {
             "epoch": progress.epochs + 1,
-            "loss": progress.loss / progress.words,
+            "loss": progress.loss / max(progress.words, 1),
             "learning_rate": rate,
-            "words": progress.words,
+            self.goal.losses: progress.words,
             "seconds": round(progress.seconds, 3),
             "resident_bytes": process_bytes(),
         }
@@ -176,6 +177,6 @@ class Loop:
             progress.saved_step = progress.step
             with self.output.writing():
                 self.learner.save(self.output.work / progress.checkpoint, whole_state=True)
-        self.output.commit(self.sentences_done, asdict(progress), (progress.checkpoint, progress.best))
+        self.output.commit(self.rows_done, asdict(progress), (progress.checkpoint, progress.best))
         ended = time.monotonic()
         self._due = ended + max(_CHECKPOINT_SECONDS, _CHECKPOINT_SPACING * (ended - started))

@@ -13,13 +13,13 @@ from memfit.errors import InputError
 from memfit.memory.footprint import Footprint, Parts
 from memfit.memory.limits import is_in_memory
 from memfit.memory.plan import Plan
+from memfit.models.classifier import read_classifier
 from memfit.models.folder import ModelFolder
 from memfit.models.model import Model
 from memfit.models.tagger import ENCODER
-from memfit.predict.options import TaskOptions
 from memfit.predict.tasks.words import Embedding
 from memfit.runtime.choice import describe_model
-from memfit.train.corpus import Corpus
+from memfit.train.corpus import Corpus, Sentence
 from memfit.train.data import Data
 from memfit.train.distributed.process_group import ProcessGroup
 from memfit.train.distributed.rank import Rank
@@ -29,7 +29,7 @@ from memfit.train.options import Hyperparameters
 from memfit.train.order import BatchOrder
 
 TRAINING_PHASE = "training"
-_SAMPLE_SENTENCES, _SAMPLE_WORDS = 300, 512
+SAMPLE_ROWS, _SAMPLE_WORDS = 300, 512
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,8 @@ class Method(ABC):
     name: str  # the model's
     folder: ModelFolder | None = None
     cache: Path | None = None
-    known_labels: Sequence[str] = ()  # of a tagger that training goes on from
+    known_labels: Sequence[str] = ()  # of a model that training goes on from
+    is_multi_label = False  # that model
     rules: Collection[str] = ()  # as in `Model.rules`
 
     def __init__(self, job: Rank, hyper: Hyperparameters, group: ProcessGroup) -> None:
@@ -87,7 +88,7 @@ class Method(ABC):
 
     @abstractmethod
     def estimate(self, order: BatchOrder) -> dict[str, float]:
-        """This rank's seconds: `preparing`, once; `training` for an epoch; and `tagging` for a word.
+        """This rank's seconds: `preparing`, once; `training` for an epoch; and `scoring` for a unit.
 
         A method that writes in every step adds `step_bytes`.
         """
@@ -100,21 +101,24 @@ class Method(ABC):
         """Make `folder` a model, with the trained `weights`."""
 
 
-def embedding_task(job: Rank, device: str) -> Embedding:
-    model = Model(job.options.model, job.options.revision, partial(describe_model, device=device))
-    if model.tagger and job.options.method != "frozen":
+def open_model(job: Rank, device: str) -> Model:
+    options = job.options
+    model = Model(options.model, options.revision, partial(describe_model, device=device))
+    own_task = "ner" if model.tagger else "classify" if read_classifier(model) else None
+    if own_task and (options.task, options.method) != (own_task, "frozen"):
+        kind = "tagger" if model.tagger else "classifier"
         raise InputError(
-            f"{model.name} is a frozen tagger, and only --method frozen can go on from one: all that it "
-            "has learnt would be lost. Leave --method out, or train on the old and the new sentences with "
-            f"{model.name}/{ENCODER} as MODEL"
+            f"{model.name} is a frozen {kind}, and only --task {own_task} --method frozen can go on from "
+            "one: all that it has learnt would be lost. Leave those flags out, or train on the old and the "
+            f"new data with {model.name}/{ENCODER} as MODEL"
         )
-    return Embedding(model, TaskOptions(max_length=job.options.max_length))
+    return model
 
 
-def sample_lengths(task: Embedding, corpus: Corpus) -> tuple[list[int], int]:
+def sample_lengths(task: Embedding, corpus: Corpus[Sentence]) -> tuple[list[int], int]:
     """The model's inputs for some of the sentences, in tokens; and how many words those have."""
     lengths, words = [], 0
-    for number in corpus.sample(_SAMPLE_SENTENCES):
+    for number in corpus.sample(SAMPLE_ROWS):
         start = corpus[number].words[:_SAMPLE_WORDS]
         lengths += [len(sequence.ids) for sequence, _ in task.word_sequences([start])]
         words += len(start)

@@ -1,10 +1,12 @@
 """The options of `train` and `evaluate`, and each method's defaults."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
-from memfit.errors import InputError
+from memfit.errors import InputError, spelled
 from memfit.job.options import (
     AS_GIVEN,
     NAMES,
@@ -21,12 +23,23 @@ from memfit.job.options import (
 )
 from memfit.predict.options import RuntimeOptions, TaskOptions, WindowOptions
 from memfit.tables.options import COLUMN_OR_NUMBER, InputOptions, TaggedOptions
-from memfit.tables.rows import ReadOptions
+from memfit.tables.rows import InputColumn, ReadOptions
 from memfit.tables.spans import wanted_entities
+
+SUMMARY = "training.json"  # in a trained folder
+LORA_RANK = 8
 
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "frozen": {"epochs": 10, "batch_size": 16, "learning_rate": 0.002, "decay": 0.05, "dropout": 0.5},
     "finetune": {"epochs": 3, "batch_size": 32, "learning_rate": 5e-5, "decay": 0.0},
+    "lora": {"epochs": 3, "batch_size": 32, "learning_rate": 1e-3, "decay": 0.0},
+}
+_FROZEN_CLASSIFIER = {"epochs": 20, "batch_size": 32, "learning_rate": 0.001, "decay": 0.05, "dropout": 0.3}
+# The options that only some tasks take.
+TASK_OPTIONS = {
+    "ner": ("word_column", "tag_column", "text_column", "offsets"),
+    "classify": ("text_column", "query_column", "label_column", "labels"),
+    "qa": ("question_column", "context_column", "stride"),
 }
 _INPUTS = replace(AS_GIVEN, metavar="FILE", form="repeated")
 
@@ -50,6 +63,16 @@ class GoldOptions(TaggedOptions, InputOptions):
     offsets: str | None = option(
         None, one_of("characters", "utf-16"), "what spans count in: characters or utf-16 (default: detected)"
     )
+    query_column: str | None = option(None, TEXT, "classify: the first text of a pair")
+    label_column: str | None = option(
+        None, TEXT, "classify: a name or a class number, or a list of those (default: label or labels)"
+    )
+    question_column: str | None = _as_in_predict("question_column")
+    context_column: str | None = _as_in_predict("context_column")
+
+    def column(self, role: str) -> InputColumn:
+        named = getattr(self, f"{role}_column")
+        return InputColumn(role, role if named is None else named, spelled(f"{role}_column"))
 
     def check(self) -> None:
         super().check()
@@ -79,12 +102,20 @@ class Hyperparameters:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainOptions(WritingOptions, GoldOptions, DeviceOptions, ModelOptions):
-    """training (two defaults are for frozen and for finetune)"""
+    """training"""
 
-    method: str = option(
-        "frozen",
+    task: str | None = option(
+        None, one_of(*TASK_OPTIONS), "ner (the default), classify or qa; a trained folder keeps its own"
+    )
+    method: str | None = option(
+        None,
         one_of(*_DEFAULTS),
-        "frozen (the default): a BiLSTM and a CRF over MODEL's vectors; finetune: the whole encoder",
+        "frozen (the default): a small network over MODEL's vectors; finetune (the default for qa): the "
+        "whole model; lora: an adapter. A trained folder keeps its own",
+    )
+    lora_rank: int | None = option(None, whole_number(1, 1024), f"for lora (default: {LORA_RANK})", "R")
+    labels: Sequence[str] | None = option(
+        None, NAMES, "classify: all the classes, in the order of their numbers (default: the data's)"
     )
     validation: object = option(
         None, _INPUTS, "score this after each epoch, and keep the best model (may be repeated)"
@@ -95,28 +126,35 @@ class TrainOptions(WritingOptions, GoldOptions, DeviceOptions, ModelOptions):
         "or hold out this share of INPUT, as in 0.2",
     )
     test: object = option(None, _INPUTS, "score the model that is kept on this (may be repeated)")
-    epochs: int | None = option(None, whole_number(1, 1_000_000), "default: 10 and 3")
+    epochs: int | None = option(None, whole_number(1, 1_000_000), "default: 3; frozen, 10 or to classify 20")
     patience: int | None = option(None, whole_number(1), "stop after N epochs with no better validation F1")
     batch_size: int | None = option(
-        None, whole_number(1, 65536), "sentences for each update (default: 16 and 32)"
+        None, whole_number(1, 65536), "rows for each update (default: 32; a frozen tagger, 16)"
     )
     learning_rate: float | None = option(
-        None, real_number(1e-300, 10, "above 0, such as 0.001", "RATE"), "default: 0.002 and 0.00005"
+        None,
+        real_number(1e-300, 10, "above 0, such as 0.001", "RATE"),
+        "default: 0.001; finetune, 0.00005; a frozen tagger, 0.002",
     )
     decay: float | None = option(
         None,
         real_number(0, 1e6, "of 0 or more", "D"),
-        "divide the rate by 1 + D * epochs done (default: 0.05 and 0)",
+        "divide the rate by 1 + D * epochs done (default: 0; frozen, 0.05)",
     )
     dropout: float | None = option(
-        None, real_number(0, 0.95, "from 0 to 0.95", "SHARE"), "default: 0.5, and the model's own"
+        None,
+        real_number(0, 0.95, "from 0 to 0.95", "SHARE"),
+        "default: the model's own; frozen, 0.5 or to classify 0.3",
     )
     seed: int = option(0, whole_number(0, 2**63 - 1), "default: 0")
     max_length: int | None = option(
-        None, whole_number(), "tokens in a window; longer sentences take several (default: the model's)"
+        None, whole_number(), "tokens in a window; classify cuts a longer text (default: the model's)"
+    )
+    stride: int | None = option(
+        None, whole_number(), "qa: the tokens by which windows overlap (default: a quarter of --max-length)"
     )
     cache_dir: str | None = option(
-        None, PATH, "for word vectors, which later runs reuse (default: ~/.cache/memfit)", "FOLDER"
+        None, PATH, "for frozen vectors, which later runs reuse (default: ~/.cache/memfit)", "FOLDER"
     )
     workers: int | None = option(
         None,
@@ -135,11 +173,39 @@ class TrainOptions(WritingOptions, GoldOptions, DeviceOptions, ModelOptions):
         if self.output == "-":
             raise InputError("a model cannot be written to stdout: give -o a folder")
 
+    def settled(self) -> Self:
+        """With a task and a method, and no option that they do not take."""
+        earlier = _summary(self.model)
+        task = self.task or earlier.get("task", "ner")
+        usual = "finetune" if task == "qa" else "frozen"
+        method = self.method or (
+            earlier.get("method", usual) if earlier.get("task", "ner") == task else usual
+        )
+        for name in {name for names in TASK_OPTIONS.values() for name in names} - set(TASK_OPTIONS[task]):
+            if getattr(self, name) is not None:
+                takers = " or ".join(other for other, names in TASK_OPTIONS.items() if name in names)
+                raise InputError(
+                    f"{spelled(name)} does not apply to the task {task}: leave it out, or give "
+                    f"{spelled('task')} {takers}"
+                )
+        if self.lora_rank is not None and method != "lora":
+            raise InputError(f"{spelled('lora_rank')} is for {spelled('method')} lora: give that too")
+        if method == "frozen" and (task == "qa" or self.query_column is not None):
+            raise InputError(
+                f"a frozen model does not learn {'answers' if task == 'qa' else 'pairs of texts'}: "
+                f"give {spelled('method')} finetune or lora"
+            )
+        return replace(self, task=task, method=method)
+
     @property
     def hyperparameters(self) -> Hyperparameters:
+        """Of settled options."""
         given = {field.name: getattr(self, field.name) for field in fields(Hyperparameters)}
-        defaults = {name: value for name, value in _DEFAULTS[self.method].items() if given[name] is None}
-        return Hyperparameters(**given | defaults)
+        is_linear = (self.task, self.method) == ("classify", "frozen")
+        usual: dict[str, Any] = _FROZEN_CLASSIFIER if is_linear else _DEFAULTS[given["method"]]
+        return Hyperparameters(
+            **given | {name: value for name, value in usual.items() if given[name] is None}
+        )
 
     @property
     def inputs_by_role(self) -> dict[str, object]:
@@ -154,13 +220,17 @@ class EvaluateOptions(JobOptions, GoldOptions, WindowOptions, RuntimeOptions):
     task: str | None = option(
         None, one_of("ner", "classify", "qa"), "ner, classify or qa (default: what the model is)"
     )
-    query_column: str | None = option(None, TEXT, "classify: the first text of a pair")
-    label_column: str | None = option(
-        None, TEXT, "classify: a name or a class number, or a list of those (default: label or labels)"
-    )
     labels: Sequence[str] | None = option(
         None, NAMES, "classify: what the input calls the model's classes, in the model's order"
     )
-    question_column: str | None = _as_in_predict("question_column")
-    context_column: str | None = _as_in_predict("context_column")
     allow_no_answer: bool | None = _as_in_predict("allow_no_answer")
+
+
+def _summary(model: str) -> dict[str, Any]:
+    """What `train` recorded, if `model` is a folder that it wrote. Others may have a file of that name."""
+    try:
+        summary = json.loads(Path(model, SUMMARY).expanduser().read_bytes())
+        is_ours = summary["method"] in _DEFAULTS and summary.get("task", "ner") in TASK_OPTIONS
+    except (OSError, ValueError, KeyError, TypeError):
+        return {}
+    return summary if is_ours else {}

@@ -1,4 +1,4 @@
-"""Which sentences make each batch. Nothing is stored: a shuffle is a function of the place."""
+"""Which rows make each batch. Nothing is stored: a shuffle is a function of the place."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -31,14 +31,14 @@ def permute(places: Places, size: int, seed: tuple[int, ...]) -> Places:
 class BatchOrder:
     """The logical batches. They are the same whatever the budget, and however many processes share them."""
 
-    sentences: int
+    rows: int
     held_out: int  # for validation
     batch_size: int
     seed: int
 
     @property
     def trained(self) -> int:
-        return self.sentences - self.held_out
+        return self.rows - self.held_out
 
     @property
     def steps(self) -> int:
@@ -59,5 +59,5 @@ class BatchOrder:
             yield from self._split(np.arange(start, min(start + _BLOCK, self.held_out)))
 
     def _split(self, places: Places) -> list[int]:
-        numbers: list[int] = permute(places, self.sentences, (self.seed, _SPLITTING)).tolist()
+        numbers: list[int] = permute(places, self.rows, (self.seed, _SPLITTING)).tolist()
         return numbers

@@ -18,14 +18,24 @@ from memfit.job.output.durable import DurableOutput
 from memfit.job.output.packaging import Json, Packaging
 from memfit.job.output.place import Place
 from memfit.job.output.state import Progress, State, remove
-from memfit.models import tagger
+from memfit.models import classifier, tagger
 from memfit.models.folder import TOKENIZER_FILES
 from memfit.models.weights import Weights
+from memfit.train.options import SUMMARY
 
-LOG, SUMMARY, CURVE = "log.jsonl", "training.json", "curve.png"
-_OWN = (LOG, SUMMARY, CURVE, tagger.SETTINGS, tagger.WEIGHTS, tagger.ENCODER, "model.safetensors")
+LOG, CURVE, ADAPTER = "log.jsonl", "curve.png", "adapter"
+_OWN = {
+    LOG,
+    SUMMARY,
+    CURVE,
+    ADAPTER,
+    "model.safetensors",
+    tagger.SETTINGS,
+    tagger.WEIGHTS,
+    *classifier.ENTRIES,
+}
 _WORK = "work"
-_SUMMARY_START = re.compile(rb'\{\s "version": \d+,\s "model": ".*",\s "method": "(frozen|finetune)",')
+_SUMMARY_START = re.compile(rb'\{\s "version": \d+,\s "model": ".*",\s "method": "(frozen|finetune|lora)",')
 
 
 class _Folder(Packaging):
@@ -86,9 +96,9 @@ class ModelOutput(DurableOutput):
             self._spool.append(json.dumps(record, ensure_ascii=False).encode() + b"\n")
             self._spool.commit()
 
-    def commit(self, sentences: int, progress: Json, files: Collection[str]) -> None:
+    def commit(self, rows: int, progress: Json, files: Collection[str]) -> None:
         """`files` are those in `work` that the progress names; the others go."""
-        self._rows, self._files = sentences, [name for name in files if (self.work / name).is_file()]
+        self._rows, self._files = rows, [name for name in files if (self.work / name).is_file()]
         with self._writing():
             self._commit(progress)
             for name in set(os.listdir(self.work)).difference(files):

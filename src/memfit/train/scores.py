@@ -31,12 +31,7 @@ class Scores:
             candidate = next(found, None)
 
     def sum_over(self, group: ProcessGroup, labels: Sequence[str]) -> None:
-        counters = self._right, self._found, self.marked
-        table = np.array([[counter[label] for label in labels] for counter in counters], np.int64)
-        group.all_reduce(table)
-        for counter, counts in zip(counters, table.tolist(), strict=True):
-            counter.clear()
-            counter.update({label: count for label, count in zip(labels, counts, strict=True) if count})
+        _sum_over(group, labels, self._right, self._found, self.marked)
 
     def respell(self, labels: Mapping[str, str]) -> None:
         for counter in self._right, self._found, self.marked:
@@ -63,6 +58,10 @@ class ClassScores:
         self._right.update(marked & found)
         self._texts, self._right_texts = self._texts + 1, self._right_texts + (marked == found)
 
+    def sum_over(self, group: ProcessGroup, labels: Sequence[str]) -> None:
+        _sum_over(group, labels, self._right, self._found, self._marked)
+        self._texts, self._right_texts = group.totals(self._texts, self._right_texts)
+
     def as_json(self) -> dict[str, Any]:
         per_label = _per_label(self._right, self._found, self._marked)
         means = {
@@ -70,6 +69,14 @@ class ClassScores:
         }
         accuracy = self._right_texts / max(self._texts, 1)
         return {"accuracy": accuracy, **means, "support": self._texts, "per_label": per_label}
+
+
+def _sum_over(group: ProcessGroup, labels: Sequence[str], *counters: Counter[str]) -> None:
+    table = np.array([[counter[label] for label in labels] for counter in counters], np.int64)
+    group.all_reduce(table)
+    for counter, counts in zip(counters, table.tolist(), strict=True):
+        counter.clear()
+        counter.update({label: count for label, count in zip(labels, counts, strict=True) if count})
 
 
 def _per_label(right: Counter[str], found: Counter[str], marked: Counter[str]) -> dict[str, Any]:

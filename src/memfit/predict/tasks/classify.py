@@ -1,6 +1,6 @@
 """The best labels for each text, or for each pair of texts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -16,13 +16,14 @@ from memfit.runtime.tiles import Tile
 from memfit.tables.rows import ResultColumn
 from memfit.tokenize.windows import truncate_pair, truncate_text
 
+MULTI_LABEL = "multi_label_classification"  # a problem_type
 _MOST_PAIR_LABELS = 3  # as in entailment
 
 
 class SequenceTask(Task):
     """A task whose head scores labels from one state for each sequence."""
 
-    head = "classify"
+    head: ClassVar[str | None] = "classify"
     column = ResultColumn("classification", "records", fields=(("label", str), ("score", float)))
     first_token_only = True
 
@@ -39,7 +40,7 @@ class SequenceTask(Task):
 
 class Classify(SequenceTask):
     name = "classify"
-    flags = ("query_column", "text_column")
+    flags: ClassVar[tuple[str, ...]] = ("query_column", "text_column")
     parameters: ClassVar[tuple[str, ...]] = ("top_k", "raw_scores")
     hub = HubDialect(choices={"function_to_apply": ("none",)}, raw_choice="none", all_records=True)
     needs_pairs = False
@@ -56,6 +57,14 @@ class Classify(SequenceTask):
         text = self._wanted("text")
         self.wanted = ((self._wanted("query"), text),) if reads_pairs else ((text,),)
         self._take_options()
+
+    @property
+    def labels(self) -> list[str]:
+        return self._labels
+
+    @property
+    def problem(self) -> str | None:
+        return self._problem
 
     def doubt_columns(self) -> None:
         """Most cross-encoders' files are just like those of a classifier of single texts."""
@@ -77,16 +86,17 @@ class Classify(SequenceTask):
 
     def reduce(self, tile: Tile, states: Floats) -> Sequence[Any]:
         results = []
-        for logits in self._logits(states):
+        for logits in self._tile_logits(tile, states):
             # By logit: scores near 0 or 1 can round to the same number.
             best = np.argsort(-logits, kind="stable")[: self._top_k].tolist()
             scores = self._scores(logits)
             results.append([{"label": self._labels[label], "score": float(scores[label])} for label in best])
         return results
 
+    def _tile_logits(self, tile: Tile, states: Floats) -> Iterable[Floats]:
+        return self._logits(states)
+
     def _scores(self, logits: Floats) -> Floats:
         if self.raw or self._problem == "regression":
             return logits
-        if self._problem == "multi_label_classification" or len(self._labels) == 1:
-            return sigmoid(logits)
-        return softmax(logits)
+        return sigmoid(logits) if self._problem == MULTI_LABEL or len(self._labels) == 1 else softmax(logits)

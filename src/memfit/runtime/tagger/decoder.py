@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from memfit.memory.buffers import Scratch
 from memfit.memory.sizes import MIB
@@ -40,6 +41,14 @@ class Standard:
 
     mean: Floats
     scale: Floats
+
+    @classmethod
+    def of(cls, sums: NDArray[np.float64], count: int) -> "Standard":
+        """From the sum of some vectors, and that of their squares."""
+        mean, variance = sums[0] / count, np.maximum(sums[1] / count - (sums[0] / count) ** 2, 0)
+        # A number that hardly varies here is not blown up, in case it does in other texts.
+        scale = (variance + 0.01 * (variance.mean() or 1)) ** -0.5
+        return cls(mean.astype(np.float32), scale.astype(np.float32))
 
     def apply(self, vectors: Floats) -> Floats:
         vectors -= self.mean

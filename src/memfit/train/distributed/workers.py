@@ -102,12 +102,12 @@ def _rendezvous_file(size: int) -> str:
 
 def _supervise(options: TrainOptions, run_rank: RunRank) -> Receipt:
     size, parent = options.workers or 1, os.getpid()
-    for module in _IMPORTS[options.method]:
+    for module in _IMPORTS[_kind(options)]:
         importlib.import_module(module)
     gc.freeze()  # a collection writes to every object, which would make each rank copy its page
     budget = resolve_budget(options.budget, process_bytes("RssAnon"))
-    tree = Tree(budget, size, process_bytes(), _COPIED_BYTES[options.method])
-    if tree.part.limit_bytes < _STARTING_BYTES[options.method]:
+    tree = Tree(budget, size, process_bytes(), _COPIED_BYTES[_kind(options)])
+    if tree.part.limit_bytes < _STARTING_BYTES[_kind(options)]:
         size = 2
     ranks = Ranks(0, size, "127.0.0.1", file=_rendezvous_file(size), local_size=tree.workers)
     children: dict[int, tuple[int, socket.socket]] = {}  # by rank, until they have been waited for
@@ -186,3 +186,7 @@ def _end(children: dict[int, tuple[int, socket.socket]]) -> None:
     for pid, _ in children.values():
         with suppress(ChildProcessError):
             os.waitpid(pid, 0)
+
+
+def _kind(options: TrainOptions) -> str:
+    return "frozen" if options.method == "frozen" else "finetune"

@@ -1,10 +1,13 @@
 """What fine-tuning costs, from traces of the model's training step at its longest input."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from memfit.runtime.torch.backend import margin
 from memfit.runtime.torch.streaming.footprint import StreamedTrace, trace_streamed
@@ -14,6 +17,7 @@ from memfit.runtime.torch.tracing.loading import Headers, worst_checkpoint
 from memfit.runtime.torch.tracing.trace import Trace
 from memfit.runtime.torch.tracing.tracer import trace_job
 from memfit.train.finetune.gradients import sparse_table
+from memfit.train.finetune.lora import Adapter
 from memfit.train.finetune.windows import PADDING_TOKENS
 
 _SHORT_TOKENS = 8
@@ -85,6 +89,14 @@ class StreamedCosts:
 
 
 @dataclass(frozen=True)
+class AdapterCosts:
+    """The weights are only read, so streaming them changes no activation and writes nothing."""
+
+    trained_bytes: int
+    streamed_bytes: int | None  # what the weights take when they are streamed; None if they cannot be
+
+
+@dataclass(frozen=True)
 class FinetuneCosts:
     weights_bytes: int
     passing_bytes: int  # a gradient, on its way to being added to the sum
@@ -96,6 +108,11 @@ class FinetuneCosts:
     mapped_bytes: int = 0  # of the checkpoint's files, which may stay beside the weights
     loading_bytes: int = 0
     streamed: StreamedCosts | None = None
+    adapter: AdapterCosts | None = None
+
+    @property
+    def trained_bytes(self) -> int:
+        return self.adapter.trained_bytes if self.adapter else self.weights_bytes
 
     def ways(self) -> list[FinetuneWay]:
         """The fastest first. Reusing freed memory gains more than a larger micro-batch does."""
@@ -111,6 +128,8 @@ class FinetuneCosts:
             room = self.sequence_bytes + max(_REUSING_TOKENS, least) * self.token_bytes
             traced = room / margin(self.job)
             ways.insert(0, FinetuneWay(room, int(_KEPT * traced), max(0, int(_WITH_HOLES * traced) - room)))
+        if self.adapter and self.adapter.streamed_bytes is not None:
+            ways += [way._replace(streamed=True) for way in ways]
         return ways + (self.streamed.ways() if self.streamed else [])
 
     def on_threads(self, ways: list[FinetuneWay], most: int) -> list[FinetuneWay]:
@@ -121,8 +140,8 @@ class FinetuneCosts:
             return way.threads * way.share_of_products * tokens / (tokens + way.padding_tokens)
 
         every = (way._replace(threads=threads) for threads in range(most, 0, -1) for way in ways)
-        # Streaming wears the disk, so it is for when nothing else fits.
-        return sorted(every, key=lambda way: (not way.streamed, speed(way)), reverse=True)
+        # Streaming what is trained wears the disk, so it is for when nothing else fits.
+        return sorted(every, key=lambda way: (not (way.streamed and self.streamed), speed(way)), reverse=True)
 
     def tokens_at_once(self, way: FinetuneWay) -> int:
         if self.streamed and way.streamed:
@@ -137,12 +156,27 @@ class FinetuneCosts:
 
 
 def trace_costs(
-    config: Any, headers: Headers | None, max_length: int, device: str, pads_inside: bool, may_stream: bool
+    config: Any,
+    job: TorchJob,
+    headers: Headers | None,
+    lora_rank: int | None,
+    pads_inside: bool,
+    may_stream: bool,
 ) -> FinetuneCosts:
-    """`pads_inside`: the model may pad every input to a block, so a short one has a cost of its own."""
-    job = TorchJob("ner", 1, max_length, mode="training", optimizer="sgd", device=device)
-    stored = worst_checkpoint(config, job, headers)
-    empty, trace = build_empty(config, "ner", "float32", stored.untied), trace_job(config, job, stored.untied)
+    """`job` takes one of the longest inputs.
+
+    `pads_inside`: the model may pad every input to a block, so a short one has a cost of its own.
+    """
+    stored, max_length = worst_checkpoint(config, job, headers), job.length
+
+    def adapt(model: Any, fakes: Any) -> Any:
+        if lora_rank:
+            with fakes:
+                Adapter(model, lora_rank, ())
+        return nullcontext()
+
+    traced_step = partial(trace_job, config, untied=stored.untied, adapt=adapt)
+    empty, trace = build_empty(config, job.task, "float32", stored.untied), traced_step(job)
 
     def activations(traced: Trace) -> int:
         changes = (
@@ -154,13 +188,22 @@ def trace_costs(
 
     checkpointed = None
     if empty.supports_gradient_checkpointing:
-        checkpointed = activations(trace_job(config, replace(job, checkpointing=True)))
-    short = activations(trace_job(config, replace(job, length=_SHORT_TOKENS))) if pads_inside else 0
+        checkpointed = activations(traced_step(replace(job, checkpointing=True)))
+    short = activations(traced_step(replace(job, length=_SHORT_TOKENS))) if pads_inside else 0
     table = sparse_table(empty)
     dense = [values.numel() for values in empty.parameters() if table is None or values is not table.weight]
     token_bytes = -(-activations(trace) // max_length)
     streamed, lengths = None, (min(_SENTENCE_TOKENS, max_length), max_length)
-    if may_stream and (longest := trace_streamed(config, job, headers, stored.untied)):
+    adapter = None
+    if lora_rank:
+        poolers = [name for name, _ in empty.named_parameters() if ".pooler" in name]  # which may be missing
+        with torch.device("meta"):
+            dense = [values.numel() for values in Adapter(empty, lora_rank, poolers).parameters()]
+        read = may_stream and trace_streamed(config, replace(job, mode="inference"), headers, stored.untied)
+        # A matrix that is read whole is read again for the backward pass, which may copy it.
+        held_bytes = read.held_bytes + read.piece_bytes + 2 * read.whole_bytes if read else None
+        adapter = AdapterCosts(4 * sum(dense), held_bytes)
+    elif may_stream and (longest := trace_streamed(config, job, headers, stored.untied)):
         shorter = replace(job, length=lengths[0])
         if usual := longest if shorter == job else trace_streamed(config, shorter, headers, stored.untied):
             sizes = activations(usual.trace), activations(longest.trace)
@@ -176,4 +219,5 @@ def trace_costs(
         mapped_bytes=stored.whole_bytes(trace) - trace.weights_bytes,
         loading_bytes=stored.loading_bytes(trace, at_most=True),
         streamed=streamed,
+        adapter=adapter,
     )

@@ -1,8 +1,6 @@
-"""`--method finetune`: the largest micro-batches that fit beside the weights, or with those in files."""
+"""`--method finetune` and `lora`: the largest micro-batches that fit, with the weights held or in files."""
 
-import json
 import math
-import re
 import time
 from contextlib import ExitStack
 from dataclasses import replace
@@ -21,32 +19,30 @@ from memfit.memory.plan import Plan, make_plan
 from memfit.memory.sizes import MIB, parse_size
 from memfit.memory.tmpfs import scratch_folder
 from memfit.models.families.spec import EncoderSpec
-from memfit.models.folder import TOKENIZER_FILES
 from memfit.models.hub import DOWNLOAD_BYTES
 from memfit.models.vectors import VectorsSpec
 from memfit.runtime.torch.runner import check_device, cpu_kernels, quiet_transformers
 from memfit.runtime.torch.tracing import configs, cuda_cache
-from memfit.tokenize.tags import iob2_names
+from memfit.runtime.torch.tracing.job import TorchJob
 from memfit.tokenize.tokenizer import TOKENIZING_BYTES
 from memfit.train.data import Data
 from memfit.train.distributed.process_group import ProcessGroup
 from memfit.train.distributed.rank import Rank
+from memfit.train.finetune.export import export_adapter, export_settings
 from memfit.train.finetune.footprint import FinetuneWay, StreamedCosts, trace_costs
 from memfit.train.finetune.gradients import PIECE_BYTES
 from memfit.train.finetune.learner import FinetuneLearner
-from memfit.train.finetune.loading import head_rows
+from memfit.train.finetune.objectives import OBJECTIVES
 from memfit.train.finetune.streamed import updating_bytes
 from memfit.train.learner import Learner
 from memfit.train.method import (
     TRAINING_PHASE,
     Disk,
     Method,
-    copy_files,
-    embedding_task,
     link_file,
-    sample_lengths,
+    open_model,
 )
-from memfit.train.options import Hyperparameters
+from memfit.train.options import LORA_RANK, Hyperparameters
 from memfit.train.order import BatchOrder
 
 # The kernels' code and the autograd engine, and the matrix library's buffers for each thread.
@@ -54,7 +50,6 @@ from memfit.train.order import BatchOrder
 _RUNTIME_BYTES, _THREAD_BYTES = 48 * MIB, 12 * MIB
 _WEIGHT_BYTES_A_SECOND = 1e9  # through the optimizer, and the sums of gradients
 _WRITTEN_BYTES_A_SECOND = 2e9  # into the page cache, and read back
-_NO_PREFIX_SPACE = re.compile(rb'("pre_tokenizer"\s*:\s*\{[^{}]*"add_prefix_space"\s*:\s*)false')
 
 
 class Finetuning(Method):
@@ -63,17 +58,16 @@ class Finetuning(Method):
     def __init__(self, job: Rank, hyper: Hyperparameters, group: ProcessGroup) -> None:
         super().__init__(job, hyper, group)
         self._free_bytes = check_device(job.options.device)
-        self._task = embedding_task(job, "cpu")
-        model = self._task.model
+        model = open_model(job, "cpu")
         if isinstance(model.spec, VectorsSpec):
             raise InputError(
                 f"{model.name} holds word vectors, which have no encoder to fine-tune: leave --method out"
             )
-        self.name, self.folder = model.name, model.folder
+        self._objective = objective = OBJECTIVES[str(job.options.task)](model, job.options, job.report.note)
+        self._task, self.name, self.folder = objective.task, model.name, model.folder
+        self._lora_rank = (job.options.lora_rank or LORA_RANK) if hyper.method == "lora" else None
         self._identity, self.rules = model.folder.identity(with_files=True), model.rules
-        self.known_labels = list(dict.fromkeys(tag[2:] for tag in head_rows(model) if tag != "O"))
-        if self.known_labels:
-            model.rules.add("a tagger keeps its labels")
+        self.known_labels, self.is_multi_label = objective.known_labels, objective.is_multi_label
         with quiet_transformers():
             self._config = config = configs.read_config(model.config_path)
             config.get_text_config().use_cache = False
@@ -84,24 +78,27 @@ class Finetuning(Method):
                     and type(value) in (int, float)
                 ):
                     setattr(config, name, hyper.dropout)
-            config.architectures = [type(configs.build_empty(config, "ner", "float32")).__name__]
+            config.architectures = [type(configs.build_empty(config, objective.name, "float32")).__name__]
 
     def identity(self) -> object:
         return self._identity
 
     def plan(self, data: Data, around: Footprint, output_folder: Path) -> tuple[Plan[Any], dict[str, Any]]:
         job, task, config, device = self.job, self._task, self._config, self.job.options.device
-        self._data, names = data, iob2_names(data.labels)
-        config.id2label, config.label2id = dict(enumerate(names)), {name: at for at, name in enumerate(names)}
+        self._data = data
+        self._objective.configure(config, data.goal, data.labels)
+        step = TorchJob(
+            self._objective.name, 1, task.max_length, mode="training", optimizer="sgd", device=device
+        )
         before = job.meter.used_bytes()
         with quiet_transformers():
             self._costs = costs = trace_costs(
                 config,
+                step,
                 task.model.tensor_shapes(),
-                task.max_length,
-                device,
+                self._lora_rank,
                 pads_inside=not isinstance(task.model.spec, EncoderSpec),
-                may_stream=self.group.size == 1,
+                may_stream=device == "cpu",
             )
         trim()
         tokenizer, ways = task.tokenizer_cost(), costs.ways()
@@ -147,15 +144,16 @@ class Finetuning(Method):
             make_plan(ways, footprint, job.budget), advice=advise_shorter(task.max_length), device=on_device
         )
         self._way, threads, tokens = plan.way, plan.way.threads, costs.tokens_at_once(plan.way)
-        self._scratch = scratch_folder(output_folder) if plan.way.streamed else None
+        self._scratch = scratch_folder(output_folder) if plan.way.streamed and costs.streamed else None
         details: dict[str, Any] = {
             "weights": "streamed" if plan.way.streamed else "resident",
             "threads": threads,
             "batch_tokens": tokens,
-            "checkpointing": tokens < task.max_length and not plan.way.streamed,
+            "checkpointing": tokens < task.max_length and not self._scratch,
         }
         details["summary"] = (
-            f"fine-tuning on {device}: {'weights streamed, ' * plan.way.streamed}"
+            f"{'LoRA' if self._lora_rank else 'fine-tuning'} on {device}: "
+            f"{'weights streamed, ' * plan.way.streamed}"
             f"micro-batches of {tokens:,} tokens"
             f"{', and checkpointing for a longer input' * details['checkpointing']}"
             f"{', freed memory kept for reuse' * bool(plan.way.kept_bytes)}, "
@@ -174,9 +172,13 @@ class Finetuning(Method):
                 "optimizer": 2 * traced.held_bytes,
                 "activations": passing,
             }
-        size = self._costs.weights_bytes
+        weights = size = self._costs.weights_bytes
+        if adapter := self._costs.adapter:
+            weights = adapter.streamed_bytes or 0 if way.streamed else weights
+            size = adapter.trained_bytes
         return {
-            "weights": size,
+            "weights": weights,
+            **({"adapter": size} if adapter else {}),
             "gradients": size + self._costs.passing_bytes,
             "optimizer": 2 * size,
             "activations": way.room_bytes + way.kept_bytes + way.holes_bytes,
@@ -184,7 +186,8 @@ class Finetuning(Method):
 
     def disk(self) -> Disk:
         # While a checkpoint of the weights and two moments replaces the last, two best models may be there.
-        disk, streamed = Disk(self._costs.weights_bytes, 7 * self._costs.weights_bytes), self._costs.streamed
+        size, streamed = self._costs.trained_bytes, self._costs.streamed
+        disk = Disk(self._costs.weights_bytes + size * bool(self._lora_rank), 7 * size)
         if not (streamed and self._scratch):
             return disk
         spilled = max(
@@ -200,19 +203,21 @@ class Finetuning(Method):
     def estimate(self, order: BatchOrder) -> dict[str, float]:
         corpus, costs = self._data.training, self._costs
         self._task.load_tokenizer()
-        lengths, words = sample_lengths(self._task, corpus)
+        lengths, units = self._objective.sample_lengths(corpus)
         rate = self._way.share_of_products * self._flops_a_second()
-        word_seconds = sum(lengths) / words * costs.token_flops / rate
-        updates = 0 if costs.job.on_cuda else order.steps * costs.weights_bytes / _WEIGHT_BYTES_A_SECOND
+        unit_seconds = sum(lengths) / units * costs.token_flops / rate
+        updates = 0 if costs.job.on_cuda else order.steps * costs.trained_bytes / _WEIGHT_BYTES_A_SECOND
         if self.group.size > 1:
-            updates += order.steps * costs.weights_bytes * self._exchange_seconds_a_byte()
-        trained_words, written = corpus.words * order.trained / order.sentences, {}
+            updates += order.steps * costs.trained_bytes * self._exchange_seconds_a_byte()
+        trained_units, written = corpus.units * order.trained / order.rows, {}
         if costs.streamed and self._way.streamed:
-            share = trained_words / order.steps / words
+            share = trained_units / order.steps / units
             written["step_bytes"] = self._step_bytes(costs.streamed, lengths, share)
             updates += order.steps * written["step_bytes"] / _WRITTEN_BYTES_A_SECOND
-        training = word_seconds * trained_words + updates
-        return {"preparing": 0, "training": training, "tagging": word_seconds / 3, **written}
+        elif self._lora_rank:
+            written["step_bytes"] = 0
+        training = unit_seconds * trained_units + updates
+        return {"preparing": 0, "training": training, "scoring": unit_seconds / 3, **written}
 
     def _step_bytes(self, streamed: StreamedCosts, lengths: list[int], share: float) -> float:
         """What a step writes once every word has been seen, if its inputs are `share` of these."""
@@ -252,20 +257,18 @@ class Finetuning(Method):
         trim()
         steps, rows = self.hyper.epochs * order.steps, partial(costs.rows_at_once, self._way)
         corpus, seed = self._data.training, self.hyper.seed
+        way = self._way, rows, self._scratch
         return FinetuneLearner(
-            task, self._config, costs.job, corpus, seed, steps, self._way, rows, self._scratch, self.group
+            self._objective, self._config, costs.job, corpus, seed, steps, *way, self.group, self._lora_rank
         )
 
     def export(self, weights: Path, folder: Path) -> None:
-        link_file(weights, folder / "model.safetensors")
-        copy_files(map(self._task.model.find, TOKENIZER_FILES), folder)
+        export_settings(self._task, self._config, folder)
+        if self._lora_rank:
+            streams = self._way.streamed
+            export_adapter(
+                self._task, self._config, self._costs.job, self._lora_rank, streams, weights, folder
+            )
+        else:
+            link_file(weights, folder / "model.safetensors")
         self._task.model.folder.check_unchanged()
-        self._config.dtype, self._config.split_into_words = "float32", True
-        self._config.save_pretrained(folder)  # over the encoder's config.json, which came with the tokenizer
-        settings = self._task.tokenizer_files.config.values | {"model_max_length": self._task.max_length}
-        if self._task.tokenizer.takes_prefix_space:  # a text's first word must get its space too
-            settings["add_prefix_space"] = True
-            # A tokenizer with no class of its own, such as ModernBERT's, follows only its file.
-            if (whole := folder / "tokenizer.json").exists():
-                whole.write_bytes(_NO_PREFIX_SPACE.sub(rb"\1true", whole.read_bytes(), count=1))
-        (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n")

@@ -1,8 +1,7 @@
 """What fine-tuning feeds the model, and how ranks even out their parts of a batch."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,11 +12,14 @@ SORTED_TOKENS = 16384  # so many wait, to be grouped by length
 PADDING_TOKENS = 48  # a micro-batch of its own costs about as much as this much padding
 
 
-@dataclass(frozen=True, slots=True)
-class Example:
+class Example(NamedTuple):
+    """One input of the model."""
+
     ids: NDArray[np.int32]
-    places: NDArray[Any]  # of the words' first tokens
-    tags: NDArray[Any]  # a view of the sentence's: the true ones in training, and else those to fill in
+    places: NDArray[Any]  # of a tagger's words' first tokens
+    targets: NDArray[Any]  # those words' tags, a text's classes, or the tokens that start and end an answer
+    second_start: int  # where token type 1 begins
+    receive: Callable[[Any], None] | None = None  # takes what the model makes of it, in scoring
 
 
 def take(windows: Iterator[Example], tokens: int) -> list[Example]:
@@ -45,7 +47,9 @@ def evened(windows: Iterator[Example], group: ProcessGroup, pads: bool) -> Itera
 
 def _pool(own: list[Example], group: ProcessGroup) -> list[Example]:
     """Each rank fills its stretch of an array of zeros, so the sum is all of them."""
-    parts = [part for one in own for part in ([len(one.ids), len(one.tags)], one.ids, one.places, one.tags)]
+    parts: list[Any] = []
+    for ids, places, targets, second_start, _ in own:
+        parts += [len(ids), len(places), len(targets), second_start], ids, places, targets
     sizes = np.zeros(group.size, np.int64)
     sizes[group.rank] = sum(map(len, parts))
     group.all_reduce(sizes)
@@ -55,8 +59,9 @@ def _pool(own: list[Example], group: ProcessGroup) -> list[Example]:
     group.all_reduce(flat)
     pooled = []
     while len(flat):
-        ids, places, tags, flat = np.split(flat[2:], np.cumsum(flat[[0, 1, 1]]))
-        pooled.append(Example(ids, places, tags))
+        ids, places, targets, rest = np.split(flat[4:], np.cumsum(flat[:3]))
+        pooled.append(Example(ids, places, targets, int(flat[3])))
+        flat = rest
     return pooled
 
 

@@ -1,4 +1,4 @@
-"""Word vectors kept on disk between runs: float16 rows, in the order of a corpus's words.
+"""Vectors kept on disk between runs: float16 rows, in the order of a corpus's units.
 
 CACHE/KEY/rows        appended to by one job at a time, and never rewritten
           progress    how many sentences of it are known to be on disk
@@ -11,6 +11,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +19,9 @@ from memfit.errors import InputError, MemfitError
 from memfit.job.atomic import refuse_url, replacing
 from memfit.models.weights import Floats
 from memfit.train.corpus import Corpus
+
+# Fills an array with the vectors of some units, given the first one's place in its corpus, and any words.
+Vectors = Callable[[int, list[str], Floats], None]
 
 _VERSION = 1
 _LARGEST = np.finfo(np.float16).max
@@ -62,7 +66,7 @@ def filling(folder: Path, waiting: Callable[[str], None]) -> Iterator[None]:
 
 
 class VectorCache:
-    def __init__(self, root: Path, encoders: Sequence[object], corpus: Corpus, width: int) -> None:
+    def __init__(self, root: Path, encoders: Sequence[object], corpus: Corpus[Any], width: int) -> None:
         """`encoders` are the names that these vectors may be stored under. New ones get the first."""
         folders = [entry_folder(root, "sentences", [encoder, corpus.digest]) for encoder in encoders]
         self.folder = next(filter(os.path.exists, folders), folders[0])
@@ -74,16 +78,14 @@ class VectorCache:
         with suppress(OSError, ValueError, TypeError, KeyError):
             saved = json.loads((self.folder / "progress").read_bytes())
             count = saved["sentences"]
-            sound = (
-                saved["version"] == _VERSION and type(count) is int and 0 <= count <= self.corpus.sentences
-            )
+            sound = saved["version"] == _VERSION and type(count) is int and 0 <= count <= self.corpus.rows
             if sound and (self.folder / "rows").stat().st_size >= self._bytes_before(count):
                 return int(count)
         return 0
 
     @property
     def size_bytes(self) -> int:
-        return self.corpus.words * self._row_bytes
+        return self.corpus.units * self._row_bytes
 
     def missing_bytes(self) -> int:
         return self.size_bytes - self._bytes_before(self.done())
@@ -107,12 +109,12 @@ class VectorCache:
 
     def open(self) -> None:
         """From here on the job does not mind if the cache is deleted."""
-        if self.corpus.sentences:  # a rank may have none
+        if self.corpus.rows:  # a rank may have none
             self._descriptor = os.open(self.folder / "rows", os.O_RDONLY)
 
-    def read(self, first_word: int, words: list[str], out: Floats) -> None:
+    def read(self, first_unit: int, words: list[str], out: Floats) -> None:
         assert self._descriptor is not None
-        stored = os.pread(self._descriptor, len(words) * self._row_bytes, first_word * self._row_bytes)
+        stored = os.pread(self._descriptor, len(out) * self._row_bytes, first_unit * self._row_bytes)
         if len(stored) != 2 * out.size:
             raise MemfitError(f"{self.folder} was cut short while the job ran: run the command again")
         # numpy converts float16 one number at a time. Moving the bits and then scaling is 5 times as fast.
@@ -126,6 +128,5 @@ class VectorCache:
             os.close(self._descriptor)
             self._descriptor = None
 
-    def _bytes_before(self, sentence: int) -> int:
-        ended = sentence == self.corpus.sentences
-        return self.size_bytes if ended else self.corpus[sentence].first_word * self._row_bytes
+    def _bytes_before(self, row: int) -> int:
+        return self.size_bytes if row == self.corpus.rows else self.corpus.first_unit(row) * self._row_bytes

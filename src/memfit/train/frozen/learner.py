@@ -1,7 +1,7 @@
 """Trains the tagger over word vectors that stay on disk."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -30,12 +30,11 @@ from memfit.runtime.tagger.spelling import shorten
 from memfit.train.corpus import Corpus, Sentence
 from memfit.train.distributed.process_group import ALONE, ProcessGroup
 from memfit.train.frozen.adam import Adam
+from memfit.train.frozen.cache import Vectors
 from memfit.train.frozen.earlier import EarlierTagger
-from memfit.train.learner import Tagged
+from memfit.train.learner import Found
 from memfit.train.options import Hyperparameters
 
-# Fills an array with the vectors of some words, given the first one's place in its corpus.
-Vectors = Callable[[int, list[str], Floats], None]
 _Piece = tuple[list[str], Places]
 
 MOST_THREADS = 2  # the products are cut in two
@@ -59,8 +58,8 @@ class FrozenLearner:
         self,
         shape: TaggerShape,
         hyper: Hyperparameters,
-        corpus: Corpus,
-        vectors: Mapping[Corpus, Vectors],
+        corpus: Corpus[Sentence],
+        vectors: Mapping[Corpus[Sentence], Vectors],
         threads: int,
         group: ProcessGroup = ALONE,
         earlier: EarlierTagger | None = None,
@@ -106,14 +105,14 @@ class FrozenLearner:
         loss, high, low = self._message[-_COUNTS:].tolist()
         return loss, int(high) * _DIGIT + int(low)
 
-    def update(self, step: int, rate: float, sentences: int, words: int) -> None:
-        self._adam.update(self.gradients.flat, 1 / sentences, step, rate)
+    def update(self, step: int, rate: float, rows: int, losses: int) -> None:
+        self._adam.update(self.gradients.flat, 1 / rows, step, rate)
 
-    def tag(self, corpus: Corpus, numbers: Iterable[int], tagged: Tagged) -> None:
-        def receive(sentence: Sentence, found: list[int], tags: Places, shares: Floats) -> None:
-            found += tags.tolist()
-            if len(found) == len(sentence.words):
-                tagged(sentence, found)
+    def predict(self, corpus: Corpus[Sentence], numbers: Iterable[int], found: Found) -> None:
+        def receive(sentence: Sentence, so_far: list[int], tags: Places, shares: Floats) -> None:
+            so_far += tags.tolist()
+            if len(so_far) == len(sentence.words):
+                found(sentence, so_far)
 
         decoder = Decoder(self._average, self._standard, self._scratch, self._room, self._share)
         for sentence in map(corpus.__getitem__, numbers):
@@ -189,10 +188,7 @@ class FrozenLearner:
             count += len(vectors)
         self._group.all_reduce(sums)
         (count,) = self._group.totals(count)
-        mean, variance = sums[0] / count, np.maximum(sums[1] / count - (sums[0] / count) ** 2, 0)
-        # A number that hardly varies here is not blown up, in case it does in other texts.
-        scale = (variance + 0.01 * (variance.mean() or 1)) ** -0.5
-        return Standard(mean.astype(np.float32), scale.astype(np.float32))
+        return Standard.of(sums, count)
 
     def _start_weights(self) -> None:
         chance, weights = np.random.default_rng((self._hyper.seed, _STARTING)), self._weights

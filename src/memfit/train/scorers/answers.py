@@ -7,12 +7,15 @@ from dataclasses import dataclass, replace
 from string import punctuation
 from typing import Any
 
+import numpy as np
+
 from memfit.predict.tasks.qa import Qa
 from memfit.predict.tasks.task import Task
 from memfit.tables.answers import ANSWER, wanted_with_answers
 from memfit.tables.fields import bad_row
 from memfit.tables.open import Source
 from memfit.tables.rows import BadRow, ReadOptions, Row
+from memfit.train.distributed.process_group import ProcessGroup
 from memfit.train.options import EvaluateOptions
 from memfit.train.scorers.scorer import Scorer
 
@@ -47,6 +50,11 @@ class AnswerScores:
         for sums in self._all, self._answerable if accepted else self._unanswerable:
             sums.exact, sums.f1, sums.questions = sums.exact + exact, sums.f1 + f1, sums.questions + 1
 
+    def sum_over(self, group: ProcessGroup) -> None:
+        for sums in self._all, self._answerable, self._unanswerable:
+            group.all_reduce(totals := np.array([sums.exact, sums.f1, sums.questions], np.float64))
+            sums.exact, sums.f1, sums.questions = int(totals[0]), float(totals[1]), int(totals[2])
+
     def as_json(self) -> dict[str, Any]:
         kinds = {"answerable": self._answerable, "unanswerable": self._unanswerable}
         return self._all.as_json() | {
@@ -80,7 +88,7 @@ class AnswerScorer(Scorer):
         self.reading = replace(reading, all_answers=True)
 
     def rows(self, source: Source) -> Iterator[Row | BadRow]:
-        return map(_checked, source.read())
+        return map(checked_question, source.read())
 
     def add(self, row: Row, result: dict[str, Any] | None) -> None:
         self._scores.add(row.fields[ANSWER.role], result["text"] if result else "")
@@ -97,7 +105,7 @@ class AnswerScorer(Scorer):
         ]
 
 
-def _checked(row: Row | BadRow) -> Row | BadRow:
+def checked_question(row: Row | BadRow) -> Row | BadRow:
     if isinstance(row, Row):
         if row.fields.get(ANSWER.role) is None:
             return bad_row(row, "its answers are not given: put them under 'answers', with [] if it has none")

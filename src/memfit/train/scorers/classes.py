@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from memfit.errors import InputError
+from memfit.predict.tasks.classify import MULTI_LABEL, Classify
 from memfit.predict.tasks.task import Task
 from memfit.tables.columns import listed
 from memfit.tables.cost import Unusable
@@ -18,16 +19,14 @@ from memfit.train.options import EvaluateOptions
 from memfit.train.scorers.scorer import LABEL_BYTES, Scorer
 from memfit.train.scores import ClassScores
 
-_NAMED_IN_NOTE = 4
-
 
 class ClassScorer(Scorer):
     flags = ("label_column", "labels")
     unit = "labelled texts"
 
     def __init__(self, task: Task, options: EvaluateOptions) -> None:
-        model, own = task.model, task.model.labels()
-        problem = model.config.optional("problem_type", str)
+        assert isinstance(task, Classify)
+        model, own, problem = task.model, task.labels, task.problem
         if problem == "regression" or len(own) == 1:
             raise InputError(f"{model.name} gives a number for each text, and no class: name a classifier")
         names = own if options.labels is None else options.labels
@@ -39,7 +38,7 @@ class ClassScorer(Scorer):
         self._renamed = dict(zip(own, names, strict=True))
         if len(self._renamed) < len(set(names)):
             raise InputError(f"{model.name} has two classes of one name: leave --labels out")
-        self._classes = ClassNames(names, multi_label=problem == "multi_label_classification")
+        self._classes = ClassNames(names, multi_label=problem == MULTI_LABEL)
         self._scores, self.held_bytes = ClassScores(), len(own) * LABEL_BYTES
         if self._classes.multi_label:
             task.vary(replace(task.options, top_k=len(own)), raw=True)
@@ -71,11 +70,4 @@ class ClassScorer(Scorer):
         return self._scores.as_json()
 
     def notes(self) -> list[str]:
-        names = self._classes.names
-        if not self._classes.saw_numbers or all(map(UNNAMED.fullmatch, names)):
-            return []
-        some = ", ".join(f"{number} is {name!r}" for number, name in enumerate(names[:_NAMED_IN_NOTE]))
-        more = " and so on" * (len(names) > _NAMED_IN_NOTE)
-        return [
-            f"labels were read as the model numbers its classes: {some}{more}; --labels gives another order"
-        ]
+        return self._classes.numbering_note()

@@ -1,0 +1,57 @@
+"""The files of a fine-tuned model, which `transformers` loads too."""
+
+import json
+import re
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from memfit.models.folder import TOKENIZER_FILES
+from memfit.models.weights import Weights
+from memfit.predict.tasks.task import Task
+from memfit.runtime.torch.runner import cpu_kernels, quiet_transformers
+from memfit.runtime.torch.tracing.job import TorchJob
+from memfit.train.finetune import lora
+from memfit.train.finetune.loading import load_model, read_in_place
+from memfit.train.method import copy_files, link_file
+from memfit.train.output import ADAPTER
+
+_NO_PREFIX_SPACE = re.compile(rb'("pre_tokenizer"\s*:\s*\{[^{}]*"add_prefix_space"\s*:\s*)false')
+
+
+def export_settings(task: Task, config: Any, folder: Path) -> None:
+    copy_files(map(task.model.find, TOKENIZER_FILES), folder)
+    config.dtype = "float32"
+    config.save_pretrained(folder)  # over the encoder's config.json, which came with the tokenizer
+    settings = task.tokenizer_files.config.values | {"model_max_length": task.max_length}
+    if task.name == "ner" and task.tokenizer.takes_prefix_space:  # a text's first word must get its space too
+        settings["add_prefix_space"] = True
+        # A tokenizer with no class of its own, such as ModernBERT's, follows only its file.
+        if (whole := folder / "tokenizer.json").exists():
+            whole.write_bytes(_NO_PREFIX_SPACE.sub(rb"\1true", whole.read_bytes(), count=1))
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n")
+
+
+def export_adapter(
+    task: Task, config: Any, job: TorchJob, rank: int, streams: bool, trained: Path, folder: Path
+) -> None:
+    """The merged model, and in a subfolder the adapter alone, with the labels and the tokenizer."""
+    source, job = task.model, replace(job, device="cpu")
+    with closing(source.open_weights()) as weights, quiet_transformers(), cpu_kernels(1):
+        model, fresh = load_model(source, weights, config, job, read_in_place if streams else None)
+        adapter = lora.Adapter(model, rank, fresh)
+        with closing(Weights([trained])) as saved:
+            for name, values in adapter.state_dict().items():
+                saved.require(name, tuple(values.shape))
+                saved.read_into(name, values.numpy())
+        adapter.save_merged(model, folder / "model.safetensors")
+    export_settings(task, config, place := folder / ADAPTER)
+    link_file(trained, place / lora.WEIGHTS)
+    if hub := source.folder.hub:
+        base, revision = source.name, hub.snapshot.name
+    else:
+        base, revision = str(source.config_path.parent.absolute()), None
+    (place / lora.CONFIG).write_text(
+        json.dumps(adapter.peft_config(job.task, base, revision), indent=2) + "\n"
+    )
