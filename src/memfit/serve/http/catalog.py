@@ -102,5 +102,12 @@ def listed(items: Iterable[bytes], before: bytes = b"", after: bytes = b"") -> I
     yield b"]" + after
 
 
-def as_list(request: Request) -> Iterable[bytes]:
-    return listed(request.results)
+def as_list(request: Request, before: bytes = b"", after: bytes = b"") -> Iterator[bytes]:
+    """The results, each after the chunks that were sent ahead of it."""
+    yield before + b"["
+    for at, result in enumerate(request.results):
+        if at:
+            yield b","
+        yield from request.chunks.get(at, ())
+        yield result
+    yield b"]" + after

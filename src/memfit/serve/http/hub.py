@@ -87,7 +87,7 @@ def _read_at_root(catalog: Catalog, pool: Pool, document: Document) -> Submissio
 
 
 # The client speaks its protocol for these.
-_AS_TEI: Final = {"embed": tei.read_embed_or_similarity, "rerank": tei.read_rerank}
+_AS_TEI: Final = {"embed": tei.read_embed_or_similarity, "sparse": tei.read_sparse, "rerank": tei.read_rerank}
 AT_ROOT: Final = Endpoint(_default, _read_at_root)
 BY_NAME: Final = Endpoint(in_path, _read)
 INVOCATIONS: Final = Endpoint(_first, _read_invocation)

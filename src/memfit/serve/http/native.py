@@ -20,7 +20,7 @@ from memfit.serve.http.bodies import (
     encode_rows,
     take_object,
 )
-from memfit.serve.http.catalog import Catalog, Endpoint, Submission, in_path, listed
+from memfit.serve.http.catalog import Catalog, Endpoint, Submission, as_list, in_path
 from memfit.serve.options import ServedModelOptions
 from memfit.serve.server.batcher import Request
 from memfit.serve.server.pool import Pool
@@ -83,7 +83,7 @@ def _packed(series: list[float | None] | None, number: int, context: int) -> byt
 
 
 def _render(request: Request) -> Iterable[bytes]:
-    return listed(request.results, b'{"results":', b"}")
+    return as_list(request, b'{"results":', b"}")
 
 
 PREDICT: Final = Endpoint(in_path, _read)

@@ -27,6 +27,7 @@ _RESULTS: Final = _record("Results", results=list[list[float | Document] | Docum
 _EMBEDDING: Final = _record("Embedding", object=str, index=int, embedding=list[float] | str)
 _USAGE: Final = _record("Usage", prompt_tokens=int, total_tokens=int)
 _EMBEDDINGS: Final = _record("Embeddings", object=str, data=_list(_EMBEDDING), model=str, usage=_USAGE)
+_ENTRY: Final = _record("Entry", index=int, value=float)
 _TOKEN: Final = _record("Token", id=int, text=str, special=bool, start=int | None, stop=int | None)
 _RELEVANT: Final = _record("Relevant", index=int, relevance_score=float, document=(Document, {}))
 _RERANKED: Final = _record("Reranked", id=str, results=_list(_RELEVANT), meta=Document)
@@ -47,6 +48,7 @@ _ROUTES: Final[dict[str, tuple[Any, ...]]] = {
     "post /v1/embeddings": ("Embeddings as OpenAI gives them", _EMBEDDINGS, openai.EmbeddingsBody),
     "post /embeddings": ("The same as /v1/embeddings", _EMBEDDINGS, openai.EmbeddingsBody),
     "post /embed_all": ("Each token's state, with no pooling", list[list[list[float]]], tei.InputsBody),
+    "post /embed_sparse": ("Sparse vectors from the first such model", _list(_list(_ENTRY)), tei.InputsBody),
     "post /similarity": ("The cosine of each sentence and the source", list[float], tei.SimilarityBody),
     "post /tokenize": ("Each text's tokens", _list(_list(_TOKEN)), tei_tokens.TokenizeBody),
     "post /decode": ("The text of each list of ids", list[str], tei_tokens.DecodeBody),

@@ -35,6 +35,7 @@ POSTS = {
     "/v1/embeddings": openai.EMBEDDINGS,
     "/embeddings": openai.EMBEDDINGS,
     "/embed_all": tei_tokens.EMBED_ALL,
+    "/embed_sparse": tei.EMBED_SPARSE,
     "/similarity": tei.SIMILARITY,
     "/tokenize": tei_tokens.TOKENIZE,
     "/decode": tei_tokens.DECODE,
@@ -67,9 +68,7 @@ def make_app(supervisor: Supervisor, allowance: QueueAllowance, metrics: Metrics
         return _json(HEALTHY)
 
     def info() -> Response:
-        known = [
-            pool for pool in catalog.pools.values() if pool.profile.task in ("embed", "classify", "rerank")
-        ]
+        known = [pool for pool in catalog.pools.values() if pool.profile.task in tei.USUAL_ROUTES]
         pool = next(iter(known or catalog.pools.values()))
         return _json(tei.describe(catalog, pool, version, allowance.requests.total))
 

@@ -103,6 +103,11 @@ def read_embed(catalog: Catalog, pool: Pool, document: Document) -> Submission:
     return Submission(pool, rows, as_list, options | {"unit" if body.normalize else "raw": True})
 
 
+def read_sparse(catalog: Catalog, pool: Pool, document: Document) -> Submission:
+    rows, options = checked(document, InputsBody).rows(catalog.settings, entries=True)
+    return Submission(pool, rows, as_list, options)
+
+
 def read_similarity(catalog: Catalog, pool: Pool, document: Document) -> Submission:
     asked = checked(take_object(document, "inputs"), _Sentences, "inputs")
     inputs = texts(asked.source_sentence, "source_sentence") + texts(asked.sentences, "sentences")
@@ -176,7 +181,7 @@ def _ranked(with_text: bool, top_n: int | None, request: Request) -> Iterable[by
 def describe(catalog: Catalog, pool: Pool, version: str, max_requests: int) -> dict[str, Any]:
     """`GET /info`."""
     profile, labels = pool.profile, dict(enumerate(pool.profile.results.labels))
-    kind = {"embed": "embedding", "rerank": "reranker"}.get(profile.task, "classifier")
+    kind = {"embed": "embedding", "sparse": "embedding", "rerank": "reranker"}.get(profile.task, "classifier")
     pooling = profile.results.pooling.replace("lasttoken", "last_token").replace("pooler_output", "cls")
     names = {
         "id2label": {str(number): label for number, label in labels.items()},
@@ -213,12 +218,14 @@ def route(read: Read, *tasks: str) -> Endpoint:
 
 
 EMBED: Final = route(read_embed, "embed")
+EMBED_SPARSE: Final = route(read_sparse, "sparse")
 SIMILARITY: Final = route(read_similarity, "embed")
 PREDICT: Final = route(_read_predict, "classify", "rerank")
 RERANK: Final = route(read_rerank, "rerank")
 # What it runs for a model of each task, where no route is named.
 USUAL_ROUTES: Final = {
     "embed": route(read_embed_or_similarity, "embed"),
+    "sparse": EMBED_SPARSE,
     "classify": PREDICT,
     "rerank": RERANK,
 }

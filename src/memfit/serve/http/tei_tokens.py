@@ -2,7 +2,7 @@
 tokenizer.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Final
 
 from memfit.serve.http import tei
@@ -17,8 +17,7 @@ from memfit.serve.http.bodies import (
     encode_rows,
     texts,
 )
-from memfit.serve.http.catalog import Catalog, Endpoint, Submission
-from memfit.serve.server.batcher import Request
+from memfit.serve.http.catalog import Catalog, Endpoint, Submission, as_list
 from memfit.serve.server.pool import Pool
 from memfit.serve.server.refusals import Failed, Refusal
 
@@ -34,17 +33,6 @@ class DecodeBody(Body):
     ids: list[Count | list[Count]]
     model: str | None = None
     skip_special_tokens: bool = True
-
-
-def _in_chunks(request: Request) -> Iterable[bytes]:
-    def result(at: int) -> Iterator[bytes]:
-        yield b"," if at else b"["
-        yield from request.chunks.get(at, ())
-        yield request.results[at]
-
-    for at in range(len(request.results)):
-        yield from result(at)
-    yield b"]"
 
 
 def _with_tokenizer(catalog: Catalog) -> list[Pool]:
@@ -66,14 +54,14 @@ def _read_tokenize(catalog: Catalog, pool: Pool, document: Document) -> Submissi
             raise Refusal(f"{pool.name} has no prompts: leave prompt_name out")
         options["prompt_name"] = body.prompt_name
     rows = encode_rows(texts(body.inputs, "inputs"), TEXT_ROW, catalog.settings)
-    return Submission(pool, rows, _in_chunks, options)
+    return Submission(pool, rows, as_list, options)
 
 
 def _read_decode(catalog: Catalog, pool: Pool, document: Document) -> Submission:
     body = checked(document, DecodeBody)
     pool = catalog.chosen_among(body.model, pool, _with_tokenizer(catalog))
     rows = encode_inputs(body.ids, "ids", catalog.settings)[0]
-    return Submission(pool, rows, _in_chunks, {"gives": "text", "special": not body.skip_special_tokens})
+    return Submission(pool, rows, as_list, {"gives": "text", "special": not body.skip_special_tokens})
 
 
 def _read_embed_all(catalog: Catalog, pool: Pool, document: Document) -> Submission:
@@ -81,7 +69,7 @@ def _read_embed_all(catalog: Catalog, pool: Pool, document: Document) -> Submiss
     if not pool.profile.state_width:
         raise Failed(f"{pool.name} gives only its pooler's output: use /embed")
     rows, options = body.rows(catalog.settings, gives="states")
-    return Submission(pool, rows, _in_chunks, options)
+    return Submission(pool, rows, as_list, options)
 
 
 TOKENIZE: Final = Endpoint(_first, _read_tokenize, may_choose=True)

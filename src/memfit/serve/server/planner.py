@@ -202,6 +202,7 @@ def _largest_request_bytes(settings: ServeOptions, profiles: Collection[Profile]
     row_bytes = settings.max_body_bytes // settings.max_inputs + 32  # a string gains the name of its column
     result_bytes = max(profile.result_bytes(row_bytes, profile.sizing({})) for profile in profiles)
     one_row = max(profile.largest_reply_bytes(settings.max_row_bytes) for profile in profiles)
+    one_row = max(one_row, *(profile.assured_chunked_bytes for profile in profiles))
     return (
         REQUEST_BYTES
         + settings.max_inputs * (ROW_BYTES + row_bytes)

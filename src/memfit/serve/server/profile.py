@@ -8,6 +8,7 @@ import orjson
 
 from memfit.errors import InputError
 from memfit.forecast.request import MOST_LEVELS, Traits
+from memfit.job.options import USUAL_LENGTH
 from memfit.memory.sizes import MIB
 from memfit.predict.traits import HubDialect, ResultTraits
 from memfit.tables.rows import BYTES_PER_VALUE, InputColumn
@@ -23,6 +24,7 @@ _DOUBLE_BYTES: Final = 25  # at the most
 _USUAL_HORIZON: Final = 96
 _STATE_BYTES: Final = 12  # a number of a token's state as JSON, usually
 _TOKEN_RECORD_BYTES: Final = 72
+_ENTRY_BYTES, _USUAL_ENTRIES = 40, 128  # of a sparse vector
 _TOKENIZING_SHARE: Final = 16  # the model takes many times as long as its tokenizer
 _HYPOTHESIS_BYTES: Final = 32  # a template and a label, usually
 
@@ -68,7 +70,7 @@ class Sizing:
     label_bytes: int = 0
     sequences: int = 1
     horizon: int = 0
-    # "tokens", "text" or "states": a result that comes in chunks, so that only the queue needs room for it.
+    # "tokens", "text", "states" or "entries": a result that comes in chunks, and so is only the queue's.
     gives: str = ""
 
 
@@ -86,6 +88,7 @@ class Profile:
     record_bytes: int = RECORD_BYTES
     label_bytes: int = 0  # of the longest
     has_spans: bool = False  # a result quotes its row
+    example_text: str = ""  # one that the task takes
     has_tokenizer: bool = False
     state_width: int = 0  # of each token's state, if the model can give those
     declined: tuple[str, ...] = ()  # of the options that were for every model that takes them
@@ -108,6 +111,8 @@ class Profile:
         records = min(
             options.get("top_k", self.results.records), self.results.most_records or len(labels) or 1
         )
+        if self.task == "sparse":
+            return Sizing(records, gives="entries")
         # Labels that a request can choose are not the head's own, so each takes a sequence.
         return Sizing(records, label_bytes, max(1, len(labels)) if "labels" in self.parameters else 1)
 
@@ -139,9 +144,18 @@ class Profile:
         return records * (self.record_bytes + sizing.label_bytes) + quoted_bytes
 
     def _chunked_bytes(self, row_bytes: int, sizing: Sizing) -> int:
+        if sizing.gives == "entries":
+            return min(sizing.records, _USUAL_ENTRIES) * _ENTRY_BYTES
         if sizing.gives == "states":
             return self.tokens(row_bytes, sizing) * self.state_width * _STATE_BYTES
         return row_bytes * (_TOKEN_RECORD_BYTES // _BYTES_A_TOKEN if sizing.gives == "tokens" else 1)
+
+    @property
+    def assured_chunked_bytes(self) -> int:
+        """What the queue always has room for: any sparse vector, or the states of a text of usual length."""
+        if self.task == "sparse":
+            return self.results.width * _ENTRY_BYTES
+        return min(self.max_length, USUAL_LENGTH) * self.state_width * _FLOAT_BYTES
 
     def largest_reply_bytes(self, max_row_bytes: int) -> int:
         """A request's own labels are held to a size that stays under `REPLY_BYTES`."""

@@ -17,13 +17,14 @@ from memfit.models.vectors import VectorsSpec
 from memfit.predict.footprint import RUNNING, PredictWay, PredictWays
 from memfit.predict.pipeline import Pipeline, RowResult
 from memfit.predict.tasks.embed import Embed, normalize
+from memfit.predict.tasks.sparse import Sparse
 from memfit.runtime.encoder.backend import EncoderBackend
 from memfit.runtime.runner import Helpers
 from memfit.serve.options import ServedModelOptions
 from memfit.serve.server.profile import RECORD_BYTES, PoolWay, Profile, longest_bytes
 from memfit.serve.worker.settling import settle_task
 from memfit.serve.worker.token_rows import TokenRows
-from memfit.serve.worker.tokens import TokenEmbed, TokenSpeller
+from memfit.serve.worker.tokens import TokenEmbed, TokenSpeller, spell_sparse
 from memfit.serve.worker.worker import RequestPart, Served
 from memfit.tables.output.spelling import as_json
 from memfit.tables.rows import HELD_FACTOR, BadRow, Row
@@ -74,12 +75,13 @@ class ServedTask(Served):
             wanted=tuple(tuple(replace(one, flag="") for one in columns) for columns in task.wanted),
             results=results,
             record_bytes=max(
-                RECORD_BYTES, 2 + sum(len(key) + _VALUE_BYTES[of] for key, of in fields.items())
+                RECORD_BYTES, 2 + sum(len(key) + _VALUE_BYTES.get(of, 0) for key, of in fields.items())
             ),
             label_bytes=results.text_bytes + longest_bytes(results.labels),
             has_spans="start" in fields,
             has_tokenizer=not isinstance(task.model.spec, VectorsSpec),
             state_width=task.model.spec.hidden if isinstance(task, TokenEmbed) else 0,
+            example_text=task.example_text,
             declined=self._declined,
             hub=task.hub,
         )
@@ -112,7 +114,6 @@ class ServedTask(Served):
         if not isinstance(spec := self._task.model.spec, VectorsSpec):
             self._speller = TokenSpeller(self._task.tokenizer, spec.vocabulary, self._max_row_bytes)
             self._token_rows = TokenRows(self._pipeline, self._speller, self.send_ahead, self.show_life)
-        self._kept_tokens = self._tokens_kept()
 
     def use(self, helpers: Helpers) -> None:
         self._pipeline.runner.helpers = helpers
@@ -134,14 +135,9 @@ class ServedTask(Served):
         self._task.vary(replace(self._defaults, **own), options.get("raw", False))
         if isinstance(self._task, TokenEmbed):
             gives_states = options.get("gives") == "states"
-            self._task.give_states(self._token_rows.take_states if gives_states else None)
-        if self._kept_tokens != self._tokens_kept():  # a runner's programs finish only those
-            self._pipeline.runner.release()
-            self._kept_tokens = self._tokens_kept()
+            if self._task.give_states(self._token_rows.take_states if gives_states else None):
+                self._pipeline.runner.release()
         self._options = options
-
-    def _tokens_kept(self) -> tuple[bool, bool]:
-        return self._task.first_token_only, getattr(self._task, "last_token_only", False)
 
     def run(self, group: list[RequestPart]) -> None:
         owners = (piece for piece in group for _ in piece.rows)
@@ -179,6 +175,10 @@ class ServedTask(Served):
         piece.truncated += finished.truncated
         if "gives" in options:  # it is JSON already
             piece.results.append(result or b"")
+            return
+        if result is not None and isinstance(self._task, Sparse):
+            chunks = spell_sparse(result, options.get("entries", False))
+            piece.results.append(self.send_ahead(piece, len(piece.results), chunks))
             return
         if result is not None and self._task.column.shape == "records":
             result = list(result)

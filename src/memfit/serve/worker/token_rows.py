@@ -7,14 +7,14 @@ import orjson
 
 from memfit.errors import InputError
 from memfit.job.children import error_as_json
-from memfit.models.sentence_modules import own_settings, saved_prompt
 from memfit.models.weights import Floats
 from memfit.predict.pipeline import Pipeline, RowResult
+from memfit.predict.tasks.prompted import PromptedTask
+from memfit.predict.tasks.task import Reading
 from memfit.serve.worker.tokens import TokenSpeller, spell_states
 from memfit.serve.worker.worker import RequestPart
 from memfit.tables.rows import Row
 from memfit.tokenize.tokenizer import TokenSequence
-from memfit.tokenize.windows import truncate_text
 
 
 class TokenRows:
@@ -29,7 +29,6 @@ class TokenRows:
     ) -> None:
         self._pipeline, self._task, self._speller = pipeline, pipeline.ways.task, speller
         self._send_ahead, self._show_life = send_ahead, show_life
-        self._prompts = own_settings(pipeline.folder) if "prompt" in self._task.parameters else None
         self._wave: list[tuple[RequestPart, int, RowResult]] = []
 
     def run(self, group: list[RequestPart]) -> Iterator[tuple[RequestPart, RowResult]]:
@@ -43,13 +42,13 @@ class TokenRows:
                 except InputError as error:
                     piece.error = error_as_json(InputError(f"input {finished.row.line} {error}"))
                     break
+                finished.tokens = len(sequence.ids) if sequence else 0
+                if sequences and not (sequence and self._has_room(tokens + finished.tokens)):
+                    yield from self._finish(sequences)
+                    sequences, tokens = [], 0
                 if sequence is None:
                     yield piece, finished
                     continue
-                finished.tokens = len(sequence.ids)
-                if sequences and tokens + finished.tokens > self._pipeline.way.layout.wave_tokens:
-                    yield from self._finish(sequences)
-                    sequences, tokens = [], 0
                 sequences.append(sequence)
                 self._wave.append((piece, at, finished))
                 tokens += finished.tokens
@@ -65,32 +64,40 @@ class TokenRows:
     def _begin(
         self, piece: RequestPart, at: int, row: dict[str, Any], finished: RowResult
     ) -> TokenSequence | None:
-        """The model's input, or None if the tokenizer alone has answered."""
-        options, speller, task, prompt = piece.options, self._speller, self._task, self._prompt()
-        if options.get("gives") == "tokens":
-            chunks = speller.tokens(prompt + row["text"], options["special"])
-        elif options.get("gives") == "text":
-            chunks = speller.spell_text(speller.decode(row["ids"], not options["special"]))
-        else:
-            if "ids" in row and options["ids"] == "own":
+        """The model's input, or None if the row has its result without the model."""
+        options, speller, task = piece.options, self._speller, self._task
+        prompt = task.prompt if isinstance(task, PromptedTask) else ""
+        if options.get("gives") in ("tokens", "text"):
+            if options["gives"] == "tokens":
+                chunks = speller.tokens(prompt + row["text"], options["special"])
+            else:
+                chunks = speller.spell_text(speller.decode(row["ids"], not options["special"]))
+            finished.result = self._send_ahead(piece, at, chunks)
+            return None
+        if "ids" in row:
+            if options["ids"] == "own":
                 speller.require_own(row["ids"])
-            if "ids" in row and not prompt:
+            # Some sparse models look a query's tokens up, and make no sequence of it.
+            if not prompt and self._read(task.example_text)[0]:
                 sequence, finished.truncated = speller.sequence(row["ids"], task.max_length)
                 return sequence
             # A prompt is text, so text-embeddings-inference puts it before the text of the ids.
-            text = speller.decode(row["ids"], skip_special=True) if "ids" in row else row["text"]
-            sequence, finished.truncated = truncate_text(task.tokenizer, text, task.max_length, prompt)
-            if not len(sequence.ids):
-                raise InputError("has no tokens: leave it out")
-            return sequence
-        finished.result = self._send_ahead(piece, at, chunks)
-        return None
+            row["text"] = speller.decode(row["ids"], skip_special=True)
+        found, reading = self._read(row["text"])
+        finished.truncated = reading.truncated
+        if found is None:
+            finished.result = b"[]" if "gives" in options else reading.result()
+        return found
 
-    def _prompt(self) -> str:
-        options = self._task.options
-        if self._prompts is None:
-            return ""
-        return saved_prompt(self._prompts, options.prompt_name) if options.prompt is None else options.prompt
+    def _read(self, text: str) -> tuple[TokenSequence | None, Reading]:
+        reading = self._task.begin({"text": text}, self._pipeline.ways.max_items)
+        return next((sequence for sequence, _ in reading.sequences()), None), reading
+
+    def _has_room(self, tokens: int) -> bool:
+        """For one more row, which brings the wave to so many tokens. The pipeline has the same limits."""
+        way = self._pipeline.way
+        is_heavy = len(self._wave) * self._task.sequence_bytes >= way.wave_row_bytes
+        return tokens <= way.layout.wave_tokens and not is_heavy
 
     def _finish(self, sequences: list[TokenSequence]) -> Iterator[tuple[RequestPart, RowResult]]:
         outputs = self._pipeline.runner.submit(sequences).result()

@@ -10,10 +10,14 @@ import numpy as np
 import orjson
 
 from memfit.errors import InputError
+from memfit.models.model import Model
 from memfit.models.weights import Floats
+from memfit.predict.options import TaskOptions
 from memfit.predict.tasks.embed import Embed
+from memfit.predict.tasks.splade_head import SparseVector
 from memfit.runtime.tiles import Tile
 from memfit.serve.server.refusals import FOREIGN_IDS
+from memfit.tables.output.spelling import as_json
 from memfit.tokenize.tokenizer import END, ID, START, TextTokenizer, TokenSequence
 
 _NUMBERS_AT_ONCE: Final = 8192  # about 100 KiB of JSON
@@ -24,14 +28,19 @@ _CHARACTERS_AT_ONCE: Final = 16384
 class TokenEmbed(Embed):
     """An embedder that can hand over each token's state, straight from the model's own buffer."""
 
-    _receiver: Callable[[int, Floats], None] | None = None
+    def __init__(self, model: Model, options: TaskOptions) -> None:
+        super().__init__(model, options)
+        self._receiver: Callable[[int, Floats], None] | None = None
+        self._pooling_needs = self.first_token_only, self.last_token_only
 
-    def give_states(self, receiver: Callable[[int, Floats], None] | None) -> None:
-        """`receiver` gets a sequence's place in its wave, and its states. None brings pooling back."""
-        self._receiver = receiver
-        self.last_token_only = receiver is None and self.pooling == ("lasttoken",)
-        self._take_options()
-        self.first_token_only &= receiver is None
+    def give_states(self, receiver: Callable[[int, Floats], None] | None) -> bool:
+        """`receiver` gets a sequence's place in its wave, and its states. None brings pooling back.
+
+        Returns whether the runner must be released, since its programs finish other tokens than are needed.
+        """
+        before, self._receiver = (self.first_token_only, self.last_token_only), receiver
+        self.first_token_only, self.last_token_only = (False, False) if receiver else self._pooling_needs
+        return before != (self.first_token_only, self.last_token_only)
 
     def reduce(self, tile: Tile, states: Floats) -> Sequence[Any]:
         if self._receiver is None:
@@ -43,9 +52,26 @@ class TokenEmbed(Embed):
 
 
 def spell_states(states: Floats) -> Iterator[bytes]:
-    step = max(1, _NUMBERS_AT_ONCE // states.shape[1])
-    blocks = (np.ascontiguousarray(states[at : at + step]) for at in range(0, len(states), step))
-    return _one_array(orjson.dumps(block, option=orjson.OPT_SERIALIZE_NUMPY) for block in blocks)
+    return _one_array(map(as_json, _slices(states, max(1, _NUMBERS_AT_ONCE // states.shape[1]))))
+
+
+def spell_sparse(vector: SparseVector, as_entries: bool) -> Iterator[bytes]:
+    """`as_entries` asks for text-embeddings-inference's form."""
+    if not as_entries:
+        for before, key in ((b'{"indices":', "indices"), (b',"values":', "values")):
+            yield before
+            yield from _one_array(map(as_json, _slices(vector[key], _NUMBERS_AT_ONCE)))
+        yield b"}"
+        return
+    parts = zip(*(_slices(vector[key], _TOKENS_AT_ONCE) for key in ("indices", "values")), strict=True)
+    yield from _one_array(
+        as_json([{"index": index, "value": value} for index, value in zip(*part, strict=True)])
+        for part in parts
+    )
+
+
+def _slices(array: np.ndarray, step: int) -> Iterator[np.ndarray]:
+    return (np.ascontiguousarray(array[at : at + step]) for at in range(0, len(array), step))
 
 
 def _one_array(arrays: Iterable[bytes]) -> Iterator[bytes]:

@@ -30,7 +30,7 @@ class RequestPart:
     common: dict[str, str]
     start: int
     rows: list[bytes]
-    place: int = 0  # in its batch
+    place: int | None = None  # in its batch; the row that warms a worker up is in none
     results: list[bytes] = field(default_factory=list)
     tokens: int = 0
     truncated: int = 0
@@ -97,6 +97,8 @@ class Served(ABC):
 
     def send_ahead(self, piece: RequestPart, row: int, chunks: Iterable[bytes]) -> bytes:
         """Send a result of any size as it is made. Returns its end, to go with the batch's other results."""
+        if piece.place is None:
+            return b""
         held, is_first = bytearray(), True
         for chunk in chunks:
             held += chunk
