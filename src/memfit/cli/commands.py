@@ -169,15 +169,18 @@ If the job is stopped, the same command resumes it.""",
         "memfit.train.options:TrainOptions",
         _train,
         "MODEL INPUT... -o FOLDER [flags]",
-        "train a tagger of named entities, in memory that does not grow with the data",
+        "train a tagger, a classifier or a model that answers questions, inside the budget",
         """
   memfit train google-bert/bert-base-cased train.conll -o tagger --validation dev.conll --budget 512MiB
   memfit train glove.6B.100d.txt train.conll -o tagger --validation-split 0.2 --patience 3
-  memfit train FacebookAI/roberta-base train.jsonl -o tagger --method finetune --dry-run
+  memfit train sentence-transformers/all-MiniLM-L6-v2 tickets.csv -o router --task classify
+  memfit train FacebookAI/roberta-base train.jsonl -o tagger --method lora --dry-run
+  memfit train google-bert/bert-base-cased train-v2.0.json -o reader --task qa --budget 640MiB
   memfit train google-bert/bert-base-cased train.conll -o tagger --workers 4 --budget 2GiB
 
 MODEL may also be a GloVe or word2vec text file. INPUT is CoNLL, a table with tokens and tags or with
-text and entities, or an export of doccano, Label Studio, Prodigy or spaCy.
+text and entities, or an export of doccano, Label Studio, Prodigy or spaCy; for classify, a table with
+text and label; for qa, SQuAD and its kin, or a table with question, context and answers.
 FOLDER is a MODEL for predict, evaluate and serve. If the job is stopped, the same command resumes it.""",
     ),
     "evaluate": Command(

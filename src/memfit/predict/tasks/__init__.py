@@ -3,8 +3,10 @@
 from dataclasses import asdict
 
 from memfit.errors import InputError, spelled
+from memfit.models.classifier import read_classifier
 from memfit.models.model import Model
 from memfit.models.sparse_modules import is_sparse
+from memfit.models.tagger import ENCODER
 from memfit.predict.options import TaskOptions
 from memfit.predict.tasks.classify import Classify
 from memfit.predict.tasks.embed import Embed
@@ -16,6 +18,7 @@ from memfit.predict.tasks.rerank import Rerank, is_cross_encoder
 from memfit.predict.tasks.sparse import Sparse
 from memfit.predict.tasks.tagger import Tagger
 from memfit.predict.tasks.task import Task
+from memfit.predict.tasks.vector_classify import VectorClassify
 from memfit.predict.tasks.zero_shot import ZeroShot
 
 TASKS: dict[str, type[Task]] = {
@@ -40,6 +43,13 @@ def make_task(name: str | None, model: Model, options: TaskOptions, *, vectors: 
                 f"{model.name} is a tagger, and does not do {spelled('task')} {name}: leave it out"
             )
         task = Tagger
+    if read_classifier(model):
+        if name != "classify":
+            raise InputError(
+                f"{model.name} is a classifier, and does not do {spelled('task')} {name}: leave it out, or "
+                f"name its embedder, {model.name}/{ENCODER}"
+            )
+        task = VectorClassify
     # A sparse model's own modules say what it does.
     if task.head and not (task is Sparse and model.modules) and not has_head(model, task.head):
         raise InputError(
@@ -60,6 +70,8 @@ def make_task(name: str | None, model: Model, options: TaskOptions, *, vectors: 
 def _own_task(model: Model, options: TaskOptions, vectors: bool = False) -> str:
     if model.tagger:
         return "ner"
+    if read_classifier(model):
+        return "classify"
     if is_sparse(model.folder, model.modules):
         return "sparse"
     for_vectors = (options.prompt, options.prompt_name, options.dimensions, options.pooling)
