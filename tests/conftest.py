@@ -1,5 +1,6 @@
 import gc
 import os
+import socket
 
 os.environ.update(
     ORT_DISABLE_TELEMETRY="1",
@@ -12,7 +13,15 @@ os.environ.pop("API_KEY", None)
 
 import pytest
 
+from support.bucket import made_up_settings
 from support.models import Zoo
+
+# No test may reach a real bucket, or look for this machine's credentials. Nothing listens on this socket.
+_NOWHERE = socket.socket()
+_NOWHERE.bind(("127.0.0.1", 0))
+for _name in [name for name in os.environ if name.startswith(("AWS_", "AZURE_", "GOOGLE_"))]:
+    del os.environ[_name]
+os.environ.update(made_up_settings(f"http://127.0.0.1:{_NOWHERE.getsockname()[1]}"))
 
 # torch and transformers leave a million objects, and walking them again and again takes a tenth of the time.
 gc.disable()

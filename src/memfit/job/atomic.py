@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import os
-import re
 import stat
 import tempfile
 from collections.abc import Iterator
@@ -11,26 +10,31 @@ from pathlib import Path
 from typing import BinaryIO
 
 from memfit.errors import InputError
+from memfit.job.cloud.urls import is_url, parse_target, refuse_credentials
 
 _STREAMS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/")
 
 
-def is_url(name: str | os.PathLike[str]) -> bool:
-    """Also after `Path` has made one slash of its two."""
-    return re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", os.fspath(name)) is not None
-
-
 def refuse_url(name: str | os.PathLike[str], flag: str) -> None:
     if is_url(name):
-        raise InputError(
-            f"{flag} {os.fspath(name)} is a URL, and memfit writes only to this machine's files: name a "
-            "local path, and copy the result afterwards"
-        )
+        refuse_credentials(name)
+        raise InputError(f"{flag} {os.fspath(name)} is a URL, and must be on this machine: name a local path")
 
 
 def check_writable(path: Path, flag: str) -> None:
     """Refuse, before any work, a file that `write_atomically` would fail on. Makes the folders above it."""
-    refuse_url(path, flag)
+    if is_url(path):
+        from memfit.job.cloud.bucket import bucket_of
+
+        url = parse_target(path)
+        key = (url.parent / f".{os.urandom(6).hex()}.memfit-tmp").key
+        try:
+            bucket_of(url).put(key, b"")
+        except InputError as error:
+            raise InputError(f"{flag} {url} cannot be written: {str(error).partition(': ')[2]}") from None
+        with contextlib.suppress(InputError):  # credentials that may only write are enough
+            bucket_of(url).delete([key])
+        return
     try:
         if path.is_dir():
             raise InputError(f"{flag} {path} is a folder: name a file")
@@ -56,6 +60,12 @@ def _is_stream(path: Path) -> bool:
 
 def write_atomically(path: Path, data: bytes) -> None:
     """Make `data` the content of `path`, and any missing folders above it. Raises OSError."""
+    if is_url(path):
+        from memfit.job.cloud.bucket import bucket_of
+
+        url = parse_target(path)
+        bucket_of(url).put(url.key, data)
+        return
     if _is_stream(path):
         # Renaming would destroy a device or a pipe, or the log that a stream is redirected to.
         with path.open("ab") as stream:

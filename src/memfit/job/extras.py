@@ -6,6 +6,7 @@ from memfit.errors import InputError
 
 _PACKAGES = {
     "torch": ("torch", "transformers"),
+    "cloud": ("obstore",),
     "plot": ("matplotlib",),
     "serve": ("msgspec", "starlette", "uvicorn", "prometheus_client"),
     "spark": ("pyspark",),

@@ -11,6 +11,7 @@ from typing import Any
 
 from memfit.errors import InputError
 from memfit.job.atomic import check_writable, write_atomically
+from memfit.job.cloud.urls import is_url, refuse_credentials
 from memfit.job.options import JobOptions
 from memfit.job.report import Report, describe_dry_run
 from memfit.memory.budget import resolve_budget
@@ -96,11 +97,12 @@ class Job:
     def _check_receipt_path(self, files: Iterable[Path], inputs: Iterable[Path]) -> None:
         if self.options.receipt is None:
             return
+        refuse_credentials(self.options.receipt)
         path = Path(self.options.receipt)
         if str(path) == "-":
             raise InputError("--receipt takes a file: for a stream, name /dev/stdout or /dev/stderr")
         real = os.path.realpath(path)
-        files = chain(files, inputs if os.path.isfile(path) else ())
+        files = chain(files, inputs if os.path.isfile(path) or is_url(path) else ())
         if os.path.isdir(path) or any(real == os.path.realpath(other) for other in files):
             raise InputError(f"--receipt {path} is a folder, an input or the output: name another file")
         check_writable(path, "--receipt")

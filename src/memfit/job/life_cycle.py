@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeVar
 from memfit.errors import InputError
 from memfit.job.job import Job
 from memfit.job.options import WritingOptions
+from memfit.job.output.durable import DurableOutput
 from memfit.job.output.packaging import Json
 from memfit.memory.footprint import Parts
 from memfit.memory.limits import is_in_memory
@@ -82,6 +83,8 @@ class WritingJob(Job, ABC):
             return self.save(self.measured(receipt))
 
         columns = self.columns()
+        if isinstance(self.output, DurableOutput):
+            self.output.say = self.report.note
         done, earlier = self.on_leader(lambda: self.output.start(identity, columns, self.options.overwrite))
         self.resume(done, earlier, receipt.plan)
         self._saved = time.monotonic()

@@ -49,10 +49,14 @@ def batch_bytes(source: LoaderData, column: LoaderColumn) -> int:
     return 4 * size + _STRING_BYTES * (rows + sum(objects))
 
 
-def plan_loader(source: LoaderData, budget: Budget, pinned: bool) -> Plan[LoaderWay]:
+def plan_loader(source: LoaderData, budget: Budget, pinned: bool, copying_bytes: int = 0) -> Plan[LoaderWay]:
     columns = source.store.columns.values()
     batch = sum(batch_bytes(source, column) + _TENSOR_BYTES for column in columns)
-    held = {"libraries": _BASE_BYTES, "index": source.store.index_bytes, "window": _window_bytes(source)}
+    held = {
+        "libraries": _BASE_BYTES + copying_bytes,
+        "index": source.store.index_bytes,
+        "window": _window_bytes(source),
+    }
     held["gathering"] = _gathering_bytes(source)
 
     def cost(way: LoaderWay) -> Footprint:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from memfit.errors import InputError, MemfitError
+from memfit.job.cloud.urls import is_url, parse_url
 from memfit.job.extras import require_extra
 from memfit.loader import options
 from memfit.loader.epoch import run_epoch
@@ -63,9 +64,16 @@ class Loader:
         if pad_token_id is not None:
             pad_token_id = options.whole_number("pad_token_id", pad_token_id, -(2**31))
         path, limit = options.check_folder(folder), resolve_budget(budget, name="budget")
+        name, copying_bytes = str(path), 0
+        if is_url(folder):
+            from memfit.loader.copy import COPYING_BYTES, FolderCopy
+
+            name, copying_bytes = str(url := parse_url(folder)), COPYING_BYTES
+            self._copy = FolderCopy(url)
+            path = self._copy.path
         self._source = LoaderData(path, options.check_columns(columns), chosen, pad_token_id)
-        self._plan = plan_loader(self._source, limit, pinned=self._device.type == "cuda")
-        self._plan.require_fit(f"a loader of {path}", "budget")
+        self._plan = plan_loader(self._source, limit, self._device.type == "cuda", copying_bytes)
+        self._plan.require_fit(f"a loader of {name}", "budget")
         self._epoch = self._step = 0
         self._resuming = False
         self._schedule: Schedule = self._source.schedule(0)

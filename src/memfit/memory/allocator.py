@@ -47,6 +47,7 @@ def settle_process(*, many_arrays: bool = False) -> None:
     # A thread needs the GIL for a moment between two products, and by default waits 5 ms for it.
     sys.setswitchinterval(0.0005)
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # unused here, and each thread would map a buffer
+    os.environ["TOKIO_WORKER_THREADS"] = "2"  # of the client for buckets, which would start one for each core
     os.environ["ARROW_DEFAULT_MEMORY_POOL"] = "system"  # the others keep what is freed
     # glibc raises this threshold as it goes, and then keeps large freed blocks in its heaps.
     if many_arrays:

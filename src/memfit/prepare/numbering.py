@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from memfit.errors import InputError
+from memfit.job.cloud.bucket import bucket_of
 from memfit.tables.manifest import read_manifest
+from memfit.tables.storage.remote import ObjectPath, locate
 from memfit.tokenize.tags import parse_tags
 
 MOST_LISTED = 100  # in a message
@@ -21,15 +23,21 @@ class Neighbour:
 
 def neighbours(output: Path, tokenizer: str | None) -> Iterator[Neighbour]:
     """The folders of `--task ner` beside `output`; with `tokenizer`, only those that were made with it."""
-    with suppress(OSError), os.scandir(output.parent) as entries:
-        for entry in entries:
-            with suppress(OSError, InputError):  # a folder that cannot be read cannot be trained on
-                manifest = entry.is_dir() and read_manifest(Path(entry.path))
-                if not manifest or Path(entry.path).resolve() == output.resolve():
-                    continue
-                labels = manifest.get("labels")
-                if labels and tokenizer in (None, manifest["tokenizer"].get("name")):
-                    yield Neighbour(Path(entry.path), list(map(str, labels)))
+    output = locate(output)
+    for folder in _folders_in(output.parent):
+        with suppress(OSError, InputError):  # a folder that cannot be read cannot be trained on
+            manifest = folder.resolve() != output.resolve() and read_manifest(folder)
+            labels = manifest and manifest.get("labels")
+            if manifest and labels and tokenizer in (None, manifest["tokenizer"].get("name")):
+                yield Neighbour(folder, list(map(str, labels)))
+
+
+def _folders_in(home: Path) -> Iterator[Path]:
+    if isinstance(home, ObjectPath):
+        yield from (home / key.rpartition("/")[2] for key in bucket_of(home.url).folders(home.url.key))
+        return
+    with suppress(OSError), os.scandir(home) as entries:
+        yield from (Path(entry.path) for entry in entries if os.path.isdir(entry))
 
 
 def by_name(tags: Collection[str]) -> list[str]:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Final
 
+from memfit.tables.storage.remote import ObjectPath
 from memfit.tables.streams import unreadable
 
 _BLOCK_BYTES: Final = 256 << 10
@@ -14,6 +15,9 @@ _START_BYTES: Final = 16 << 20
 
 def describe(path: Path, whole: bool) -> dict[str, Any]:
     """Unless `whole`, a large file is known by its start and the time it was last written."""
+    if isinstance(path, ObjectPath):  # it is known by its ETag, so none of it is fetched
+        found = path.stat()
+        return {"name": path.name, "bytes": found.st_size, "crc32": found.st_mtime_ns}
     checksum = done = 0
     try:
         with path.open("rb", buffering=0) as file:
@@ -34,7 +38,7 @@ def stamp(paths: Iterable[Path]) -> int | None:
     """A number that changes when any of the files is written; None if one is gone."""
     found = 0
     try:
-        for status in map(os.stat, paths):
+        for status in (path.stat() for path in paths):
             found = hash((found, status.st_size, status.st_mtime_ns))
     except OSError:
         return None

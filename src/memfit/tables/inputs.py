@@ -13,13 +13,14 @@ from memfit.job.output.changes import condense
 from memfit.memory.sizes import MIB
 from memfit.tables.answers import ANSWER, answers_column
 from memfit.tables.columns import find_fields, find_kept, missing_column, takes_words
-from memfit.tables.formats.detect import open_table
+from memfit.tables.formats.detect import document_rule, open_table
 from memfit.tables.identity import describe, stamp
 from memfit.tables.kinds import NULL
 from memfit.tables.rows import ReadOptions
 from memfit.tables.scan import ColumnTypes
 from memfit.tables.storage.find import FileFinder, FoundFile
 from memfit.tables.storage.listing import Listing
+from memfit.tables.storage.remote import locate, prefetched
 from memfit.tables.streams import is_descriptor
 from memfit.tables.table import Opening, Selection, Table
 
@@ -58,7 +59,7 @@ class Inputs:
         self, names: Sequence[object], options: ReadOptions, scratch: Path | None, one_split: bool
     ) -> None:
         self.opening, self.streams = Opening(scratch), ExitStack()
-        self._options, self._finder = options, FileFinder(scratch, one_split)
+        self._options, self._finder = options, FileFinder(scratch, one_split, document_rule(options))
         self._held: dict[int, OpenInput] = {}  # by number: the first few, and those that open only once
         self._files = Listing(scratch)  # for each input, its stamp and the fields of its `FoundFile`
         self._notes: dict[str, None] = {}
@@ -75,12 +76,14 @@ class Inputs:
             for name in names
         )
         with self.streams:
-            for number, given in enumerate(chain.from_iterable(each)):
+            self.streams.callback(self._finder.close)
+            found = prefetched(chain.from_iterable(each), lambda one: isinstance(one, FoundFile) and one.path)
+            for number, given in enumerate(found):
                 self._admit(number, given)
             self.streams = self.streams.pop_all()
 
     def __iter__(self) -> Iterator[OpenInput]:
-        for number, entry in enumerate(self._files):
+        for number, entry in enumerate(prefetched(self._files, lambda one: one and one.split("\0")[1])):
             first_stamp, *file = entry.split("\0")
             opened = self._held.get(number) or self._open(FoundFile(*file), int(first_stamp))
             try:
@@ -91,7 +94,8 @@ class Inputs:
     @property
     def buffer_bytes(self) -> int:
         """With room for the listings to fill their caches, and for a table to be opened."""
-        return self._buffer_bytes + 2 * MIB * (self._reopens or self._files.is_on_disk)
+        listings = 2 * MIB * (self._reopens or self._files.is_on_disk)
+        return self._buffer_bytes + self._finder.buffer_bytes + listings
 
     @property
     def notes(self) -> list[str]:
@@ -99,13 +103,13 @@ class Inputs:
         return [*self._finder.notes(), *islice(self._notes, _MAX_NOTES), *more]
 
     def paths(self) -> Iterator[Path]:
-        yield from map(Path, self._finder.searched)
-        yield from (Path(file.path).absolute() for file in self._found())
+        yield from map(locate, self._finder.searched)
+        yield from (locate(file.path).absolute() for file in self._found())
 
     def identity(self) -> list[dict[str, Any]]:
         whole = self._options.limit is None
         return condense(
-            describe(Path(file.path), whole)
+            describe(locate(file.path), whole)
             | ({"partition": ascii(values)} if (values := file.partition) else {})
             for file in self._found()
         )

@@ -28,14 +28,14 @@ class InputFile:
     def start(self, size: int, patient: bool) -> tuple[bytes, bool]:
         """The first `size` bytes, and whether they are all there is."""
         try:
-            with open(self.path, "rb") as file:
+            with self.path.open("rb") as file:
                 data = file.read(size)
         except OSError as error:
             raise unreadable(self.name, error) from None
         return data, len(data) < size
 
     def open(self) -> io.RawIOBase:
-        return io.FileIO(self.path)
+        return self.path.open("rb", buffering=0)
 
 
 class InputStream:

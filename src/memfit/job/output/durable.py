@@ -1,23 +1,31 @@
-"""An output on disk: rows go to a spool, a checkpoint commits them, and a rename publishes them."""
+"""An output: rows go to a spool, a checkpoint commits them, and a rename publishes them.
+
+For a bucket the spool is on a local disk all the same, and `bucket_state.py` saves and publishes.
+"""
 
 import contextlib
 import json
 import os
 import shutil
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from memfit.errors import InputError, MemfitError
 from memfit.job.atomic import move_into_place, replacing
+from memfit.job.cloud.urls import is_url
 from memfit.job.output.changes import from_version_1, what_changed
 from memfit.job.output.packaging import Json, Packaging, explain
 from memfit.job.output.place import Place
 from memfit.job.output.spool import Spool, is_intact
 from memfit.job.output.state import Finished, Progress, State, remove
 from memfit.memory.sizes import format_size
+
+if TYPE_CHECKING:
+    from memfit.job.output.bucket_state import BucketState
 
 
 class Rejected(Protocol):
@@ -29,6 +37,27 @@ class Rejected(Protocol):
     raw: str
 
 
+def finished_record(
+    target: str, is_folder: bool = False, *, even_if_touched: bool = False
+) -> Finished | None:
+    """Of the job that made an output, unless that has been changed since."""
+    place, bucket = _open_place(target, is_folder, Place)
+    if bucket:
+        bucket.read()
+    finished = (bucket or State(place.path)).finished()
+    return finished if finished and (even_if_touched or finished.stamp == place.stamp()) else None
+
+
+def _open_place(target: str, is_folder: bool, local: type[Place]) -> tuple[Place, "BucketState | None"]:
+    if not is_url(target):
+        return local(target, is_folder), None
+    from memfit.job.output.bucket_place import BucketPlace
+    from memfit.job.output.bucket_state import BucketState
+
+    place = BucketPlace(target, is_folder)
+    return place, BucketState(place)
+
+
 class DurableOutput:
     is_stream = False
     _spool: Spool
@@ -36,7 +65,7 @@ class DurableOutput:
 
     def __init__(self, target: str, format: Packaging, place: type[Place] = Place) -> None:
         self._format = format
-        self._place = place(target, format.is_folder)
+        self._place, self._bucket = _open_place(target, format.is_folder, place)
         self._state = State(self._place.path)
         self._open_spools = contextlib.ExitStack()
         self._identity: Json | None = None
@@ -44,8 +73,9 @@ class DurableOutput:
         self._layout = self.peak_bytes = 0
         self._limit_bytes: int | None = None
         self._rows = self._saved_rows = 0
-        self._started = self._published = self._abandoned = False
+        self._started = self._is_finishing = self._published = self._abandoned = False
         self._torn = False  # a write was cut short, so the spool ends in part of a row
+        self.say: Callable[[str], None] = lambda note: None
         self.needs_columns, self.is_parquet = format.needs_columns, format.is_parquet
         self.writes_columns = format.writes_columns
         self.rejected_path = self._place.rejected
@@ -56,11 +86,11 @@ class DurableOutput:
 
     @property
     def buffer_bytes(self) -> int:
-        return self._format.buffer_bytes
+        return self._bucket.buffer_bytes(self._format) if self._bucket else self._format.buffer_bytes
 
     @property
     def finish_bytes(self) -> int:
-        return self._format.finish_bytes
+        return self._bucket.finish_bytes(self._format) if self._bucket else self._format.finish_bytes
 
     def limit_to(self, limit_bytes: int) -> None:
         self._limit_bytes = limit_bytes
@@ -69,6 +99,8 @@ class DurableOutput:
         try:
             self._place.refuse_inputs(inputs, self._format.is_part)
             self._state.refuse_if_locked(self._place.name)
+            if self._bucket:
+                self._bucket.read()
             progress, finished = self._judge(_as_saved(identity), overwrite)
             if finished and not progress and not overwrite:
                 return finished.tally
@@ -78,7 +110,7 @@ class DurableOutput:
         return None
 
     def start(self, identity: Json | None, columns: Mapping[str, Any], overwrite: bool) -> tuple[int, Json]:
-        format, state = self._format, self._state
+        format, state, bucket = self._format, self._state, self._bucket
         format.begin(columns)
         self._identity = _as_saved(identity)
         typed = columns if format.needs_columns else None
@@ -86,14 +118,20 @@ class DurableOutput:
         with self._writing():
             self._place.refuse_unusable()
             state.lock(self._place.name)
+            if bucket:
+                bucket.lock(state, self.say)
             progress, _ = self._judge(self._identity, overwrite)
             self._replaces = self._place.stamp()
+            if bucket:
+                progress = bucket.restore(state, progress)
             if progress and not (
                 progress.layout == self._layout
                 and is_intact(state.rows, progress.rows_mark, format.reserved_bytes)
                 and is_intact(state.rejected, progress.rejected_mark)
             ):
                 progress = None
+            if bucket:
+                bucket.begin(progress)
             self._started = True
             state.discard("finished", *(("progress", "rows", "rejected") if progress else ()))
             rows_mark, rejected_mark = (
@@ -120,7 +158,8 @@ class DurableOutput:
             self._rows += 1
 
     def checkpoint(self, tally: Json) -> None:
-        if self._identity is not None and self._rows > self._saved_rows and not self._torn:
+        can_save = self._identity is not None or (self._bucket and self._format.is_in_parts)
+        if can_save and self._rows > self._saved_rows and not self._torn:
             with self._writing():
                 self._commit(tally)
 
@@ -131,21 +170,31 @@ class DurableOutput:
         if not self._rows:
             self.refuse_to_empty("the input has no rows", "check what made the input")
         with self._writing():
+            self._is_finishing = True
             self._commit(tally)
+            origin = self._format.origin(self._spool.commit())
             self._open_spools.close()
-            staged = self._format.stage(state.rows, state.staged, self._rows)
+            in_bucket = self._bucket and self._format.is_in_parts  # its last part has just gone there
+            staged = state.staged if in_bucket else self._format.stage(state.rows, state.staged, self._rows)
             if place.stamp() not in (None, self._replaces):
                 raise InputError(
                     f"something else wrote {place.name} while this job ran: move it away, or add "
                     "--overwrite, and run the command again"
                 )
             place.refuse_unusable()
+            finished = (
+                None if self._identity is None else Finished(self._identity, tally, None, origin=origin)
+            )
+            if self._bucket:
+                self._bucket.publish(state, None if in_bucket else staged, finished)
+                self._published = True
+                return
             # The record counts only once the output matches its stamp, so the rename below is the
             # one step that finishes the job; a crash before it resumes with every row done.
-            if self._identity is None:
+            if finished is None:
                 remove(state.folder / "finished")
             else:
-                state.save(Finished(self._identity, tally, place.stamp(staged)))
+                state.save(replace(finished, stamp=place.stamp(staged)))
             self._publish_rejected()
             if place.is_folder and place.path.exists():
                 os.rename(place.path, state.retired)  # a folder can be renamed only over an empty one
@@ -165,7 +214,9 @@ class DurableOutput:
 
     def close(self) -> None:
         self._open_spools.close()
-        if self._started and self._state.is_locked:
+        if self._bucket:
+            self._bucket.unlock(self._state, self._abandoned)
+        elif self._started and self._state.is_locked:
             # What cannot be tidied now is tidied by the next run.
             with contextlib.suppress(OSError):
                 if self._state.retired.exists() and not self._place.path.exists():
@@ -177,7 +228,8 @@ class DurableOutput:
     def _judge(self, identity: Json | None, overwrite: bool) -> tuple[Progress | None, Finished | None]:
         """This job's checkpoint and this job's untouched output. Another job's are refused."""
         name, standing = self._place.name, self._place.stamp()
-        progress, finished = self._state.progress(), self._state.finished()
+        records = self._bucket or self._state
+        progress, finished = records.progress(), records.finished()
         if progress and (identity is None or _changes(progress, identity)):
             if progress.rows and not overwrite:
                 why = f"{_changes(progress, identity)} changed since" if identity else None
@@ -192,6 +244,8 @@ class DurableOutput:
             return progress, finished
         if standing is None or overwrite or (progress and progress.replaces == standing):
             return progress, None
+        if self._bucket and self._bucket.was_publishing(identity):
+            return progress, None
         why = ""
         if finished and not untouched:
             why = ", and was changed after memfit wrote it"
@@ -201,7 +255,7 @@ class DurableOutput:
 
     def _holds_rows(self) -> bool:
         """Whether what stands in the output's place may be more than an earlier empty result."""
-        standing, finished = self._place.stamp(), self._state.finished()
+        standing, finished = self._place.stamp(), (self._bucket or self._state).finished()
         if finished and finished.stamp == standing:
             return bool(finished.tally.get("rows") or finished.tally.get("rejected"))
         return standing is not None and standing[0] != 0
@@ -219,10 +273,13 @@ class DurableOutput:
     def _commit(self, tally: Json) -> None:
         self._format.flush(self._spool.append)
         marks = self._spool.commit(), self._rejected.commit()
+        progress = None
         if self._identity is not None and self._rows:
-            self._state.save(
-                Progress(self._identity, self._rows, tally, *marks, self._layout, self._replaces)
-            )
+            progress = Progress(self._identity, self._rows, tally, *marks, self._layout, self._replaces)
+        if self._bucket:
+            self._bucket.commit(self._state, self._format, self._spool, progress, self._is_finishing)
+        elif progress:
+            self._state.save(progress)
         self._saved_rows = self._rows
 
     def _publish_rejected(self) -> None:
@@ -237,13 +294,17 @@ class DurableOutput:
         ):
             shutil.copyfileobj(spool, file)
 
+    def _explain(self, error: OSError) -> MemfitError:
+        name = self._place.name + f", which gathers in {self.folder} (TMPDIR)" * bool(self._bucket)
+        return explain(error, name, self._identity is not None)
+
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
         torn, self._torn = self._torn, True
         try:
             yield
         except OSError as error:
-            raise explain(error, self._place.name, self._identity is not None) from error
+            raise self._explain(error) from error
         self._torn = torn
 
 

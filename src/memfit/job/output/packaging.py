@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar, TypeAlias
 
 from memfit.errors import MemfitError
+from memfit.job.output.spool import Mark
 
 Json: TypeAlias = dict[str, Any]
 Emit: TypeAlias = Callable[[bytes], object]
@@ -18,6 +19,7 @@ class Packaging:
     needs_columns: ClassVar[bool] = False
     writes_columns: ClassVar[bool] = True
     is_folder: ClassVar[bool] = False
+    is_in_parts: ClassVar[bool] = False  # any stretch of its spool can be staged alone, as numbered parts
     is_parquet: ClassVar[bool] = False
     is_part: ClassVar[bool] = False  # whether reading a folder that holds it would read it
     reserved_bytes: ClassVar[int] = 0  # at the spool's start, for `stage` to fill in
@@ -44,6 +46,10 @@ class Packaging:
 
     def flush(self, emit: Emit) -> None:
         """Emit the rows that are held back."""
+
+    def origin(self, mark: Mark) -> Json | None:
+        """What made the rows of a spool that ends there, to be kept beside the output."""
+        return None
 
     def stage(self, spool: Path, staged: Path, rows: int) -> Path:
         """The finished output, on disk: the spool itself or `staged`. The spool must stay resumable."""

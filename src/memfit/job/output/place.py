@@ -7,16 +7,14 @@ from pathlib import Path
 from typing import Any, Final
 
 from memfit.errors import InputError
-from memfit.job.atomic import refuse_url
 
 # Parts carry memfit's name so that they are never mistaken for those of Spark or pyarrow.
 PART_NAME: Final = "part-{:06d}-memfit.parquet"
-_PART: Final = re.compile(r"part-\d+-memfit\.parquet")
+PART: Final = re.compile(r"part-\d+-memfit\.parquet")
 
 
 class Place:
     def __init__(self, target: str, is_folder: bool) -> None:
-        refuse_url(target, "-o")
         self.name = target
         self.is_folder = is_folder
         self.path = Path(os.path.realpath(target))  # a link stays, and what it names is replaced
@@ -46,7 +44,7 @@ class Place:
 
     def owns(self, entry: Path) -> bool:
         """Whether memfit wrote this entry of the output folder."""
-        return bool(_PART.fullmatch(entry.name)) and entry.is_file()
+        return bool(PART.fullmatch(entry.name)) and entry.is_file()
 
     def refuse_unusable(self) -> None:
         path, name = self.path, self.name

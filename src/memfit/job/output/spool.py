@@ -56,6 +56,11 @@ class Spool:
             os.fsync(self._file.fileno())
         return Mark(self._length, self._checksum)
 
+    def clear(self) -> None:
+        """Starts afresh, once what was committed is safe elsewhere."""
+        self._file.truncate(0)
+        self._length = self._checksum = self._saving = 0
+
     def close(self) -> None:
         self._file.close()
 

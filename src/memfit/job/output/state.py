@@ -44,6 +44,7 @@ class Finished:
     tally: Json
     stamp: Any
     version: int = _VERSION
+    origin: Json | None = None  # what made the rows, for a format that cannot say so itself
 
 
 class State:
@@ -57,6 +58,7 @@ class State:
         self.staged = self.folder / "staged"
         self.retired = self.folder / "retired"
         self.scratch = self.folder / "scratch"
+        self.token = self.folder / "token"  # of the run that holds the output's lease in a bucket
         self._lock: int | None = None
 
     def progress(self) -> Progress | None:
@@ -73,15 +75,20 @@ class State:
         saved = self._load("finished")
         return None if saved is None else Finished(**saved)
 
+    def files_of(self, progress: Progress) -> list[Path]:
+        """Those in this folder that a checkpoint needs besides the spools. A bucket keeps them too."""
+        return []
+
     def save(self, record: Progress | Finished) -> None:
-        body = json.dumps(asdict(record)).encode()
+        fields = {key: value for key, value in asdict(record).items() if (key, value) != ("origin", None)}
+        body = json.dumps(fields).encode()
         with replacing(self.folder / type(record).__name__.lower(), self.scratch) as file:
             file.write(b"%s\n%08x\n" % (body, zlib.crc32(body)))
 
     def discard(self, *keep: str) -> None:
         """Remove all but the lock and `keep`; `progress` first, so that it never outlives a spool."""
         for name in sorted(os.listdir(self.folder), key=lambda name: name != "progress"):
-            if name != "lock" and name not in keep:
+            if name not in ("lock", self.token.name, *keep):
                 remove(self.folder / name)
 
     def lock(self, name: str) -> None:

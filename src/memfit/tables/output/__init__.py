@@ -2,11 +2,13 @@
 
 import importlib
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Final
 
 from memfit.errors import InputError
-from memfit.job.atomic import refuse_url
+from memfit.job.cloud.urls import is_url, parse_target
+from memfit.job.output.packaging import Json
 from memfit.tables.output.contract import Format, Output, Style
 from memfit.tables.output.file import RowOutput
 from memfit.tables.output.stdout import StandardOutput
@@ -25,12 +27,15 @@ _FORMATS: Final = {
 }
 
 
-def open_output(target: str, result: ResultColumn, *, raw_csv: bool = False) -> Output:
+def open_output(
+    target: str, result: ResultColumn, *, raw_csv: bool = False, origin: Callable[[], Json] | None = None
+) -> Output:
     """The writer for `target`, with its imports done. Nothing on disk is touched."""
-    style = Style(result, raw_csv)
+    style = Style(result, raw_csv, origin)
     if target == "-":
         return StandardOutput(style)
-    refuse_url(target, "-o")
+    if is_url(target):
+        parse_target(target)  # before any message repeats it
     suffix = Path(target).suffix.lower()
     if target.endswith(("/", os.sep)) or (suffix not in _FORMATS and os.path.isdir(target)):
         suffix = "/"

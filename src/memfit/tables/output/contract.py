@@ -1,13 +1,14 @@
 """What a job asks of an output, and what an output asks of a file format."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from memfit.errors import InputError
 from memfit.job.life_cycle import Resumable
 from memfit.job.output.packaging import Emit, Json, Packaging
+from memfit.job.output.spool import Mark
 from memfit.tables.rows import BadRow, ResultColumn, Row
 
 
@@ -60,15 +61,17 @@ class Output(Resumable, Protocol):
 class Style:
     result: ResultColumn
     raw_csv: bool = False
+    origin: Callable[[], Json] | None = None  # what made the rows so far, for a later --reuse
 
 
 class Format(Packaging, ABC):
     """Also turns each row and its result into bytes for the spool."""
 
     escaped = 0
+    input_format: ClassVar[str] = ""  # what reads it back, if the spool is the output itself
 
     def __init__(self, style: Style) -> None:
-        self.result = style.result
+        self.result, self._origin = style.result, style.origin
 
     def expect(self, columns: int) -> None:
         """For a format that holds something for each column."""
@@ -82,6 +85,11 @@ class Format(Packaging, ABC):
 
     def begin(self, columns: Mapping[str, Any]) -> None:
         refuse_clash(self.result, columns)
+
+    def origin(self, mark: Mark) -> Json | None:
+        if not (self._origin and self.input_format):
+            return None
+        return self._origin() | {"format": self.input_format, "file": list(mark)}
 
     @abstractmethod
     def write(self, row: Row, result: Any, emit: Emit) -> None: ...

@@ -21,6 +21,7 @@ _WHOLE_CELL_CHARS: Final = 4096
 
 class Csv(Format):
     needs_columns = True
+    input_format = "csv"
 
     def __init__(self, style: Style) -> None:
         super().__init__(style)

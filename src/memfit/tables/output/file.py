@@ -3,7 +3,6 @@
 from typing import Any
 
 from memfit.job.output.durable import DurableOutput
-from memfit.job.output.packaging import explain
 from memfit.tables.output.contract import Format
 from memfit.tables.rows import Row
 
@@ -27,6 +26,6 @@ class RowOutput(DurableOutput):
         try:
             self._format.write(row, result, self._spool.append)
         except OSError as error:
-            raise explain(error, self._place.name, self._identity is not None) from error
+            raise self._explain(error) from error
         self._rows += 1
         self._torn = torn

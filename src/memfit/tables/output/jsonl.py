@@ -9,6 +9,8 @@ from memfit.tables.rows import Row
 
 
 class JsonLines(Format):
+    input_format = "jsonl"
+
     def write(self, row: Row, result: Any, emit: Emit) -> None:
         refuse_clash(self.result, row.cells, row)
         line = {**row.cells, self.result.name: settle(result, self.result)}

@@ -18,6 +18,7 @@ from memfit.job.atomic import sync
 from memfit.job.output.packaging import Emit
 from memfit.job.output.place import PART_NAME
 from memfit.tables.formats.arrow.types import POOL, arrow_type, count_nodes, default_pool_hoards
+from memfit.tables.origin import footer_entry, seal
 from memfit.tables.output.builders import Builder, builder_for
 from memfit.tables.output.contract import Format, Style
 from memfit.tables.output.parquet_footer import Segments
@@ -123,17 +124,21 @@ class ParquetFile(Format):
                 if number:
                     sink.end_segment()
                 with _open_writer(pa.PythonFile(sink, mode="w"), self._schema) as writer:
+                    if self._origin:
+                        writer.add_key_value_metadata(footer_entry(self._origin()))
                     for group in segment:
                         writer.write_table(pa.Table.from_batches(group, self._schema))
                         group.clear()
                         pa.default_memory_pool().release_unused()
                 del writer  # it keeps its footer
             sink.finish()
+            if self._origin:
+                seal(file)
         sync(path)
 
 
 class ParquetFolder(ParquetFile):
-    is_folder = True
+    is_folder = is_in_parts = True
 
     def stage(self, spool: Path, staged: Path, rows: int) -> Path:
         staged.mkdir()

@@ -10,6 +10,7 @@ from typing import Final
 
 from memfit.errors import InputError
 from memfit.tables.storage.listing import Listing
+from memfit.tables.storage.remote import is_folder, locate, without_links
 from memfit.tables.storage.table_logs import TableLogs
 from memfit.tables.storage.walk import descendants
 from memfit.tables.streams import unreadable
@@ -36,7 +37,7 @@ def find_parts(
 ) -> Listing:
     """In natural order, each as FORMAT:PATH. `leave_out` is given every other file, and the reason."""
     found = Listing(scratch)  # IS_LINKED:FORMAT:PATH, by the part's place without links to folders
-    prefix, real = os.path.join(root, ""), lru_cache(8)(os.path.realpath)
+    prefix, real = os.path.join(root, ""), lru_cache(8)(without_links)
 
     def add(format: str, path: str) -> None:
         home, name = os.path.split(path)
@@ -51,13 +52,13 @@ def find_parts(
             return False
         logs.refuse_table(folder)
         logs.refuse_incomplete(folder)
-        saved = saved_dataset(Path(folder))
+        saved = saved_dataset(locate(folder))
         for part in saved or ():
             add("arrow", str(part))
         return saved is None
 
     for path, entry in descendants(root, enters) if enters(root) else ():
-        if not entry.name.startswith("_") and not os.path.isdir(path):
+        if not entry.name.startswith("_") and not is_folder(path):
             if (format := _format(path)) is None:
                 leave_out(path, NOT_A_PART)
             elif why := logs.why_left_out(path, root):
@@ -103,7 +104,7 @@ def _format(path: str) -> str | None:
     if not _SNIFFED.fullmatch(suffix) or (os.path.exists(path) and not os.path.isfile(path)):
         return _FORMATS.get(suffix.lower())
     try:
-        with open(path, "rb") as file:
+        with locate(path).open("rb") as file:
             return arrow_format(file.read(8))
     except OSError as error:
         raise unreadable(path, error) from None

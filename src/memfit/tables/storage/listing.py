@@ -68,6 +68,16 @@ class Listing:
             for (value,) in self._database.execute("SELECT value FROM entries ORDER BY key"):
                 yield _decode(value)
 
+    def starting_with(self, start: str) -> Iterator[str]:
+        """The values of the keys that do."""
+        if self._database is None:
+            yield from [self._held[key] for key in sorted(self._held) if key.startswith(start)]
+        else:
+            self._flush()
+            query = "SELECT value FROM entries WHERE key >= ? AND key < ? ORDER BY key"
+            for (value,) in self._database.execute(query, [_encode(start), _encode(start) + b"\xff"]):
+                yield _decode(value)
+
     def _flush(self) -> None:
         import sqlite3  # most jobs do without its 2 MiB
 

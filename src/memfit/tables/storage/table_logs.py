@@ -10,6 +10,7 @@ from typing import Final
 
 from memfit.errors import InputError
 from memfit.tables.storage.listing import Listing
+from memfit.tables.storage.remote import ObjectPath, absolute, is_folder, is_there, locate, without_links
 from memfit.tables.storage.walk import descendants
 
 # These keep old versions of rows among their Parquet files; only the log says which are current.
@@ -35,7 +36,7 @@ class TableLogs:
         folder, stream = self._locate(home, root)
         if "_temporary" in folder.parts or name == "_temporary":
             return "that a writer has not finished (in _temporary)"
-        if stream and name not in self._committed(stream) and not ("=" in name and os.path.isdir(path)):
+        if stream and name not in self._committed(stream) and not ("=" in name and is_folder(path)):
             return "that Spark's stream has not committed"
         if _DATASETS_CACHE.fullmatch(name) and (folder / "dataset_info.json").exists():
             return "that `datasets` cached for `map` or `filter`"
@@ -43,28 +44,28 @@ class TableLogs:
 
     def refuse_incomplete(self, folder: str) -> None:
         """Raises if a Spark stream wrote this folder, and a file that it committed is gone."""
-        if os.path.isdir(os.path.join(folder, _STREAM_LOG)):
+        if is_folder(os.path.join(folder, _STREAM_LOG)):
             present = Listing(self._scratch)
             for _, entry in descendants(folder):
                 present[entry.name] = ""
-            for name in self._committed(Path(os.path.abspath(folder))):
+            for name in self._committed(absolute(folder)):
                 if name not in present:
                     raise InputError(f"{folder} lacks {name}, which its log lists: copy it again")
 
 
 def _refuse_table(name: str) -> None:
     """Raises if the Parquet files in this folder belong to a table that keeps deleted rows."""
-    folder = os.path.realpath(name)
+    folder = locate(without_links(name))
     _refuse_if(_has(folder, _HIVE_VERSION), folder, "a transactional Hive")
-    _refuse_if(_has(f"{folder}/metadata", _ICEBERG_LOG), folder, "an Iceberg")
+    _refuse_if(_has(folder / "metadata", _ICEBERG_LOG), folder, "an Iceberg")
     # Their files may lie at any depth: under dates, or under prefixes that spread the load.
     while True:
         for log, kind in _LOGS.items():
-            _refuse_if(os.access(f"{folder}/{log}", os.F_OK), folder, kind)
-        folder, name = os.path.split(folder)
-        if not name:
+            _refuse_if(is_there(folder / log), folder, kind)
+        if folder.parent == folder:
             return
-        _refuse_if(name == "data" and _has(f"{folder}/metadata", _ICEBERG_LOG), folder, "an Iceberg")
+        folder, name = folder.parent, folder.name
+        _refuse_if(name == "data" and _has(folder / "metadata", _ICEBERG_LOG), folder, "an Iceberg")
         _refuse_if(_HIVE_VERSION.fullmatch(name), folder, "a transactional Hive")
 
 
@@ -76,7 +77,9 @@ def _refuse_if(is_table: object, folder: str | Path, kind: str) -> None:
         )
 
 
-def _has(folder: str, name: re.Pattern[str]) -> bool:
+def _has(folder: Path, name: re.Pattern[str]) -> bool:
+    if isinstance(folder, ObjectPath):
+        return any(map(name.fullmatch, folder.some_names()))
     with suppress(OSError), os.scandir(folder) as entries:
         return any(name.fullmatch(entry.name) for entry in entries)
     return False
@@ -84,12 +87,12 @@ def _has(folder: str, name: re.Pattern[str]) -> bool:
 
 def _locate(home: str, root: str | None) -> tuple[Path, Path | None]:
     """The folder without links, and that of the Spark stream whose log rules it."""
-    real = Path(os.path.realpath(home))
+    real = locate(without_links(home))
     # Unlike the other tables, Hive's may be kept as text.
     _refuse_if(_HIVE_VERSION.fullmatch(real.name), real.parent, "a transactional Hive")
-    top = root and Path(os.path.abspath(root))
-    for folder in dict.fromkeys((Path(os.path.abspath(home)), real)):
-        while not os.path.isdir(folder / _STREAM_LOG):
+    top = root and absolute(root)
+    for folder in dict.fromkeys((absolute(home), real)):
+        while not is_folder(folder / _STREAM_LOG):
             if "=" not in folder.name and top not in folder.parents:
                 break
             folder = folder.parent
@@ -107,7 +110,7 @@ def _committed(folder: Path, scratch: Path | None) -> Listing:
     logs, names = folder / _STREAM_LOG, Listing(scratch)
     batches = (re.fullmatch(r"([0-9]+)(\.compact)?", entry.name) for _, entry in descendants(str(logs)))
     for number in range(max((int(batch[1]) for batch in batches if batch), default=-1), -1, -1):
-        log = next(filter(Path.exists, (logs / f"{number}.compact", logs / str(number))), None)
+        log = next(filter(is_there, (logs / f"{number}.compact", logs / str(number))), None)
         if log is None:
             raise InputError(f"{logs} lacks the log of batch {number}: copy it again")
         try:

@@ -6,17 +6,20 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Final
+from typing import Final, TypeAlias
 
+from memfit.job.cloud.urls import is_object_url
 from memfit.tables.storage.listing import Listing
+from memfit.tables.storage.remote import ObjectPath, is_folder, is_there
 from memfit.tables.streams import unreadable
 
 WILDCARD: Final = re.compile(r"[*?[]")
+_Entry: TypeAlias = os.DirEntry[str] | ObjectPath
 
 
 def descendants(
     folder: str, enters: Callable[[str], bool] = lambda folder: True
-) -> Iterator[tuple[str, os.DirEntry[str]]]:
+) -> Iterator[tuple[str, _Entry]]:
     """Files and folders, through links and in no order, apart from names that start with a dot."""
     for path, entry in _entries(folder, shows_hidden=False):
         yield path, entry
@@ -42,13 +45,14 @@ def _expand(pattern: str) -> Iterator[str]:
     head, tail = os.path.split(pattern)
     for folder in _expand(head) if head != pattern and WILDCARD.search(head) else [head]:
         if tail == "**":
-            if os.path.isdir(folder or os.curdir):
+            if is_folder(folder or os.curdir):
                 yield os.path.join(folder, "")
                 yield from (path for path, _ in descendants(folder))
         elif WILDCARD.search(tail):
             is_match, shows_hidden = re.compile(fnmatch.translate(tail)).match, tail.startswith(".")
-            yield from (path for path, entry in _entries(folder, shows_hidden) if is_match(entry.name))
-        elif os.path.lexists(path := os.path.join(folder, tail)):
+            entries = _entries(folder, shows_hidden, WILDCARD.split(tail)[0])
+            yield from (path for path, entry in entries if is_match(entry.name))
+        elif is_there(path := os.path.join(folder, tail)):
             yield path
 
 
@@ -60,8 +64,13 @@ def _leads_down(link: str) -> bool:
     return not any(Path(os.path.realpath(folder)).is_relative_to(target) for folder in way)
 
 
-def _entries(folder: str, shows_hidden: bool) -> Iterator[tuple[str, os.DirEntry[str]]]:
+def _entries(folder: str, shows_hidden: bool, start: str = "") -> Iterator[tuple[str, _Entry]]:
+    """Only names with that `start` are wanted, and in a bucket no others need have been listed."""
     prefix = os.path.join(folder, "")
+    if is_object_url(folder):
+        shown = (one for one in ObjectPath(folder).iterdir(start) if shows_hidden or one.name[0] != ".")
+        yield from ((prefix + one.name, one) for one in shown)
+        return
     try:
         with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder or os.curdir) as entries:
             for entry in entries:

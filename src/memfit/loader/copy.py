@@ -1,0 +1,85 @@
+"""A folder in a bucket, copied to this machine's disk: a shuffled epoch would ask for each block many times.
+
+The loaders of one machine share the copy. Each holds a shared lock on it, and the last to go removes it.
+"""
+
+import contextlib
+import fcntl
+import hashlib
+import os
+import shutil
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Final
+
+from memfit.errors import InputError, MemfitError
+from memfit.job.cloud.bucket import CLIENT_BYTES, StoredObject
+from memfit.job.cloud.urls import Url
+from memfit.job.output.bucket_place import private_folder
+from memfit.memory.sizes import MIB, format_size
+from memfit.tables.storage.snapshots import ObjectStore, store_of
+
+COPYING_BYTES: Final = CLIENT_BYTES + 2 * MIB
+_PREFIX: Final = "copy-"
+
+
+class FolderCopy:
+    def __init__(self, url: Url) -> None:
+        store, start = store_of(url), f"{url.key}/".lstrip("/")
+        objects = [one for one in store.objects(start) if _is_read(one.key.removeprefix(start))]
+        if not objects:
+            raise InputError(f"{url} has no prepared data: name a folder that `memfit prepare` wrote")
+        digest = hashlib.sha256(ascii((url, [one[:3] for one in objects])).encode()).hexdigest()[:24]
+        root = private_folder()
+        self.path = root / f"{_PREFIX}{digest}" / (url.name or "data")
+        with _locked(root):  # so that one rank copies, and the others wait for it
+            self.path.parent.mkdir(exist_ok=True)
+            share = os.open(self.path.parent, os.O_RDONLY)
+            fcntl.flock(share, fcntl.LOCK_SH)
+            weakref.finalize(self, _leave, share, root)
+            _remove_unused(root)
+            if not self.path.exists():
+                self._fetch(url, store, objects)
+
+    def _fetch(self, url: Url, store: ObjectStore, objects: list[StoredObject]) -> None:
+        partial = self.path.with_name(f".{self.path.name}.partial")
+        try:
+            partial.mkdir(exist_ok=True)
+            for one in objects:
+                with open(partial / one.key.rpartition("/")[2], "wb") as file:
+                    store.read(one, 0, one.size, file.write)
+            partial.rename(self.path)
+        except OSError as error:
+            size = format_size(sum(one.size for one in objects))
+            raise MemfitError(
+                f"cannot copy {url} ({size}) to {self.path.parent.parent} ({error.strerror}): free some "
+                "space, or set TMPDIR to another disk"
+            ) from None
+
+
+def _is_read(name: str) -> bool:
+    return "/" not in name and name.endswith((".json", ".arrow")) and not name.startswith("cache-")
+
+
+@contextlib.contextmanager
+def _locked(folder: Path, flags: int = 0) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | flags)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _leave(share: int, root: Path) -> None:
+    os.close(share)
+    with contextlib.suppress(OSError), _locked(root, fcntl.LOCK_NB):  # or the next loader removes it
+        _remove_unused(root)
+
+
+def _remove_unused(root: Path) -> None:
+    """Also those that a killed process left."""
+    for folder in root.glob(f"{_PREFIX}*"):
+        with contextlib.suppress(OSError), _locked(folder, fcntl.LOCK_NB):
+            shutil.rmtree(folder)
