@@ -24,10 +24,10 @@ def source(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "flags",
     [
-        {"output": "s3://bucket/out.parquet"},
-        {"output": "gs://bucket/parts/"},
+        {"output": "hdfs://cluster/out.parquet"},
+        {"output": "hf://datasets/acme/data/parts/"},
         {"output": "file:///out.jsonl"},
-        {"output": "out.jsonl", "receipt": "az://bucket/receipt.json"},
+        {"output": "out.jsonl", "receipt": "abfs://bucket/receipt.json"},
     ],
 )
 def test_a_url_is_never_a_local_path(zoo, source, tmp_path, flags):

@@ -5,7 +5,6 @@ import re
 import stat
 import sys
 from contextlib import ExitStack, suppress
-from pathlib import Path
 from typing import Final
 
 from memfit.errors import InputError
@@ -16,6 +15,7 @@ from memfit.tables.formats.document import DocumentTable, starts_as_text
 from memfit.tables.formats.text_input import TextInput
 from memfit.tables.rows import ReadOptions
 from memfit.tables.storage.find import FileFinder, FoundFile
+from memfit.tables.storage.remote import locate
 from memfit.tables.streams import ByteInput, InputFile, InputStream, is_descriptor, unreadable
 from memfit.tables.table import Opening, Table, arrow_format
 
@@ -56,7 +56,7 @@ def open_table(
     if given.folder:
         from memfit.tables.formats.arrow.folder import FolderPart
 
-        table = _open_arrow(Path(given.path), given.format, options, opening)
+        table = _open_arrow(locate(given.path), given.format, options, opening)
         return FolderPart(table, given.folder, given.partition, opening)
     data, name = open_bytes(given.path), given.path.lower()
     if name.endswith(".spacy") and data.start(1, patient=False)[0].startswith(b"x"):  # zlib's
@@ -117,8 +117,8 @@ def open_bytes(path: str) -> ByteInput:
         return InputStream("standard input", sys.stdin.buffer, owned=False)
     name = os.fsencode(path).decode(errors="replace")  # a name that is not UTF-8 must still be printable
     try:
-        if stat.S_ISREG(os.stat(path).st_mode) and not is_descriptor(path):
-            return InputFile(name, Path(path).absolute())
+        if stat.S_ISREG(locate(path).stat().st_mode) and not is_descriptor(path):
+            return InputFile(name, locate(path).absolute())
         return InputStream(name, open(path, "rb", buffering=0), owned=True)
     except OSError as error:
         raise unreadable(name, error) from None

@@ -17,6 +17,7 @@ import pyarrow as pa
 
 from memfit.tables.compression import ZSTD_HEADER_BYTES, zstd_window
 from memfit.tables.formats.arrow.types import POOL
+from memfit.tables.storage.remote import ObjectPath
 
 _STEP_BYTES: Final = 128 << 10
 _BEHIND_BYTES: Final = 256 << 10  # rows that prove too large together are read again, in fewer
@@ -39,9 +40,13 @@ def read(buffer: Buffer, start: int, stop: int) -> bytes | memoryview:
     return data
 
 
+class RandomAccess(Protocol):
+    def pread(self, size: int, start: int, /) -> bytes: ...
+
+
 @dataclass(slots=True)
 class FileBuffer:
-    descriptor: int
+    descriptor: int | RandomAccess  # the second for an object in a bucket
     start: int
     length: int
     held_bytes = 0
@@ -49,7 +54,11 @@ class FileBuffer:
 
     def __getitem__(self, span: slice) -> bytes:
         size = min(span.stop, self.length) - span.start
-        return os.pread(self.descriptor, size, self.start + span.start) if size > 0 else b""
+        if size <= 0:
+            return b""
+        if isinstance(self.descriptor, int):
+            return os.pread(self.descriptor, size, self.start + span.start)
+        return self.descriptor.pread(size, self.start + span.start)
 
     def part(self, start: int, length: int) -> "FileBuffer":
         if start < 0 or length < 0 or start + length > self.length:
@@ -68,8 +77,18 @@ class FileBuffer:
 
 @contextlib.contextmanager
 def open_buffer(path: Path) -> Iterator[FileBuffer]:
+    if isinstance(path, ObjectPath):
+        yield FileBuffer(path.open(), 0, path.stat().st_size)
+        return
     with open(path, "rb", buffering=0) as file:
         yield FileBuffer(file.fileno(), 0, os.fstat(file.fileno()).st_size)
+
+
+def open_native(path: Path) -> Any:
+    """As a file for pyarrow."""
+    if isinstance(path, ObjectPath):
+        return pa.PythonFile(path.open(), mode="r")
+    return pa.OSFile(bytes(path), memory_pool=POOL)
 
 
 class CompressedBuffer:

@@ -12,7 +12,7 @@ from typing import Any, Final, NamedTuple
 import pyarrow as pa
 
 from memfit.errors import InputError
-from memfit.tables.formats.arrow.buffers import Buffer, Damaged, FileBuffer, read
+from memfit.tables.formats.arrow.buffers import Buffer, Damaged, FileBuffer, open_native, read
 from memfit.tables.formats.arrow.types import POOL
 
 FILE_MAGIC: Final = b"ARROW1"
@@ -101,7 +101,7 @@ def read_schema(path: Path, file: FileBuffer) -> Any:
     if first and first.kind == SCHEMA and first.header.number(0, "<h"):
         raise InputError(f"{path} is big-endian: save it again on this kind of machine")
     open_reader = pa.ipc.open_file if file[0:6] == FILE_MAGIC else pa.ipc.open_stream
-    with pa.OSFile(bytes(path), memory_pool=POOL) as native:
+    with open_native(path) as native:
         return open_reader(native, memory_pool=POOL).schema
 
 

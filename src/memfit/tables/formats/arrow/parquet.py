@@ -12,7 +12,7 @@ from memfit.errors import InputError
 from memfit.tables.cost import too_large
 from memfit.tables.formats.arrow import types
 from memfit.tables.formats.arrow.base import ArrowTable, Run
-from memfit.tables.formats.arrow.buffers import Damaged, FileBuffer, open_buffer
+from memfit.tables.formats.arrow.buffers import Damaged, FileBuffer, open_buffer, open_native
 from memfit.tables.formats.arrow.columns import Column, column_of
 from memfit.tables.formats.arrow.parquet_costs import BATCH_ROWS, STREAM_BUFFER_BYTES, chunk_cost
 from memfit.tables.formats.arrow.parquet_dictionaries import is_large_dictionary, plain_metadata
@@ -83,7 +83,7 @@ class ParquetTable(ArrowTable):
         """`ParquetFile` is this, but takes no memory pool, and takes a dot in a name for nesting."""
         reader = pq.ParquetReader(memory_pool=types.POOL)
         reader.open(
-            pa.OSFile(bytes(self.paths[0]), memory_pool=types.POOL),
+            open_native(self.paths[0]),
             metadata=metadata,
             buffer_size=STREAM_BUFFER_BYTES,  # else each column chunk is read whole
             pre_buffer=False,
