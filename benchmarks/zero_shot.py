@@ -15,10 +15,12 @@ _LABELS = "cards,transfers,history,sport"
 
 def main() -> None:
     parser = argparse.ArgumentParser()
-    parser.add_argument("--batch-sizes", default="1,4,16", help="the peer's; its own default is 1")
+    parser.add_argument("--batch-sizes", default="1,16", help="the peer's; its own default is 1")
     parser.add_argument("--dtypes", nargs="+", default=["float32", "int16", "int8"])
+    parser.add_argument("--every", type=int, default=100, help="takes one query in so many")
     bench = Bench(__doc__, parser)
-    texts = {"queries": bench.queries()[::60], "paragraphs": bench.paragraphs()[::200]}
+    step = bench.options.every
+    texts = {"queries": bench.queries()[::step], "paragraphs": bench.paragraphs()[:: 3 * step]}
     sources = [bench.write(f"{kind}.jsonl", [{"text": text} for text in texts[kind]]) for kind in texts]
     peer = bench.run(*_PEER, DEBERTA, _LABELS, bench.options.batch_sizes, *sources)
     print(f"The peer's peak is {mib(peer.peak_bytes)} MiB.")
