@@ -161,7 +161,7 @@ def test_a_model_without_quantiles_says_so(source, tmp_path, tmp_path_factory, c
         ({"device": "cuda"}, "CPU only"),
         ({"plot": "a.gif"}, "--plot a.gif"),
         ({"plot": "/dev/null/a.png"}, "--plot /dev/null/a.png cannot be written"),
-        ({"plot": "s3://bucket/a.png"}, "--plot s3://bucket/a.png is a URL"),
+        ({"plot": "hdfs://cluster/a.png"}, "is a URL of a kind"),
         ({"time_format": "YYYY-MM"}, "should be a format of strptime"),
         ({"time_format": "%d.%m.%Y"}, "line 2: .*'2024-01-01' does not fit --time-format"),
         ({"decimal": "comma"}, "--decimal takes"),

@@ -1,6 +1,5 @@
 """`forecast`: the next steps of every series in a table."""
 
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
@@ -26,7 +25,7 @@ from memfit.forecast.series.histories import Histories, Series
 from memfit.forecast.series.store import PointStore
 from memfit.job.life_cycle import WritingJob
 from memfit.job.output.packaging import Json
-from memfit.job.plots import check_plot
+from memfit.job.plots import check_plot, date_plot, is_plot_of
 from memfit.memory.allocator import trim
 from memfit.memory.plan import make_plan
 from memfit.memory.receipt import Receipt
@@ -140,9 +139,7 @@ class _Forecasting(WritingJob):
 
     def complete_earlier(self, details: Json) -> None:
         details["series"] = self.tally["series"]
-        # A plot is given the date of the output that it shows.
-        written_ns = os.stat(self.options.output).st_mtime_ns
-        if self._plot and not (self._plot.exists() and self._plot.stat().st_mtime_ns == written_ns):
+        if self._plot and not is_plot_of(self._plot, self.options.output):
             self._run_model(writes=False)
             self._draw()
 
@@ -189,8 +186,7 @@ class _Forecasting(WritingJob):
             self.stopwatch.switch("plot")
             plot.draw(self._plot, self._folder.name, self._panels, self._table.series, self._request)
             if self._source.is_rereadable and not self.output.is_stream:
-                written = os.stat(self.options.output)
-                os.utime(self._plot, ns=(written.st_atime_ns, written.st_mtime_ns))
+                date_plot(self._plot, self.options.output)
 
     @cached_property
     def _table(self) -> _SortedTable:
