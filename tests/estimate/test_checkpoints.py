@@ -132,15 +132,15 @@ def test_a_head_that_is_stored_apart_is_trained_apart_whether_or_not_its_header_
     tied, apart = estimate_here(tmp_path / "plain"), estimate_here(folder)
     assert apart.weights_bytes - tied.weights_bytes == TABLE_BYTES
     assert apart.peak_bytes - tied.peak_bytes >= 3 * TABLE_BYTES  # with its two moments
-    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
-    pickled = estimate_here(folder)
-    assert pickled.safe_limit_bytes > apart.safe_limit_bytes and "header" in pickled.notes[0]
-    (folder / "pytorch_model.bin").unlink()
+    (folder / "model.safetensors").rename(folder / "model.fp16.safetensors")
+    unseen = estimate_here(folder)
+    assert unseen.safe_limit_bytes > apart.safe_limit_bytes and "header" in unseen.notes[0]
+    (folder / "model.fp16.safetensors").unlink()
     alone = estimate_here(folder)
     assert (alone.peak_bytes, alone.safe_limit_bytes) == (tied.peak_bytes, apart.safe_limit_bytes)
 
 
-def test_an_adapter_that_would_be_loaded_too_is_refused(tmp_path):
+def test_an_adapter_that_cannot_be_merged_is_refused(tmp_path):
     for name in ("config.json", "adapter_config.json"):
         (tmp_path / name).write_text('{"model_type": "bert"}')
     with pytest.raises(memfit.InputError, match="adapter"):

@@ -117,7 +117,7 @@ def defaults():
         ({"device_budget": "1GiB"}, "GPU"),
         ({"plot": "peak.gif"}, ".png"),
         ({"plot": "/proc/peak.png", "length": 513}, "--plot /proc/peak.png cannot be written"),
-        ({"plot": "s3://bucket/peak.png", "length": 513}, "URL"),
+        ({"plot": "hdfs://cluster/peak.png", "length": 513}, "URL"),
         pytest.param({"length": 513}, "maximum of 512", marks=pytest.mark.slow),
     ],
     ids=str,

@@ -16,6 +16,7 @@ import memfit
 from memfit.models.folder import ModelFolder
 from support.command import MEMFIT, predict, read_jsonl, smallest_budget
 from support.hub import NAME, TOKEN, Hub
+from support.pickles import adapted, pickled
 from support.server import Server, wait_for
 
 TEXT = "Marta left Lisbon"
@@ -108,7 +109,7 @@ def test_tensors_are_known_without_their_weights(hub, zoo):
     from safetensors.numpy import load_file
 
     stored = load_file(zoo("bert", "classify") / "model.safetensors")
-    expected = {name: ("F32", tensor.shape, "model.safetensors") for name, tensor in stored.items()}
+    expected = {name: ("F32", tensor.shape, "model.safetensors", "") for name, tensor in stored.items()}
     assert ModelFolder(zoo("bert", "classify"), None).tensor_shapes() == expected
     assert ModelFolder(NAME, "next").tensor_shapes() == expected
     assert not list(hub.cache.rglob("*.safetensors"))
@@ -227,13 +228,29 @@ def test_a_download_that_is_stopped_leaves_nothing_behind(hub, job, how):
     wait_for(lambda: not list(hub.cache.glob("blobs/*.incomplete")))
 
 
-def test_an_adapter_on_the_hub_is_refused_before_any_weights_are_fetched(hub, zoo, tmp_path):
+def test_another_kind_of_adapter_is_refused_before_any_weights_are_fetched(hub, zoo, tmp_path):
     folder = shutil.copytree(zoo(), tmp_path / "adapted")
-    (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    (folder / "adapter_config.json").write_text('{"peft_type": "IA3"}')
     hub.publish(folder)
-    with pytest.raises(memfit.InputError, match=r"adapter_config\.json.*LoRA"):
+    with pytest.raises(memfit.InputError, match=r"adapter_config\.json.*IA3"):
         result()
     assert "model.safetensors" not in downloaded(hub)
+
+
+def test_an_adapter_in_a_subfolder_and_its_pickled_base(hub, zoo, tmp_path, monkeypatch):
+    adapted(zoo(), folder := tmp_path / "repository/lora", "classify", {"num_labels": 5})
+    wanted, path = result(folder), folder / "adapter_config.json"
+    hub.publish(pickled(zoo(), tmp_path / "base", "older"), "v1")
+    path.write_text(
+        json.dumps(json.loads(path.read_text()) | {"base_model_name_or_path": NAME, "revision": "v1"})
+    )
+    hub.publish(folder.parent)
+    with pytest.raises(memfit.DoesNotFit):
+        result(subfolder="lora", budget="1MiB")
+    assert not [*hub.cache.rglob("*.bin"), *hub.cache.rglob("*.safetensors")]
+    assert result(subfolder="lora") == wanted
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert result(subfolder="lora") == wanted
 
 
 @pytest.mark.slow

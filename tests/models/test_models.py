@@ -25,9 +25,9 @@ def refusal(folder):
     return str(error.value)
 
 
-def test_a_pickle_is_refused_with_how_to_convert_it(folder):
-    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
-    assert "save_pretrained" in refusal(folder)
+def test_a_folder_with_no_weights(folder):
+    (folder / "model.safetensors").rename(folder / "tf_model.h5")
+    assert "no model.safetensors and no pytorch_model.bin" in refusal(folder)
 
 
 @pytest.mark.parametrize(

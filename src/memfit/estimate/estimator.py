@@ -12,6 +12,8 @@ from memfit.errors import InputError
 from memfit.estimate import elasticsearch
 from memfit.estimate.fitting import MOST_TOKENS, Fitting
 from memfit.job.children import Json, answer_parent
+from memfit.models.checkpoints import is_pickled
+from memfit.models.settings import Settings
 from memfit.runtime.torch.tracing import configs
 from memfit.runtime.torch.tracing.baseline import measure_baseline
 from memfit.runtime.torch.tracing.checkpoint import Checkpoint
@@ -19,7 +21,7 @@ from memfit.runtime.torch.tracing.job import TorchJob
 from memfit.runtime.torch.tracing.trace import Trace
 
 _NO_HEADERS_NOTE = (
-    "the weights have no safetensors header that can be read from here, so the safe limit allows for any "
+    "the weights have no header that can be read from here, so the safe limit allows for any "
     "dtype and for untied tensors; with the header it is usually lower"
 )
 
@@ -57,19 +59,22 @@ def _task_notes(config: Any, job: TorchJob) -> list[str]:
 
 
 def _checkpoints(
-    config: Any, job: TorchJob, stored_path: str | None
+    config: Any, job: TorchJob, stored: tuple[Any, list[Path]] | None
 ) -> tuple[Checkpoint, Checkpoint, list[str]]:
     """What the best guess counts, what the safe limit counts, and notes. A config may have no weights."""
     from memfit.runtime.torch.tracing.loading import described_checkpoint, likely_checkpoint, worst_checkpoint
 
-    if stored_path is None:
+    if stored is None:
         likely, worst = (described_checkpoint(config, job, untied=untied) for untied in (False, True))
         return likely, worst, []
-    headers, paths = json.loads(Path(stored_path).read_text())
+    headers, paths = stored
     worst = worst_checkpoint(config, job, headers)
     if headers is None:
         return described_checkpoint(config, job, untied=False), worst, [_NO_HEADERS_NOTE]
-    return likely_checkpoint(config, job, headers, list(map(Path, paths))), worst, []
+    likely = likely_checkpoint(config, job, headers, paths)
+    # Only the file itself tells whether a pickle is of the older form.
+    may_be_older = not paths and any(is_pickled(file) for _, _, file, _ in headers.values())
+    return likely, replace(worst, is_mapped=likely.is_mapped and not may_be_older), []
 
 
 def _curves(job: TorchJob, max_batch_size: int, peak_bytes: Callable[[TorchJob], int]) -> list[Any]:
@@ -94,7 +99,11 @@ def _estimate(
     curves: bool,
     verifies: bool,
 ) -> Json:
-    config = configs.read_config(Path(config_path))
+    settings, stored = Settings(Path(config_path)), None
+    if stored_path:
+        headers, paths, settings.values = json.loads(Path(stored_path).read_text())
+        stored = headers, list(map(Path, paths))
+    config = configs.read_config(settings)
     job = _settle_job(config, options, embeds)
     if verifies and job.on_cuda:
         from memfit.runtime.torch.runner import check_device
@@ -105,7 +114,7 @@ def _estimate(
     from memfit.runtime.torch.tracing.peak import Peak, device_peak, host_peak
     from memfit.runtime.torch.tracing.tracer import trace_job
 
-    likely, worst, notes = _checkpoints(config, job, stored_path)
+    likely, worst, notes = _checkpoints(config, job, stored)
 
     @functools.lru_cache(maxsize=4)
     def traced(job: TorchJob, untied: frozenset[str]) -> Trace:
@@ -119,7 +128,11 @@ def _estimate(
     @functools.cache
     def peaks(job: TorchJob) -> tuple[Peak, Peak]:
         guess = peaks_with(job, likely)
-        most = guess if worst.sources == likely.sources else peaks_with(job, worst)
+        most = (
+            guess
+            if (worst.sources, worst.is_mapped) == (likely.sources, likely.is_mapped)
+            else peaks_with(job, worst)
+        )
         host, device = (
             replace(one, safe_limit_bytes=max(one.safe_limit_bytes, other.safe_limit_bytes))
             for one, other in zip(guess, most, strict=True)
@@ -132,11 +145,11 @@ def _estimate(
         return totals | parts | {"per_allocation_memory_bytes": peak.request_bytes}
 
     host, device = peaks(job)
-    stored = traced(replace(job, malloc="default", allocations=1), likely.untied).weights_bytes
+    weights_bytes = traced(replace(job, malloc="default", allocations=1), likely.untied).weights_bytes
     answer: Json = fields(host) | {
-        "per_deployment_memory_bytes": stored,
+        "per_deployment_memory_bytes": weights_bytes,
         "elasticsearch_bytes": elasticsearch.reserved_bytes(
-            stored, stored, host.request_bytes, job.allocations
+            weights_bytes, weights_bytes, host.request_bytes, job.allocations
         ),
         "job": {name: value for name, value in asdict(job).items() if name != "accumulation"},
         "device": fields(device) if job.on_cuda else None,

@@ -32,6 +32,7 @@ _CUDA_NOTE = (
     "the CUDA figures have not been checked on a GPU; the context, and CUDA's libraries on the host, are "
     "round figures"
 )
+_ADAPTER_NOTE = "this is the job of the merged model: peft holds the adapter too, and adds its activations"
 # --verify ends its child once less than this share of what was available is left.
 _LAST_SHARE = 0.1
 
@@ -43,7 +44,7 @@ def run_estimate(options: EstimateOptions) -> Estimate:
         _budget(options.budget, "--budget", available_bytes()),
         _budget(options.device_budget, "--device-budget"),
     ]
-    model = _ModelFiles(options.model, options.revision)
+    model = _ModelFiles(options.model, options.revision, options.subfolder)
     if options.verify and model.config_path.name != "config.json":
         raise InputError(f"--verify runs a model's own config.json, not {options.model}: name its folder")
     if options.verify and not model.weight_names:
@@ -60,10 +61,13 @@ def run_estimate(options: EstimateOptions) -> Estimate:
     with tempfile.NamedTemporaryFile("w") as stored:  # the headers may be too long for a command line
         request["stored_path"] = stored.name if model.has_weights else None
         paths = model.folder.local_weights(model.weight_names)
-        print(json.dumps([model.headers(), list(map(str, paths))]), file=stored, flush=True)
+        facts = [model.headers(), list(map(str, paths)), model.config.values]
+        print(json.dumps(facts), file=stored, flush=True)
         answer = ask_child("memfit.estimate.estimator", request, _environment(options))
     curves = answer.pop("curves", None)
     estimate = Estimate(**answer)
+    if model.folder.is_adapter:
+        estimate.notes.append(_ADAPTER_NOTE)
     if estimate.device:
         estimate.notes.insert(0, _CUDA_NOTE)
     if estimate.suggestions is not None and not estimate.fits and budgets[0]:
@@ -86,21 +90,22 @@ def _environment(options: EstimateOptions) -> dict[str, str]:
 class _ModelFiles:
     """A model's config, which may be named by itself, and its weights if it has any."""
 
-    def __init__(self, model: str | Path, revision: str | None) -> None:
+    def __init__(self, model: str | Path, revision: str | None, subfolder: str | None) -> None:
         path, name = Path(model).expanduser(), "config.json"
         if path.is_file():
             model, name = path.parent, path.name
         small_files = ("config.json", "modules.json", WEIGHTS_INDEX)
-        self.folder = ModelFolder(model, revision, small_files)
+        self.folder = ModelFolder(model, revision, small_files, subfolder=subfolder)
         modules = read_modules(self.folder) if name == "config.json" else []
         self.embeds = any(module.kind == "Pooling" for module in modules)
         self.subfolder = modules[0].subfolder if modules else ""
         self.folder.fetch_settings(self.subfolder, names=small_files)
-        config = self.folder.settings(name, self.subfolder, required=True)
+        if name == "config.json":
+            self.config = config = self.folder.config(self.subfolder)
+        else:
+            self.config = config = self.folder.settings(name, required=True)
         refuse_forecaster(self.folder.name, config)
         self.config_path = Path(str(config.path)).absolute()
-        if name == "config.json":
-            self.folder.refuse_adapter(self.subfolder)
         try:
             self.weight_names = self.folder.weight_files(self.subfolder) if name == "config.json" else []
         except InputError:
@@ -121,7 +126,7 @@ def _with_predict(options: EstimateOptions, job: Json, budget_bytes: int) -> lis
     if job["mode"] == "training" or job["device"] != "cpu":
         return []
     words = ["--task", job["task"], "--max-length", str(job["length"])]
-    request = {"model": options.model, "revision": options.revision}
+    request = {"model": options.model, "revision": options.revision, "subfolder": options.subfolder}
     request |= {"task": job["task"], "max_length": job["length"]}
     try:
         needed = ask_child("memfit.predict.smallest", request, {})["bytes"]
@@ -153,7 +158,7 @@ def _verified(estimate: Estimate, model: _ModelFiles, environment: dict[str, str
                 f"the estimate was {format_size(estimate.peak_bytes)}"
             )
 
-    request = {"folder": str(model.config_path.parent), "options": estimate.job}
+    request = {"folder": str((model.folder.root / model.subfolder).absolute()), "options": estimate.job}
     measured = ask_child("memfit.estimate.real_run", request, environment, watch)
     device = estimate.device and estimate.device | {"measured_reserved_bytes": measured["device_bytes"]}
     return replace(estimate, measured_peak_bytes=measured["peak_bytes"], device=device)

@@ -19,7 +19,7 @@ def _run(folder: str, options: Json) -> Json:
     job = TorchJob(**options)
     try:
         torch.manual_seed(0)
-        model = program.load(folder, job)
+        model = program.load(folder, job, as_usual=True)
         program.run(model, job)
     except Exception as error:  # whatever the model's own code raises
         raise MemfitError(f"--verify: the job failed: {first_line(error)}") from None

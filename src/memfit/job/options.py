@@ -175,13 +175,14 @@ class RevisionOptions(Options):
     """model"""
 
     revision: str | None = option(None, TEXT, "a hub model's branch, tag or commit")
+    subfolder: str | None = option(None, TEXT, "the folder inside MODEL that holds the model")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions(RevisionOptions):
     """model"""
 
-    model: str = argument("MODEL", "a Hugging Face name or a local folder, with safetensors weights")
+    model: str = argument("MODEL", "a Hugging Face name or a local folder, of a model or a LoRA adapter")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,10 +3,10 @@
 import signal
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
 from huggingface_hub import (
@@ -27,8 +27,10 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]  # documented,
 from memfit.job.children import Json, answer_parent, die_with
 from memfit.memory.meter import process_bytes
 from memfit.memory.sizes import KIB
+from memfit.models.checkpoints import is_pickled, is_weights, shapes_of
 from memfit.models.hub import read_listing
-from memfit.models.safetensors import MAX_HEADER_BYTES
+from memfit.models.safetensors import MAX_HEADER_BYTES, TensorShape, parse_header
+from memfit.models.torch_file import MAX_INDEX_BYTES, parse_start
 
 T = TypeVar("T")
 
@@ -68,25 +70,37 @@ def _list(name: str, revision: str) -> tuple[str, dict[str, int]]:
         raise _EmptyListing("the hub listed no files")
     sizes = {file.rfilename: file.size or 0 for file in info.siblings}
     for file in sizes:  # a mirror may list no sizes, and a download to tmpfs is planned by them
-        if file.endswith(".safetensors") and not sizes[file]:
+        if is_weights(file) and not sizes[file] and not _is_spare(file, sizes):
             with suppress(errors.HfHubHTTPError):  # a listing may name files that the mirror lacks
                 sizes[file] = get_hf_file_metadata(hf_hub_url(name, file, revision=info.sha)).size or 0
     return info.sha, sizes
 
 
-def _header(name: str, commit: str, file: str) -> str:
+def _is_spare(file: str, files: Collection[str]) -> bool:
+    """A pickle beside safetensors is never fetched."""
+    folder = PurePosixPath(file).parent
+    return is_pickled(file) and any(
+        PurePosixPath(one).parent == folder and one.endswith(".safetensors") for one in files
+    )
+
+
+def _header(name: str, commit: str, file: str) -> dict[str, TensorShape]:
     """The client's own call for this would hold all the weights, from a mirror that ignores ranges."""
     url, start = hf_hub_url(name, file, revision=commit), bytearray()
-    headers = build_hf_headers() | {"Range": f"bytes=0-{8 + MAX_HEADER_BYTES}"}
+    end = MAX_INDEX_BYTES if is_pickled(file) else 8 + MAX_HEADER_BYTES
+    headers = build_hf_headers() | {"Range": f"bytes=0-{end}"}
     with get_session().stream(
         "GET", url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
     ) as response:
         hf_raise_for_status(response)
         for piece in response.iter_bytes(16 * KIB):
             start += piece
-            if len(start) >= (end := 8 + min(int.from_bytes(start[:8], "little"), MAX_HEADER_BYTES)):
-                return start[8:end].decode(errors="replace")
-    return ""
+            if not is_pickled(file) and len(start) >= 8:
+                end = min(end, 8 + int.from_bytes(start[:8], "little"))
+            if len(start) >= end:
+                break
+    lead = bytes(start[:end])
+    return shapes_of(parse_start(lead, file) if is_pickled(file) else parse_header(lead[8:], file), file)
 
 
 def _tidy(cache: Path, commit: str, sizes: dict[str, int]) -> None:
@@ -169,9 +183,7 @@ def _answer(
     constants.DOWNLOAD_CHUNK_SIZE = 256 * KIB  # the default 10 MiB is held several times over
     try:
         if headers:
-            answer: Json = {
-                "headers": {one: _retried(partial(_header, name, revision, one)) for one in headers}
-            }
+            answer: Json = {"headers": [_retried(partial(_header, name, revision, one)) for one in headers]}
         else:
             answer = _fetch(name, revision, Path(folder), download)
     except Exception as error:

@@ -18,6 +18,7 @@ from memfit.job.atomic import write_atomically
 from memfit.job.children import ask_child
 from memfit.memory.meter import process_bytes
 from memfit.memory.sizes import MIB
+from memfit.models.safetensors import TensorShape
 
 # The child's peak, which it reports; run a job with an empty HF_HOME to measure it again.
 DOWNLOAD_BYTES = 56 * MIB
@@ -44,12 +45,13 @@ def _offline() -> bool:
 
 
 class HubRepository:
-    """One commit of one model."""
+    """One commit of one model. Files are named from its `subfolder`."""
 
-    def __init__(self, name: str, revision: str) -> None:
+    def __init__(self, name: str, revision: str, subfolder: str = "") -> None:
         if not re.fullmatch(r"(?!.*\.\.)\w[\w./+-]*", revision):
             raise InputError(f"--revision {revision!r} is not a branch, a tag or a commit")
         self.name, self._revision = name, revision
+        self._prefix = f"{subfolder}/" if subfolder else ""
         entry = f"models--{name.replace('/', '--')}"
         self._folder = _cache_folder("hub", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE") / entry
         # Old clients keep no listings, so memfit has its own, in the place that the client sets aside.
@@ -67,18 +69,25 @@ class HubRepository:
     def snapshot(self) -> Path:
         return self._folder / "snapshots" / self._commit
 
+    @property
+    def root(self) -> Path:
+        return self.snapshot / self._prefix
+
+    def size_bytes(self, name: str) -> int:
+        return self.sizes.get(self._prefix + name, 0)
+
     def has(self, name: str) -> bool | None:
         """Whether the commit has this file, downloaded or not. None if the hub has not said."""
-        if (self.snapshot / name).is_file():
+        if (self.root / name).is_file():
             return True
         if self.sizes:
-            return name in self.sizes
+            return self._prefix + name in self.sizes
         # Clients leave a mark for each file that they asked for in vain.
-        return False if (self._folder / ".no_exist" / self._commit / name).is_file() else None
+        return False if (self._folder / ".no_exist" / self._commit / self._prefix / name).is_file() else None
 
     def missing(self, names: Iterable[str]) -> list[str]:
         """Those that are not here, and that the hub may have."""
-        absent = (name for name in names if not (self.snapshot / name).is_file())
+        absent = (name for name in names if not (self.root / name).is_file())
         return [name for name in absent if self.has(name) is not False]
 
     def fetch(self, names: Sequence[str], look_for: Sequence[str] = (), show_progress: bool = False) -> None:
@@ -88,7 +97,7 @@ class HubRepository:
         """
         missing = self.missing(names)
         if not self._unreachable and (missing or None in map(self.has, look_for)):
-            answer = self._ask_child({"download": missing}, show_progress)
+            answer = self._ask_child({"download": [self._prefix + name for name in missing]}, show_progress)
             if "error" in answer:
                 self._unreachable = answer["error"]
                 self._error = InputError if answer["refused"] else MemfitError
@@ -102,18 +111,28 @@ class HubRepository:
                 "run once with access to the hub, or name a folder"
             )
 
-    def headers(self, names: Sequence[str]) -> dict[str, str] | None:
-        """The JSON at the start of these safetensors files, without their weights."""
-        return None if self._unreachable else self._ask_child({"headers": names}).get("headers")
+    def headers(self, names: Sequence[str]) -> dict[str, TensorShape] | None:
+        """The tensors of these files, from their first bytes. None if the hub does not give them."""
+        wanted = {"headers": [self._prefix + name for name in names]}
+        if self._unreachable or (found := self._ask_child(wanted).get("headers")) is None:
+            return None
+        return {
+            tensor: TensorShape(dtype, tuple(shape), name, shared)
+            for name, tensors in zip(names, found, strict=True)
+            for tensor, (dtype, shape, _, shared) in tensors.items()
+        }
 
     def unavailable(self, name: str) -> MemfitError:
         """For a file that is `missing` after `fetch`, and that results depend on."""
-        lead, fix = f"{self.name}: {name} is not in the cache", "run once with access to the hub"
+        lead, fix = (
+            f"{self.name}: {self._prefix}{name} is not in the cache",
+            "run once with access to the hub",
+        )
         if self.has(name):
             return self._error(f"{lead}, so {fix}. It was not fetched: {self._unreachable}")
         return self._error(
             f"{lead}, and if the model has that file it changes the results, so {fix}. If you know that "
-            f"it has none, name the folder {self.snapshot}. The hub has not said: {self._unreachable}"
+            f"it has none, name the folder {self.root}. The hub has not said: {self._unreachable}"
         )
 
     def _learn(self, commit: str, sizes: dict[str, int]) -> None:

@@ -16,9 +16,13 @@ from memfit.models.weights import Weights
 
 class Model:
     def __init__(
-        self, model: str | Path, revision: str | None, describe: Callable[["Model"], ModelShape]
+        self,
+        model: str | Path,
+        revision: str | None,
+        describe: Callable[["Model"], ModelShape],
+        subfolder: str | None = None,
     ) -> None:
-        self.folder = ModelFolder(model, revision)
+        self.folder = ModelFolder(model, revision, subfolder=subfolder)
         self.name = self.folder.name
         # The rules that give this model other results than an earlier release did. They are part of a
         # job's identity, so that rows from before a rule are never mixed with rows from after it.
@@ -28,10 +32,13 @@ class Model:
         # Early sentence-transformers models keep the encoder and its tokenizer in a subfolder.
         self._subfolder = self.modules[0].subfolder if self.modules else ENCODER if self.tagger else ""
         self.folder.fetch_settings(self._subfolder)
-        self.config = self.settings("config.json", required=True)
+        self.config = self.folder.config(self._subfolder)
         refuse_forecaster(self.name, self.config)
-        self.config_path = Path(str(self.config.path))
+        # Its folder is the one to load. An adapter may have no such file, so read `config` instead.
+        self.config_path = self.folder.root / self._subfolder / "config.json"
         self.weight_files = self.folder.weight_files(self._subfolder)
+        if self.folder.is_adapter:
+            self.tensor_shapes()  # which refuses one that does not fit its base
         self.spec = describe(self)
 
     def find(self, name: str) -> Path | None:

@@ -18,20 +18,26 @@ class TensorShape(NamedTuple):
     dtype: str  # as safetensors spells it: F32, BF16, I64
     shape: tuple[int, ...]
     file: str
+    shared: str = ""  # the same for tensors that are stored once under several names, as a pickle's can be
 
 
 class Entry(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     offset: int  # in the file
-    size_bytes: int
+    size_bytes: int  # of its values
+    strides: tuple[int, ...] | None = None  # in bytes; None if the values lie in order, with no gaps
+
+
+def refuse_pointer(lead: bytes, name: str) -> None:
+    if lead.startswith(b"version "):
+        raise InputError(f"{name} is a Git LFS pointer, not the weights: run `git lfs pull` there")
 
 
 def read_header(descriptor: int, name: str) -> dict[str, Entry]:
     """The tensors of an open file, which must hold just what its header says."""
     file_bytes, lead = os.fstat(descriptor).st_size, os.pread(descriptor, 9, 0)
-    if lead.startswith(b"version "):
-        raise InputError(f"{name} is a Git LFS pointer, not the weights: run `git lfs pull` there")
+    refuse_pointer(lead, name)
     header_bytes = int.from_bytes(lead[:8], "little")
     if header_bytes > MAX_HEADER_BYTES:
         if 8 + header_bytes > file_bytes or lead[8:] != b"{":

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from memfit.errors import InputError
 from memfit.memory.sizes import KIB
-from memfit.models.safetensors import read_header
+from memfit.models.checkpoints import is_weights, read_entries
 
 _PIECE_BYTES, _TENSOR_SAMPLE_BYTES = 64 * KIB, 4 * KIB
 
@@ -52,11 +52,11 @@ class Watch:
         """The checksum of a small file, or of a piece of every tensor. None if it cannot be read."""
         with suppress(OSError, InputError):  # whoever reads the file will say what is wrong with it
             if self._descriptor is not None:
-                return _sample_tensors(self._descriptor)
-            if self._path.suffix != ".safetensors":
+                return _sample_tensors(self._descriptor, self._path)
+            if not is_weights(self._path):
                 return checksum(self._path)
             with self._path.open("rb") as file:
-                return _sample_tensors(file.fileno())
+                return _sample_tensors(file.fileno(), self._path)
         return None
 
 
@@ -64,9 +64,9 @@ def _attributes(status: os.stat_result) -> tuple[int, ...]:
     return status.st_ino, status.st_nlink, status.st_mode, status.st_uid, status.st_gid
 
 
-def _sample_tensors(descriptor: int) -> int:
+def _sample_tensors(descriptor: int, path: Path) -> int:
     total = 0
-    for entry in read_header(descriptor, "").values():
+    for entry in read_entries(descriptor, path.name).values():
         size_bytes = min(entry.size_bytes, _TENSOR_SAMPLE_BYTES)
         middle = entry.offset + (entry.size_bytes - size_bytes) // 2
         total = zlib.crc32(os.pread(descriptor, size_bytes, middle), total)
@@ -87,6 +87,6 @@ def fingerprint(path: Path) -> list[int]:
     if not path.is_file():
         return []
     status = path.stat()
-    if path.suffix == ".safetensors":
+    if is_weights(path):
         return [status.st_size, checksum(path, pieces=64), status.st_mtime_ns]
     return [status.st_size, checksum(path), 0]

@@ -1,63 +1,89 @@
-"""Tensors from safetensors files, read as float32 into buffers that the caller owns.
+"""Tensors from a checkpoint's files, read as float32 into buffers that the caller owns.
 
 The files are read, never mapped. How much a mapping makes resident depends on how the file came into
 the page cache, and a read costs under a hundredth of the arithmetic that follows it.
 """
 
-import math
-import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import reduce
 from io import FileIO
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from memfit.errors import InputError
-from memfit.models.safetensors import FETCH_AGAIN, read_header
-from memfit.models.watch import Watch, changed
+from memfit.models.adapter import Adapter
+from memfit.models.checkpoints import (
+    ADAPTER_CONFIG,
+    ADAPTER_FILES,
+    modern_name,
+    read_entries,
+    shapes_of,
+)
+from memfit.models.safetensors import FETCH_AGAIN, TensorShape
+from memfit.models.settings import Settings
+from memfit.models.stored import (
+    FLOAT_TYPES,
+    AddProduct,
+    Floats,
+    LowRank,
+    Stored,
+    add_change,
+    add_product,
+    read_exactly,
+    widen,
+)
+from memfit.models.watch import Watch
 
-Floats = NDArray[np.float32]
-
-_STORED_AS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
-_PIECE_VALUES = 1 << 17
-
-
-@dataclass(frozen=True, slots=True)
-class Stored:
-    file: FileIO
-    dtype: str
-    shape: tuple[int, ...]
-    offset: int
-    size_bytes: int
-    watch: Watch
-
-
-def modern_name(name: str) -> str:
-    """Checkpoints that came from TensorFlow call a layer norm's tensors gamma and beta."""
-    return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
+__all__ = ["Floats", "Stored", "Weights", "modern_name"]
 
 
 class Weights:
     """The tensors of one checkpoint. Reading is safe from many threads, and raises if a file has changed."""
 
     def __init__(self, paths: Sequence[Path], *prefixes: str) -> None:
-        """A model with a head stores its encoder's tensors under a prefix; names here are without it."""
+        """`paths` are a folder's `weight_files`. If an adapter's are among them, it is merged on every read.
+
+        A model with a head stores its encoder's tensors under a prefix; names here are without it.
+        """
         self._files: list[FileIO] = []
-        self._tensors: dict[str, Stored] = {}
+        self.shapes: dict[str, TensorShape] = {}  # by the names that are stored
+        self.add_product: AddProduct = add_product  # a backend that has a faster one may put it here
+        config = next((path for path in paths if path.name == ADAPTER_CONFIG), None)
         try:
+            tensors: dict[str, Stored] = {}
             for path in paths:
-                self._files.append(file := FileIO(path))
-                watch = Watch(path, file.fileno())
-                for name, entry in read_header(file.fileno(), str(path)).items():
-                    name = modern_name(name)
-                    self._tensors[reduce(str.removeprefix, prefixes, name)] = Stored(file, *entry, watch)
+                if path.suffix != ".json" and path.name not in ADAPTER_FILES:
+                    own, shapes = self._open(path)
+                    tensors |= own
+                    self.shapes |= shapes
+            if config:
+                own_path = next(path for path in paths if path.name in ADAPTER_FILES)
+                self._merge(tensors, Adapter(Settings(config)), own_path)
         except BaseException:
             self.close()
             raise
+        self._tensors = {
+            reduce(str.removeprefix, prefixes, modern_name(name)): tensor for name, tensor in tensors.items()
+        }
+
+    def _open(self, path: Path) -> tuple[dict[str, Stored], dict[str, TensorShape]]:
+        self._files.append(file := FileIO(path))
+        watch, entries = Watch(path, file.fileno()), read_entries(file.fileno(), str(path))
+        return {name: Stored(file, *one, watch) for name, one in entries.items()}, shapes_of(
+            entries, path.name
+        )
+
+    def _merge(self, tensors: dict[str, Stored], adapter: Adapter, path: Path) -> None:
+        own, shapes = self._open(path)
+        merging = adapter.merging(self.shapes, shapes)
+        self.shapes = merging.shapes
+        tensors |= {name: own[source] for name, source in merging.replaced.items()}
+        for name, pair in merging.pairs.items():
+            a, b = own[pair.a], own[pair.b]
+            left, right = (a.transposed(), b.transposed()) if pair.is_transposed else (b, a)
+            tensors[name] = replace(tensors[name], change=LowRank(left, right, pair.scale))
 
     def close(self) -> None:
         for file in self._files:
@@ -78,7 +104,7 @@ class Weights:
                 f"{self._files[0].name} has no tensor {name}: the model was not trained for this task, "
                 "or its config.json belongs to other weights"
             )
-        if tensor.dtype not in _STORED_AS:
+        if tensor.dtype not in FLOAT_TYPES:
             raise InputError(
                 f"{tensor.file.name}: {name} is stored as {tensor.dtype}; "
                 "use a float32, float16 or bfloat16 checkpoint"
@@ -97,45 +123,29 @@ class Weights:
         return values
 
     def read_into(self, name: str, out: Floats, first_row: int = 0) -> None:
-        """Fill `out`, which is contiguous, from a tensor that has passed `require`."""
-        tensor, values = self._tensors[name], out.reshape(-1)
-        stored = np.dtype(_STORED_AS[tensor.dtype])
-        offset = tensor.offset + first_row * math.prod(tensor.shape[1:]) * stored.itemsize
-        if tensor.dtype == "F32":
-            _read_exactly(tensor.file, values.data.cast("B"), offset)
-        else:
-            room = np.empty(min(len(values), _PIECE_VALUES), stored)
-            for start in range(0, len(values), _PIECE_VALUES):
-                piece = room[: len(values) - start]
-                _read_exactly(tensor.file, piece.data.cast("B"), offset + start * stored.itemsize)
-                _convert(piece, values[start : start + _PIECE_VALUES])
-        tensor.watch.check()
+        """Fill `out`, which is contiguous and takes whole rows, from a tensor that has passed `require`."""
+        tensor = self._tensors[name]
+        if out.size:
+            rows = out.reshape(-1, *tensor.shape[1:]) if tensor.shape else out.reshape(())
+            tensor.read_floats(rows, first_row)
+            if tensor.change:
+                add_change(tensor.change, rows, range(first_row, first_row + len(rows)), self.add_product)
+        tensor.check()
 
     def read_rows(self, name: str, rows: Sequence[int], out: Floats) -> None:
         """Put these rows of a matrix in the leading rows of `out`."""
-        tensor = self._tensors[name]
-        size = tensor.size_bytes // tensor.shape[0]
-        stored = out[: len(rows)]
-        if tensor.dtype != "F32":
-            stored = np.empty(stored.shape, _STORED_AS[tensor.dtype])
-        view = stored.data.cast("B")
-        for place, row in enumerate(rows):
-            _read_exactly(tensor.file, view[place * size : (place + 1) * size], tensor.offset + row * size)
-        tensor.watch.check()
-        if tensor.dtype != "F32":
-            _convert(stored, out[: len(rows)])
-
-
-def _convert(stored: NDArray[Any], out: Floats) -> None:
-    if stored.dtype.kind == "u":  # bfloat16 is the upper half of a float32
-        np.left_shift(stored, 16, out=out.view(np.uint32), dtype=np.uint32)
-    else:
-        out[:] = stored
-
-
-def _read_exactly(file: FileIO, rest: memoryview, offset: int) -> None:
-    while rest:
-        done = os.preadv(file.fileno(), [rest], offset)
-        if not done:
-            raise changed(file.name)
-        rest, offset = rest[done:], offset + done
+        tensor, out = self._tensors[name], out[: len(rows)]
+        if tensor.strides:
+            for place, row in enumerate(rows):
+                tensor.read_floats(out[place : place + 1], row)
+        else:
+            size = tensor.size_bytes // tensor.shape[0]
+            stored = out if tensor.dtype == "F32" else np.empty(out.shape, FLOAT_TYPES[tensor.dtype])
+            view = stored.data.cast("B")
+            for place, row in enumerate(rows):
+                read_exactly(tensor.file, view[place * size : (place + 1) * size], tensor.offset + row * size)
+            if stored is not out:
+                widen(out, stored)
+        if tensor.change:
+            add_change(tensor.change, out, list(rows), self.add_product)
+        tensor.check()

@@ -1,6 +1,5 @@
 """Builds a model whose large weights stay in its checkpoint, as `from_pretrained` would have loaded it."""
 
-import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -14,16 +13,14 @@ from transformers.core_model_loading import WeightConverter
 
 from memfit.errors import InputError
 from memfit.memory.sizes import KIB
-from memfit.models.weights import Stored, Weights, modern_name
+from memfit.models.weights import Weights, modern_name
 from memfit.runtime.torch.streaming.sources import CheckpointTensor, PieceBuffer, ReadAhead, piece_floats
 from memfit.runtime.torch.streaming.tensor import stored_parameter
 from memfit.runtime.torch.tracing.configs import build_empty
 from memfit.runtime.torch.tracing.loading import Headers, destinations
+from memfit.runtime.torch.tracing.state import DTYPES, FLOATS, merge_with_torch, read_tensor
 
 _HELD_BYTES = 32 * KIB  # a matrix up to this size is not worth a read, and neither is any vector
-_FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_DTYPES = _FLOATS | {"F64": torch.float64, "I64": torch.int64, "I32": torch.int32}
-_DTYPES |= {"U8": torch.uint8, "BOOL": torch.bool}
 
 
 @dataclass(frozen=True)
@@ -46,7 +43,7 @@ def find_slots(model: Any, headers: Headers | None, holds_head: bool = False) ->
             return None
         places = {name: name for name in model.state_dict()}
     else:
-        found = list(destinations(model, headers))
+        found = destinations(model, headers)
         uses = Counter(stored for stored, _, _ in found)
         if any(rearranged or uses[stored] > 1 for stored, _, rearranged in found):
             return None
@@ -63,7 +60,7 @@ def find_slots(model: Any, headers: Headers | None, holds_head: bool = False) ->
             stored = None
         is_large = tensor.ndim > 1 and tensor.nbytes > _HELD_BYTES and tensor.dtype == torch.float32
         slots.append(slot := Slot(tensor, names[key], stored, bool(is_large and stored and key in offered)))
-        if headers and stored and headers[stored][0] not in (_FLOATS if slot.is_streamed else _DTYPES):
+        if headers and stored and headers[stored][0] not in (FLOATS if slot.is_streamed else DTYPES):
             return None
     return slots
 
@@ -93,6 +90,7 @@ def load_streamed(
     _start_afresh(model, slots)
     buffer = PieceBuffer(piece_floats([slot.empty.shape for slot in slots if slot.is_streamed]))
     ahead = ReadAhead(weights)
+    merge_with_torch(weights)
     for slot in slots:
         if slot.stored is None:
             continue
@@ -101,9 +99,7 @@ def load_streamed(
             source = CheckpointTensor(weights, name, shape, buffer, ahead)
             made = adopt(source, buffer) if adopt else stored_parameter(shape, source)
         else:
-            stored = weights.stored(name)
-            assert stored
-            made = _like(slot.empty, _read_whole(stored).to(slot.empty.dtype))
+            made = _like(slot.empty, read_tensor(weights, name, slot.empty.dtype))
         place(model, slot.names, made)
     saved, optional = model.state_dict().keys(), model._keys_to_ignore_on_load_missing or ()
     missing = (name for slot in slots if slot.stored is None for name in slot.names if name in saved)
@@ -129,14 +125,6 @@ def _like(empty: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     """`from_pretrained` lets every parameter be trained, even one that the model had made constant."""
     is_parameter = isinstance(empty, torch.nn.Parameter)
     return torch.nn.Parameter(values, values.is_floating_point()) if is_parameter else values
-
-
-def _read_whole(stored: Stored) -> torch.Tensor:
-    values = torch.empty(stored.shape, dtype=_DTYPES[stored.dtype])
-    if values.nbytes:
-        os.preadv(stored.file.fileno(), [values.view(-1).view(torch.uint8).numpy().data], stored.offset)
-    stored.watch.check()
-    return values
 
 
 def differing_ties(config: Any, task: str, headers: Headers, weights: Weights) -> list[str]:

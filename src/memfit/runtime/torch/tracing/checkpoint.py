@@ -52,6 +52,7 @@ class Checkpoint:
     untied: frozenset[str] = frozenset()  # tensors that the config ties, and that are loaded on their own
     unused: Sequence[tuple[str, int]] = ()  # the file and the size of each run of tensors that is not loaded
     spans: Sequence[int] = (SMALLEST_SPAN,)  # what one touch maps, at sampled places
+    is_mapped: bool = True  # a pickle of the older form is read whole, and what is not used is then freed
 
     def _stored(self, trace: Trace) -> Iterator[tuple[Weight, TensorOrigin]]:
         return ((each, self.sources[each.name]) for each in trace.weights if each.name in self.sources)
@@ -76,12 +77,21 @@ class Checkpoint:
         for weight, source in self._stored(trace):
             if source.is_copied(weight):
                 total += source.file_bytes(weight) + source.copies * weight.size_bytes
-            elif source.copies > 1 or (source.compared and at_most):
+            elif source.copies > 1 or (source.compared and at_most) or not self.is_mapped:
                 total += source.file_bytes(weight)
+        if not self.is_mapped:
+            return total + sum(size_bytes for _, size_bytes in self.unused)
         return total + self._beside_bytes({file for file, _ in self.unused}, at_most)
 
     def resident_bytes(self, trace: Trace, requests: int = 1, *, at_most: bool = False) -> int:
         """The weights while the job runs: on average, or however the files are cached."""
+        if not self.is_mapped:
+            # What was freed lies between tensors that stay, where the allocator may keep it.
+            return (
+                self.loading_bytes(trace, at_most=True)
+                if at_most
+                else sum(one.size_bytes for one in trace.weights)
+            )
         # One tensor that is used in place keeps its whole file mapped, with all that was read of it.
         mapped = {
             source.file

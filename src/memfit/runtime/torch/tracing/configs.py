@@ -11,13 +11,16 @@ import torch
 import transformers
 
 from memfit.errors import InputError, spelled
+from memfit.models.adapter_config import AMENDED_KEYS
 from memfit.models.settings import Settings
 from memfit.runtime.torch.tracing.job import MODEL_CLASSES
 from memfit.runtime.torch.tracing.program import model_class
 
 
-def read_config(path: Path) -> Any:
-    settings = Settings(path)
+def read_config(source: Path | Settings) -> Any:
+    """`source` is a config.json, or a model's `config`, which an adapter may have amended."""
+    settings = Settings(source) if isinstance(source, Path) else source
+    path = Path(str(settings.path))
     model_type = settings.optional("model_type", str)
     if model_type not in transformers.CONFIG_MAPPING:
         if settings.values.get("auto_map"):
@@ -31,7 +34,15 @@ def read_config(path: Path) -> Any:
     if re.search(r'_implementation\w*": [^,]*/', json.dumps(settings.values)):
         raise InputError(f"{path}: the model asks for kernels from the hub, which memfit never runs")
     try:
-        return transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
+        saved = Settings(path).values
+        for key in AMENDED_KEYS:
+            if (value := settings.values.get(key)) != saved.get(key):
+                if key == "id2label":
+                    value = dict(enumerate((value or {}).values()))
+                    config.label2id = {label: number for number, label in value.items()}
+                setattr(config, key, value)
+        return config
     except Exception as error:  # each config class checks its fields in its own way
         raise InputError(f"{path}: transformers cannot use this config: {first_line(error)}") from None
 

@@ -18,7 +18,8 @@ from transformers.core_model_loading import Chunk, WeightConverter, rename_sourc
 
 from memfit.memory.meter import process_bytes
 from memfit.memory.sizes import KIB
-from memfit.models.weights import Weights
+from memfit.models.checkpoints import is_pickled
+from memfit.models.weights import Stored, Weights
 from memfit.runtime.torch.tracing.checkpoint import (
     LARGEST_SPAN,
     SMALLEST_SPAN,
@@ -30,7 +31,8 @@ from memfit.runtime.torch.tracing.checkpoint import (
 from memfit.runtime.torch.tracing.configs import build_empty
 from memfit.runtime.torch.tracing.job import TorchJob
 
-Headers = Mapping[str, tuple[str, Sequence[int], str]]  # each stored tensor's dtype, shape and file
+# Each stored tensor's dtype, shape and file, and what it shares its values with: see `TensorShape`.
+Headers = Mapping[str, tuple[str, Sequence[int], str, str]]
 
 _FEWEST_SAMPLES, _MOST_SAMPLES = 48, 256
 _SAMPLE_BYTES = 4 * KIB
@@ -51,8 +53,14 @@ def likely_checkpoint(config: Any, job: TorchJob, headers: Headers, paths: Seque
     if not paths:
         return worst_checkpoint(config, job, headers)
     with closing(Weights(paths)) as weights:
-        spans = _sample_spans(weights)
-        return replace(_match(_build(config, job), headers, partial(_look_equal, weights)), spans=spans)
+        spans, is_mapped = _sample_spans(weights), not is_read_whole(weights.largest())
+        found = _match(_build(config, job), headers, partial(_look_equal, weights))
+        return replace(found, spans=spans, is_mapped=is_mapped)
+
+
+def is_read_whole(stored: Stored) -> bool:
+    """`transformers` maps safetensors and zipped pickles, and reads all of a pickle of the older form."""
+    return is_pickled(stored.file.name) and os.pread(stored.file.fileno(), 2, 0) != b"PK"
 
 
 def described_checkpoint(config: Any, job: TorchJob, *, untied: bool) -> Checkpoint:
@@ -87,8 +95,22 @@ def _assume(model: Any, dtype: str | None, untied: bool) -> Checkpoint:
     return Checkpoint(sources, frozenset(ties), [] if dtype else [("", LARGEST_SPAN)] * 2)
 
 
-def destinations(model: Any, headers: Headers) -> Iterator[tuple[str, str, bool]]:
-    """Each stored name that is loaded, the model's name for it, and whether it is rearranged on the way."""
+def destinations(model: Any, headers: Headers) -> list[tuple[str, str, bool]]:
+    """Each stored name that is loaded, the model's name for it, and whether it is rearranged on the way.
+
+    A pickle has a tied tensor under each of its names, where safetensors has it under one. One is loaded.
+    """
+    found, ties = list(_renamed(model, headers)), model.all_tied_weights_keys
+    first: dict[tuple[str, str, str], str] = {}
+    repeated = set()
+    for stored, name, _ in sorted(found, key=lambda one: one[1] in ties):
+        _, _, file, shared = headers[stored]
+        if shared and first.setdefault((ties.get(name, name), file, shared), stored) != stored:
+            repeated.add(stored)
+    return [one for one in found if one[0] not in repeated]
+
+
+def _renamed(model: Any, headers: Headers) -> Iterator[tuple[str, str, bool]]:
     rules, state, prefix = get_model_conversion_mapping(model), model.state_dict(), model.base_model_prefix
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
     renamings = [rule for rule in rules if not isinstance(rule, WeightConverter)]
@@ -110,7 +132,7 @@ def _match(model: Any, headers: Headers, are_equal: Callable[[str, str], bool]) 
     stored_names: dict[str, str] = {}
     loaded, untied = set(), set()
     for stored, name, rearranged in destinations(model, headers):
-        dtype, _, file = headers[stored]
+        dtype, _, file, _ = headers[stored]
         sources[name], stored_names[name] = TensorOrigin(dtype, file, rearranged), stored
         loaded.add(stored)
     ties = defaultdict(list)
@@ -130,8 +152,11 @@ def _match(model: Any, headers: Headers, are_equal: Callable[[str, str], bool]) 
 
 
 def _unused_runs(headers: Headers, loaded: set[str]) -> Iterator[tuple[str, int]]:
-    # safetensors lays a file out by dtype, and then by name.
-    names = sorted(headers, key=lambda name: (headers[name][2], headers[name][0], name))
+    # safetensors lays a file out by dtype, and then by name. A pickle is in about the order of its names.
+    shared = {tuple(headers[name][2:]) for name in loaded if headers[name][3]}
+    names = [name for name in headers if name in loaded or tuple(headers[name][2:]) not in shared]
+    if not any(is_pickled(headers[name][2]) for name in names):
+        names.sort(key=lambda name: (headers[name][2], headers[name][0], name))
     for (file, is_loaded), run in groupby(names, lambda name: (headers[name][2], name in loaded)):
         if not is_loaded:
             yield file, sum(stored_bytes(headers[name][0], math.prod(headers[name][1])) for name in run)
@@ -154,10 +179,11 @@ def _look_equal(weights: Weights, name: str, other_name: str) -> bool:
 
 def _sample_spans(weights: Weights) -> list[int]:
     largest = weights.largest()
+    size_bytes = min(largest.size_bytes, os.fstat(largest.file.fileno()).st_size - largest.offset)
     # One in each large piece if possible: the cache keeps what we touch, so a few would mislead.
     count = min(max(largest.size_bytes // LARGEST_SPAN, _FEWEST_SAMPLES), _MOST_SAMPLES)
     with mmap.mmap(largest.file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
-        return [_span(mapped, largest.offset + place) for place in _places(largest.size_bytes, count)]
+        return [_span(mapped, largest.offset + place) for place in _places(size_bytes, count)]
 
 
 def _span(mapped: mmap.mmap, place: int) -> int:

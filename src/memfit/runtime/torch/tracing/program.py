@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 
+from memfit.models.checkpoints import is_plain_folder
 from memfit.runtime.torch.tracing.job import MODEL_CLASSES, OPTIMIZERS, STEPS, TorchJob
 
 _FIRST_ORDINARY_ID = 5
@@ -23,7 +24,12 @@ def model_class(task: str) -> Any:
     return getattr(transformers, (MODEL_CLASSES | _OWN_CLASSES)[task])
 
 
-def load(folder: str | Path, job: TorchJob, **options: Any) -> Any:
+def load(folder: str | Path, job: TorchJob, *, as_usual: bool = False, **options: Any) -> Any:
+    """`transformers` is given the folder only if it has a whole model in safetensors."""
+    if not is_plain_folder(Path(folder)):
+        from memfit.runtime.torch.tracing.state import load_folder  # which imports this module
+
+        return load_folder(Path(folder), job, as_usual=as_usual, **options)
     safely = {"use_safetensors": True, "trust_remote_code": False, "local_files_only": True}
     return model_class(job.task).from_pretrained(folder, dtype=getattr(torch, job.dtype), **safely, **options)
 
