@@ -17,6 +17,8 @@ from pyspark import SparkFiles
 from pyspark.sql import SparkSession
 
 from memfit.errors import InputError, MemfitError
+from memfit.models.adapter import PACKED_BASE, base_elsewhere
+from memfit.models.checkpoints import is_needed_pickle
 from memfit.models.hub import is_hub_name
 from memfit.models.watch import changed
 from memfit.spark.session import executors_of
@@ -46,7 +48,9 @@ def local_path(path: str) -> Path:
     return Path(unquote(urlparse(path).path) if path.startswith("file:") else path).expanduser().absolute()
 
 
-def address_of(spark: SparkSession, model: object, private: bool = False) -> Address:
+def address_of(
+    spark: SparkSession, model: object, private: bool = False, subfolder: str | None = None
+) -> Address:
     """With `private`, the model is copied even where it could be read in place."""
     if not isinstance(model, str | os.PathLike) or not (name := os.fsdecode(model)):
         raise InputError(f"the model must be a Hugging Face name or a path, not {model!r}")
@@ -66,12 +70,12 @@ def address_of(spark: SparkSession, model: object, private: bool = False) -> Add
         return Address(os.path.relpath(path, SparkFiles.getRootDirectory()), shipped=True)
     if executors_of(spark).is_local and not private:
         return Address(str(path))
-    return _send(spark, path, stamp(path))
+    return _send(spark, path, stamp(path, subfolder), subfolder)
 
 
-def stamp(path: Path) -> str:
+def stamp(path: Path, subfolder: str | None = None) -> str:
     """Changes when a file of the model does."""
-    found = ((str(file), file.stat()) for file in _files(path))
+    found = ((str(file), file.stat()) for file, _ in _members(path, subfolder))
     return _digest([(name, one.st_size, one.st_mtime_ns, one.st_ctime_ns) for name, one in found])
 
 
@@ -112,22 +116,22 @@ def _send_remote(spark: SparkSession, url: str) -> Address:
         return _send(spark, Path(folder, name), digest)
 
 
-def _send(spark: SparkSession, path: Path, digest: str) -> Address:
+def _send(spark: SparkSession, path: Path, digest: str, subfolder: str | None = None) -> Address:
     """Spark unpacks an archive on every executor, and on the driver."""
     address = _address(digest, path.name)
     with _sending:
         if not os.path.exists(address.resolve()):
             archive = scratch_folder() / f"{Path(address.name).parent}.zip"
-            before = stamp(path)
+            before = stamp(path, subfolder)
             try:
                 with zipfile.ZipFile(archive, "w", strict_timestamps=False) as members:
-                    for file in _files(path):
-                        members.write(file, file.relative_to(path.parent))
+                    for file, name in _members(path, subfolder):
+                        members.write(file, name)
                     if not members.namelist():
-                        raise InputError(f"{path} holds no model: name a folder with safetensors in it")
+                        raise InputError(f"{path} holds no model: name a folder with weights in it")
             except OSError as error:
                 raise MemfitError(f"cannot pack {path} for the executors: {error}") from None
-            if stamp(path) != before:
+            if stamp(path, subfolder) != before:
                 raise changed(path)
             spark.sparkContext.addArchive(f"{archive.as_uri()}#{archive.stem}")
     return address
@@ -141,13 +145,22 @@ def _digest(facts: object) -> str:
     return hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
 
 
+def _members(path: Path, subfolder: str | None) -> Iterator[tuple[Path, Path]]:
+    """Each file to send, with its name in the archive. An adapter's base goes along if it is a folder."""
+    yield from ((file, file.relative_to(path.parent)) for file in _files(path))
+    if base := base_elsewhere(path / (subfolder or "")):
+        packed = Path(path.name, subfolder or "", PACKED_BASE)
+        yield from ((file, packed / file.relative_to(base)) for file in _files(base))
+
+
 def _files(path: Path) -> Iterator[Path]:
     if path.is_file():
         yield path
     for folder, folders, names in os.walk(path):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         found = (Path(folder, name) for name in sorted(names) if not name.startswith("."))
-        yield from (file for file in found if file.is_file() and file.suffix not in _NEVER_READ)
+        read = (file for file in found if file.suffix not in _NEVER_READ or is_needed_pickle(file))
+        yield from filter(Path.is_file, read)
 
 
 def _is_sparks(path: Path) -> bool:

@@ -103,7 +103,12 @@ class Method(ABC):
 
 def open_model(job: Rank, device: str) -> Model:
     options = job.options
-    model = Model(options.model, options.revision, partial(describe_model, device=device))
+    model = Model(options.model, options.revision, partial(describe_model, device=device), options.subfolder)
+    if model.folder.is_adapter and options.method == "lora":
+        raise InputError(
+            f"{model.name} is an adapter, and a second one would have no base to name: give "
+            "--method finetune, or name the merged model"
+        )
     own_task = "ner" if model.tagger else "classify" if read_classifier(model) else None
     if own_task and (options.task, options.method) != (own_task, "frozen"):
         kind = "tagger" if model.tagger else "classifier"

@@ -48,7 +48,8 @@ def export_adapter(
         adapter.save_merged(model, folder / "model.safetensors")
     export_settings(task, config, place := folder / ADAPTER)
     link_file(trained, place / lora.WEIGHTS)
-    if hub := source.folder.hub:
+    # PEFT has no key for a base's subfolder, so such a base is named by its place in the cache.
+    if (hub := source.folder.hub) and source.config_path.parent == hub.snapshot:
         base, revision = source.name, hub.snapshot.name
     else:
         base, revision = str(source.config_path.parent.absolute()), None

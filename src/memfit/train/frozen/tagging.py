@@ -126,7 +126,7 @@ class OverVectors(_Tagging):
 
     def __init__(self, job: Rank, hyper: Hyperparameters, group: ProcessGroup) -> None:
         super().__init__(job, hyper, group)
-        for flag, usual in (("revision", None), ("max_length", None), ("device", "cpu")):
+        for flag, usual in (("revision", None), ("subfolder", None), ("max_length", None), ("device", "cpu")):
             if getattr(job.options, flag) != usual:
                 raise InputError(f"--{flag.replace('_', '-')} does not apply to word vectors: leave it out")
         self._text = VectorsText(Path(job.options.model).expanduser())
