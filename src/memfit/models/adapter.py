@@ -118,6 +118,8 @@ class Adapter:
         self.base_revision = settings.optional("revision", str)
         self.class_name = settings.section("auto_mapping").get("base_model_class", "")
         self.class_ending = _CLASS_ENDINGS.get(settings.get("task_type", ""), "")
+        # PEFT's class for questions does not hand token types on, so such an adapter has never seen any.
+        self.drops_token_types = settings.get("task_type", "") == "QUESTION_ANS"
         self._patterns = {key: self._compiled(key) for key in ("rank_pattern", "alpha_pattern")}
 
     @property

@@ -19,13 +19,13 @@ from memfit.models.watch import changed
 
 __all__ = ["TOKENIZER_FILES", "WEIGHTS_INDEX", "Checksums", "ModelFolder"]
 
-_CONFIG, _MODULES = "config.json", "modules.json"
+_CONFIG, _MODULES, _TOKENIZER_SETTINGS = "config.json", "modules.json", "tokenizer_config.json"
 _VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json", *SENTENCEPIECE_FILES)
 # config.json names the tokenizer's class when its own settings do not.
 TOKENIZER_FILES = (
     _CONFIG,
     "tokenizer.json",
-    "tokenizer_config.json",
+    _TOKENIZER_SETTINGS,
     "special_tokens_map.json",
     "added_tokens.json",
     "vocab.txt",
@@ -162,7 +162,14 @@ class ModelFolder:
                 f"{holder.name} has no {name}: name a model as `save_pretrained` or "
                 "sentence-transformers writes it"
             )
-        return Settings(path)
+        settings = Settings(path)
+        if (
+            name == _TOKENIZER_SETTINGS
+            and (adapter := self._adapters.get(subfolder))
+            and adapter.drops_token_types
+        ):
+            settings.values["model_input_names"] = ["input_ids", "attention_mask"]
+        return settings
 
     def config(self, subfolder: str = "") -> Settings:
         """A text model's config.json; for an adapter, as that of the merged model would be."""
