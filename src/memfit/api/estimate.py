@@ -23,6 +23,7 @@ def estimate(
     malloc: str = "default",
     device: str = "cpu",
     revision: str | None = None,
+    subfolder: str | None = None,
     budget: str | int | None = None,
     device_budget: str | int | None = None,
     verify: bool = False,

@@ -30,6 +30,7 @@ def forecast(
     device: str = "cpu",
     device_budget: str | int | None = None,
     revision: str | None = None,
+    subfolder: str | None = None,
     input_format: str | None = None,
     encoding: str | None = None,
     delimiter: str | None = None,

@@ -17,6 +17,7 @@ def prepare(
     budget: str | int | None = None,
     threads: int | None = None,
     revision: str | None = None,
+    subfolder: str | None = None,
     max_length: int | None = None,
     stride: int | None = None,
     seed: int | None = None,

@@ -62,7 +62,9 @@ class _Forecasting(WritingJob):
         super().__init__(options, whole_process)
         self._plot = None if options.plot is None else check_plot(options.plot)
         self._named, self._stack = choose_columns(options), stack
-        self._folder = ModelFolder(options.model, options.revision, ("config.json", WEIGHTS_INDEX))
+        self._folder = ModelFolder(
+            options.model, options.revision, ("config.json", WEIGHTS_INDEX), subfolder=options.subfolder
+        )
         self._costs = find_costs(self._folder, options, options.device)
         self._request, self._weight_files = self._costs.request, self._folder.weight_files()
         self.output = open_output(options.output, last_column(self._request), raw_csv=options.raw_csv)

@@ -12,7 +12,9 @@ from memfit.runtime.choice import describe_model, make_backend
 
 def find_task(options: LoadOptions, *, vectors: bool = False) -> tuple[Task, Backend]:
     """`vectors` says that the output can hold nothing else."""
-    model = Model(options.model, options.revision, partial(describe_model, device=options.device))
+    model = Model(
+        options.model, options.revision, partial(describe_model, device=options.device), options.subfolder
+    )
     task = make_task(options.task, model, options.part(TaskOptions), vectors=vectors)
     device = options.device, options.dtype, options.device_budget
     return task, make_backend(model, task.backend_task, task.max_length, *device)

@@ -213,7 +213,9 @@ class Predictor(DropInMethods):
         for_texts = (*TaskOptions.declarations(), "device", "dtype")
         _refuse([name for name in for_texts if getattr(options, name) != usual[name]], "forecast")
         _refuse(["prompts"] * bool(self.prompts), "forecast")
-        folder = ModelFolder(options.model, options.revision, ("config.json", WEIGHTS_INDEX))
+        folder = ModelFolder(
+            options.model, options.revision, ("config.json", WEIGHTS_INDEX), subfolder=options.subfolder
+        )
         budget, threads = resolve_budget(options.budget), options.thread_count
         self.counts.setdefault("gaps", 0)
         return LoadedForecaster(folder, self._forecasting, budget, threads, self._checksums or {})
