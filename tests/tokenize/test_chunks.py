@@ -43,6 +43,7 @@ def bert(zoo):
 
 
 @pytest.mark.parametrize("family", ["bert", "roberta", "xlm-roberta"])
+@pytest.mark.slow_but("bert", "roberta")
 def test_any_text_is_covered_by_chunks_that_fit(zoo, family):
     opened, chance = open_tokenizer(zoo(family)), random.Random(0)
     for _ in range(30):

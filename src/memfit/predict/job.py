@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from memfit.errors import InputError
 from memfit.job.life_cycle import WritingJob
@@ -16,6 +17,7 @@ from memfit.predict.choice import find_task
 from memfit.predict.chunking import RowMaker, limit_to_chunks, takes_chunks, task_options
 from memfit.predict.dry_run import estimate_work, size_output
 from memfit.predict.options import PredictOptions
+from memfit.predict.origin import Origin, TextCheck
 from memfit.predict.pipeline import RowResult
 from memfit.predict.recall import Recall
 from memfit.predict.repeats import REPEATS_BYTES, Repeats
@@ -29,10 +31,14 @@ from memfit.tables.rejections import Rejections
 from memfit.tables.rows import BadRow, ReadOptions, Row, Scan
 from memfit.tables.scan import count_columns
 
+if TYPE_CHECKING:
+    from memfit.predict.reuse import EarlierOutput
+
 # Every other option may change the output. The model and the inputs are known by their contents, and turning
 # --skip-bad-rows on lets a job that a bad row has stopped go on from where it was.
 _NOT_IN_IDENTITY = {*JobOptions.declarations(), *DeviceOptions.declarations(), *ModelOptions.declarations()}
 _NOT_IN_IDENTITY |= {"inputs", "output", "overwrite", "skip_bad_rows", "reuse", "source_columns"}
+_WITHOUT_TEXT = "rows without their text"  # in the tally
 
 
 def run_predict(options: PredictOptions, *, whole_process: bool) -> Receipt:
@@ -55,7 +61,9 @@ class _Prediction(WritingJob, TaskJob):
         self._maker = RowMaker(self.task, options, self.tally)
         self._folder, column = self.task.model.folder, self.task.column
         self._column = replace(column, name=options.output_column or column.name)
-        self.output = output = open_output(options.output, self._column, raw_csv=options.raw_csv)
+        self.output = output = open_output(
+            options.output, self._column, raw_csv=options.raw_csv, origin=self._record
+        )
         stack.callback(output.close)
         if self._column.name in self._maker.added and output.writes_columns:
             raise InputError(
@@ -64,13 +72,26 @@ class _Prediction(WritingJob, TaskJob):
         if self._maker.added and not output.writes_columns:
             self.report.note(f"{options.output} holds only vectors, and not where each came from")
         # Columns that are not written are not read.
-        reading = ReadOptions.of(
+        self._reading = reading = ReadOptions.of(
             options, self.task.wanted, options.keep_columns if output.writes_columns else ()
         )
         self.source = open_source(input_list(options.inputs), reading, output.folder)
         stack.callback(self.source.close)
         self.inputs, self.skips_bad_rows = self.source.paths, options.skip_bad_rows
         self._rejections = Rejections()
+        self._earlier = self._earlier_output(stack)
+        self.other_outputs = (Path(options.reuse),) if options.reuse else ()  # no receipt may replace it
+
+    def _earlier_output(self, stack: ExitStack) -> "EarlierOutput | None":
+        name, target = self.options.reuse, self.options.output
+        if name is None:
+            return None
+        from memfit.predict.reuse import EarlierOutput, is_first_run  # with SQLite and OpenSSL
+
+        if is_first_run(name, target):
+            self.report.note(f"there is no {name} to reuse yet, so every row is computed")
+            return None
+        return stack.enter_context(closing(EarlierOutput(name, target, self.task, self.output.folder)))
 
     def plan(self) -> Receipt:
         """One pass checks every row, and finds the columns and the largest row that the plan is for."""
@@ -81,6 +102,9 @@ class _Prediction(WritingJob, TaskJob):
             output.check(None, self.options.overwrite, self.inputs)
             receipt = self._plan_for(self.scan_input(need_columns=True))
         self.report.note(*source.notes)
+        self._origin = Origin(self.task, self.options, self._column.name)
+        if self._earlier:
+            self._earlier.require_recipe(self._origin.recipe)
         return receipt
 
     def _plan_for(self, scan: Scan) -> Receipt:
@@ -90,9 +114,19 @@ class _Prediction(WritingJob, TaskJob):
         most_bytes = self.budget.available_bytes or self.budget.limit_bytes
         own = self.output_in_memory(lambda: size_output(task, source, output, most_bytes, self._maker))
         phases: dict[str, Parts] = {"finishing": {"file buffers": output.finish_bytes}}
-        return self.plan_task(self.options.max_row_bytes, own, phases, output.buffer_bytes + REPEATS_BYTES)
+        before_loading = {}
+        if self._earlier:
+            # A chunk's row has the chunk in place of the text.
+            held_bytes, indexing_bytes = self._earlier.plan(
+                0 if self.options.chunk else scan.largest_row_bytes
+            )
+            own, before_loading = {**own, "reused results": held_bytes}, {"indexing": indexing_bytes}
+        buffer_bytes = output.buffer_bytes + REPEATS_BYTES
+        return self.plan_task(self.options.max_row_bytes, own, phases, buffer_bytes, before_loading)
 
     def estimate(self) -> Json:
+        if self._earlier:
+            self.report.note("the time is that of computing every row, which --reuse shortens")
         return estimate_work(self.ways, self.chosen.way, self.source, self.output, self._maker)
 
     def identity(self) -> Json | None:
@@ -123,8 +157,14 @@ class _Prediction(WritingJob, TaskJob):
         return f"{done:,} {'chunks' if self.options.chunk else 'rows'}"
 
     def work(self, done: int, receipt: Receipt) -> None:
+        if self._earlier:
+            self.stopwatch.switch("index")
+            self._earlier.index()
         repeats = Repeats(self.output.folder)
-        recall = Recall(self.task, self.ways.max_items, repeats, None)
+        recall = Recall(
+            self.task, self.ways.max_items, repeats, self._earlier.find if self._earlier else None
+        )
+        self._texts = TextCheck(self._reading, self._columns if self.output.is_parquet else None)
 
         def begin_chunk(fields: dict[str, Any]) -> Reading:
             self.stopwatch.switch("tokenize")
@@ -163,6 +203,9 @@ class _Prediction(WritingJob, TaskJob):
         self.output.finish(dict(self.tally))
         self.report.note(*self.source.notes)
 
+    def _record(self) -> Json:
+        return self._origin.record(holds_texts=not self.tally[_WITHOUT_TEXT])
+
     def _screened(self, row: Row | BadRow) -> Row | BadRow:
         return self.task.screened(row) if isinstance(row, Row) else row
 
@@ -176,6 +219,8 @@ class _Prediction(WritingJob, TaskJob):
                 tally["rows"] += 1
                 tally["tokens"] += finished.tokens
                 tally["truncated"] += finished.truncated
+                if finished.result is not None and not self._texts.holds_text(row):
+                    tally[_WITHOUT_TEXT] += 1
                 tally["reused"] += finished.reused
                 tally["replaced"] += row.replaced
             elif self.skips_bad_rows:

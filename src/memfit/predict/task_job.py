@@ -39,7 +39,12 @@ class TaskJob(Job):
         return self.scan
 
     def plan_task(
-        self, max_row_bytes: int, own: Parts, phases: dict[str, Parts], buffer_bytes: int = 0
+        self,
+        max_row_bytes: int,
+        own: Parts,
+        phases: dict[str, Parts],
+        buffer_bytes: int = 0,
+        before_loading: Parts | None = None,
     ) -> Receipt:
         """The job holds `own` and `buffer_bytes` besides the model and the input."""
         task = self.task
@@ -52,7 +57,9 @@ class TaskJob(Job):
             **own,
         }
         threads, largest_bytes = self.options.thread_count, self.scan.largest_row_bytes
-        self.ways = PredictWays(task, self.backend, threads, max_row_bytes, held, phases, largest_bytes)
+        self.ways = PredictWays(
+            task, self.backend, threads, max_row_bytes, held, phases, largest_bytes, before_loading or {}
+        )
         self.chosen = self.ways.plan(self.budget)
         details = {"task": task.name, **self.backend.describe(self.chosen.way.layout)}
         return self.accept(self.chosen, details, task.model.name)

@@ -114,13 +114,16 @@ class Source:
                 raise
         return Scan(None, self._kept_columns(types), max_row_bytes)
 
-    def read(self, skip: int = 0) -> Iterator[Row | BadRow]:
-        """This shard's rows after the first `skip`. A bad row raises unless `skip_bad_rows` is on."""
+    def read(self, skip: int = 0, is_checked: bool = False) -> Iterator[Row | BadRow]:
+        """This shard's rows after the first `skip`. A bad row raises unless `skip_bad_rows` is on.
+
+        `is_checked` says that the input is known to have its columns.
+        """
         index, shards = self._options.shard
         limit_bytes = self._options.max_row_bytes
         due = index + skip * shards  # the number of the next row to give
         number = blank_lines = 0
-        is_doubtful = self._unseen or not self._inputs.is_settled
+        is_doubtful = not is_checked and (self._unseen or not self._inputs.is_settled)
         if is_doubtful and self._scanned_rows is None and self.is_rereadable:
             self.scan(False)  # or a misnamed JSON key would give a whole file of nulls before the error
         for opened in self._inputs:

@@ -8,6 +8,7 @@ job's state.
 import json
 import zlib
 from collections import deque
+from io import RawIOBase
 from typing import IO, Any, Final
 
 from memfit.job.output.packaging import Json
@@ -18,9 +19,9 @@ FOOTER_KEY: Final = "memfit.origin"
 _START: Final = b'{"memfit_crc32":"'
 _BLANK: Final = b"0" * 8
 _BLOCK_BYTES: Final = 128 << 10
-_TAIL_BLOCKS: Final = 8  # after the record come only Arrow's schema and a few bytes for each column
+_TAIL_BYTES: Final = 1 << 20  # after the record come only Arrow's schema and a few bytes for each column
 
-CHECKING_BYTES: Final = 3 * _BLOCK_BYTES * _TAIL_BLOCKS
+CHECKING_BYTES: Final = 3 * _TAIL_BYTES
 
 
 def footer_entry(origin: Json) -> dict[str, bytes]:
@@ -37,7 +38,7 @@ def seal(file: IO[bytes]) -> None:
         file.write(b"%08x" % checksum)
 
 
-def read_sealed(file: IO[bytes]) -> tuple[Json | None, bool]:
+def read_sealed(file: IO[bytes] | RawIOBase) -> tuple[Json | None, bool]:
     """A Parquet file's record, and whether the file is as it was sealed."""
     checksum, record = _unsealed(file)
     try:
@@ -48,19 +49,21 @@ def read_sealed(file: IO[bytes]) -> tuple[Json | None, bool]:
     return origin if isinstance(origin, dict) else None, found["memfit_crc32"] == f"{checksum:08x}"
 
 
-def size_and_checksum(file: IO[bytes]) -> list[int]:
+def size_and_checksum(file: IO[bytes] | RawIOBase) -> list[int]:
     size_bytes = checksum = 0
     while block := file.read(_BLOCK_BYTES):
         size_bytes, checksum = size_bytes + len(block), zlib.crc32(block, checksum)
     return [size_bytes, checksum]
 
 
-def _unsealed(file: IO[bytes]) -> tuple[int, bytes]:
+def _unsealed(file: IO[bytes] | RawIOBase) -> tuple[int, bytes]:
     """The checksum of the file with its own left blank, and its bytes from the record on."""
-    checksum, blocks = 0, deque[bytes]()
+    checksum, held_bytes, blocks = 0, 0, deque[bytes]()
     while block := file.read(_BLOCK_BYTES):
         blocks.append(block)
-        if len(blocks) > _TAIL_BLOCKS:
+        held_bytes += len(block)
+        while held_bytes > _TAIL_BYTES:
+            held_bytes -= len(blocks[0])
             checksum = zlib.crc32(blocks.popleft(), checksum)
     tail = b"".join(blocks)
     blocks.clear()
