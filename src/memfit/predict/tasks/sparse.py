@@ -76,15 +76,16 @@ class Sparse(PromptedTask):
 
     @property
     def head_bytes(self) -> int:
-        each_token = _WRITING_ENTRY_BYTES + 4 * len(self._static)
-        return vocabulary_head.held_bytes(self._spec, self.width) + each_token * self.width
+        return vocabulary_head.held_bytes(self._spec, self.width) + 4 * self.width * len(self._static)
 
     def head_flops(self, length: int) -> int:
         dense = self._spec.dense
         return 2 * length * dense.outputs * (dense.inputs + self.width)
 
     def reducing_bytes(self, tile_tokens: int) -> int:
-        return pooling_bytes(max(self._spec.dense.inputs, self._spec.dense.outputs), self.width)
+        """With the room for writing, which is also needed only while rows run."""
+        hidden = max(self._spec.dense.inputs, self._spec.dense.outputs)
+        return pooling_bytes(hidden, self.width) + _WRITING_ENTRY_BYTES * self.width
 
     def load_tokenizer(self) -> None:
         super().load_tokenizer()
