@@ -222,11 +222,11 @@ def test_spark_workers_take_only_the_model_that_was_described(folder):
 
 
 @pytest.mark.parametrize("alone", [False, True])
-def test_an_adapter_is_refused(zoo, tmp_path, alone):
+def test_another_kind_of_adapter_is_refused(zoo, tmp_path, alone):
     folder = shutil.copytree(zoo("bert", "classify"), tmp_path / "model")
-    (folder / "adapter_config.json").write_text('{"peft_type": "LORA", "base_model_name_or_path": "base"}')
+    (folder / "adapter_config.json").write_text('{"peft_type": "IA3", "base_model_name_or_path": "base"}')
     for name in ("config.json", "model.safetensors") * alone:
         (folder / name).unlink()
     for verb in (memfit.load, memfit.estimate):
-        with pytest.raises(memfit.InputError, match=r"adapter_config\.json.*LoRA.*merge_and_unload"):
+        with pytest.raises(memfit.InputError, match=r"adapter_config\.json.*IA3.*merge_and_unload"):
             verb(folder)

@@ -56,8 +56,9 @@ class PredictWays:
     before_loading: Parts = field(default_factory=dict)  # by phase: work that has the model's room
 
     def __post_init__(self) -> None:
-        hub, self._tokenizer = self.task.model.folder.hub, self.task.tokenizer_cost()
-        self._downloads = bool(hub and (hub.peak_with_child_bytes or hub.missing(self.task.weight_files)))
+        folder, self._tokenizer = self.task.model.folder, self.task.tokenizer_cost()
+        is_cached = folder.download_bytes(self.task.weight_files) is None
+        self._downloads = bool(folder.peak_with_download_bytes) or not is_cached
         self._row_bytes = limit = self.max_row_bytes or _ORDINARY_ROW_BYTES[0]
         if self.largest_row_bytes is not None:
             self._row_bytes = limit = room_for_row(self.largest_row_bytes, limit)

@@ -8,6 +8,8 @@ from typing import Any, Final
 from memfit.errors import InputError
 from memfit.job.options import BudgetOptions, DeviceOptions, ModelOptions
 from memfit.job.output.packaging import Json
+from memfit.models.folder import ModelFolder
+from memfit.models.repository import Repository
 from memfit.predict.options import LoadOptions, PredictOptions
 from memfit.predict.tasks.task import Task
 from memfit.tables.columns import find_fields
@@ -34,11 +36,10 @@ class Origin:
     @cached_property
     def recipe(self) -> Json:
         """Two jobs that agree in this give the same result for the same text."""
-        task, options, model = self._task, self._options, self._model
-        if not task.model.folder.hub:
-            # A copy of a model is the same model, and one that differs in a single weight is not.
-            checksums = task.model.folder.checksums()
-            model = {name: checksums.get(name, facts) for name, facts in model.items()}
+        task, options, folder = self._task, self._options, self._task.model.folder
+        model = _by_content(folder, self._model)
+        if folder.base:  # of an adapter
+            model = model | {"base": _by_content(folder.base, self._model["base"])}
         given = {
             name: getattr(options, name) for name in LoadOptions.declarations() if name not in _ONLY_SPEED
         }
@@ -53,6 +54,12 @@ class Origin:
         if not holds_texts:  # nothing could be reused, so the weights are not read again
             return {"version": VERSION}
         return {"version": VERSION, "result": self._result_column, "recipe": self.recipe}
+
+
+def _by_content(files: ModelFolder | Repository, identity: Json) -> Json:
+    """With no dates: a copy of a model is the same model, and one that differs in a single weight is not."""
+    checksums = {} if files.hub else files.checksums()
+    return {name: checksums.get(name, facts) for name, facts in identity.items()}
 
 
 class TextCheck:
