@@ -63,7 +63,8 @@ def zero_shot(bench: Bench) -> None:
 
 def _sentences(bench: Bench) -> list[str]:
     text = (bench.options.data / "wnut17/wnut17train.conll").read_text().replace("\n\t\n", "\n\n")
-    return text.split("\n\n")[: 32 * bench.options.steps]
+    whole = text.split("\n\n")[: 32 * bench.options.steps]
+    return ["\n".join(sentence.split("\n")[: bench.options.words]) for sentence in whole]
 
 
 def finetune(bench: Bench) -> None:
@@ -80,8 +81,8 @@ def finetune(bench: Bench) -> None:
         "Losses",
     )
     for name in options.models:
-        model, first = _large(bench.folder / "large") if name == "large" else name, None
-        for budget in (AMPLE, BUDGETS[name]):
+        model, first = _model(bench, name), None
+        for budget in [{"ample": AMPLE, "tight": BUDGETS[name]}[one] for one in options.budgets]:
             log, receipt = bench.folder / "steps.jsonl", bench.folder / "receipt.json"
             log.write_text("")
             job = model, data, "-o", bench.folder / "out", "--overwrite", "--receipt", receipt
@@ -96,7 +97,12 @@ def finetune(bench: Bench) -> None:
 
 
 def plain(bench: Bench) -> None:
-    """BERT's losses from an ordinary loop, with the head, the batches and the rates that `train` has."""
+    """The losses of an ordinary loop, with the head, the batches and the rates that `train` has."""
+    for name in bench.options.models:
+        print(name, _spelled(_plain_losses(bench, _model(bench, name))))
+
+
+def _plain_losses(bench: Bench, source: str | Path) -> list[float]:
     import torch
     import transformers
 
@@ -107,10 +113,9 @@ def plain(bench: Bench) -> None:
         list(zip(*(line.split("\t") for line in one.split("\n")), strict=True)) for one in _sentences(bench)
     ]
     names = iob2_names(dict.fromkeys(tag[2:] for _, tags in made for tag in tags if tag != "O"))
-    tokenizer, steps = transformers.AutoTokenizer.from_pretrained(BERT), bench.options.steps
-    torch.manual_seed(0)
-    model = transformers.AutoModelForTokenClassification.from_pretrained(BERT, num_labels=len(names)).eval()
-    model.classifier.weight.data.normal_(0, 0.02)
+    tokenizer, steps = transformers.AutoTokenizer.from_pretrained(source), bench.options.steps
+    model = transformers.AutoModelForTokenClassification.from_pretrained(source, num_labels=len(names)).eval()
+    model.classifier.weight.data.normal_(0, 0.02, generator=torch.Generator().manual_seed(0))
     groups = [
         {
             "params": [one for one in model.parameters() if (one.ndim > 1) == decays],
@@ -118,7 +123,7 @@ def plain(bench: Bench) -> None:
         }
         for decays in (True, False)
     ]
-    optimizer, warming, losses = torch.optim.AdamW(groups, 5e-5), max(1, round(steps / 10)), []
+    optimizer, warming, losses = torch.optim.AdamW(groups, 5e-5, fused=True), max(1, round(steps / 10)), []
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / warming, (steps - step) / (steps - warming))
     )
@@ -134,11 +139,15 @@ def plain(bench: Bench) -> None:
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step(), schedule.step(), optimizer.zero_grad()
         losses.append(loss.item())
-    print(_spelled(losses))
+    return losses
 
 
 def _spelled(losses: Iterable[float]) -> str:
     return " ".join(f"{loss:.7f}" for loss in losses)
+
+
+def _model(bench: Bench, name: str) -> str | Path:
+    return _large(bench.folder / "large") if name == "large" else name
 
 
 def _large(folder: Path) -> Path:
@@ -165,5 +174,7 @@ if __name__ == "__main__":
     parser.add_argument("part", choices=parts)
     parser.add_argument("--models", nargs="+", choices=BUDGETS, default=list(BUDGETS))
     parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--words", type=int, help="cut each sentence to so many, for a quicker run")
+    parser.add_argument("--budgets", nargs="+", choices=("ample", "tight"), default=["ample", "tight"])
     bench = Bench(__doc__, parser)
     parts[bench.options.part](bench)

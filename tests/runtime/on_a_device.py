@@ -1,6 +1,7 @@
 """Streaming on the stand-in for a GPU, against the CPU. `test_devices.py` runs this in its own process."""
 
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,13 +15,15 @@ from memfit.runtime.torch.streaming.loading import load_streamed
 from memfit.runtime.torch.streaming.moving import move_model
 from memfit.runtime.torch.tracing import program
 from memfit.runtime.torch.tracing.job import TorchJob
-from memfit.train.finetune import scratch
+from memfit.train.finetune import gradients, method, scratch
 from memfit.train.finetune.state import TrainingState
 from memfit.train.finetune.streamed import StreamedParameters
 from support import texts
 from support.answers import Reference, assert_same
 from support.architectures import open_checkpoint, save_small, stream_everything
+from support.command import write_jsonl
 from support.stand_in import DEVICE, MEMORY
+from support.tagged import read_log, sentences, tags_of
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -88,3 +91,45 @@ def test_training_steps_equal_the_cpus(tmp_path, monkeypatch, kind):
     found = load_file(tmp_path / DEVICE.type)
     for name, values in load_file(tmp_path / "cpu").items():
         np.testing.assert_allclose(found[name], values, atol=5e-5, rtol=1e-3)
+
+
+def rows_to_learn(task):
+    for words, spans in sentences(12):
+        text = " ".join(words)
+        yield {
+            "ner": {"tokens": words, "tags": tags_of(len(words), spans)},
+            "classify": {"text": text, "label": "ab"[len(words) % 2]},
+            "qa": {"question": "Who?", "context": text, "answers": {"text": words[:1], "answer_start": [0]}},
+        }[task]
+
+
+@pytest.mark.parametrize(
+    ("task", "how", "streams"),
+    [("ner", "finetune", True), ("qa", "finetune", False), ("classify", "lora", True), ("qa", "lora", False)],
+)
+def test_train_keeps_to_a_device_budget(zoo, tmp_path, monkeypatch, task, how, streams):
+    data = write_jsonl(tmp_path / "in.jsonl", list(rows_to_learn(task)))
+    options = {"task": task, "method": how, "epochs": 2, "batch_size": 6, "dropout": 0, "max_length": 32}
+
+    def train(name, **own):
+        model = zoo(hidden=128, layers=2)
+        return memfit.train(model, data, tmp_path / name, validation=data, threads=1, **options, **own).plan
+
+    train("cpu")
+    stream_everything(monkeypatch, piece_bytes=64 << 10)
+    monkeypatch.setattr("memfit.runtime.torch.streaming.footprint._SEGMENT_BYTES", 0)
+    monkeypatch.setattr(method, "check_device", lambda device: 80 << 30)
+    monkeypatch.setattr(method, "TorchJob", lambda *a, **k: replace(TorchJob(*a, **k), device=str(DEVICE)))
+    monkeypatch.setattr(torch.random, "fork_rng", lambda *_, **__: nullcontext())
+    monkeypatch.setattr(gradients, "sparse_table", lambda model: None)  # the stand-in has no sparse tensors
+    budget = None
+    if streams:
+        with pytest.raises(memfit.DoesNotFit, match="raise --device-budget") as refusal:
+            train("out", device="cuda", device_budget="100MiB")
+        budget = refusal.value.smallest_budget_bytes - (3 << 20)
+    MEMORY.peak_bytes = before = MEMORY.bytes
+    plan = train("out", device="cuda", device_budget=budget)
+    assert plan["weights"] == ("streamed" if streams else "resident")
+    assert 0 < MEMORY.peak_bytes - before <= plan["planned_device_bytes"] - backend.cuda_cache.CONTEXT_BYTES
+    found, wanted = ([epoch["loss"] for epoch in read_log(tmp_path / name)] for name in ("out", "cpu"))
+    assert found == pytest.approx(wanted, rel=1e-4)

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 _setup_privateuseone_for_python_backend("standin")
+torch.standin.get_amp_supported_dtype = lambda: [torch.float16, torch.bfloat16]  # checkpointing asks
 DEVICE, _HOST, _aten = torch.device("standin:0"), torch.device("cpu"), torch.ops.aten
 # As on CUDA, these take their positions from either side.
 _INDEXING = {_aten.index, _aten.index_put, _aten.index_put_, _aten._index_put_impl_}

@@ -1,5 +1,8 @@
 """Ranks that stream their weights, or of which only some do, train as one rank does."""
 
+import os
+import socket
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
 import numpy as np
@@ -7,6 +10,7 @@ import pytest
 from safetensors.numpy import load_file
 from train.test_ranks import on_ranks
 
+import memfit
 from memfit.runtime.torch.runner import cpu_kernels
 from memfit.runtime.torch.streaming.loading import load_streamed
 from memfit.runtime.torch.tracing import program
@@ -16,6 +20,8 @@ from memfit.train.finetune import gradients
 from memfit.train.finetune.state import TrainingState
 from memfit.train.finetune.streamed import StreamedParameters
 from support.architectures import open_checkpoint, save_small, stream_everything
+from support.command import run
+from support.tagged import read_log, sentences, write_conll
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -89,3 +95,31 @@ def test_every_rank_ends_with_one_ranks_weights_and_moments(tmp_path, monkeypatc
             np.testing.assert_allclose(
                 found[name], values, atol=1e-6 if "exp_avg" in name else 5e-5, rtol=1e-3
             )
+
+
+@pytest.mark.slow
+def test_a_rank_with_the_smallest_budget_streams_beside_one_that_does_not(zoo, tmp_path):
+    model, data = zoo(hidden=256, heads=4, layers=2), write_conll(tmp_path / "in.conll", sentences(20))
+    job = [model, data, "-o", tmp_path / "out", "--method", "finetune", "--epochs", 2, "--batch-size", 7]
+    job += ["--dropout", 0, "--max-length", 64, "--threads", 1]
+
+    def launch(*budgets):
+        """As torchrun would."""
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            place = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+
+        def rank(number, budget):
+            return run("train", *job, "--budget", budget, env=os.environ | place | {"RANK": str(number)})
+
+        with ThreadPoolExecutor(2) as threads:
+            return list(threads.map(rank, range(2), budgets))
+
+    budget = launch("1MiB", "1MiB")[0].receipt["smallest_budget_bytes"]
+    tight, ample = launch(f"{budget}B", "8GiB")
+    assert (tight.status, ample.status) == (0, 0), tight.stderr + ample.stderr
+    assert tight.receipt["plan"]["weights"] == "streamed"
+    assert tight.peak_bytes <= budget < ample.peak_bytes
+    options = {"epochs": 2, "batch_size": 7, "dropout": 0, "max_length": 64, "threads": 1}
+    memfit.train(model, data, tmp_path / "one", method="finetune", **options)
+    found, wanted = ([epoch["loss"] for epoch in read_log(tmp_path / name)] for name in ("out", "one"))
+    assert found == pytest.approx(wanted, rel=1e-5)

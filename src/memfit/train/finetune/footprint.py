@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from memfit.memory.footprint import Parts
 from memfit.runtime.torch.backend import margin
 from memfit.runtime.torch.streaming.footprint import StreamedTrace, trace_streamed
 from memfit.runtime.torch.tracing.configs import build_empty
@@ -18,6 +19,7 @@ from memfit.runtime.torch.tracing.trace import Trace
 from memfit.runtime.torch.tracing.tracer import trace_job
 from memfit.train.finetune.gradients import sparse_table
 from memfit.train.finetune.lora import Adapter
+from memfit.train.finetune.streamed import updating_bytes
 from memfit.train.finetune.windows import PADDING_TOKENS
 
 _SHORT_TOKENS = 8
@@ -32,6 +34,7 @@ _STREAMED_SHARE = 0.75
 _STREAMED_KEPT = (3, 2, 1.5, 1, 0)  # in rooms
 _SENTENCE_TOKENS = 64
 _STREAMED_TOKENS = (1024, 768, 512, 384, 256, 128)
+_STREAMED_GPU_TOKENS = (16384, 8192, 4096, 2048, *_STREAMED_TOKENS)
 
 
 class FinetuneWay(NamedTuple):
@@ -78,14 +81,13 @@ class StreamedCosts:
     def tokens_at_once(self, room_bytes: int) -> int:
         return self.lengths[0] * room_bytes // self.activation_bytes[0]
 
-    def ways(self) -> list[FinetuneWay]:
+    def ways(self, on_cuda: bool) -> list[FinetuneWay]:
         """Every one has room for the longest input."""
         floor = max(self.activation_bytes)
-        sizes = (self.activation_bytes[0] * tokens // self.lengths[0] for tokens in _STREAMED_TOKENS)
+        counts, shares = (_STREAMED_GPU_TOKENS, (0,)) if on_cuda else (_STREAMED_TOKENS, _STREAMED_KEPT)
+        sizes = (self.activation_bytes[0] * tokens // self.lengths[0] for tokens in counts)
         rooms = sorted({max(floor, size) for size in sizes} | {floor}, reverse=True)
-        return [
-            FinetuneWay(room, int(kept * room), streamed=True) for room in rooms for kept in _STREAMED_KEPT
-        ]
+        return [FinetuneWay(room, int(kept * room), streamed=True) for room in rooms for kept in shares]
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,7 @@ class AdapterCosts:
     """The weights are only read, so streaming them changes no activation and writes nothing."""
 
     trained_bytes: int
-    streamed_bytes: int | None  # what the weights take when they are streamed; None if they cannot be
+    read: StreamedTrace | None  # None if the weights cannot be streamed
 
 
 @dataclass(frozen=True)
@@ -114,6 +116,45 @@ class FinetuneCosts:
     def trained_bytes(self) -> int:
         return self.adapter.trained_bytes if self.adapter else self.weights_bytes
 
+    def tensors(self, way: FinetuneWay) -> Parts:
+        """Where the model runs: on the GPU, if it has one."""
+        weights, passing = self.weights_bytes, way.room_bytes
+        if way.streamed:
+            read = self._read()
+            weights = read.held_bytes + (read.device_pieces_bytes if self.job.on_cuda else read.piece_bytes)
+        if way.streamed and not self.adapter:
+            # An update has the room of the activations, unless those are on a GPU.
+            passing = passing if self.job.on_cuda else max(passing, updating_bytes(way.threads))
+            trained = {"gradients": 2 * read.held_bytes, "optimizer": 2 * read.held_bytes}
+        else:
+            size = self.trained_bytes
+            trained = {"gradients": size + self.passing_bytes, "optimizer": 2 * size}
+        if self.adapter:
+            trained["adapter"] = self.trained_bytes
+            # A matrix that is read whole is read again for the backward pass, which may copy it.
+            weights += 2 * read.whole_bytes if way.streamed else 0
+        return {"weights": weights, **trained, "activations": passing + way.kept_bytes + way.holes_bytes}
+
+    def host_tensors(self, way: FinetuneWay) -> Parts:
+        """A GPU's weights pass through the host as they are loaded, and as an adapter is merged."""
+        parts = {} if self.job.on_cuda else dict(self.tensors(way))
+        if not way.streamed:
+            parts["weights"] = self.weights_bytes + self.mapped_bytes
+        elif self.job.on_cuda:
+            parts["weights"] = self._read().held_bytes + self._read().host_pieces_bytes
+            parts |= (
+                {"adapter": self.trained_bytes}
+                if self.adapter
+                else {"optimizer": updating_bytes(way.threads)}
+            )
+        return parts
+
+    def _read(self) -> StreamedTrace:
+        """For a way that streams."""
+        read = self.adapter.read if self.adapter else self.streamed and self.streamed.traces[1]
+        assert read
+        return read
+
     def ways(self) -> list[FinetuneWay]:
         """The fastest first. Reusing freed memory gains more than a larger micro-batch does."""
         most, least = max(_MOST_TOKENS[self.job.on_cuda], self.job.length), self.job.length
@@ -128,9 +169,9 @@ class FinetuneCosts:
             room = self.sequence_bytes + max(_REUSING_TOKENS, least) * self.token_bytes
             traced = room / margin(self.job)
             ways.insert(0, FinetuneWay(room, int(_KEPT * traced), max(0, int(_WITH_HOLES * traced) - room)))
-        if self.adapter and self.adapter.streamed_bytes is not None:
+        if self.adapter and self.adapter.read:
             ways += [way._replace(streamed=True) for way in ways]
-        return ways + (self.streamed.ways() if self.streamed else [])
+        return ways + (self.streamed.ways(self.job.on_cuda) if self.streamed else [])
 
     def on_threads(self, ways: list[FinetuneWay], most: int) -> list[FinetuneWay]:
         """Each way on each number of threads, the fastest first."""
@@ -140,8 +181,11 @@ class FinetuneCosts:
             return way.threads * way.share_of_products * tokens / (tokens + way.padding_tokens)
 
         every = (way._replace(threads=threads) for threads in range(most, 0, -1) for way in ways)
-        # Streaming what is trained wears the disk, so it is for when nothing else fits.
-        return sorted(every, key=lambda way: (not (way.streamed and self.streamed), speed(way)), reverse=True)
+        # Streaming what is trained wears the disk, and a GPU would wait for every piece of the weights.
+        is_last_resort = bool(self.streamed or self.job.on_cuda)
+        return sorted(
+            every, key=lambda way: (not (way.streamed and is_last_resort), speed(way)), reverse=True
+        )
 
     def tokens_at_once(self, way: FinetuneWay) -> int:
         if self.streamed and way.streamed:
@@ -161,7 +205,6 @@ def trace_costs(
     headers: Headers | None,
     lora_rank: int | None,
     pads_inside: bool,
-    may_stream: bool,
 ) -> FinetuneCosts:
     """`job` takes one of the longest inputs.
 
@@ -199,11 +242,9 @@ def trace_costs(
         poolers = [name for name, _ in empty.named_parameters() if ".pooler" in name]  # which may be missing
         with torch.device("meta"):
             dense = [values.numel() for values in Adapter(empty, lora_rank, poolers).parameters()]
-        read = may_stream and trace_streamed(config, replace(job, mode="inference"), headers, stored.untied)
-        # A matrix that is read whole is read again for the backward pass, which may copy it.
-        held_bytes = read.held_bytes + read.piece_bytes + 2 * read.whole_bytes if read else None
-        adapter = AdapterCosts(4 * sum(dense), held_bytes)
-    elif may_stream and (longest := trace_streamed(config, job, headers, stored.untied)):
+        read = trace_streamed(config, replace(job, mode="inference"), headers, stored.untied)
+        adapter = AdapterCosts(4 * sum(dense), read)
+    elif longest := trace_streamed(config, job, headers, stored.untied):
         shorter = replace(job, length=lengths[0])
         if usual := longest if shorter == job else trace_streamed(config, shorter, headers, stored.untied):
             sizes = activations(usual.trace), activations(longest.trace)

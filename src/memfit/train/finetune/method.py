@@ -14,7 +14,7 @@ from memfit.errors import InputError
 from memfit.job.options import advise_shorter
 from memfit.memory.allocator import trim
 from memfit.memory.budget import Budget
-from memfit.memory.footprint import Footprint, Parts
+from memfit.memory.footprint import Footprint
 from memfit.memory.plan import Plan, make_plan
 from memfit.memory.sizes import MIB, parse_size
 from memfit.memory.tmpfs import scratch_folder
@@ -33,7 +33,6 @@ from memfit.train.finetune.footprint import FinetuneWay, StreamedCosts, trace_co
 from memfit.train.finetune.gradients import PIECE_BYTES
 from memfit.train.finetune.learner import FinetuneLearner
 from memfit.train.finetune.objectives import OBJECTIVES
-from memfit.train.finetune.streamed import updating_bytes
 from memfit.train.learner import Learner
 from memfit.train.method import (
     TRAINING_PHASE,
@@ -98,7 +97,6 @@ class Finetuning(Method):
                 task.model.tensor_shapes(),
                 self._lora_rank,
                 pads_inside=not isinstance(task.model.spec, EncoderSpec),
-                may_stream=device == "cpu",
             )
         trim()
         tokenizer, ways = task.tokenizer_cost(), costs.ways()
@@ -115,23 +113,13 @@ class Finetuning(Method):
         phases["downloading"] = {"download": DOWNLOAD_BYTES}
         on_device = None
         if self._free_bytes is not None:
-            limit = parse_size(
-                job.options.device_budget or "80%", "--device-budget", percent_of=self._free_bytes
-            )
-            context = {"CUDA's context": cuda_cache.CONTEXT_BYTES}
-            on_device = make_plan(
-                ways,
-                lambda way: Footprint({**context, **self._tensors(way)}),
-                Budget(limit, self._free_bytes),
-            )
-            on_device.require_fit(self.name, "--device-budget")
-            ways, held["CUDA's libraries"] = [on_device.way], cuda_cache.HOST_LIBRARY_BYTES
+            on_device = self._plan_device(ways, self._free_bytes)
+            # The host's budget may ask for a leaner way yet.
+            ways = [way for way in ways if self._on_device(way).peak_bytes <= on_device.footprint.peak_bytes]
+            held["CUDA's libraries"] = cuda_cache.HOST_LIBRARY_BYTES
 
         def footprint(way: FinetuneWay) -> Footprint:
-            # For a GPU the weights only pass through the host.
-            tensors = {} if costs.job.on_cuda else dict(self._tensors(way))
-            if not way.streamed:
-                tensors["weights"] = costs.weights_bytes + costs.mapped_bytes
+            tensors = costs.host_tensors(way)
             loading = {"weights": 3 * tensors["weights"] if way.streamed else costs.loading_bytes}
             return Footprint(
                 held | {"runtime": held["runtime"] + way.threads * _THREAD_BYTES},
@@ -161,28 +149,14 @@ class Finetuning(Method):
         )
         return plan, details
 
-    def _tensors(self, way: FinetuneWay) -> Parts:
-        if way.streamed and self._costs.streamed:
-            traced = self._costs.streamed.traces[1]
-            # An update has the room of the activations.
-            passing = way.kept_bytes + max(way.room_bytes, updating_bytes(way.threads))
-            return {
-                "weights": traced.held_bytes + traced.piece_bytes,
-                "gradients": 2 * traced.held_bytes,
-                "optimizer": 2 * traced.held_bytes,
-                "activations": passing,
-            }
-        weights = size = self._costs.weights_bytes
-        if adapter := self._costs.adapter:
-            weights = adapter.streamed_bytes or 0 if way.streamed else weights
-            size = adapter.trained_bytes
-        return {
-            "weights": weights,
-            **({"adapter": size} if adapter else {}),
-            "gradients": size + self._costs.passing_bytes,
-            "optimizer": 2 * size,
-            "activations": way.room_bytes + way.kept_bytes + way.holes_bytes,
-        }
+    def _plan_device(self, ways: list[FinetuneWay], free_bytes: int) -> Plan[FinetuneWay]:
+        limit = parse_size(self.job.options.device_budget or "80%", "--device-budget", percent_of=free_bytes)
+        plan = make_plan(ways, self._on_device, Budget(limit, free_bytes))
+        plan.require_fit(self.name, "--device-budget")
+        return plan
+
+    def _on_device(self, way: FinetuneWay) -> Footprint:
+        return Footprint({"CUDA's context": cuda_cache.CONTEXT_BYTES, **self._costs.tensors(way)})
 
     def disk(self) -> Disk:
         # While a checkpoint of the weights and two moments replaces the last, two best models may be there.
@@ -228,6 +202,7 @@ class Finetuning(Method):
             micro_batches = max(micro_batches, min(inputs, 3))
         else:
             micro_batches = max(micro_batches, len(set(lengths[:inputs])))
+        micro_batches += self.group.size > 1  # the sum over the ranks rewrites the gradients too
         spilled = share * sum(map(streamed.spilled_bytes, lengths))
         return 3 * traced.streamed_bytes + micro_batches * traced.multiplied_bytes + spilled
 
