@@ -48,7 +48,7 @@ class _RelativeShape(ModelShape):
 
 def describe_shape(model: Model) -> ModelShape:
     with quiet_transformers():
-        config = configs.read_config(model.config_path)
+        config = configs.read_config(model.config)
         limit = configs.longest_input(configs.build_empty(config, "embed", "float32"))
     stated = model.settings("tokenizer_config.json").values.get("model_max_length")
     text = config.get_text_config()
@@ -73,7 +73,7 @@ class TransformersBackend:
         self._model, self.tile_tokens = model, max_length
         free_bytes = check_device(device)
         with quiet_transformers():
-            self._config = config = configs.read_config(model.config_path)
+            self._config = config = configs.read_config(model.config)
             config.get_text_config().use_cache = False
             config.return_dict, config.output_attentions, config.output_hidden_states = True, False, False
             # T5's encoder, saved alone, says that it has no decoder; AutoModel would still build one.

@@ -68,7 +68,7 @@ class Finetuning(Method):
         self._identity, self.rules = model.folder.identity(with_files=True), model.rules
         self.known_labels, self.is_multi_label = objective.known_labels, objective.is_multi_label
         with quiet_transformers():
-            self._config = config = configs.read_config(model.config_path)
+            self._config = config = configs.read_config(model.config)
             config.get_text_config().use_cache = False
             for name, value in config.to_dict().items():
                 if (
