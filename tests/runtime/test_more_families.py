@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 
 import numpy as np
 import pytest
@@ -22,7 +23,7 @@ from support import texts
 from support.answers import Reference, assert_same
 from support.command import MIB, predict, read_jsonl, write_jsonl
 from support.layouts import RESIDENT, STREAMED, results
-from support.models import MORE_FAMILIES, TASKS, read_model
+from support.models import MORE_FAMILIES, TASKS, read_model, sentencepiece_model
 
 TEXTS = [*texts.mixed(10), texts.prose(1, 90), texts.prose(2, 330), "Marta left", "Marta went"]
 NARROW = Layout(False, 2, 512)  # a text of over 512 tokens passes each layer in blocks
@@ -165,3 +166,20 @@ def test_the_smallest_budget_holds_and_changes_no_result(zoo, tmp_path, family, 
     reference = Reference(model, task)
     for row, written in zip(rows, read_jsonl(tmp_path / "a.jsonl"), strict=True):
         assert_same([*written.values()][-1], reference(row), json.dumps(row)[:60])
+
+
+@pytest.mark.parametrize("method", ["frozen", pytest.param("finetune", marks=pytest.mark.slow)])
+def test_a_tagger_on_deberta_learns_and_keeps_its_sentencepiece_model(zoo, tmp_path, method):
+    model = shutil.copytree(zoo("deberta-v2", **V2), tmp_path / "m", ignore=shutil.ignore_patterns("*token*"))
+    (model / "spm.model").write_bytes(sentencepiece_model("[PAD] [CLS] [SEP] [UNK]"))
+    sentences = [["Marta", "left", "the", "city"], ["the", "people", "saw", "Marta", "."], ["we", "left"]]
+    rows = [
+        {"tokens": words, "tags": ["B-PER" if w == "Marta" else "O" for w in words]} for words in sentences
+    ]
+    source, flags = (
+        write_jsonl(tmp_path / "in.jsonl", rows * 16),
+        {"method": method, "threads": 1, "quiet": True},
+    )
+    memfit.train(model, source, tmp_path / "tagger", epochs=12, learning_rate=5e-3, max_length=32, **flags)
+    shutil.rmtree(model)
+    assert memfit.evaluate(tmp_path / "tagger", source, quiet=True)["f1"] == 1

@@ -83,6 +83,24 @@ def sentence_pieces(size):
     return pieces[:size] + letters, base64.b64decode(table["precompiled_charsmap"])
 
 
+def sentencepiece_model(first, size=600, table=True):
+    """The bytes of a small one, whose `first` pieces are special."""
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+    kinds = ModelProto.SentencePiece
+    model, (pieces, characters) = ModelProto(), sentence_pieces(size)
+    for number, name in enumerate([*first.split(), "<ctl>"]):
+        model.pieces.add(piece=name, score=0, type=kinds.UNKNOWN if "unk" in name.lower() else kinds.CONTROL)
+        if "unk" in name.lower():
+            model.trainer_spec.unk_id = number
+    model.pieces.add(piece="<own>", score=0, type=kinds.USER_DEFINED)
+    for piece, score in pieces:
+        model.pieces.add(piece=piece, score=score)
+    model.trainer_spec.pad_id, model.trainer_spec.character_coverage = -1, 0.9995
+    model.normalizer_spec.precompiled_charsmap = characters if table else b""
+    return model.SerializeToString()
+
+
 def save_tokenizer(folder, family, size=2000):
     """For one of ROTARY_FAMILIES or MORE_FAMILIES. Returns the config's keys that follow from it."""
     import transformers

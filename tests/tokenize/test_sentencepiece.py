@@ -20,9 +20,8 @@ from memfit.tokenize.tokenizer_folder import TokenizerFolder
 from memfit.tokenize.windows import truncate_pair
 from support import texts
 from support.answers import Reference, assert_same
-from support.models import DEBERTA, sentence_pieces, tokenizer_folder
+from support.models import DEBERTA, sentencepiece_model, tokenizer_folder
 
-UNKNOWN, CONTROL, USER_DEFINED = 2, 3, 4
 _FAIRSEQ = "sentencepiece.bpe.model", "<unk> <s> </s>"
 # By model_type: the file's name, and its first pieces.
 KINDS = {
@@ -41,23 +40,9 @@ TEXTS = [
 ]
 
 
-def model_bytes(first, size=600, table=True):
-    model, (pieces, characters) = ModelProto(), sentence_pieces(size)
-    for number, name in enumerate([*first.split(), "<ctl>"]):
-        model.pieces.add(piece=name, score=0, type=UNKNOWN if "unk" in name.lower() else CONTROL)
-        if "unk" in name.lower():
-            model.trainer_spec.unk_id = number
-    model.pieces.add(piece="<own>", score=0, type=USER_DEFINED)
-    for piece, score in pieces:
-        model.pieces.add(piece=piece, score=score)
-    model.trainer_spec.pad_id, model.trainer_spec.character_coverage = -1, 0.9995
-    model.normalizer_spec.precompiled_charsmap = characters if table else b""
-    return model.SerializeToString()
-
-
 def save(folder, kind, settings=None, **options):
     name, first = KINDS[kind]
-    (folder / name).write_bytes(model_bytes(first, **options))
+    (folder / name).write_bytes(sentencepiece_model(first, **options))
     (folder / "config.json").write_text(json.dumps({"model_type": kind}))
     if settings:
         (folder / "tokenizer_config.json").write_text(json.dumps(settings))
@@ -128,7 +113,7 @@ def test_debertas_published_tokenizer_json():
 @pytest.mark.parametrize("family", ["deberta-v2", pytest.param("albert", marks=pytest.mark.slow)])
 def test_a_model_with_no_other_tokenizer(zoo, tmp_path, family):
     folder = shutil.copytree(zoo(family, "ner"), tmp_path / "m", ignore=shutil.ignore_patterns("*token*"))
-    (folder / KINDS[family][0]).write_bytes(model_bytes(KINDS[family][1]))
+    (folder / KINDS[family][0]).write_bytes(sentencepiece_model(KINDS[family][1]))
     reference = Reference(folder, "ner")
     with memfit.load(folder) as predictor:
         assert_same(list(predictor.predict(TEXTS[:6])), [reference({"text": text}) for text in TEXTS[:6]])
@@ -151,7 +136,7 @@ def test_a_file_that_is_not_one_is_named(tmp_path, damage):
 
 def test_a_damaged_file_is_refused_or_read_as_protobuf_reads_it(tmp_path):
     rng, path, read = random.Random(0), Path(tmp_path, "spm.model"), 0
-    model = ModelProto.FromString(model_bytes(KINDS["deberta-v2"][1], table=False))
+    model = ModelProto.FromString(sentencepiece_model(KINDS["deberta-v2"][1], table=False))
     del model.pieces[12:]
     model.pieces.add(piece="é" * 70, score=-3)
     for _ in range(400):
@@ -165,5 +150,5 @@ def test_a_damaged_file_is_refused_or_read_as_protobuf_reads_it(tmp_path):
             continue
         theirs, read = ModelProto.FromString(bytes(data)), read + 1
         assert list(found.entries()) == [(piece.piece, piece.score) for piece in theirs.pieces]
-        assert list(found.specials) == [piece.piece for piece in theirs.pieces if piece.type == CONTROL]
+        assert list(found.specials) == [piece.piece for piece in theirs.pieces if piece.type == piece.CONTROL]
     assert read > 40
