@@ -118,6 +118,12 @@ class Remote:
         self._write(address(ctypes.addressof(run)), _translate(run, address, files))
         for start, end in blocks.items():
             self._write(there[start], ctypes.string_at(start, end - start))
+        kept = (part for parts in program._kept if isinstance(parts, tuple) for part in parts)
+        factors = [part.factors for part in kept if isinstance(part, Matrix) and part.factors]
+        for two in factors:
+            copies = (_translate(CSource.from_buffer_copy(one), address, files) for one in two)
+            self._write(address(ctypes.addressof(two)), b"".join(copies))
+            blocks.pop(ctypes.addressof(two), None)  # they do not come back
         error = self._call("", address(ctypes.addressof(run)), program._room_bytes, helpers, kind=_RUN)
         for start, end in blocks.items():
             ctypes.memmove(start, self._read(there[start], end - start), end - start)

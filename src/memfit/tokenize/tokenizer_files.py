@@ -173,7 +173,8 @@ class TokenizerFiles:
         folder = self.paths[0].parent
         loaded: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
         self._defaults = loaded.special_tokens_map
-        self.gives_token_types = "token_type_ids" in loaded.model_input_names
+        inputs = self.config.optional("model_input_names", list)  # which an adapter may have set
+        self.gives_token_types = "token_type_ids" in (loaded.model_input_names if inputs is None else inputs)
         self.keeps_end = loaded.truncation_side == "left"
         return loaded.backend_tokenizer
 

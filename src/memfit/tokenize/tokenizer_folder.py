@@ -27,10 +27,10 @@ def usual_class(model_type: str) -> str:
 
 
 class TokenizerFolder:
-    def __init__(self, tokenizer: str | Path, revision: str | None) -> None:
-        # A SentencePiece model is fetched only once it is known that there is no tokenizer.json.
-        usual_files = [name for name in TOKENIZER_FILES if not name.endswith(".model")]
-        self.folder = ModelFolder(tokenizer, revision, usual_files, has_weights=False)
+    def __init__(self, tokenizer: str | Path, revision: str | None, subfolder: str | None = None) -> None:
+        self.folder = ModelFolder(
+            tokenizer, revision, TOKENIZER_FILES, subfolder=subfolder, has_weights=False
+        )
         self.name, self.find, self.settings = self.folder.name, self.folder.find, self.folder.settings
         self.config = self.settings("config.json")
         kind = self.config.get("model_type", "")

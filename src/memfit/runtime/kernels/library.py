@@ -30,7 +30,11 @@ class CRows(Structure):
 
 
 class CSource(Structure):
-    _fields_ = _fields(c_int64, "file offset row_bytes rows stored")
+    _fields_ = (
+        *_fields(c_int64, "file offset row_bytes rows stored step_bytes is_scattered rank"),
+        ("scale", c_double),
+        ("factors", c_void_p),
+    )
 
 
 class CStep(Structure):

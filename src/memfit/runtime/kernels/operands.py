@@ -58,6 +58,12 @@ def attention_room_bytes(head_width: int, relative: bool = False) -> int:
     return 4 * int(native.attention_room(head_width, relative))
 
 
+def _source(tensor: Stored, rows: range) -> CSource:
+    (row_bytes, *_), step_bytes = tensor.steps, tensor.row_step_bytes()
+    place = tensor.file.fileno(), tensor.offset + rows.start * row_bytes, row_bytes, len(rows)
+    return CSource(*place, STORED.index(tensor.dtype), step_bytes, tensor.strides is not None)
+
+
 @dataclass(frozen=True)
 class Matrix:
     """Weights, with a row for each output. Until it is packed, each product reads it a slab at a time."""
@@ -69,6 +75,7 @@ class Matrix:
     packed: Floats | None = None
     # In integers, each input channel of the rows is multiplied by this, and that of the weights divided.
     damping: Floats | None = None
+    factors: "ctypes.Array[CSource] | None" = None  # an adapter's, which `source` points to
 
     @classmethod
     def stored(cls, tensor: Stored, rows: range | None = None, dtype: str = "float32") -> "Matrix":
@@ -76,9 +83,14 @@ class Matrix:
         outputs, inputs = tensor.shape[0], math.prod(tensor.shape[1:])
         rows = range(outputs) if rows is None else rows
         require(0 <= rows.start < rows.stop <= outputs, "rows that the tensor has")
-        row_bytes = tensor.size_bytes // outputs
-        place = tensor.file.fileno(), tensor.offset + rows.start * row_bytes, row_bytes, len(rows)
-        return cls(CSource(*place, STORED.index(tensor.dtype)), inputs, dtype, tensor)
+        source, factors = _source(tensor, rows), None
+        if change := tensor.change:
+            rank = change.right.shape[0]
+            shapes = change.left.shape, change.right.shape
+            require(shapes == ((outputs, rank), (rank, inputs)), "factors that fit their matrix")
+            factors = (CSource * 2)(_source(change.left, rows), _source(change.right, range(rank)))
+            source.rank, source.scale, source.factors = rank, change.scale, ctypes.addressof(factors)
+        return cls(source, inputs, dtype, tensor, factors=factors)
 
     @classmethod
     def of(cls, array: Floats, dtype: str = "float32") -> "Matrix":

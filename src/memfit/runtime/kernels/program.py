@@ -293,7 +293,7 @@ class Program:
     def _use(self, matrix: Matrix, room_bytes: int) -> None:
         self._room_bytes = max(self._room_bytes, room_bytes)
         if isinstance(matrix.origin, Stored):
-            self._files[matrix.source.file] = matrix.origin
+            self._files |= {part.file.fileno(): part for part in matrix.origin.parts}
 
     def _add(self, kind: int, count: Count, kept: tuple[object, ...], **fields: Any) -> None:
         require(self._array is None, "all the steps before the first run")

@@ -22,9 +22,15 @@ typedef struct {
 } Rows;
 
 /* A matrix as it is stored. */
-typedef struct {
+typedef struct Source {
     i64 file; /* a descriptor; if it is negative, `offset` is an address */
     i64 offset, row_bytes, rows, stored;
+    /* A pickle's tensor may have any strides. `step_bytes` is from a value to the next of its row. */
+    i64 step_bytes, is_scattered;
+    /* An adapter adds `scale` times the product of two `factors`, which have `rank` columns and `rank` rows. */
+    i64 rank;
+    double scale;
+    const struct Source *factors;
 } Source;
 
 /* Some consecutive queries of one text. The text's rows lie `step` apart. */
@@ -72,8 +78,7 @@ typedef struct {
     i64 (*attention_room)(i64 width, i64 relative);
 } Path;
 
-/* Reads `count` rows from `first`, as they are stored. */
-int read_stored(const Source *source, i64 first, i64 count, void *out);
+int read_bytes(i64 file, i64 offset, i64 size, void *out);
 
 #define INLINE static inline __attribute__((always_inline))
 

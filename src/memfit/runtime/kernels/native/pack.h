@@ -6,16 +6,7 @@
 #pragma once
 
 #include "quantize.h"
-
-typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
-
-INLINE vf widened(halves stored, i64 format) {
-    vu bits = __builtin_convertvector(stored, vu);
-    if (format == STORED_BF16) return (vf)(bits << 16);
-    vi size = (vi)(bits & 0x7fff);
-    vi normal = (size << 13) + (112 << 23) + ((size >= 0x7c00) & (112 << 23)); /* the last is for infinities */
-    return (vf)((vu)choose(size < 0x400, to_floats(size) * 0x1p-24f, (vf)normal) | (bits & 0x8000) << 16);
-}
+#include "source.h"
 
 /* Rows of `source` as floats. They are put in `room`, unless they can be used where they are. */
 static int fetch_rows(const Source *source, i64 first, i64 count, i64 width, float *room, Rows *rows) {
@@ -24,10 +15,12 @@ static int fetch_rows(const Source *source, i64 first, i64 count, i64 width, flo
         return 0;
     }
     *rows = (Rows){room, width};
-    if (source->stored == STORED_F32) return read_stored(source, first, count, room);
+    if (!is_plain(source)) return fetch_block(source, first, count, 0, width, *rows);
+    const i64 offset = source->offset + first * source->row_bytes, size = count * source->row_bytes;
+    if (source->stored == STORED_F32) return read_bytes(source->file, offset, size, room);
     i64 total = count * width;
     char *stored = (char *)room + 2 * total; /* widening from the front never overtakes it */
-    int error = read_stored(source, first, count, stored);
+    int error = read_bytes(source->file, offset, size, stored);
     for (i64 at = 0; at < total && !error; at += LANES) {
         halves some = {0};
         if (total - at >= LANES)
@@ -102,5 +95,28 @@ static int pack_panel(const Step *step, i64 first, float *room, float *panel) {
         for (i64 at = 0; at < inputs; at += chunk, out += chunk_steps(chunk, type) * PANEL)
             pack_integers((Rows){rows.at + at, rows.stride}, step->gain ? step->gain + at : NULL, count, least(chunk, inputs - at), type, out);
     }
+    return 0;
+}
+
+/* The panels of `columns` outputs, for a matrix that is not plain. A few of its rows would take as many reads
+ * as many rows do, so it is fetched a chunk of inputs at a time, in blocks as high as `room_floats` allows. */
+static int pack_blocks(const Step *step, i64 first, i64 columns, float *room, i64 room_floats, float *panels) {
+    const i64 inputs = step->width, type = step->type, size = panel_floats(inputs, type), end = round_up(columns, PANEL);
+    const i64 chunk = type == FLOAT32 ? 2 * BLOCK : chunk_inputs(inputs, type);
+    const i64 height = least(CHANGE_ROWS, room_floats / chunk / LANES * LANES);
+    for (i64 at = 0; at < inputs; at += chunk, panels += chunk_steps(chunk, type) * PANEL)
+        for (i64 row = 0; row < end; row += LANES) {
+            const i64 width = least(chunk, inputs - at), count = most(0, least(LANES, columns - row));
+            if (row % height == 0 && count) {
+                int error = fetch_block(&step->source, first + row, least(height, columns - row), at, width, (Rows){room, chunk});
+                if (error) return error;
+            }
+            Rows rows = {room + row % height * chunk, chunk};
+            float *out = panels + row / PANEL * size + row % PANEL;
+            if (type == FLOAT32)
+                interleave(rows, count, width, 0, out);
+            else
+                pack_integers(rows, step->gain ? step->gain + at : NULL, count, width, type, out);
+        }
     return 0;
 }

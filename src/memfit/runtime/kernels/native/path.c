@@ -12,7 +12,7 @@ static i64 units(const Step *step, i64 threads) {
         Grid grid = grid_of(step, threads);
         return grid.across * grid.down;
     }
-    case PACK: return parts_of(step->source.rows, PANEL);
+    case PACK: return parts_of(step->source.rows, pack_unit_columns(step));
     case ATTEND: return *step->count * step->heads;
     default: return least(*step->count, round_up(parts_of(*step->count, ROWS_A_UNIT), threads));
     }

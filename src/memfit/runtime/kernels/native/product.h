@@ -100,6 +100,15 @@ static void multiply(const Step *step, const float *panels, i64 column, i64 colu
     }
 }
 
+/* The panels of `columns` outputs. No sums are unfinished yet, so blocks can pass through their room. */
+static int pack_panels(const Step *step, i64 first, i64 columns, float *room, float *rows, float *panels) {
+    if (!is_plain(&step->source)) return pack_blocks(step, first, columns, room, BLOCK_ROWS * GROUP, panels);
+    int error = 0;
+    for (i64 at = 0; at < columns && !error; at += PANEL)
+        error = pack_panel(step, first + at, rows, panels + at / PANEL * panel_floats(step->width, step->type));
+    return error;
+}
+
 static int product_unit(const Step *step, i64 unit, i64 threads, float *room) {
     Grid grid = grid_of(step, threads);
     i64 column, columns, size = panel_floats(step->width, step->type);
@@ -109,10 +118,8 @@ static int product_unit(const Step *step, i64 unit, i64 threads, float *room) {
         panels = step->packed + column / PANEL * size;
     } else {
         float *rows = room + BLOCK_ROWS * GROUP, *slab = rows + round_up(LANES * step->width, 16);
-        for (i64 at = 0; at < columns; at += PANEL) {
-            int error = pack_panel(step, column + at, rows, slab + at / PANEL * size);
-            if (error) return error;
-        }
+        int error = pack_panels(step, column, columns, room, rows, slab);
+        if (error) return error;
         panels = slab;
     }
     i64 part = unit % grid.down, row = *step->count * part / grid.down, end = *step->count * (part + 1) / grid.down;
@@ -125,6 +132,10 @@ static int product_unit(const Step *step, i64 unit, i64 threads, float *room) {
     return 0;
 }
 
+INLINE i64 pack_unit_columns(const Step *step) { return is_plain(&step->source) ? PANEL : GROUP; }
+
 static int pack_unit(const Step *step, i64 unit, float *room) {
-    return pack_panel(step, unit * PANEL, room, step->packed + unit * panel_floats(step->width, step->type));
+    i64 first = unit * pack_unit_columns(step), columns = least(pack_unit_columns(step), step->source.rows - first);
+    float *panels = step->packed + first / PANEL * panel_floats(step->width, step->type);
+    return pack_panels(step, first, columns, room, room, panels);
 }

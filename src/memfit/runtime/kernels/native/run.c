@@ -88,10 +88,9 @@ EXPORTED i64 memfit_quantized_floats(i64 inputs, i64 type) {
     return words_of(inputs, type) + TRAILER * parts_of(inputs, chunk_inputs(inputs, type));
 }
 
-int read_stored(const Source *source, i64 first, i64 count, void *out) {
-    i64 offset = source->offset + first * source->row_bytes, size = count * source->row_bytes;
+int read_bytes(i64 file, i64 offset, i64 size, void *out) {
     for (i64 done = 0; done < size;) {
-        ssize_t got = pread((int)source->file, (char *)out + done, (size_t)(size - done), offset + done);
+        ssize_t got = pread((int)file, (char *)out + done, (size_t)(size - done), offset + done);
         if (got == 0) return CUT_SHORT;
         if (got < 0 && errno != EINTR) return errno;
         done += most(got, 0);
