@@ -65,7 +65,7 @@ class S3(Front):
         self._app.logger.setLevel(logging.CRITICAL)
 
     def answer(self, method, path, headers, body):
-        headers = {name.lower(): value for name, value in headers.items()} | {"host": "localhost"}
+        headers = headers | {"host": "localhost"}
         length = {"CONTENT_LENGTH": str(len(body))}  # which the client leaves out if it is 0
         answer = self._app.test_client().open(
             path, method=method, headers=headers, data=body, environ_overrides=length
@@ -136,6 +136,11 @@ class _Handler(BaseHTTPRequestHandler):
         front, length = self.server, int(self.headers.get("Content-Length", 0))
         if len(body := self.rfile.read(length)) < length:
             return
+        while self.headers["Transfer-Encoding"] == "chunked":  # as pyarrow sends, in benchmarks/cloud.py
+            body += self.rfile.read(size := int(self.rfile.readline(), 16))
+            self.rfile.readline()
+            if not size:
+                del self.headers["Transfer-Encoding"]
         front.asked.append(request := f"{self.command} {self.path}")
         fault = front.fault(request)
         front.faults += fault is not None
@@ -144,8 +149,9 @@ class _Handler(BaseHTTPRequestHandler):
         elif fault in (500, 503, "drop"):
             status, headers, body = fault, {}, b"<Error><Code>InternalError</Code></Error>"
         else:
+            given = {name.lower(): value for name, value in self.headers.items()}
             with front.one_at_a_time:
-                status, headers, body = front.answer(self.command, self.path, dict(self.headers), body)
+                status, headers, body = front.answer(self.command, self.path, given, body)
         self.close_connection = fault in ("drop", "cut", "lost")
         if fault in ("drop", "lost"):
             return

@@ -21,6 +21,7 @@ from memfit.loader.prefetch import Prefetcher
 from memfit.loader.schedule import Schedule
 from memfit.loader.source import LoaderData
 from memfit.loader.state import make_state, read_state
+from memfit.loader.store import is_data
 from memfit.memory.budget import resolve_budget
 from memfit.memory.receipt import Receipt
 
@@ -66,10 +67,10 @@ class Loader:
         path, limit = options.check_folder(folder), resolve_budget(budget, name="budget")
         name, copying_bytes = str(path), 0
         if is_url(folder):
-            from memfit.loader.copy import COPYING_BYTES, FolderCopy
+            from memfit.tables.storage.folder_copy import COPYING_BYTES, FolderCopy
 
             name, copying_bytes = str(url := parse_url(folder)), COPYING_BYTES
-            self._copy = FolderCopy(url)
+            self._copy = FolderCopy(url, is_data, "a folder of prepared data")
             path = self._copy.path
         self._source = LoaderData(path, options.check_columns(columns), chosen, pad_token_id)
         self._plan = plan_loader(self._source, limit, self._device.type == "cuda", copying_bytes)

@@ -40,6 +40,11 @@ def reading(path: Path) -> Iterator[None]:
         ) from None
 
 
+def is_data(name: str) -> bool:
+    """Whether a loader may read the file of this name in its folder."""
+    return "/" not in name and name.endswith((".json", ".arrow")) and not name.startswith("cache-")
+
+
 def stamp(descriptor: int) -> tuple[int, int]:
     status = os.fstat(descriptor)
     return status.st_size, status.st_mtime_ns

@@ -51,7 +51,10 @@ class _Preparation(WritingJob):
 
     def __init__(self, options: PrepareOptions, whole_process: bool, stack: ExitStack) -> None:
         super().__init__(options, whole_process)
-        self._stack, self._tokenizer = stack, TokenizerFolder(options.tokenizer, options.revision)
+        self._stack, self._tokenizer = (
+            stack,
+            TokenizerFolder(options.tokenizer, options.revision, options.subfolder),
+        )
         self._recipe = recipe = make_recipe(options.task, self._tokenizer, options.part(RecipeOptions))
         self.counts, self.tally = (*self.counts, *recipe.counts), recipe.tally
         if options.keep_columns and recipe.mixes_rows:

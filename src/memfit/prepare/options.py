@@ -19,6 +19,7 @@ class TokenizerOptions(Options):
 
     tokenizer: str = argument("TOKENIZER", "a Hugging Face name or a local folder")
     revision: str | None = option(None, TEXT, "a hub model's branch, tag or commit")
+    subfolder: str | None = option(None, TEXT, "the folder inside the model that holds the tokenizer")
 
 
 @dataclass(frozen=True, kw_only=True)

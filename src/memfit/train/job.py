@@ -289,7 +289,7 @@ class _Training(Rank):
             self.require_same({"model": self._method.contents(), "options": options})
 
     def _earlier_details(self) -> dict[str, Any]:
-        summary = json.loads(Path(self._target, SUMMARY).read_bytes())
+        summary = self.output.earlier_summary()
         return {
             "task": self._goal.name,
             "method": self._hyper.method,

@@ -66,10 +66,13 @@ class _State(State):
         """A checkpoint counts only while the files that it names are there, and whole."""
         if saved := super().progress():
             try:
-                Weights([self.folder / _WORK / name for name in saved.tally.get("files", ())]).close()
+                Weights(self.files_of(saved)).close()
             except (FileNotFoundError, InputError):
                 return None
         return saved
+
+    def files_of(self, progress: Progress) -> list[Path]:
+        return [self.folder / _WORK / name for name in progress.tally.get("files", ())]
 
     def discard(self, *keep: str) -> None:
         super().discard(*keep, *[_WORK] * ("progress" in keep))
@@ -86,6 +89,10 @@ class ModelOutput(DurableOutput):
     @property
     def resumes(self) -> bool:
         return self._identity is not None
+
+    def earlier_summary(self) -> Json:
+        summary: Json = json.loads(self._place.read(SUMMARY))
+        return summary
 
     def writing(self) -> AbstractContextManager[None]:
         """Explains a full disk."""

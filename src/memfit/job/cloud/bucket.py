@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 # Measured by benchmarks/cloud.py. The first is the library's threads and the pages that requests touch.
 CLIENT_BYTES: Final = 5 * MIB
-UPLOAD_BYTES: Final = 16 * MIB
+UPLOAD_BYTES: Final = 12 * MIB
 
 _PART_BYTES: Final = 5 * MIB  # S3's smallest, and it takes 10,000 for one object
 LARGEST_UPLOAD_BYTES: Final = 10_000 * _PART_BYTES

@@ -41,6 +41,11 @@ class BucketPlace(Place):
             checksum += zlib.crc32(f"{name} {one.tag}".encode())
         return [size, count, checksum] if count else None
 
+    def read(self, name: str) -> bytes:
+        if (found := self.bucket.get((self.url / name).key)) is None:
+            raise InputError(f"{self.url / name} has just been deleted: run the command again")
+        return found[0]
+
     def refuse_unusable(self) -> None:
         if not self.is_folder:
             if any(self._objects()):

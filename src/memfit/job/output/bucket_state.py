@@ -57,12 +57,12 @@ class BucketState:
 
     def buffer_bytes(self, format: Packaging) -> int:
         """A folder's parts, and a checkpoint's files, are sent while the job runs."""
-        if format.is_in_parts:
-            return format.buffer_bytes + self.finish_bytes(format)
-        return format.buffer_bytes + CLIENT_BYTES + (UPLOAD_BYTES if format.is_folder else 2 * _PIECE_BYTES)
+        sending = UPLOAD_BYTES if format.is_folder else 2 * _PIECE_BYTES
+        return format.buffer_bytes + CLIENT_BYTES + max(sending, format.finish_bytes * format.is_in_parts)
 
     def finish_bytes(self, format: Packaging) -> int:
-        return CLIENT_BYTES + max(format.finish_bytes, format.buffer_bytes + UPLOAD_BYTES)
+        """On top of `buffer_bytes`. Staging and sending take turns."""
+        return 0 if format.is_in_parts else max(format.finish_bytes, UPLOAD_BYTES)
 
     def read(self) -> None:
         if not self.is_locked:

@@ -38,6 +38,10 @@ class Place:
             return None
         return [status.st_size, status.st_mtime_ns]
 
+    def read(self, name: str) -> bytes:
+        """A small file of the folder that stands there."""
+        return (self.path / name).read_bytes()
+
     def overlooks(self, entry: Path) -> bool:
         """Whether a reader of the output folder leaves this in it, and would not miss it."""
         return False

@@ -1,6 +1,7 @@
 """What a bucket held when an input was named. It is listed once, and those very versions are read."""
 
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
@@ -20,7 +21,7 @@ READING_BYTES: Final = CLIENT_BYTES + CONNECTIONS * 768 * KIB + 4 * MIB
 _FOLDER: Final = StoredObject("", -1, "")
 _NEARBY_KEYS, _KEPT_PROBES = 1000, 512
 
-_OPEN: list["Snapshot"] = []  # the latest first
+_OPEN: list[weakref.ref["Snapshot"]] = []  # the latest first
 
 
 class ObjectStore(ObjectReader, Protocol):
@@ -42,12 +43,13 @@ class Snapshot:
         self.thread = threading.get_ident()
 
     def __enter__(self) -> "Snapshot":
-        _OPEN.insert(0, self)
+        _OPEN.insert(0, entry := weakref.ref(self))
+        self._close = weakref.finalize(self, _OPEN.remove, entry)
         return self
 
     def __exit__(self, *_: object) -> None:
         """Its files go with the last path or reader that uses them."""
-        _OPEN.remove(self)
+        self._close()
 
     def add_object(self, url: Url) -> bool:
         """Whether there is one of that very name. An empty one may only mark a folder."""
@@ -141,7 +143,9 @@ def store_of(url: Url) -> ObjectStore:
 def open_snapshots() -> list[Snapshot]:
     """This thread's first, so that a job beside it does not answer for it."""
     thread = threading.get_ident()
-    return sorted(_OPEN, key=lambda snapshot: snapshot.thread != thread)
+    return sorted(
+        filter(None, [entry() for entry in tuple(_OPEN)]), key=lambda snapshot: snapshot.thread != thread
+    )
 
 
 def _entry_key(url: Url) -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Final
 
 from memfit.errors import InputError
+from memfit.job.cloud.urls import is_object_url, split_url
 from memfit.tables.storage.listing import Listing
 from memfit.tables.storage.remote import ObjectPath, absolute, is_folder, is_there, locate, without_links
 from memfit.tables.storage.walk import descendants
@@ -32,6 +33,8 @@ class TableLogs:
 
     def why_left_out(self, path: str, root: str | None = None) -> str | None:
         """The end of a sentence about "a file", unless it holds rows. `root` is the folder being searched."""
+        if is_object_url(path) and not split_url(path).key:
+            return None
         home, name = os.path.split(path.rstrip(os.sep))
         folder, stream = self._locate(home, root)
         if "_temporary" in folder.parts or name == "_temporary":

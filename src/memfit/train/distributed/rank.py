@@ -111,7 +111,9 @@ class Rank(WritingJob):
         ]
         for share, theirs in zip(details["shares"], plans, strict=True):
             share["planned_peak_bytes"] = theirs.footprint.peak_bytes
-        details |= self.place | {"summary": f"{size} ranks; on each, {details['summary']}"}
+        alike = len(set(self.group.gather(details["summary"]))) == 1  # each rank chooses its own way
+        where = "each" if alike else f"rank {self.group.rank}"
+        details |= self.place | {"summary": f"{size} ranks; on {where}, {details['summary']}"}
         smallest_bytes = max(theirs.smallest_budget_bytes for theirs in plans)
         if tree is None:
             tightest = max(plans, key=lambda theirs: theirs.footprint.peak_bytes - theirs.budget_bytes)

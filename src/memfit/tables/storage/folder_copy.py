@@ -1,6 +1,6 @@
-"""A folder in a bucket, copied to this machine's disk: a shuffled epoch would ask for each block many times.
+"""A folder in a bucket, copied to this machine's disk, for what is read again and again and out of order.
 
-The loaders of one machine share the copy. Each holds a shared lock on it, and the last to go removes it.
+All on one machine that use the folder share the copy. Each holds a shared lock, and the last removes it.
 """
 
 import contextlib
@@ -9,13 +9,13 @@ import hashlib
 import os
 import shutil
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Final
 
 from memfit.errors import InputError, MemfitError
 from memfit.job.cloud.bucket import CLIENT_BYTES, StoredObject
-from memfit.job.cloud.urls import Url
+from memfit.job.cloud.urls import Url, split_url
 from memfit.job.output.bucket_place import private_folder
 from memfit.memory.sizes import MIB, format_size
 from memfit.tables.storage.snapshots import ObjectStore, store_of
@@ -25,11 +25,16 @@ _PREFIX: Final = "copy-"
 
 
 class FolderCopy:
-    def __init__(self, url: Url) -> None:
+    """`path` lasts as long as this object does. `is_read` is asked of each file's name within the folder."""
+
+    def __init__(self, url: Url, is_read: Callable[[str], bool], what: str) -> None:
         store, start = store_of(url), f"{url.key}/".lstrip("/")
-        objects = [one for one in store.objects(start) if _is_read(one.key.removeprefix(start))]
+        objects = [one for one in store.objects(start) if is_read(one.key.removeprefix(start))]
+        objects = [
+            one for one in objects if one.size or "." in one.key.rpartition("/")[2]
+        ]  # no folder's mark
         if not objects:
-            raise InputError(f"{url} has no prepared data: name a folder that `memfit prepare` wrote")
+            raise InputError(f"{url} does not exist, or is not {what}: check the name")
         digest = hashlib.sha256(ascii((url, [one[:3] for one in objects])).encode()).hexdigest()[:24]
         root = private_folder()
         self.path = root / f"{_PREFIX}{digest}" / (url.name or "data")
@@ -45,9 +50,11 @@ class FolderCopy:
     def _fetch(self, url: Url, store: ObjectStore, objects: list[StoredObject]) -> None:
         partial = self.path.with_name(f".{self.path.name}.partial")
         try:
-            partial.mkdir(exist_ok=True)
             for one in objects:
-                with open(partial / one.key.rpartition("/")[2], "wb") as file:
+                # `split_url` refuses a name that would lead out of the folder.
+                name = split_url(str(url._replace(key=one.key))).key.removeprefix(url.key).lstrip("/")
+                (partial / name).parent.mkdir(parents=True, exist_ok=True)
+                with open(partial / name, "wb") as file:
                     store.read(one, 0, one.size, file.write)
             partial.rename(self.path)
         except OSError as error:
@@ -56,10 +63,6 @@ class FolderCopy:
                 f"cannot copy {url} ({size}) to {self.path.parent.parent} ({error.strerror}): free some "
                 "space, or set TMPDIR to another disk"
             ) from None
-
-
-def _is_read(name: str) -> bool:
-    return "/" not in name and name.endswith((".json", ".arrow")) and not name.startswith("cache-")
 
 
 @contextlib.contextmanager
@@ -74,7 +77,7 @@ def _locked(folder: Path, flags: int = 0) -> Iterator[None]:
 
 def _leave(share: int, root: Path) -> None:
     os.close(share)
-    with contextlib.suppress(OSError), _locked(root, fcntl.LOCK_NB):  # or the next loader removes it
+    with contextlib.suppress(OSError), _locked(root, fcntl.LOCK_NB):  # or the next user removes it
         _remove_unused(root)
 
 
