@@ -1,4 +1,4 @@
-"""The training examples, on tiny models and on data that such a model can learn."""
+"""The examples. Those that train run on tiny models, and on data that such a model can learn."""
 
 import json
 import random
@@ -122,3 +122,26 @@ def test_a_users_own_map_feeds_the_loader(example, zoo, tmp_path):
     arguments = (zoo("bert", "classify"), table, tmp_path, "--epochs", 8, "--learning-rate", 0.01)
     first, *_, last = losses(example("datasets_map.py", *arguments))
     assert last < first / 2
+
+
+def test_a_folder_is_indexed_searched_and_updated(example, tmp_path):
+    folder, index = tmp_path / "notes", tmp_path / "index.parquet"
+    (folder / "travel").mkdir(parents=True)
+    weather = "\n\n".join(f"On day {day} {filler(random.Random(day), 9)}." * 4 for day in range(6))
+    (folder / "travel/ferry.md").write_text(f"# Diary\n\n{weather}\n\n# Ferry\n\nThe ferry leaves at nine.\n")
+    (folder / "bread.md").write_text("# Bread\n\nBake the loaf for forty minutes.\n")
+    (folder / "parking.md").write_text("# Parking\n\nVisitors leave their cars behind the library.\n")
+
+    def best(query):
+        return example("search_folder.py", "search", index, query).splitlines()[0]
+
+    assert example("search_folder.py", "index", folder, index).endswith(" 0 of them reused\n")
+    assert "ferry.md" in best("When does the boat go?")
+    (folder / "parking.md").unlink()
+    (folder / "bread.md").write_text("# Bread\n\nBake the loaf for one hour.\n")
+    (folder / "garage.md").write_text("# Garage\n\nVisitors park their cars underground.\n")
+    chunks, reused = map(int, re.findall(r"\d+", example("search_folder.py", "index", folder, index)))
+    assert chunks - 2 == reused > 1
+    assert "one hour" in best("How long do I bake bread?")
+    found = example("search_folder.py", "search", index, "Where can visitors park?")
+    assert "garage.md" in found.splitlines()[0] and "parking.md" not in found
