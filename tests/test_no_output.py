@@ -27,7 +27,7 @@ def scratch(tmp_path, monkeypatch):
 def test_a_table_has_the_inputs_columns_and_the_results(zoo):
     frame = pd.DataFrame({"id": np.arange(3, dtype=np.int16), "text": ["one", None, "two more"]})
     table = memfit.predict(zoo("modernbert"), frame, quiet=True)
-    assert table.column_names == ["id", "text", "embedding"]
+    assert (table.column_names, table.schema.metadata) == (["id", "text", "embedding"], None)
     assert table["id"].type == pa.int16() and table["text"].to_pylist() == ["one", None, "two more"]
     vectors = memfit.load(zoo("modernbert")).encode(["one", "two more"]).tolist()
     assert table["embedding"].to_pylist() == [vectors[0], None, vectors[1]]

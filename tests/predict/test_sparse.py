@@ -161,3 +161,14 @@ def test_the_smallest_budget_holds_when_most_tokens_have_an_entry(zoo, tmp_path,
 @slow
 def test_bert_base():
     assert_matches("google-bert/bert-base-uncased", task="sparse", budget="128MiB")
+
+
+def test_chunks_and_an_earlier_outputs_vectors(zoo, tmp_path):
+    model, options = zoo("modernbert", "fill-mask"), {"task": "sparse", "chunk": 24, "quiet": True}
+    rows = [texts.prose(seed, 20) for seed in range(3)]
+    memfit.predict(model, pa.table({"text": rows[:2]}), tmp_path / "old.parquet", **options)
+    reusing = {"reuse": tmp_path / "old.parquet", "receipt": tmp_path / "receipt.json"}
+    table = memfit.predict(model, pa.table({"text": rows}), **options, **reusing)
+    assert 2 < json.loads(reusing["receipt"].read_text())["counts"]["reused"] < len(table)
+    wanted = SparseEncoder(str(model), device="cpu").encode(table["text"].to_pylist())
+    assert_equal(table["sparse_embedding"].to_pylist(), wanted)

@@ -52,4 +52,4 @@ def receipt_or_table(given: Given, run: Callable[[Given], Receipt]) -> Any:
         from pyarrow.parquet import ParquetFile
 
         with ParquetFile(completed["output"]) as file:
-            return file.read()
+            return file.read().replace_schema_metadata()  # the footer describes the scratch file
