@@ -75,3 +75,11 @@ def test_a_predictor_that_is_collected_on_its_own_thread_closes(zoo):
     del model
     runner.submit([task.tokenizer.template.single([5] * 700)])
     assert closed.wait(60)
+
+
+def test_a_new_length_never_loads_another_model(zoo, tmp_path):
+    folder = shutil.copytree(zoo(), tmp_path / "model")
+    with memfit.load(folder) as model:
+        shutil.copyfile(zoo(layers=3) / "model.safetensors", folder / "model.safetensors")
+        with pytest.raises(memfit.InputError, match="has changed"):
+            model.max_length = 16

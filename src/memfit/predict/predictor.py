@@ -14,6 +14,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from memfit.errors import InputError, MemfitError, options_as_keys
+from memfit.job.cloud.urls import is_url
 from memfit.job.job import Job
 from memfit.job.thread_pool import off_pool
 from memfit.memory.allocator import trim
@@ -96,6 +97,7 @@ class Predictor(DropInMethods):
     def max_length(self, length: int) -> None:
         if length == self._task("max_length").max_length:
             return
+        self._loaded().folder.check_unchanged()  # or later results would be another model's
         with self._loading:
             before = self._options
             self._options = LoadOptions.parse(vars(before) | {"max_length": length})
@@ -179,7 +181,7 @@ class Predictor(DropInMethods):
         self._release = weakref.finalize(self, off_pool, loaded.close)
         if hub := loaded.folder.hub:  # a pickle names the very model that was loaded
             self._options = replace(self._options, revision=hub.snapshot.name)
-        else:
+        elif not is_url(self._options.model):  # whose copy here goes with this object
             self._options = replace(self._options, model=str(loaded.folder.path))
         return loaded
 
