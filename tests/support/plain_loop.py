@@ -61,3 +61,18 @@ def answer_loss(model, tokenizer, rows, max_length, stride):
             starts, lasts = torch.tensor(ends)[:, None]
             losses.append(model(**given, start_positions=starts, end_positions=lasts).loss)
     return torch.stack(losses).mean(), len(losses)
+
+
+def tag_loss(model, tokenizer, rows):
+    """A row is its words and their tags."""
+    given = tokenizer(
+        [list(words) for words, _ in rows], is_split_into_words=True, padding=True, return_tensors="pt"
+    )
+    labels, numbers = (
+        torch.full_like(given["input_ids"], -100),
+        {tag: at for at, tag in model.config.id2label.items()},
+    )
+    for row, (_, tags) in enumerate(rows):
+        for word, tag in enumerate(tags):
+            labels[row, given.word_to_tokens(row, word).start] = numbers[tag]
+    return model(**given, labels=labels).loss, int((labels >= 0).sum())

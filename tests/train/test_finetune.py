@@ -2,6 +2,7 @@
 
 import copy
 import json
+from functools import partial
 from importlib import import_module
 
 import numpy as np
@@ -16,7 +17,7 @@ from memfit.tokenize.tags import iob2_names
 from memfit.train import loop
 from memfit.train.finetune import learner as finetune
 from memfit.train.finetune.gradients import Gradients
-from memfit.train.order import BatchOrder
+from support.plain_loop import plain_losses, tag_loss
 from support.tagged import read_log, sentences, tags_of, write_conll
 
 TRAIN = sentences(23) + sentences(1, seed=3, parts=(70, 70))
@@ -35,36 +36,12 @@ def train(tmp_path, monkeypatch, zoo):
     return run
 
 
-def plain_losses(folder, names):
-    """Each epoch's loss, from whole padded batches."""
-    model = transformers.AutoModelForTokenClassification.from_pretrained(folder).eval()
-    tokenizer, order = transformers.AutoTokenizer.from_pretrained(folder), BatchOrder(len(TRAIN), 0, 8, 0)
-    groups = [
-        {
-            "params": [values for values in model.parameters() if (values.ndim > 1) == decays],
-            "weight_decay": 0.01 * decays,
-        }
-        for decays in (True, False)
-    ]
-    optimizer, losses = torch.optim.AdamW(groups, 1e-3), []
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1, (6 - step) / 5))
-    for epoch in range(2):
-        total = 0
-        for batch in order.batches(epoch):
-            given = tokenizer(
-                [TRAIN[at][0] for at in batch], is_split_into_words=True, padding=True, return_tensors="pt"
-            )
-            labels = torch.full_like(given["input_ids"], -100)
-            for row, (words, entities) in enumerate(TRAIN[at] for at in batch):
-                for word, tag in enumerate(tags_of(len(words), entities)):
-                    labels[row, given.word_to_tokens(row, word).start] = names.index(tag)
-            loss = model(**given, labels=labels).loss
-            loss.backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step(), schedule.step(), optimizer.zero_grad()
-            total += loss.item() * (labels >= 0).sum().item()
-        losses.append(total / sum(len(words) for words, _ in TRAIN))
-    return losses
+def expected_losses(folder):
+    model = transformers.AutoModelForTokenClassification.from_pretrained(folder)
+    rows = [(words, tags_of(len(words), entities)) for words, entities in TRAIN]
+    return plain_losses(
+        model, rows, partial(tag_loss, model, transformers.AutoTokenizer.from_pretrained(folder))
+    )
 
 
 def test_the_smallest_and_an_ample_budget_give_the_plain_loops_losses(train, zoo, monkeypatch):
@@ -93,7 +70,7 @@ def test_the_smallest_and_an_ample_budget_give_the_plain_loops_losses(train, zoo
     assert train_leanest("streamed", True).plan["weights"] == "streamed"
     tight = train_leanest("tight", False)
     assert any(checkpointed) and tight.plan["batch_tokens"] < 128 < ample.plan["batch_tokens"]
-    expected = plain_losses(model, names)
+    expected = expected_losses(model)
     for folder in ("streamed", "tight", "ample"):
         assert [epoch["loss"] for epoch in read_log(folder)] == pytest.approx(expected, rel=1e-4)
     assert expected[1] < 0.95 * expected[0]
