@@ -133,6 +133,7 @@ def test_each_worker_holds_the_smallest_budget_and_loads_the_model_once(spark, h
         pytest.param("qa", {}, marks=pytest.mark.slow),
         pytest.param("classify", {"top_k": 2}, marks=pytest.mark.slow),
         pytest.param("rerank", {}, marks=pytest.mark.slow),
+        pytest.param("fill-mask", {"task": "sparse", "top_k": 50}, marks=pytest.mark.slow),
     ],
 )
 def test_predict_equals_the_command(spark, home, zoo, tmp_path, task, options):

@@ -15,6 +15,7 @@ import memfit
 from memfit import DoesNotFit, MemfitError
 from memfit.tokenize.tags import iob2_names
 from memfit.train import loop
+from memfit.train.finetune import checkpointing
 from memfit.train.finetune import learner as finetune
 from memfit.train.finetune.gradients import Gradients
 from support.plain_loop import plain_losses, tag_loss
@@ -163,3 +164,25 @@ def test_a_batch_whose_words_yield_no_token_keeps_its_labels_and_a_finite_loss(t
     log = read_log("out")
     assert [(epoch["words"], epoch["validation"]["support"]) for epoch in log] == [(3, 1)] * 2
     assert all(0 < epoch["loss"] < 10 for epoch in log)
+
+
+def test_attention_by_heads_under_checkpointing_has_the_gradient_of_its_own_dropout(zoo, monkeypatch):
+    monkeypatch.setattr(checkpointing, "_SCORES_AT_ONCE", 1)
+    model = transformers.AutoModel.from_pretrained(zoo(), attention_probs_dropout_prob=0.5).double().train()
+    checkpointing.enable_checkpointing(model, on_cuda=False)
+    ids, mask = torch.arange(1000, 1012).view(2, 6), torch.tensor([[1] * 6, [1] * 4 + [0] * 2])
+    weight = model.encoder.layer[0].attention.self.query.weight
+
+    def loss():
+        torch.manual_seed(0)
+        return model(ids, mask).last_hidden_state[:, :4, 0].sum()
+
+    (before := loss()).backward()
+    weight.data += 1e-7 * (direction := torch.randn_like(weight))
+    assert (loss() - before).item() / 1e-7 == pytest.approx((weight.grad * direction).sum().item(), rel=1e-3)
+    for part in model.modules():
+        if isinstance(part, torch.nn.Dropout):
+            part.p = 1e-12
+    by_heads = loss().item()
+    model.eval()
+    assert by_heads == pytest.approx(loss().item(), rel=1e-9)

@@ -42,7 +42,7 @@ def predict(
     # An executor finds the model by its address, and the rows come and go through Spark.
     chosen = PredictOptions.parse({**options, **own, "model": "", "inputs": (), "output": ""})
     request = ModelRequest(
-        address_of(spark, model),
+        address_of(spark, model, subfolder=chosen.subfolder),
         chosen.part(LoadOptions),
         executors_of(spark),
         bound_batches(spark),

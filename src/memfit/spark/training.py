@@ -73,7 +73,7 @@ def train(
     with ExitStack() as stack:
         folder = stack.enter_context(closing(ModelOutput(target)))
         stage = Stage(
-            address_of(spark, model),
+            address_of(spark, model, subfolder=chosen.subfolder),
             _sendable(chosen, _OF_WORDS if any(have_words) else ()),
             tuple(frames),
             executors_of(spark),

@@ -78,7 +78,8 @@ def describe(request: ModelRequest) -> Json:
     pipeline = _reuse(request)
     task = pipeline.ways.task if pipeline else _plan(request)[0].task
     folder = task.model.folder
-    checksums = _loaded.request.checksums if _loaded else None if folder.hub else folder.checksums()
+    is_one_commit = folder.hub and not folder.base
+    checksums = _loaded.request.checksums if _loaded else None if is_one_commit else folder.checksums()
     return {
         "task": task.name,
         "wanted": [[asdict(column) for column in alternative] for alternative in task.wanted],

@@ -136,7 +136,7 @@ def _in_transformers(model: Model) -> _Layout:
     from memfit.runtime.torch.tracing import configs
 
     with quiet_transformers():
-        config = configs.read_config(model.config_path)
+        config = configs.read_config(model.config)
         body = configs.build_empty(config, "embed", "float32")
         prefix = f"{body.base_model_prefix}."
         heads = {

@@ -1,5 +1,6 @@
 """What fine-tuning costs, from traces of the model's training step at its longest input."""
 
+import math
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,6 +18,7 @@ from memfit.runtime.torch.tracing.job import TorchJob
 from memfit.runtime.torch.tracing.loading import Headers, worst_checkpoint
 from memfit.runtime.torch.tracing.trace import Trace
 from memfit.runtime.torch.tracing.tracer import trace_job
+from memfit.train.finetune.checkpointing import enable_checkpointing
 from memfit.train.finetune.gradients import sparse_table
 from memfit.train.finetune.lora import Adapter
 from memfit.train.finetune.streamed import updating_bytes
@@ -111,6 +113,7 @@ class FinetuneCosts:
     loading_bytes: int = 0
     streamed: StreamedCosts | None = None
     adapter: AdapterCosts | None = None
+    sentence_token_bytes: int | None = None  # in an input of a sentence's length, if that is less
 
     @property
     def trained_bytes(self) -> int:
@@ -190,13 +193,20 @@ class FinetuneCosts:
     def tokens_at_once(self, way: FinetuneWay) -> int:
         if self.streamed and way.streamed:
             return self.streamed.tokens_at_once(way.room_bytes)
-        return (way.room_bytes - self.sequence_bytes) // self.token_bytes
+        return (way.room_bytes - self.sequence_bytes) // self._token_bytes(_SENTENCE_TOKENS)
 
     def rows_at_once(self, way: FinetuneWay, length: int) -> int:
         """0 if even one sequence of this length needs checkpointing."""
         if self.streamed and way.streamed:
             return way.room_bytes // self.streamed.row_bytes(length)
-        return way.room_bytes // (self.sequence_bytes + length * self.token_bytes)
+        return way.room_bytes // (self.sequence_bytes + length * self._token_bytes(length))
+
+    def _token_bytes(self, length: int) -> int:
+        """Attention's scores make a token's cost rise with the length, in a straight line."""
+        if self.sentence_token_bytes is None:
+            return self.token_bytes
+        ends = self.sentence_token_bytes, self.token_bytes
+        return math.ceil(np.interp(length, (_SENTENCE_TOKENS, self.job.length), ends))
 
 
 def trace_costs(
@@ -213,6 +223,8 @@ def trace_costs(
     stored, max_length = worst_checkpoint(config, job, headers), job.length
 
     def adapt(model: Any, fakes: Any) -> Any:
+        if model.is_gradient_checkpointing:
+            enable_checkpointing(model, job.on_cuda)
         if lora_rank:
             with fakes:
                 Adapter(model, lora_rank, ())
@@ -237,7 +249,10 @@ def trace_costs(
     dense = [values.numel() for values in empty.parameters() if table is None or values is not table.weight]
     token_bytes = -(-activations(trace) // max_length)
     streamed, lengths = None, (min(_SENTENCE_TOKENS, max_length), max_length)
-    adapter = None
+    adapter = sentence_token_bytes = None
+    if lora_rank and not pads_inside and max_length > _SENTENCE_TOKENS:  # LoRA has little else to cut
+        sentence_bytes = activations(traced_step(replace(job, length=_SENTENCE_TOKENS)))
+        sentence_token_bytes = -(-sentence_bytes // _SENTENCE_TOKENS)
     if lora_rank:
         poolers = [name for name, _ in empty.named_parameters() if ".pooler" in name]  # which may be missing
         with torch.device("meta"):
@@ -261,4 +276,5 @@ def trace_costs(
         loading_bytes=stored.loading_bytes(trace, at_most=True),
         streamed=streamed,
         adapter=adapter,
+        sentence_token_bytes=sentence_token_bytes,
     )

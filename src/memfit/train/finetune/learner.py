@@ -18,6 +18,7 @@ from memfit.runtime.torch.tracing.job import TorchJob
 from memfit.runtime.torch.tracing.program import closing_token
 from memfit.train.corpus import Corpus
 from memfit.train.distributed.process_group import ProcessGroup
+from memfit.train.finetune.checkpointing import enable_checkpointing
 from memfit.train.finetune.footprint import FinetuneWay
 from memfit.train.finetune.heap import Heap
 from memfit.train.finetune.loading import load_model, read_in_place, start_head
@@ -81,8 +82,7 @@ class FinetuneLearner:
             )
             trim()
             if model.supports_gradient_checkpointing and not streamed:
-                model.gradient_checkpointing_enable({"use_reentrant": False})
-                model.disable_input_require_grads()  # which only the reentrant kind needs
+                enable_checkpointing(model, job.on_cuda)
             self._switches = [one for one in model.modules() if getattr(one, "gradient_checkpointing", False)]
             self._state = self._undo.enter_context(closing(TrainingState(trained, streamed)))
             self._heap = self._undo.enter_context(closing(Heap(way.kept_bytes)))

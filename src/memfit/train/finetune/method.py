@@ -137,7 +137,7 @@ class Finetuning(Method):
             "weights": "streamed" if plan.way.streamed else "resident",
             "threads": threads,
             "batch_tokens": tokens,
-            "checkpointing": tokens < task.max_length and not self._scratch,
+            "checkpointing": not costs.rows_at_once(plan.way, task.max_length) and not self._scratch,
         }
         details["summary"] = (
             f"{'LoRA' if self._lora_rank else 'fine-tuning'} on {device}: "
