@@ -28,7 +28,7 @@ TRAINING = {"epochs": 20, "learning_rate": 0.02, "validation_split": 0.2, "threa
 def small_tagger():
     """The usual one's checkpoint takes megabytes."""
     shape = partial(TaggerShape, projection=8, character=4, filters=4, hidden=8)
-    with patch("memfit.train.frozen.method.TaggerShape", shape), patch("memfit.train.job.find_spec", _none):
+    with patch("memfit.train.frozen.tagging.TaggerShape", shape), patch("memfit.train.job.find_spec", _none):
         yield
 
 
