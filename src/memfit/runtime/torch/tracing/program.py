@@ -26,6 +26,7 @@ def model_class(task: str) -> Any:
 
 def load(folder: str | Path, job: TorchJob, *, as_usual: bool = False, **options: Any) -> Any:
     """`transformers` is given the folder only if it has a whole model in safetensors."""
+    options["use_kernels"] = False  # or, once on a GPU, `train()` and `eval()` would fetch code from the hub
     if not is_plain_folder(Path(folder)):
         from memfit.runtime.torch.tracing.state import load_folder  # which imports this module
 
