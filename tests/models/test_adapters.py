@@ -240,6 +240,28 @@ def test_training_starts_from_the_merged_model(zoo, tmp_path, method):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("task", ["ner", "qa"])
+def test_a_trained_adapter_gives_the_results_of_the_model_above_it(zoo, tmp_path, task):
+    rows = texts.rows_for(task, TEXTS)
+    answer = {"answers": {"text": ["Paris"], "answer_start": [3]}}
+    if task == "ner":
+        data = write_conll(tmp_path / "in.conll", sentences(16))
+    else:
+        data = write_jsonl(
+            tmp_path / "in.jsonl", [{"question": "Where?", "context": "In Paris", **answer}] * 8
+        )
+    base, out = pickled(zoo(), tmp_path / "base"), tmp_path / "out"
+    memfit.train(base, data, out, task=task, method="lora", epochs=2, learning_rate=0.02, threads=1)
+    for flags in ({}, {"task": "embed"}):
+        given = TEXTS if flags else rows
+        assert_same(
+            results(out, given, False, subfolder="adapter", **flags), results(out, given, True, **flags)
+        )
+    with pytest.raises(memfit.InputError, match="is an adapter"):
+        memfit.train(out / "adapter", data, tmp_path / "again", task=task, method="lora")
+
+
+@pytest.mark.slow
 def test_an_estimate_is_the_merged_models(zoo, tmp_path):
     adapted(zoo(), tmp_path, "classify", {"num_labels": 5})
     found = memfit.estimate(tmp_path, length=8, verify=True)

@@ -45,7 +45,7 @@ def pickled(source, target, form="zipped"):
     return Path(target)
 
 
-def adapted(base, target, task, loading=None, saving=None, **lora):
+def adapted(base, target, task, loading=None, saving=None, spread=0.1, **lora):
     """Saves an adapter with random values, and gives PEFT's model with it, unmerged."""
     import peft
 
@@ -57,7 +57,7 @@ def adapted(base, target, task, loading=None, saving=None, **lora):
     with torch.no_grad():
         for values in model.parameters():
             if values.requires_grad:
-                values.add_(torch.randn_like(values) * 0.1)
+                values.add_(torch.randn_like(values) * spread)
     model.save_pretrained(target, **saving or {})
     return model.eval()
 

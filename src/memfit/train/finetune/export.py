@@ -53,6 +53,8 @@ def export_adapter(
         base, revision = source.name, hub.snapshot.name
     else:
         base, revision = str(source.config_path.parent.absolute()), None
-    (place / lora.CONFIG).write_text(
-        json.dumps(adapter.peft_config(job.task, base, revision), indent=2) + "\n"
-    )
+    settings = adapter.peft_config(job.task, base, revision)
+    if job.task == "qa":  # with that task_type, PEFT would drop the token types that this was trained with
+        named = {"base_model_class": type(model).__name__, "parent_library": "transformers"}
+        settings |= {"task_type": None, "auto_mapping": named}
+    (place / lora.CONFIG).write_text(json.dumps(settings, indent=2) + "\n")
