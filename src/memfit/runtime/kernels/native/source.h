@@ -42,6 +42,33 @@ INLINE vf picked(const char *stored, i64 step, i64 count, i64 format) {
     return format == STORED_F32 ? floats : widened(some, format);
 }
 
+/* `count` lines that lie `pitch` bytes apart, each of `length` values that lie `step` bytes apart. */
+typedef struct {
+    const char *stored;
+    i64 count, pitch, length, step, format;
+} Lines;
+
+INLINE vf part_of(Lines lines, i64 line, i64 at) {
+    return picked(lines.stored + line * lines.pitch + at * lines.step, lines.step, lines.length - at, lines.format);
+}
+
+static void put_rows(Lines lines, Rows out) {
+    for (i64 line = 0; line < lines.count; line++)
+        for (i64 at = 0; at < lines.length; at += LANES)
+            store_some(row_of(out, line) + at, part_of(lines, line, at), lines.length - at);
+}
+
+static void put_columns(Lines lines, Rows out) {
+    for (i64 at = 0; at < lines.length; at += LANES)
+        for (i64 line = 0; line < lines.count; line += LANES) {
+            vf v[LANES];
+            for (int i = 0; i < LANES; i++) v[i] = line + i < lines.count ? part_of(lines, line + i, at) : splat(0);
+            transpose(v);
+            for (i64 i = 0; i < least(LANES, lines.length - at); i++)
+                store_some(row_of(out, at + i) + line, v[i], lines.count - line);
+        }
+}
+
 /* The file's own values. They are read in lines along the axis where they lie closest, and lines that are near
  * each other share a read. */
 static int read_block(const Source *source, i64 row, i64 rows, i64 column, i64 columns, Rows out) {
@@ -54,19 +81,20 @@ static int read_block(const Source *source, i64 row, i64 rows, i64 column, i64 c
     const i64 run = along > GAP_BYTES ? 1 : 1 + (READ_BYTES - size) / most(along, 1);
     for (i64 at = 0; at < length; at += run) {
         const i64 count = least(run, length - at), span = (count - 1) * along + size;
-        const i64 together = across > span + GAP_BYTES ? 1 : 1 + (READ_BYTES - span) / most(across, 1);
+        const int are_near = across <= span + GAP_BYTES;
+        const i64 pitch = are_near ? across : span, together = 1 + (READ_BYTES - span) / most(pitch, 1);
         for (i64 line = 0; line < lines; line += together) {
-            const i64 taken = least(together, lines - line);
-            int error = read_bytes(source->file, start + line * across + at * along, span + (taken - 1) * across, stored);
-            if (error) return error;
-            for (i64 l = 0; l < taken; l++)
-                for (i64 done = 0; done < count; done += LANES) {
-                    vf v = picked(stored + l * across + done * along, along, count - done, source->stored);
-                    if (by_rows)
-                        store_some(row_of(out, line + l) + at + done, v, count - done);
-                    else
-                        for (i64 i = 0; i < least(LANES, count - done); i++) row_of(out, at + done + i)[line + l] = v[i];
-                }
+            const i64 taken = least(together, lines - line), first = start + line * across + at * along;
+            for (i64 l = 0; l < (are_near ? 1 : taken); l++) {
+                i64 bytes = are_near ? span + (taken - 1) * pitch : span;
+                int error = read_bytes(source->file, first + l * across, bytes, stored + l * pitch);
+                if (error) return error;
+            }
+            Lines found = {stored, taken, pitch, count, along, source->stored};
+            if (by_rows)
+                put_rows(found, (Rows){row_of(out, line) + at, out.stride});
+            else
+                put_columns(found, (Rows){row_of(out, at) + line, out.stride});
         }
     }
     return 0;
