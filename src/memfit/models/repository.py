@@ -5,6 +5,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from memfit.errors import InputError, spelled
+from memfit.job.cloud.urls import is_url
 from memfit.models.checkpoints import WEIGHTS_FILES, is_pickled, is_weights, read_entries, shapes_of
 from memfit.models.hub import HubRepository, is_hub_name
 from memfit.models.offline import can_do_without
@@ -32,6 +33,11 @@ class Repository:
         self.hub: HubRepository | None = None
         self._watches: dict[str, Watch | None] = {}  # None for a file that is not here
         self._inner, self._given = inner, Path(model).expanduser()
+        if is_url(model):
+            from memfit.models.in_bucket import copy_model
+
+            self._copy = copy_model(model)
+            self._given = self._copy.path
         self._absolute = self._given.absolute()  # which a later change of the working directory does not move
         if str(model) and self._given.is_dir():
             if revision is not None:
