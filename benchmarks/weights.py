@@ -1,6 +1,7 @@
 """One model as safetensors, as each form of pytorch_model.bin and under LoRA: memory, time and results."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -34,6 +35,7 @@ def main(bench: Bench) -> None:
     def measure(name: str, model: Path, wanted: np.ndarray | None) -> np.ndarray:
         cells, error = [], 0.0
         for size in (f"{budget}B", "1GiB"):
+            before = os.times()
             run, receipt = bench.predict(model, source, "--task", "embed", "--budget", size)
             if run.status or run.peak_bytes > receipt["budget_bytes"]:
                 raise SystemExit(f"{name} does not run in {size}: {run.stderr}")
@@ -41,11 +43,18 @@ def main(bench: Bench) -> None:
             vectors = np.array([json.loads(line)["embedding"] for line in lines])
             wanted = vectors if wanted is None else wanted
             error = max(error, float(np.abs(vectors - wanted).max()))
-            cells += [mib(run.peak_bytes), f"{run.seconds:.1f}"]
+            cells += [mib(run.peak_bytes), f"{sum(os.times()[2:4]) - sum(before[2:4]):.1f}"]
         row(name, *cells, f"{error:.0e}" if error else "0")
         return vectors
 
-    table(BERT_NER, f"Peak in {mib(budget)} MiB", "Seconds", "Peak in 1 GiB", "Seconds", "Largest difference")
+    table(
+        BERT_NER,
+        f"Peak in {mib(budget)} MiB",
+        "CPU seconds",
+        "Peak in 1 GiB",
+        "CPU seconds",
+        "Largest difference",
+    )
     usual, folder = measure("safetensors", plain, None), bench.folder / "model"
     for form in ("zipped", "older", "sharded", "transposed"):
         measure(f"`.bin`, {form}", pickled(plain, folder, form), usual)
