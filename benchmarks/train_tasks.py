@@ -182,6 +182,7 @@ if __name__ == "__main__":
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)} (default: all)")
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--batch-size", type=int, default=32)
+    parser.add_argument("--words", type=int, help="of each sentence, at the most")
     bench = Bench(__doc__, parser)
     for name in bench.options.parts or parts:
         parts[name](bench)

@@ -13,15 +13,26 @@ from support.command import read_jsonl
 from support.stored import LOADING, TRAINING, WORDS, small_tagger
 
 
-@pytest.fixture(
-    params=sorted(Path(__file__).with_name("stored").glob("*.tar.xz")), ids=lambda path: path.name
-)
-def expected(request, tmp_path, monkeypatch):
-    with tarfile.open(request.param) as archive:
+STORED = Path(__file__).with_name("stored")
+
+
+def unpack(path, tmp_path, monkeypatch):
+    with tarfile.open(path) as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "caches"))
     return json.loads(Path("expected.json").read_text())
+
+
+@pytest.fixture(params=sorted(STORED.glob("[0-9]*.tar.xz")), ids=lambda path: path.name)
+def expected(request, tmp_path, monkeypatch):
+    return unpack(request.param, tmp_path, monkeypatch)
+
+
+@pytest.mark.parametrize("path", sorted(STORED.glob("classifier-*.tar.xz")), ids=lambda path: path.name)
+def test_a_frozen_classifier(path, tmp_path, monkeypatch):
+    classes = unpack(path, tmp_path, monkeypatch)
+    assert_same(next(memfit.load("classifier", top_k=3).predict([" ".join(WORDS)])), classes)
 
 
 def test_a_prepared_folder_and_a_loaders_state(expected):

@@ -98,6 +98,15 @@ def _make():
     Path("expected.json").write_text(json.dumps(expected))
 
 
+def _make_classifier():
+    _make_encoder("encoder")
+    write_jsonl("train.jsonl", tagged.labelled(tagged.sentences(60), several=True))
+    with small_tagger():
+        memfit.train("encoder", "train.jsonl", "classifier", task="classify", **TRAINING)
+    classes = next(memfit.load("classifier", top_k=3).predict([" ".join(WORDS)]))
+    Path("expected.json").write_text(json.dumps(classes))
+
+
 def _anonymous(member):
     return member.replace(uid=0, gid=0, uname="", gname="", deep=False)
 
@@ -107,5 +116,5 @@ if __name__ == "__main__":
         os.environ["XDG_CACHE_HOME"] = scratch
         Path(scratch, "made").mkdir()
         with chdir(Path(scratch, "made")):
-            _make()
+            _make_classifier() if Path(sys.argv[1]).name.startswith("classifier") else _make()
             archive.add(".", filter=_anonymous)
