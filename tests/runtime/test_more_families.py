@@ -168,10 +168,7 @@ def test_the_smallest_budget_holds_and_changes_no_result(zoo, tmp_path, family, 
         assert_same([*written.values()][-1], reference(row), json.dumps(row)[:60])
 
 
-@pytest.mark.parametrize("method", ["frozen", pytest.param("finetune", marks=pytest.mark.slow)])
-def test_a_tagger_on_deberta_learns_and_keeps_its_sentencepiece_model(zoo, tmp_path, method):
-    model = shutil.copytree(zoo("deberta-v2", **V2), tmp_path / "m", ignore=shutil.ignore_patterns("*token*"))
-    (model / "spm.model").write_bytes(sentencepiece_model("[PAD] [CLS] [SEP] [UNK]"))
+def trained(model, tmp_path, method):
     sentences = [["Marta", "left", "the", "city"], ["the", "people", "saw", "Marta", "."], ["we", "left"]]
     rows = [
         {"tokens": words, "tags": ["B-PER" if w == "Marta" else "O" for w in words]} for words in sentences
@@ -181,5 +178,21 @@ def test_a_tagger_on_deberta_learns_and_keeps_its_sentencepiece_model(zoo, tmp_p
         {"method": method, "threads": 1, "quiet": True},
     )
     memfit.train(model, source, tmp_path / "tagger", epochs=12, learning_rate=5e-3, max_length=32, **flags)
+    return tmp_path / "tagger", source
+
+
+@pytest.mark.parametrize("method", ["frozen", "finetune"])
+@pytest.mark.parametrize("family", ["camembert", "electra"])
+@pytest.mark.slow
+def test_a_tagger_learns(zoo, tmp_path, family, method):
+    assert memfit.evaluate(*trained(zoo(family), tmp_path, method), quiet=True)["f1"] == 1
+
+
+@pytest.mark.parametrize("method", ["frozen", "finetune"])
+@pytest.mark.slow_but("frozen")
+def test_a_tagger_on_deberta_learns_and_keeps_its_sentencepiece_model(zoo, tmp_path, method):
+    model = shutil.copytree(zoo("deberta-v2", **V2), tmp_path / "m", ignore=shutil.ignore_patterns("*token*"))
+    (model / "spm.model").write_bytes(sentencepiece_model("[PAD] [CLS] [SEP] [UNK]"))
+    tagger, source = trained(model, tmp_path, method)
     shutil.rmtree(model)
-    assert memfit.evaluate(tmp_path / "tagger", source, quiet=True)["f1"] == 1
+    assert memfit.evaluate(tagger, source, quiet=True)["f1"] == 1

@@ -68,6 +68,7 @@ def assert_same_tokens(folder, compacts=(True, False)):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow_but("deberta-v2", "camembert")
 def test_each_class(tmp_path, kind):
     assert isinstance(assert_same_tokens(save(tmp_path, kind)).build(), CompactTokenizer)
 
@@ -87,6 +88,7 @@ def test_each_class(tmp_path, kind):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_its_settings(tmp_path, kind, settings):
     assert_same_tokens(save(tmp_path, kind, settings), compacts=[True])
 
