@@ -31,6 +31,7 @@ SERVE = [sys.executable, "-m", "memfit", "serve"]
 @dataclass
 class Running:
     port: int
+    pid: int = 0  # of the command, which is the judge if there is one
     peak_bytes: int = 0  # once it has stopped
 
     def get(self, path: str) -> Any:
@@ -48,6 +49,7 @@ def serving(bench: Bench, *command: object) -> Iterator[Running]:
     words = [*judge, *command, "--host", "127.0.0.1", "--port", server.port]
     with log.open("w") as lines:
         process = subprocess.Popen(list(map(str, words)), stdout=lines, stderr=lines, cwd=bench.folder)
+    server.pid = process.pid
     try:
         for _ in range(3000):
             if process.poll() is not None:

@@ -42,6 +42,8 @@ def serve(
     batch_wait_ms: float | None = None,
     preload: bool = False,
     dry_run: bool = False,
+    rate: float | None = None,
+    length: int | None = None,
     receipt: AnyPath | None = None,
     quiet: bool = False,
 ) -> Receipt:

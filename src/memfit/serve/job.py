@@ -8,8 +8,10 @@ import socket
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from memfit.errors import MemfitError
 from memfit.job.extras import require_extra
@@ -18,7 +20,7 @@ from memfit.job.report import describe_download, describe_memory
 from memfit.memory.allocator import trim
 from memfit.memory.meter import process_bytes, shared_out_bytes
 from memfit.memory.receipt import Receipt
-from memfit.memory.sizes import format_size
+from memfit.memory.sizes import MIB, format_size
 from memfit.serve.options import ServeOptions
 from memfit.serve.reload import Reloader, hearing_sighup
 from memfit.serve.server.planner import ServerPlan, describe_pool
@@ -80,7 +82,9 @@ class _Serving(Job):
         self._survey = Survey(self.fork_server, self.budget, self.meter.baseline_bytes)
 
     async def dry_run(self) -> Receipt:
-        receipt = (await self._plan())[2]
+        profiles, plan, receipt = await self._plan()
+        if self._settings.rate is not None:
+            receipt = replace(receipt, sizing=await self._size(profiles, plan))
         (print if self.whole_process else self.report.say)(describe_plan(receipt))
         return self.save(receipt)
 
@@ -116,6 +120,12 @@ class _Serving(Job):
             f"served {receipt.rows:,} rows; the most memory seen was {format_size(supervisor.peak_bytes)}"
         )
         return self.save(receipt)
+
+    async def _size(self, profiles: dict[str, Profile], plan: ServerPlan) -> dict[str, Any]:
+        from memfit.serve.trial import size_for_load  # a server that only serves needs no client
+
+        await self._download(profiles)
+        return await size_for_load(self._settings, profiles, plan, self._survey, self.fork_server)
 
     def _is_over(self, size_bytes: int) -> bool:
         """From Python the process is also the caller's, and nothing tells its memory from ours."""
@@ -170,4 +180,13 @@ def describe_plan(receipt: Receipt) -> str:
             lines.append(f"{name}: {describe_download(size)}")
     if not plan["together"]:
         lines.append("the models do not all fit at once, so busy ones take turns")
+    if sizing := receipt.sizing:
+        servers = f"{sizing['replicas']} servers, each with " if sizing["replicas"] > 1 else ""
+        cores = f"{sizing['cores']} cores" if sizing["cores"] > 1 else "1 core"
+        lines += [
+            f"load    {sizing['rate']:,g} requests a second, of {sizing['tokens']:,} tokens each, need "
+            f"{servers}{cores} and a budget of {sizing['budget_bytes'] // MIB}MiB",
+            f"        that can serve {sizing['requests_per_second']:,g} a second; at this load, half of "
+            f"them take under {sizing['latency_ms']:,g} ms, and 99% under {sizing['p99_latency_ms']:,g} ms",
+        ]
     return "\n".join(lines)

@@ -96,7 +96,19 @@ class EveryModelOptions(TaskOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServeOptions(PoolOptions, EveryModelOptions, DeviceOptions, RevisionOptions, JobOptions):
+class RateOptions(Options):
+    """reports"""
+
+    rate: float | None = option(
+        None,
+        real_number(0.001, 1e6, "from 0.001 to 1,000,000", "R"),
+        "with --dry-run: measure this CPU, and name the cores and the budget for R requests a second",
+    )
+    length: int | None = option(None, whole_number(1, 1 << 20, "L"), "the tokens in each of those requests")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServeOptions(RateOptions, PoolOptions, EveryModelOptions, DeviceOptions, RevisionOptions, JobOptions):
     """server"""
 
     models: Mapping[str, ServedModelOptions] = argument(
@@ -169,11 +181,18 @@ class ServeOptions(PoolOptions, EveryModelOptions, DeviceOptions, RevisionOption
             raise InputError(
                 "--device-budget is for a GPU's memory, and every model is on the CPU: use --budget"
             )
+        if server.rate is not None and [model.device for model in models.values()] != ["cpu"]:
+            raise InputError(
+                "--rate sizes one model on the CPU: name each in a run of its own, and add them up"
+            )
         variables = tuple(tei.variables.items())
         return replace(server, models=models, given=dict(given), hub_variables=variables, notes=(*tei.notes,))
 
     def check(self) -> None:
         """`device_budget` is checked against the models' devices, which may not be `device`."""
+        given = self.rate is not None, self.length is not None
+        if any(given) and not (all(given) and self.dry_run):
+            raise InputError("to size a server for a load, give all of --dry-run, --rate and --length")
 
     def _model(self, name: str, table: dict[str, Any], is_one_of_several: bool) -> ServedModelOptions:
         if table.keys() & {"prompt", "prompt_name"}:  # either replaces the server's prompt
@@ -194,7 +213,7 @@ def _keys(kind: type[Options], *but: str) -> dict[str, ValueType]:
     return {name: declared.type for name, declared in kind.all_declarations().items() if name not in but}
 
 
-SERVER_KEYS: Final = _keys(ServeOptions, "models", "config")
+SERVER_KEYS: Final = _keys(ServeOptions, "models", "config", "rate", "length")
 # The models share the first three.
 MODEL_KEYS: Final = _keys(
     ServedModelOptions, "budget", "threads", "device_budget", "offered", "tei_batch_tokens"

@@ -1,5 +1,6 @@
 """Finds what some models need, in processes that then end, and plans a server for them."""
 
+from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -9,12 +10,14 @@ import msgspec
 from memfit.errors import InputError, spelled
 from memfit.job.options import advise_shorter
 from memfit.memory.budget import Budget
-from memfit.memory.sizes import parse_size
+from memfit.memory.sizes import MIB, parse_size
 from memfit.models.hub import DOWNLOAD_BYTES
 from memfit.serve.options import ServeOptions
 from memfit.serve.server.planner import ServerPlan, plan_server
 from memfit.serve.server.processes import ForkServer
-from memfit.serve.server.profile import Profile
+from memfit.serve.server.profile import PoolWay, Profile
+
+_NOISE_MEBIBYTES = 4
 
 
 def fetching_bytes(profile: Profile) -> int:
@@ -73,6 +76,19 @@ class Survey:
         self._connections = plan.connections
         longest = max((one.max_length for one in every if one.task != "forecast"), default=0)
         return replace(plan, host=replace(plan.host, advice=advise_shorter(longest)))
+
+    def budget_for(self, settings: ServeOptions, profile: Profile, way: PoolWay, cores: int) -> int:
+        """The smallest that gives one model a worker for each of so many cores, at least as fast as `way`."""
+        ((name, options),) = settings.models.items()
+        settings = replace(settings, threads=cores, models={name: replace(options, max_workers=None)})
+
+        def is_enough(mebibytes: int) -> bool:
+            plan = plan_server(settings, {name: profile}, Budget(mebibytes * MIB), {}, self._baseline)
+            pool = plan.pools[name]
+            return plan.host.fits and pool.workers == cores and pool.way.speed >= way.speed
+
+        # Another start of the server measures its own libraries a little differently.
+        return (bisect_left(range(1 << 24), True, 1, key=is_enough) + _NOISE_MEBIBYTES) * MIB
 
     async def _ask(
         self, settings: ServeOptions, name: str, role: str, most_bytes: int | None, **more: Any

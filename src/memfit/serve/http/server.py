@@ -67,7 +67,7 @@ async def serve_http(
     say: Callable[[str], None],
     once_started: Callable[[], Awaitable[None]],
 ) -> Metrics:
-    """`once_started` runs beside the server, from then to its end."""
+    """`once_started` runs beside the server, which stops if that ends."""
     plan, patience_seconds = supervisor.plan, supervisor.settings.client_timeout_seconds
     allowance = supervisor.allowance
     connections = Connections(plan.connections, patience_seconds, lambda: not supervisor.preloading)
@@ -96,9 +96,8 @@ async def serve_http(
                 await asyncio.sleep(0.01)
             say(f"serving on {address_of(listener)}")
             await once_started()
-        except BaseException:
+        finally:
             server.should_exit = True
-            raise
 
     async def tend() -> None:
         while not server.should_exit:

@@ -101,6 +101,10 @@ class Child(Parent):
             self._gone = True
             self._writer.transport.abort()
 
+    def cpu_seconds(self) -> float:
+        """Of all its threads so far."""
+        return sum(map(int, _stat(Path(f"/proc/{self.pid}"))[11:13])) / os.sysconf("SC_CLK_TCK")
+
     def is_stalled(self) -> bool:
         """Whether it has used no CPU since the last look, and wants none: a busy machine can starve it."""
         folder = Path(f"/proc/{self.pid}")
