@@ -16,6 +16,7 @@ def serve(
     device: str | None = None,
     device_budget: str | int | None = None,
     revision: str | None = None,
+    subfolder: str | None = None,
     task: str | None = None,
     dtype: str | None = None,
     max_length: int | None = None,

@@ -41,7 +41,7 @@ def play(inherited: dict[str, int], channel: Channel, request: Message) -> None:
 
 
 def _folder(options: ServedModelOptions) -> ModelFolder:
-    return ModelFolder(options.model, options.revision)
+    return ModelFolder(options.model, options.revision, subfolder=options.subfolder)
 
 
 def _commit(folder: ModelFolder) -> str | None:
