@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from pathlib import Path
 
 import cohere
 import numpy as np
@@ -238,6 +239,12 @@ def test_only_the_named_origin_may_call(server):
         ("/similarity", {"inputs": {"source_sentence": "a", "sentences": []}}, 400, "sentences is empty"),
         ("/similarity", {"inputs": "a"}, 422, "inputs must be an object"),
         ("/v1/rerank", {"query": "a", "documents": [{"body": "b"}]}, 422, "no text under 'text'"),
+        (
+            "/v1/rerank",
+            {"query": "a", "documents": [{"text": "b", "id": 10**30}], "return_documents": True},
+            422,
+            "cannot be given back",
+        ),
         ("/v2/rerank", {"query": "a", "documents": []}, 400, "documents is empty"),
         ("/v2/rerank", {"query": "a", "documents": ["b"], "relevant_spans": {}}, 422, "`relevant_spans`"),
     ],
@@ -247,6 +254,12 @@ def test_a_bad_request_gets_a_clear_answer(server, path, body, status, words):
     answer = server.ask(path, body)
     assert answer.status == status and words in answer.json["error"]
     assert server.ok("/pools")["queued_bytes"] == 0
+
+
+def test_the_servers_own_process_holds_no_numpy_and_no_tokenizer(server):
+    server.ok("/tokenize", {"inputs": "a"})
+    mapped = Path(f"/proc/{server.process.pid}/maps").read_text()
+    assert "/numpy/" not in mapped and "/tokenizers/" not in mapped and "/msgspec/" in mapped
 
 
 def parsed(line):

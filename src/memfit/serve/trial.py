@@ -31,7 +31,7 @@ from memfit.serve.survey import Survey
 
 _MOST_WORKERS: Final = 4  # enough to feel the caches and the memory that they share
 _WORDS: Final = ("we", "went", "down", "to", "the", "river", "and", "there", "was", "water", "in", "it")
-_LONE_SECONDS, _LOADED_SECONDS = 0.7, 1.5  # of each worker's CPU
+_LONE_SECONDS, _LOADED_SECONDS = 0.7, 1.5  # of CPU, for each worker
 _CLIENTS_A_WORKER: Final = 16
 
 
@@ -143,11 +143,11 @@ class _Trial:
         ]
         return _text_row(self._pool, max(0, round((length - none) * len(_WORDS) / max(1, some - none))))
 
-    async def _measure(self, row: Any, clients: int, worker_seconds: float) -> _Usage:
+    async def _measure(self, row: Any, clients: int, seconds: float) -> _Usage:
         """The clients have a thread of their own, so that this one's time is the server's alone."""
         counts, started = self._pool.counts.copy(), (time.thread_time(), self._worker_seconds())
         try:
-            body, until = orjson.dumps({"inputs": [row]}), started[1] + worker_seconds
+            body, until = orjson.dumps({"inputs": [row]}), self._spent_seconds() + seconds
             requests = await asyncio.to_thread(self._send, body, clients, until)
         except asyncio.CancelledError:
             self._is_stopped = True
@@ -159,8 +159,11 @@ class _Trial:
     def _worker_seconds(self) -> float:
         return sum(worker.child.cpu_seconds() for worker in list(self._pool.workers))
 
+    def _spent_seconds(self) -> float:
+        return time.process_time() + self._worker_seconds()
+
     def _send(self, body: bytes, clients: int, until_seconds: float) -> int:
-        """Each client asks again when it has its answer, until the workers have used so much CPU."""
+        """Each client asks again when it has its answer, until so much CPU has been spent."""
         path, headers = f"/models/{quote(self._pool.name)}/predict", {"authorization": f"Bearer {self._key}"}
         answered, goes_on = 0, True
         with ExitStack() as stack:
@@ -176,7 +179,7 @@ class _Trial:
                     kind = InputError if answer.status in (413, 422) else MemfitError
                     raise kind(f"a request of this --length was refused: {orjson.loads(text)['error']}")
                 if goes_on and (answered - 1) % clients == 0:
-                    goes_on = self._worker_seconds() < until_seconds
+                    goes_on = self._spent_seconds() < until_seconds
                 if goes_on:
                     client.request("POST", path, body, headers)
                     waiting.append(client)

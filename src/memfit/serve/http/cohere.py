@@ -16,7 +16,6 @@ from memfit.serve.server.batcher import Request
 from memfit.serve.server.planner import ROW_BYTES
 from memfit.serve.server.pool import Pool
 from memfit.serve.server.refusals import Empty, Refusal
-from memfit.tables.output.spelling import as_json
 
 _Positive = Annotated[int, msgspec.Meta(ge=1, lt=1 << 31)]
 
@@ -49,8 +48,7 @@ def _read_first(catalog: Catalog, pool: Pool, document: Document) -> Submission:
     texts = [_ranked_text(one, fields, at) for at, one in enumerate(body.documents)]
     kept = []
     if body.return_documents and any(isinstance(one, dict) for one in body.documents):
-        objects = ({"text": one} if isinstance(one, str) else one for one in body.documents)
-        kept = [bytes(memoryview(as_json(one))) for one in objects]  # orjson leaves room to spare in its own
+        kept = [_spelled(one, at) for at, one in enumerate(body.documents)]
     return _submission(catalog, pool, body, texts, options, "1", kept)
 
 
@@ -62,6 +60,14 @@ def _ranked_text(document: str | Document, fields: list[str], at: int) -> str:
                 f"documents[{at}] has no text under {name[:100]!r}: rank_fields names the keys to read"
             )
     return "\n".join(map(str, values))
+
+
+def _spelled(document: str | Document, at: int) -> bytes:
+    try:
+        spelled = orjson.dumps({"text": document} if isinstance(document, str) else document)
+    except orjson.JSONEncodeError as error:  # an integer past 64 bits
+        raise Refusal(f"documents[{at}] cannot be given back ({error}): leave return_documents out") from None
+    return bytes(memoryview(spelled))  # orjson leaves room to spare in its own
 
 
 def _read_second(catalog: Catalog, pool: Pool, document: Document) -> Submission:
