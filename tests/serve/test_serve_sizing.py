@@ -1,6 +1,5 @@
 """Sizing a server for a load: the arithmetic against queueing theory, and the dry run against its plan."""
 
-import json
 import random
 from statistics import fmean
 
@@ -31,13 +30,11 @@ def test_the_cores_are_the_fewest_that_leave_a_quarter_spare():
 
 @pytest.mark.slow_but("embed")
 @pytest.mark.parametrize("task", ["embed", "rerank", "qa", "ner", "fill-mask"])
-def test_the_named_budget_gives_each_named_core_a_worker(zoo, tmp_path, task):
-    flags = "--dry-run", "--receipt", tmp_path / "receipt.json"
-
-    def receipt(*more):
-        done = run("serve", f"m={zoo('bert', task)}", *flags, *more)
+def test_the_named_budget_gives_each_named_core_a_worker(zoo, task):
+    def receipt(*flags):
+        done = run("serve", f"m={zoo('bert', task)}", "--dry-run", *flags)
         assert done.status == 0, done.stderr
-        return json.loads(flags[-1].read_text()), done.stdout
+        return done.receipt, done.stdout
 
     found, printed = receipt("--rate", 20_000, "--length", 100, "--threads", 1)
     sizing, budget = found["sizing"], f"{found['sizing']['budget_bytes'] // MIB}MiB"

@@ -9,7 +9,7 @@ import os
 import time
 from collections import deque
 from collections.abc import Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from http.client import HTTPConnection
 from itertools import cycle, islice
@@ -91,7 +91,8 @@ async def _try_out(
     supervisor = Supervisor(settings, profiles, plan, fork_server, log)
 
     async def measure() -> None:
-        found.append(await _Trial(supervisor, listener.getsockname()[1]).run(settings.length or 1))
+        with suppress(ConnectionError):  # a signal has stopped the server
+            found.append(await _Trial(supervisor, listener.getsockname()[1]).run(settings.length or 1))
 
     try:
         with bind("127.0.0.1", 0) as listener:
