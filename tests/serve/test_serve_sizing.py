@@ -28,7 +28,7 @@ def test_the_cores_are_the_fewest_that_leave_a_quarter_spare():
         assert 0 < cost.batch_seconds(1) <= cost.batch_seconds(2)
 
 
-@pytest.mark.slow_but("embed")
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["embed", "rerank", "qa", "ner", "fill-mask"])
 def test_the_named_budget_gives_each_named_core_a_worker(zoo, task):
     def receipt(*flags):
