@@ -14,7 +14,7 @@ from memfit.job.atomic import check_writable, write_atomically
 from memfit.job.cloud.urls import is_url, refuse_credentials
 from memfit.job.options import JobOptions
 from memfit.job.report import Report, describe_dry_run
-from memfit.memory.budget import resolve_budget
+from memfit.memory.budget import resolve_budget, safe_limit
 from memfit.memory.meter import Meter, process_bytes
 from memfit.memory.plan import Plan
 from memfit.memory.receipt import Receipt, Stopwatch, receipt_fields
@@ -38,6 +38,7 @@ class Job:
         self.stopwatch = Stopwatch("plan")
         self.options, self.whole_process = options, whole_process
         self.budget = resolve_budget(options.budget, process_bytes("RssAnon") if whole_process else 0)
+        self._callers_bytes = 0  # of a Python program, with our imports, which its container holds too
         self.report = Report(options.quiet)
         self.tally: Counter[str] = Counter()  # rows, tokens and the counts
         self.tmpfs_bytes = 0  # of files that it leaves in memory, besides its output
@@ -56,6 +57,7 @@ class Job:
         """Call once the imports are done. `files` are those that the job writes."""
         self._check_receipt_path(files, inputs)
         self.meter = Meter(whole_process=self.whole_process)
+        self._callers_bytes = 0 if self.whole_process else process_bytes()
         if self.is_one_process:
             self.budget = self.budget.within_ulimits(self.meter.baseline_bytes, self.options.thread_count)
 
@@ -64,11 +66,19 @@ class Job:
         if shortage := plan.fits and self.budget.shortage(plan.footprint.peak_bytes):
             plan = replace(plan, shortage=shortage)  # several ranks' plans, added up
         details |= plan.describe()
-        receipt = Receipt(plan.budget_bytes, plan.smallest_budget_bytes, plan.footprint.peak_bytes, details)
+        receipt = self.receipt_of(
+            plan.budget_bytes, plan.smallest_budget_bytes, plan.footprint.peak_bytes, details
+        )
         if not plan.fits:
             self.save(receipt)
             plan.require_fit(name)
         return receipt
+
+    def receipt_of(
+        self, budget_bytes: int, smallest_bytes: int, planned_bytes: int, plan: dict[str, Any]
+    ) -> Receipt:
+        limit_bytes = safe_limit(planned_bytes, smallest_bytes, self._callers_bytes)
+        return Receipt(budget_bytes, smallest_bytes, planned_bytes, plan, safe_limit_bytes=limit_bytes)
 
     def end_dry_run(self, receipt: Receipt) -> Receipt:
         receipt = self.save(receipt)

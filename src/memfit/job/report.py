@@ -10,7 +10,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from memfit.memory.meter import Meter
 from memfit.memory.receipt import Receipt
-from memfit.memory.sizes import format_size
+from memfit.memory.sizes import MIB, format_size
 
 _LOG_SECONDS = 15  # between progress lines, where stderr is not a terminal
 
@@ -127,6 +127,12 @@ def describe_memory(receipt: Receipt) -> str:
     )
 
 
+def describe_limit(receipt: Receipt) -> str:
+    return (
+        f"limit   {(receipt.safe_limit_bytes or 0) // MIB}MiB for a container, with no --budget"
+    )
+
+
 def describe_plan(receipt: Receipt) -> str:
     plan = receipt.plan
     if "summary" in plan:
@@ -146,6 +152,7 @@ def describe_dry_run(receipt: Receipt) -> str:
     plan = receipt.plan
     lines = [f"plan    {describe_plan(receipt)}", f"memory  {describe_memory(receipt)}"]
     lines += [f"        {format_size(size):>9}  {name}" for name, size in plan["parts_bytes"].items()]
+    lines.append(describe_limit(receipt))
     if "estimated_rows" in plan:
         if plan["disk_bytes"]:
             what = plan.get("disk_summary", "for the output, at the most")

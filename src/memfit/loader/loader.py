@@ -22,7 +22,8 @@ from memfit.loader.schedule import Schedule
 from memfit.loader.source import LoaderData
 from memfit.loader.state import make_state, read_state
 from memfit.loader.store import is_data
-from memfit.memory.budget import resolve_budget
+from memfit.memory.budget import resolve_budget, safe_limit
+from memfit.memory.meter import process_bytes
 from memfit.memory.receipt import Receipt
 
 
@@ -125,6 +126,9 @@ class Loader:
                 "window_rows": blocks.rows // max(1, blocks.windows),
                 "parts_bytes": plan.footprint.peak_parts,
             },
+            safe_limit_bytes=safe_limit(
+                plan.footprint.peak_bytes, plan.smallest_budget_bytes, process_bytes()
+            ),
             rows=self._counts["rows"],
             tokens=self._counts["tokens"],
             seconds=round(sum(seconds.values()), 4),

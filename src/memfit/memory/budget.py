@@ -9,6 +9,8 @@ from memfit.memory.sizes import MIB, format_size, parse_size, round_up
 from memfit.memory.ulimits import tightest_ulimit
 
 _DEFAULT_PERCENT = 80
+# A container is also charged for its shell or init, and for the kernel's tables. A process's size varies too.
+_CONTAINER_BYTES = 16 * MIB
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,15 @@ class Budget:
         # Enough that the default budget, a share of what is available, fits too.
         enough = round_up(self.limiter_bytes - self.available_bytes + needed_bytes * 100 // _DEFAULT_PERCENT)
         return f"{self.limiter} leaves {available}: raise that limit to {enough // MIB}MiB"
+
+
+def safe_limit(planned_bytes: int, smallest_bytes: int, outside_bytes: int = 0) -> int:
+    """A container's limit whose default budget has room for a plan. The rest is left for the page cache.
+
+    `outside_bytes` is what the container holds that the budget does not cover.
+    """
+    needed_bytes = max(planned_bytes, smallest_bytes) * 100 // _DEFAULT_PERCENT
+    return round_up(needed_bytes + outside_bytes + _CONTAINER_BYTES)
 
 
 def resolve_budget(budget: str | int | None, own_bytes: int = 0, name: str = "--budget") -> Budget:

@@ -17,7 +17,13 @@ from memfit.memory.plan import Plan
 from memfit.spark.room import OUT_OF_ADDRESSES, Room, address_limit
 from memfit.spark.shares import Executors
 
-_SIZES = ("budget_bytes", "smallest_budget_bytes", "planned_peak_bytes", "measured_peak_bytes")
+_SIZES = (
+    "safe_limit_bytes",
+    "budget_bytes",
+    "smallest_budget_bytes",
+    "planned_peak_bytes",
+    "measured_peak_bytes",
+)
 _POLL_SECONDS = 0.01
 
 

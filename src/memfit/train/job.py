@@ -135,7 +135,7 @@ class _Training(Rank):
         if self.options.dry_run or not self.is_done(self._identity):
             return None
         sizes = self.whole_budget_bytes, self.tally["smallest_bytes"], self.tally["planned_bytes"]
-        return Receipt(*sizes, self.on_leader(self._earlier_details) | self.place)
+        return self.receipt_of(*sizes, self.on_leader(self._earlier_details) | self.place)
 
     def plan(self) -> Receipt:
         data, method, output = self._data, self._method, self.output

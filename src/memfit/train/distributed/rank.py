@@ -136,6 +136,17 @@ class Rank(WritingJob):
         finally:
             self.budget = budget
 
+    def receipt_of(
+        self, budget_bytes: int, smallest_bytes: int, planned_bytes: int, plan: dict[str, Any]
+    ) -> Receipt:
+        """A launcher's ranks each have a plan, and those of one host share a container."""
+        receipt = super().receipt_of(budget_bytes, smallest_bytes, planned_bytes, plan)
+        if self._tree or self.group.ranks.own_inputs:
+            return receipt
+        return replace(
+            receipt, safe_limit_bytes=(receipt.safe_limit_bytes or 0) * self.group.ranks.local_size
+        )
+
     def on_leader(self, call: Callable[[], T]) -> T:
         found: T = self.group.broadcast_object(call() if self.group.is_leader else None)
         return found

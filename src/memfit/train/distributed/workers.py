@@ -32,7 +32,7 @@ from memfit.job.children import (
 from memfit.memory.budget import resolve_budget
 from memfit.memory.meter import process_bytes
 from memfit.memory.receipt import Receipt
-from memfit.memory.sizes import MIB
+from memfit.memory.sizes import MIB, round_up
 from memfit.tables.options import input_list
 from memfit.tables.streams import is_descriptor
 from memfit.train.distributed.process_group import Ranks
@@ -71,7 +71,8 @@ def run_workers(options: TrainOptions, whole_process: bool, run_rank: RunRank) -
     with tempfile.TemporaryDirectory(prefix="memfit-") as folder:
         Path(folder, "options").write_text(json.dumps(vars(options), default=plain_option))
         request = {"folder": folder, "parent": os.getpid()}
-        return Receipt(**ask_child("memfit.train.distributed.launch", request, {}))
+        receipt = Receipt(**ask_child("memfit.train.distributed.launch", request, {}))
+    return replace(receipt, safe_limit_bytes=round_up((receipt.safe_limit_bytes or 0) + process_bytes()))
 
 
 def serve_caller(run_rank: RunRank) -> None:
