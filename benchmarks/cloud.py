@@ -11,7 +11,7 @@ import re
 import signal
 import subprocess
 import sys
-import time
+import tempfile
 import zlib
 from pathlib import Path
 from typing import Any
@@ -112,68 +112,46 @@ def libraries(bench: Bench, bucket: Objects) -> None:
 def large_job(bench: Bench, server: LargeS3, bucket: Objects) -> None:
     path, rows = write_input(bench, bench.options.size_mb * 10**6)
     server.hold(bucket, path)
-    model, given = (
-        make_model(bench.folder / "model", "bert", "embed"),
-        digest(pq.ParquetFile(path).iter_batches(256))[0],
-    )
+    model = make_model(bench.folder / "model", "bert", "embed")
+    given, _ = digest(pq.ParquetFile(path).iter_batches(256))
     print(f"\nThe input has {path.stat().st_size:,} bytes and {rows:,} rows.")
-    table(
-        "Run",
-        "Peak MiB",
-        "Planned",
-        "Seconds",
-        "Rows done before",
-        "Requests",
-        "Failed",
-        "Largest difference",
-    )
+    table("Run", "Peak MiB", "Planned MiB", "Parts", "Requests", "Failed", "Largest difference")
     unbroken = None
 
     def command(name: str) -> tuple[list[Any], dict[str, str]]:
         """Each run has a new, empty disk."""
-        (disk := bench.folder / f"disk-{time.monotonic_ns()}").mkdir()
-        words = [
-            *MEMFIT,
-            model,
-            f"{bucket.url}/in.parquet",
-            "-o",
-            f"{bucket.url}/{name}/",
-            "--budget",
-            "256MiB",
-        ]
-        return [*words, "--receipt", bench.folder / "receipt.json"], os.environ | {"TMPDIR": str(disk)}
+        disk = tempfile.mkdtemp(dir=bench.folder)
+        words = [*MEMFIT, model, f"{bucket.url}/in.parquet", "-o", f"{bucket.url}/{name}/"]
+        words += ["--budget", "256MiB", "--receipt", bench.folder / "receipt.json"]
+        return words, os.environ | {"TMPDIR": disk}
 
-    def finish(label: str, name: str) -> None:
+    def finish(label: str, name: str) -> int:
+        """Gives the rows that it found done."""
         nonlocal unbroken
-        server.asked.clear()
-        server.faults = 0
+        server.asked, server.faults = [], 0
         words, environment = command(name)
-        done = bench.run(*words, env=environment)
+        done, parts = bench.run(*words, env=environment), bucket.listed(f"{name}/")
         receipt = json.loads((bench.folder / "receipt.json").read_text())
-        sums, vectors = digest(bucket.table(key) for key in bucket.listed(f"{name}/"))
+        sums, vectors = digest(map(bucket.table, parts))
         unbroken = vectors if unbroken is None else unbroken
         assert sums == given and receipt["rows"] == rows, "the rows differ from the input's"
-        figures = mib(done.peak_bytes), mib(receipt["planned_peak_bytes"]), f"{done.seconds:.0f}"
-        before, difference = receipt["plan"].get("resumed_rows", 0), np.abs(vectors - unbroken).max()
-        row(
-            f"{label} ({len(bucket.listed(f'{name}/'))} parts)",
-            *figures,
-            before,
-            len(server.asked),
-            server.faults,
-            difference,
-        )
-        for key in bucket.listed(f"{name}/"):
+        peaks = mib(done.peak_bytes), mib(receipt["planned_peak_bytes"])
+        row(label, *peaks, len(parts), len(server.asked), server.faults, np.abs(vectors - unbroken).max())
+        for key in parts:
             del bucket[key]
+        return int(receipt["plan"].get("resumed_rows", 0))
 
     finish("Unbroken", "whole")
     words, environment = command("broken")
-    last = f"/parts-{bench.options.size_mb // 270}"  # as a part near the middle is about to be saved
+    fatal = f"/parts-{bench.options.size_mb // 270}"  # the worst moment: a part is whole, and not yet saved
     with subprocess.Popen(list(map(str, words)), env=environment, stderr=subprocess.DEVNULL) as job:
-        server.fault = lambda request: job.send_signal(signal.SIGKILL) if last in request else None
+        server.fault = lambda request: job.send_signal(signal.SIGKILL) if fatal in request else None
     assert job.returncode == -signal.SIGKILL and not bucket.listed("broken/")
+    (unsaved,) = (pq.read_metadata(one).num_rows for one in Path(environment["TMPDIR"]).rglob("*.parquet"))
+    saved = sum(bucket.table(key).num_rows for key in bucket.listed(".broken") if "/parts-" in key)
     server.fail_one_in(10)
-    finish(f"Killed while it sent part {last[7:]}, then resumed with one request in ten failing", "broken")
+    again = saved + unsaved - finish("Resumed, with one request in ten failing", "broken")
+    print(f"\nKilled after {saved + unsaved:,} rows, it did {again:,} again; that part had {unsaved:,}.")
 
 
 def main() -> None:

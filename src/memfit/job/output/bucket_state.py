@@ -170,7 +170,7 @@ class BucketState:
 
     def publish(self, local: State, staged: Path | None, finished: Finished | None) -> None:
         """`staged` is a file or a folder on this disk; with none, the output is the parts that were saved."""
-        place, confirm = self._place, self._lease.update
+        place, confirm = self._place, self._lease.confirm
         files: dict[str, Path | Url] = {}
         if staged and place.is_folder:
             files = {str(path.relative_to(staged)): path for path in staged.rglob("*") if path.is_file()}

@@ -38,6 +38,7 @@ class Lease:
         self._writer: str | None = None
         self._stored: StoredObject | None = None
         self._serial = 0  # an ETag may be a checksum, so no two writes may be the same
+        self._written_at = 0.0
         self._writing, self._released = threading.Lock(), threading.Event()
 
     def read(self) -> None:
@@ -63,11 +64,17 @@ class Lease:
         threading.Thread(target=self._keep, name="memfit-lease", daemon=True).start()
 
     def update(self, **changes: object) -> None:
-        """Raises LeaseLost. With no changes, it only makes sure that the lease is still this run's."""
+        """Raises LeaseLost."""
         with self._writing:
             if not self.is_held:
                 raise self._lost()
             self._write(self.content | changes, self.token)
+
+    def confirm(self) -> None:
+        """Raises LeaseLost, unless no other job can take over for some seconds yet."""
+        # By the wall clock, which also counts the time that a machine was suspended.
+        if not (self.is_held and 0 <= time.time() - self._written_at < 2 * RENEW_SECONDS):
+            self.update()
 
     def let_lapse(self) -> None:
         self._released.set()
@@ -88,13 +95,13 @@ class Lease:
                 self.update()
 
     def _write(self, content: Json, holder: str | None) -> None:
-        self._serial += 1
+        self._serial, started = self._serial + 1, time.time()
         record = {"version": _VERSION, "holder": holder, "writer": self.token, "serial": self._serial}
         body = json.dumps(record | {"content": content}).encode()
         for _ in range(10):
             try:
                 self._stored = self._bucket.swap(self._url.key, body, self._stored)
-                self.content = content
+                self.content, self._written_at = content, started
                 return
             except ObjectChanged:
                 # A write may have succeeded though its answer was lost, and then the newer version is ours.
