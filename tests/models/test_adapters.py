@@ -16,6 +16,7 @@ from support.answers import Reference, assert_same
 from support.architectures import stream_everything
 from support.command import write_jsonl
 from support.pickles import adapted, pickled, results
+from support.server import Server
 from support.tagged import read_log, sentences, write_conll
 
 TEXTS = [texts.prose(seed, 3 + 9 * seed) for seed in range(4)]
@@ -45,6 +46,7 @@ CASES = {
     "pickled": ("distilbert", "ner", "classify", {**EVERY, "saving": {"safe_serialization": False}}),
     "fused": ("modernbert", "ner", "ner", {"target_modules": ["Wqkv", "Wi", "Wo", "dense"]}),
     "distances": ("deberta-v2", "classify", "classify", {"target_modules": r".*_proj"}),
+    "questions": ("albert", "embed", "qa", {"target_modules": ["query"]}),
     "transformers": ("albert", "embed", "classify", {**EVERY, "loading": {"num_labels": 4}}),
     "Conv1D": ("gpt2", "embed", "embed", {"target_modules": ["c_attn", "c_proj", "wte"]}),
 }
@@ -76,7 +78,7 @@ def folder(tagger, tmp_path):
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.slow_but(*CASES.keys() - {"transformers", "no prefix"})
+@pytest.mark.slow_but("new head", "patterns", "embeddings", "whole modules", "fused")
 def test_equals_peft(zoo, tmp_path, monkeypatch, case):
     stream_everything(monkeypatch, 1 << 16)
     family, head, task, settings = CASES[case]
@@ -84,6 +86,8 @@ def test_equals_peft(zoo, tmp_path, monkeypatch, case):
     if case == "pickled":
         settings = settings | {"loading": {"num_labels": 2, "ignore_mismatched_sizes": True}}
     wanted = pefts(adapted(base, tmp_path, task, **settings), base, task, rows)
+    if task == "qa":  # as a Trainer leaves it: with the tokenizer, and no config.json
+        transformers.AutoTokenizer.from_pretrained(base).save_pretrained(tmp_path)
     for resident in (True, False):
         assert_same(results(tmp_path, rows, resident), wanted)
 
@@ -106,6 +110,7 @@ def test_beside_its_base_whatever_base_it_names(zoo, tagger, folder):
     assert_same(results(folder, TEXTS, True), results(tagger[0], TEXTS, True))
 
 
+@pytest.mark.slow
 def test_an_embedders_pooling_is_its_bases(zoo, tmp_path):
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer.modules import Dense
@@ -215,7 +220,7 @@ def test_spark_sends_a_pickled_base_with_its_adapter(zoo, folder, tmp_path):
 
 
 @pytest.mark.parametrize("method", ["frozen", "finetune"])
-@pytest.mark.slow_but("frozen")
+@pytest.mark.slow
 def test_training_starts_from_the_merged_model(zoo, tmp_path, method):
     base = pickled(zoo(), tmp_path / "base", "sharded")
     adapted(zoo(), tmp_path / "adapter", "embed", **EVERY).merge_and_unload().save_pretrained(
@@ -259,6 +264,14 @@ def test_a_trained_adapter_gives_the_results_of_the_model_above_it(zoo, tmp_path
         )
     with pytest.raises(memfit.InputError, match="is an adapter"):
         memfit.train(out / "adapter", data, tmp_path / "again", task=task, method="lora")
+
+
+@pytest.mark.slow
+def test_a_server_takes_one_in_a_subfolder(zoo, folder, tmp_path):
+    change(folder, base_model_name_or_path=str(pickled(zoo(), tmp_path / "base", "older")))
+    with Server(f"tags={tmp_path}", "--subfolder", "adapter", "--budget", "400MiB", "--threads", 1) as server:
+        found = server.predict("tags", TEXTS)
+    assert_same(found, results(folder, TEXTS, True))
 
 
 @pytest.mark.slow

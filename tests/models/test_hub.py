@@ -237,6 +237,7 @@ def test_another_kind_of_adapter_is_refused_before_any_weights_are_fetched(hub, 
     assert "model.safetensors" not in downloaded(hub)
 
 
+@pytest.mark.slow
 def test_an_adapter_in_a_subfolder_and_its_pickled_base(hub, zoo, tmp_path, monkeypatch):
     adapted(zoo(), folder := tmp_path / "repository/lora", "classify", {"num_labels": 5})
     wanted, path = result(folder), folder / "adapter_config.json"

@@ -70,6 +70,7 @@ def test_an_index_cannot_pass_a_pickle_off_as_safetensors(zoo, tmp_path):
         memfit.load(model)
 
 
+@pytest.mark.slow
 def test_a_dense_module(zoo, tmp_path):
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer.modules import Dense

@@ -97,11 +97,11 @@ def base_elsewhere(folder: Path) -> Path | None:
     beside = (PACKED_BASE, *WEIGHTS_FILES, WEIGHTS_INDEX, PICKLED_INDEX)
     if not (folder / ADAPTER_CONFIG).is_file() or any((folder / name).exists() for name in beside):
         return None
-    name = Adapter(Settings(folder / ADAPTER_CONFIG)).base_name
+    name = SavedAdapter(Settings(folder / ADAPTER_CONFIG)).base_name
     return base if name and (base := Path(name).expanduser()).is_dir() else None
 
 
-class Adapter:
+class SavedAdapter:
     """Refuses what cannot be merged exactly."""
 
     def __init__(self, settings: Settings) -> None:

@@ -5,7 +5,7 @@ from copy import copy
 from typing import Any
 
 from memfit.errors import InputError
-from memfit.models.adapter import MERGE_FIRST, Adapter, Shapes, factor_of, module_name
+from memfit.models.adapter import MERGE_FIRST, SavedAdapter, Shapes, factor_of, module_name
 from memfit.models.settings import Settings
 
 AMENDED_KEYS = ("architectures", "id2label", "problem_type", "vocab_size")
@@ -19,7 +19,7 @@ _LABELLED = ("ForSequenceClassification", "ForTokenClassification")
 _SCORES_WORDS = ("LM", "LMHeadModel", "ForPreTraining", "ForConditionalGeneration")
 
 
-def adapted_config(config: Settings, adapter: Adapter, tensors: Shapes, *, is_own: bool) -> Settings:
+def adapted_config(config: Settings, adapter: SavedAdapter, tensors: Shapes, *, is_own: bool) -> Settings:
     """`config` is the base's, unless it `is_own`: saved with an adapter whose base is elsewhere."""
     values: dict[str, Any] = dict(config.values)
     saved_from = str(next(iter(config.optional("architectures", list) or ()), ""))

@@ -7,7 +7,7 @@ from typing import Any
 
 from memfit.errors import InputError, MemfitError
 from memfit.memory.limits import is_in_memory
-from memfit.models.adapter import PACKED_BASE, Adapter
+from memfit.models.adapter import PACKED_BASE, SavedAdapter
 from memfit.models.adapter_config import adapted_config
 from memfit.models.checkpoints import ADAPTER_CONFIG, ADAPTER_FILES, WEIGHTS_FILES, WEIGHTS_INDEX
 from memfit.models.hub import is_hub_name
@@ -66,7 +66,7 @@ class ModelFolder:
         own.fetch([*small_files, *[ADAPTER_CONFIG] * has_weights])
         self.name, self.hub, self.root = own.name, own.hub, own.root
         self.path = own.path  # absolute, and without the subfolder
-        self._adapters: dict[str, Adapter | None] = {}
+        self._adapters: dict[str, SavedAdapter | None] = {}
         self._known_shapes: dict[tuple[str, ...], dict[str, TensorShape] | None] = {}
         self.base: Repository | None = None  # of an adapter that has no model beside it
         if not has_weights and any(map(own.has, _VOCABULARIES)):
@@ -74,11 +74,11 @@ class ModelFolder:
         if (adapter := self._adapter("")) and not own.weight_files(""):
             self.base = self._open_base(adapter, small_files)
 
-    def _adapter(self, subfolder: str) -> Adapter | None:
+    def _adapter(self, subfolder: str) -> SavedAdapter | None:
         if subfolder not in self._adapters:
             name = self._own.inside(subfolder, ADAPTER_CONFIG)
             self._adapters[subfolder] = (
-                Adapter(Settings(self._own.find(name))) if self._own.has(name) else None
+                SavedAdapter(Settings(self._own.find(name))) if self._own.has(name) else None
             )
         return self._adapters[subfolder]
 
@@ -86,7 +86,7 @@ class ModelFolder:
     def is_adapter(self) -> bool:
         return any(self._adapters.values())
 
-    def _open_base(self, adapter: Adapter, small_files: Iterable[str]) -> Repository:
+    def _open_base(self, adapter: SavedAdapter, small_files: Iterable[str]) -> Repository:
         name, fix = adapter.base_name, "set base_model_name_or_path there, or copy the base's files beside it"
         lead = f"{adapter.settings.path} names {name!r} as the adapter's base"
         if not self.hub and (packed := self.root / PACKED_BASE).is_dir():

@@ -38,7 +38,7 @@ class NotAllowed(Exception):
     """The pickle has a name or an instruction that no plain state dict has. The message says which."""
 
 
-class TooLong(Exception):
+class IndexTooLong(Exception):
     """The index is past its limit."""
 
 
@@ -75,7 +75,7 @@ def read_pickle(stream: BytesIO, storages: dict[str, PickledStorage]) -> object:
             machine.follow(opcode.name, argument)
     except (LookupError, TypeError, Warning) as error:  # a bad escape in a name is a warning
         raise ValueError from error
-    raise TooLong
+    raise IndexTooLong
 
 
 class _Machine:

@@ -15,7 +15,7 @@ from io import BytesIO, FileIO
 from memfit.errors import InputError
 from memfit.memory.sizes import KIB, MIB, format_size
 from memfit.models.safetensors import FETCH_AGAIN, Entry, refuse_pointer
-from memfit.models.state_dict import NotAllowed, PickledStorage, PickledTensor, TooLong, read_pickle
+from memfit.models.state_dict import IndexTooLong, NotAllowed, PickledStorage, PickledTensor, read_pickle
 
 MAX_INDEX_BYTES = MIB
 # The index is read in the smaller of these that holds it.
@@ -65,7 +65,7 @@ def _explained(name: str) -> Iterator[None]:
             f"{name} {error}. memfit reads only a plain state dict, and runs nothing that a file names. "
             f"{_CONVERT}"
         ) from None
-    except TooLong:
+    except IndexTooLong:
         raise InputError(
             f"{name} has an index of more than {format_size(MAX_INDEX_BYTES)} or about 5,000 tensors, which "
             "is the most that memfit reads: save it again in more shards, or as safetensors"
@@ -79,7 +79,7 @@ class _BoundedFile(FileIO):
 
     def read(self, size: int | None = -1, /) -> bytes:
         if size is not None and size > MAX_INDEX_BYTES:
-            raise TooLong
+            raise IndexTooLong
         return super().read(MAX_INDEX_BYTES if size is None or size < 0 else size)
 
 
@@ -107,7 +107,7 @@ def _zipped(descriptor: int, file_bytes: int) -> tuple[_Tensors, dict[str, int]]
 
     def contents(name: str) -> bytes:
         if members[name].file_size > MAX_INDEX_BYTES:
-            raise TooLong
+            raise IndexTooLong
         return os.pread(descriptor, members[name].file_size, place(name))
 
     if "byteorder" in members and contents("byteorder") != b"little":
@@ -130,7 +130,7 @@ def _older(descriptor: int, file_bytes: int) -> tuple[_Tensors, dict[str, int]]:
             if stream.tell() < lead_bytes:
                 raise
     else:
-        raise TooLong
+        raise IndexTooLong
     if type(keys) is not list or not all(type(key) is str for key in keys):
         raise ValueError
     places, end = {}, stream.tell()

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from memfit.errors import InputError
-from memfit.models.adapter import Adapter
+from memfit.models.adapter import SavedAdapter
 from memfit.models.checkpoints import (
     ADAPTER_CONFIG,
     ADAPTER_FILES,
@@ -60,7 +60,7 @@ class Weights:
                     self.shapes |= shapes
             if config:
                 own_path = next(path for path in paths if path.name in ADAPTER_FILES)
-                self._merge(tensors, Adapter(Settings(config)), own_path)
+                self._merge(tensors, SavedAdapter(Settings(config)), own_path)
         except BaseException:
             self.close()
             raise
@@ -75,7 +75,7 @@ class Weights:
             entries, path.name
         )
 
-    def _merge(self, tensors: dict[str, Stored], adapter: Adapter, path: Path) -> None:
+    def _merge(self, tensors: dict[str, Stored], adapter: SavedAdapter, path: Path) -> None:
         own, shapes = self._open(path)
         merging = adapter.merging(self.shapes, shapes)
         self.shapes = merging.shapes
