@@ -70,6 +70,7 @@ class Pair(NamedTuple):
     b: str
     scale: float
     is_transposed: bool
+    rank: int
 
 
 @dataclass(frozen=True)
@@ -197,7 +198,7 @@ class SavedAdapter:
                 raise self._mismatch(f"needs {module} in float32, float16 or bfloat16, and finds {other}")
             alpha = self._setting(module, "lora_alpha", "alpha_pattern")
             scale = alpha / (math.sqrt(rank) if self.settings.get("use_rslora", False) else rank)
-            pairs[name] = Pair(two["A"], two["B"], scale, is_transposed)
+            pairs[name] = Pair(two["A"], two["B"], scale, is_transposed, a.shape[0])
             shapes[name] = target._replace(shared="")
         return Merging(shapes, replaced, pairs)
 

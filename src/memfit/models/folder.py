@@ -7,7 +7,7 @@ from typing import Any
 
 from memfit.errors import InputError, MemfitError
 from memfit.memory.limits import is_in_memory
-from memfit.models.adapter import PACKED_BASE, SavedAdapter
+from memfit.models.adapter import PACKED_BASE, Merging, SavedAdapter
 from memfit.models.adapter_config import adapted_config
 from memfit.models.checkpoints import ADAPTER_CONFIG, ADAPTER_FILES, WEIGHTS_FILES, WEIGHTS_INDEX
 from memfit.models.hub import is_hub_name
@@ -223,11 +223,17 @@ class ModelFolder:
             names = self.weight_files(subfolder)
         except InputError:
             return None
-        if not (adapter := self._adapter(subfolder)):
+        if not self._adapter(subfolder):
             return self._shapes(names)
-        own_names = self._adapter_files(subfolder)
+        return merging.shapes if (merging := self.merging(subfolder)) else None
+
+    def merging(self, subfolder: str = "") -> Merging | None:
+        """What an adapter changes in its base. None for another model, or if it cannot be known."""
+        if not (adapter := self._adapter(subfolder)):
+            return None
+        names, own_names = self.weight_files(subfolder), self._adapter_files(subfolder)
         base, own = self._shapes([name for name in names if name not in own_names]), self._shapes(own_names)
-        return None if base is None or own is None else adapter.merging(base, own).shapes
+        return None if base is None or own is None else adapter.merging(base, own)
 
     @property
     def peak_with_download_bytes(self) -> int:
