@@ -23,11 +23,16 @@ def format_seconds(seconds: float) -> str:
     return f"{seconds / 3600:.1f} h" if seconds < 48 * 3600 else f"{seconds / 86400:.0f} days"
 
 
+def _counted(count: int, plural: str) -> str:
+    return f"{count:,} {plural[:-1] if count == 1 else plural}"
+
+
 class Report:
     def __init__(self, quiet: bool) -> None:
         self.quiet = quiet
         self.on_terminal = not quiet and sys.stderr is not None and sys.stderr.isatty()
         self.notes: list[str] = []  # also those that `quiet` hides
+        self.rows = "rows"  # what the job's rows are called
 
     def say(self, message: str) -> None:
         if not self.quiet and sys.stderr is not None:
@@ -43,15 +48,18 @@ class Report:
     def receipt(self, receipt: Receipt, output: str) -> None:
         assert receipt.seconds and receipt.stages and receipt.counts and receipt.rows is not None
         resumed = receipt.plan.get("resumed_rows", 0)
-        pace = f"{(receipt.rows - resumed) / receipt.seconds:,.1f} rows/s"
+        pace = f"{(receipt.rows - resumed) / receipt.seconds:,.1f} {self.rows}/s"
         pace += f"; {resumed:,} were done before" * bool(resumed)
         stages = sorted(receipt.stages.items(), key=lambda stage: -stage[1])
         shares = [
             f"{name} {share:.0%}" for name, spent in stages if (share := spent / receipt.seconds) >= 0.01
         ]
+        if epochs := receipt.plan.get("epochs_run"):
+            amount = f"{_counted(epochs, 'epochs')} of {_counted(receipt.rows // epochs, self.rows)}"
+        else:
+            amount = f"{_counted(receipt.rows, self.rows)}, {receipt.tokens:,} tokens"
         self.say(
-            f"{output}: {receipt.rows:,} row{'s' * (receipt.rows != 1)}, {receipt.tokens:,} tokens "
-            f"in {format_seconds(receipt.seconds)} ({pace})\n"
+            f"{output}: {amount} in {format_seconds(receipt.seconds)} ({pace})\n"
             f"  memory  {format_size(receipt.measured_peak_bytes or 0)} at the peak; "
             f"{describe_memory(receipt)}\n"
             f"  plan    {describe_plan(receipt)}\n"
@@ -81,6 +89,8 @@ class Report:
 class Gauge:
     """Rows done, their rate, the time left, and memory against the budget."""
 
+    stage = ""  # which starts each line
+
     def __init__(
         self,
         report: Report,
@@ -91,7 +101,7 @@ class Gauge:
         budget_bytes: int,
     ) -> None:
         self._report, self._bar, self._total, self._meter = report, bar, total, meter
-        self._budget_bytes, self._done_before = budget_bytes, done
+        self._budget_bytes, self._done_before, self.rows = budget_bytes, done, report.rows
         self._started = self._logged = time.monotonic()
         if bar:
             bar.add_task(self._line(done), total=total, completed=done)
@@ -111,9 +121,10 @@ class Gauge:
             self._report.say(message)
 
     def _line(self, done: int) -> str:
-        parts = [f"{done:,} rows" if self._total is None else f"{done:,}/{self._total:,} rows"]
+        rows, of = self.rows, "" if self._total is None else f"/{self._total:,}"
+        parts = [self.stage] * bool(self.stage) + [f"{done:,}{of} {rows}"]
         if rate := (done - self._done_before) / max(time.monotonic() - self._started, 1e-6):
-            parts.append(f"{rate:,.1f} rows/s")
+            parts.append(f"{rate:,.1f} {rows}/s")
             if self._total is not None:
                 parts.append(f"{format_seconds(max(0, self._total - done) / rate)} left")
         parts.append(f"{format_size(self._meter.used_bytes())} of {format_size(self._budget_bytes)}")
@@ -128,9 +139,7 @@ def describe_memory(receipt: Receipt) -> str:
 
 
 def describe_limit(receipt: Receipt) -> str:
-    return (
-        f"limit   {(receipt.safe_limit_bytes or 0) // MIB}MiB for a container, with no --budget"
-    )
+    return f"limit   {(receipt.safe_limit_bytes or 0) // MIB}MiB for a container, with no --budget"
 
 
 def describe_plan(receipt: Receipt) -> str:

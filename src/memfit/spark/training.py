@@ -60,6 +60,7 @@ def train(
         raise InputError("tag_column names tags in one DataFrame and spans in another: give both one form")
     rows = reduce(DataFrame.union, lines)
     report, batch_size = Report(chosen.quiet), chosen.hyperparameters.batch_size
+    report.rows = goal.rows
     tasks = count_tasks(spark, chosen.workers, batch_size)
     if tasks > 1 and batch_size < _FEW_ROWS * tasks:
         report.note(

@@ -90,6 +90,7 @@ class _Training(Rank):
         self._hyper, self._target, self._stack = options.hyperparameters, options.output, stack
         self.output = stack.enter_context(closing(ModelOutput(self._target)))
         self._goal = GOALS[str(options.task)](self.options, group)
+        self.report.rows = self._goal.rows
         self._draws, self._method = find_spec("matplotlib") is not None, self._choose_method()
         # Another rank's host need not have the output's place.
         self._data = data = Data(self._goal, scratch_folder(self.output.folder), stack)
@@ -169,9 +170,9 @@ class _Training(Rank):
         self._progress = TrainingProgress(**saved)
         if done:
             details["resumed_rows"] = done
-            self.report.note(
-                f"resuming after {done:,} {self._goal.rows}, of {self._order.trained:,} an epoch"
-            )
+            epochs, rows = divmod(done, self._order.trained)
+            place = f"{rows:,} {self._goal.rows} of epoch {epochs + 1}" if rows else f"epoch {epochs}"
+            self.report.note(f"resuming after {place}")
 
     def work(self, done: int, receipt: Receipt) -> None:
         data, output, order = self._data, self.output, self._order
@@ -208,7 +209,12 @@ class _Training(Rank):
         report.say(f"training; the log grows in {self.output.log_path}")
         total = hyper.epochs * loop.order.trained
         with report.progress(total, loop.rows_done, self.meter, self.budget.limit_bytes) as gauge:
-            for record in loop.run(gauge.show):
+
+            def show(done: int) -> None:
+                gauge.stage = f"epoch {progress.epochs + 1}/{hyper.epochs}"
+                gauge.show(done)
+
+            for record in loop.run(show):
                 gauge.say(describe_epoch(record, hyper.epochs, progress.best_epoch, self._goal.losses))
         if loop.stopped_early:
             report.note(f"stopped early: the validation F1 has not risen for {progress.stale_epochs} epochs")

@@ -175,6 +175,7 @@ class OverVectors(_Tagging):
             if not self._converted():
                 job.report.say(f"converting {self.name} into {self._entry}")
                 with job.report.progress(self._rows, 0, job.meter, job.budget.limit_bytes) as gauge:
+                    gauge.rows = "words"
                     self._text.convert(self._entry, gauge.show)
         lexicon, corpus = stack.enter_context(closing(self._lexicon())), self._data.training
         found = [lexicon.rows(corpus[number].words[:100]) > 0 for number in corpus.sample(500)]
