@@ -110,6 +110,46 @@ def test_beside_its_base_whatever_base_it_names(zoo, tagger, folder):
     assert_same(results(folder, TEXTS, True), results(tagger[0], TEXTS, True))
 
 
+@pytest.mark.parametrize(("task", "named"), [("embed", True), ("classify", True), ("classify", False)])
+def test_a_merged_model_beside_it_is_not_merged_again(zoo, tmp_path, task, named):
+    base = zoo("bert", "classify")
+    shutil.copytree(base, tmp_path, dirs_exist_ok=True)
+    model = adapted(base, tmp_path, task, spread=0.3)
+    wanted = pefts(model, base, task, texts.rows_for(task, TEXTS))
+    if not named:
+        change(tmp_path, base_model_name_or_path="/nowhere")
+    assert_same(results(tmp_path, TEXTS, True), wanted)
+    model.merge_and_unload().bfloat16().save_pretrained(tmp_path)
+    with pytest.raises(memfit.InputError, match="merged in already"):
+        memfit.load(tmp_path)
+
+
+def test_a_head_that_was_never_trained_does_not_make_its_base_look_merged(zoo, tmp_path):
+    base = zoo("bert", "classify")
+    shutil.copytree(base, tmp_path, dirs_exist_ok=True)
+    model = adapted(base, tmp_path, "classify", spread=0, init_lora_weights=False)
+    change(tmp_path, base_model_name_or_path=None)
+    wanted = pefts(model, base, "classify", texts.rows_for("classify", TEXTS))
+    assert_same(results(tmp_path, TEXTS, True), wanted)
+
+
+def test_a_reranker_keeps_its_head_under_feature_extraction(zoo, tmp_path):
+    base, rows = zoo("bert", "rerank"), texts.rows_for("rerank", TEXTS)
+    model = adapted(base, tmp_path, "rerank", task_type="FEATURE_EXTRACTION")
+    assert_same(results(tmp_path, rows, True), pefts(model, base, "rerank", rows))
+
+
+def test_a_layer_that_peft_left_random_is_named(zoo, tmp_path):
+    adapted(zoo("deberta-v2"), tmp_path, "classify")
+    with pytest.raises(memfit.InputError, match="'pooler' among its modules_to_save"):
+        memfit.load(tmp_path)
+
+
+def test_a_folder_of_adapters_lists_them(folder):
+    with pytest.raises(memfit.InputError, match=r"choose among adapter with .*subfolder"):
+        memfit.load(folder.parent)
+
+
 @pytest.mark.slow
 def test_an_embedders_pooling_is_its_bases(zoo, tmp_path):
     from sentence_transformers import SentenceTransformer
@@ -150,6 +190,24 @@ def test_a_masked_model_unless_the_adapter_unties_it(zoo, tmp_path):
     adapted(base, tmp_path / "b", "fill-mask", target_modules=["word_embeddings"])
     with pytest.raises(memfit.InputError, match="ties"):
         memfit.load(tmp_path / "b")
+
+
+@pytest.mark.slow
+def test_a_sparse_encoder_unless_the_adapter_unties_it(zoo, tmp_path):
+    import peft
+    from sentence_transformers import SparseEncoder
+
+    for target in ("dense", "word_embeddings"):
+        model = SparseEncoder(str(zoo("bert", "fill-mask")), device="cpu")
+        settings = {"task_type": "FEATURE_EXTRACTION", "target_modules": [target]}
+        model.add_adapter(peft.LoraConfig(init_lora_weights=False, **settings))
+        model.save(str(tmp_path / target), create_model_card=False)
+        if target == "dense":
+            wanted, (got,) = model.encode(TEXTS[1]).to_dense(), results(tmp_path / target, TEXTS[1:2], False)
+            whole = np.bincount(got["indices"], got["values"], len(wanted))
+            np.testing.assert_allclose(whole, wanted, atol=1e-4)
+    with pytest.raises(memfit.InputError, match="ties"):
+        memfit.load(tmp_path / "word_embeddings")
 
 
 @pytest.mark.parametrize(

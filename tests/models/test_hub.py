@@ -238,6 +238,19 @@ def test_another_kind_of_adapter_is_refused_before_any_weights_are_fetched(hub, 
 
 
 @pytest.mark.slow
+def test_a_merged_model_beside_an_adapter_is_not_its_base(hub, zoo, tmp_path):
+    model = adapted(zoo(), folder := tmp_path / "repository", "embed")
+    wanted, path = result(folder), folder / "adapter_config.json"
+    model.merge_and_unload().save_pretrained(folder)
+    path.write_text(
+        json.dumps(json.loads(path.read_text()) | {"base_model_name_or_path": NAME, "revision": "v1"})
+    )
+    hub.publish(zoo(), "v1")
+    hub.publish(folder)
+    np.testing.assert_array_equal(result(), wanted)
+
+
+@pytest.mark.slow
 def test_an_adapter_in_a_subfolder_and_its_pickled_base(hub, zoo, tmp_path, monkeypatch):
     adapted(zoo(), folder := tmp_path / "repository/lora", "classify", {"num_labels": 5})
     wanted, path = result(folder), folder / "adapter_config.json"

@@ -202,9 +202,8 @@ class SavedAdapter:
             shapes[name] = target._replace(shared="")
         return Merging(shapes, replaced, pairs)
 
-    def _mismatch(
-        self, problem: str, fix: str = "check that the base is the one it was trained on"
-    ) -> InputError:
+    def _mismatch(self, problem: str, fix: str = "") -> InputError:
+        fix = fix or f"check that the base is the one it was trained on. If it is, {MERGE_FIRST}"
         return InputError(f"the adapter of {self.settings.path} {problem}: {fix}")
 
 

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from memfit.errors import InputError, MemfitError
+from memfit.errors import InputError, MemfitError, spelled
 from memfit.memory.limits import is_in_memory
 from memfit.models.adapter import PACKED_BASE, Merging, SavedAdapter
-from memfit.models.adapter_config import adapted_config
+from memfit.models.adapter_config import adapted_config, refuse_untying
 from memfit.models.checkpoints import ADAPTER_CONFIG, ADAPTER_FILES, WEIGHTS_FILES, WEIGHTS_INDEX
 from memfit.models.hub import is_hub_name
 from memfit.models.offline import SENTENCE_FILES, SENTENCEPIECE_FILES
@@ -71,7 +71,7 @@ class ModelFolder:
         self.base: Repository | None = None  # of an adapter that has no model beside it
         if not has_weights and any(map(own.has, _VOCABULARIES)):
             return
-        if (adapter := self._adapter("")) and not own.weight_files(""):
+        if (adapter := self._adapter("")) and (self._names_another(adapter) or not own.weight_files("")):
             self.base = self._open_base(adapter, small_files)
 
     def _adapter(self, subfolder: str) -> SavedAdapter | None:
@@ -81,6 +81,12 @@ class ModelFolder:
                 SavedAdapter(Settings(self._own.find(name))) if self._own.has(name) else None
             )
         return self._adapters[subfolder]
+
+    def _names_another(self, adapter: SavedAdapter) -> bool:
+        """On the hub, a model beside an adapter is often the merged one, and PEFT ignores it."""
+        return bool(
+            self.hub and adapter.base_name and (adapter.base_name != self.name or adapter.base_revision)
+        )
 
     @property
     def is_adapter(self) -> bool:
@@ -158,10 +164,10 @@ class ModelFolder:
         path = self.find(name, subfolder)
         if required and path is None:
             holder, name = self._named(name, subfolder)
-            raise InputError(
-                f"{holder.name} has no {name}: name a model as `save_pretrained` or "
-                "sentence-transformers writes it"
-            )
+            fix = "name a model as `save_pretrained` or sentence-transformers writes it"
+            if name == _CONFIG and (inner := holder.inner_models()):
+                fix = f"choose among {', '.join(inner[:6])} with {spelled('subfolder')}"
+            raise InputError(f"{holder.name} has no {name}: {fix}")
         settings = Settings(path)
         if (
             name == _TOKENIZER_SETTINGS
@@ -181,11 +187,19 @@ class ModelFolder:
             )
         if not (adapter := self._adapter(subfolder)):
             return config
+        is_own = bool(self.base) and self._own.has(_CONFIG)
+        return adapted_config(config, adapter, self._adapter_shapes(subfolder), is_own=is_own)
+
+    def _adapter_shapes(self, subfolder: str) -> dict[str, TensorShape]:
         names = self._adapter_files(subfolder)
         if (shapes := self._shapes(names)) is None:
             self.fetch_weights(names)
-            shapes = self._shapes(names) or {}
-        return adapted_config(config, adapter, shapes, is_own=bool(self.base) and self._own.has(_CONFIG))
+        return shapes or self._shapes(names) or {}
+
+    def require_ties(self, subfolder: str = "") -> None:
+        """For a task that scores the vocabulary, whichever class an adapter names."""
+        if (adapter := self._adapter(subfolder)) and self.config(subfolder).get("tie_word_embeddings", True):
+            refuse_untying(adapter, self._adapter_shapes(subfolder))
 
     def weight_files(self, subfolder: str = "") -> list[str]:
         """The names of the files that `Weights` takes. They may not be downloaded yet."""

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from memfit.errors import InputError
+from memfit.models.beside import refuse_merged
 from memfit.models.families.spec import ModelShape
 from memfit.models.folder import ModelFolder
 from memfit.models.forecasting import refuse_forecaster
@@ -39,6 +40,8 @@ class Model:
         self.weight_files = self.folder.weight_files(self._subfolder)
         if self.folder.is_adapter:
             self.tensor_shapes()  # which refuses one that does not fit its base
+            if not self.folder.base and (paths := self.folder.local_weights(self.weight_files)):
+                refuse_merged(paths)
         self.spec = describe(self)
 
     def find(self, name: str) -> Path | None:
@@ -50,6 +53,9 @@ class Model:
     def has_head(self, suffix: str) -> bool:
         """Whether the model was saved from a class such as Bert`ForTokenClassification`."""
         return any(str(name).endswith(suffix) for name in self.config.optional("architectures", list) or ())
+
+    def require_ties(self) -> None:
+        self.folder.require_ties(self._subfolder)
 
     def tensor_shapes(self) -> dict[str, TensorShape] | None:
         return self.folder.tensor_shapes(self._subfolder)

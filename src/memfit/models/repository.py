@@ -6,7 +6,14 @@ from typing import Any
 
 from memfit.errors import InputError, spelled
 from memfit.job.cloud.urls import is_url
-from memfit.models.checkpoints import WEIGHTS_FILES, is_pickled, is_weights, read_entries, shapes_of
+from memfit.models.checkpoints import (
+    ADAPTER_CONFIG,
+    WEIGHTS_FILES,
+    is_pickled,
+    is_weights,
+    read_entries,
+    shapes_of,
+)
 from memfit.models.hub import HubRepository, is_hub_name
 from memfit.models.offline import can_do_without
 from memfit.models.safetensors import TensorShape
@@ -93,6 +100,15 @@ class Repository:
         if watch:
             watch.check()
         return path if watch else None
+
+    def inner_models(self) -> list[str]:
+        """The folders directly inside this one that hold a model or an adapter."""
+        if self.hub:
+            files = [PurePosixPath(name) for name in self.hub.sizes]
+        else:
+            files = [self._inner / path.parent.name / path.name for path in self.root.glob("*/*config.json")]
+        inner = (file for file in files if len(file.parts) > 1 and file.parent.parent == self._inner)
+        return sorted({str(file.parent) for file in inner if file.name in ("config.json", ADAPTER_CONFIG)})
 
     def require_known(self, name: str) -> None:
         if self.hub and self.hub.missing([name]):

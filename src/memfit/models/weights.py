@@ -50,6 +50,7 @@ class Weights:
         self._files: list[FileIO] = []
         self.shapes: dict[str, TensorShape] = {}  # by the names that are stored
         self.add_product: AddProduct = add_product  # a backend that has a faster one may put it here
+        self._adapter = next((path for path in paths if path.name in ADAPTER_FILES), None)
         config = next((path for path in paths if path.name == ADAPTER_CONFIG), None)
         try:
             tensors: dict[str, Stored] = {}
@@ -58,9 +59,8 @@ class Weights:
                     own, shapes = self._open(path)
                     tensors |= own
                     self.shapes |= shapes
-            if config:
-                own_path = next(path for path in paths if path.name in ADAPTER_FILES)
-                self._merge(tensors, SavedAdapter(Settings(config)), own_path)
+            if config and self._adapter:
+                self._merge(tensors, SavedAdapter(Settings(config)), self._adapter)
         except BaseException:
             self.close()
             raise
@@ -99,6 +99,12 @@ class Weights:
 
     def require(self, name: str, shape: tuple[int, ...]) -> Stored:
         tensor = self._tensors.get(name)
+        if tensor is None and self._adapter:
+            raise InputError(
+                f"neither {self._adapter} nor its base has the tensor {name}. If the adapter was trained for "
+                "this task, that layer had random values then, which PEFT did not save: train it again with "
+                f"{name.partition('.')[0]!r} among its modules_to_save"
+            )
         if tensor is None:
             raise InputError(
                 f"{self._files[0].name} has no tensor {name}: the model was not trained for this task, "

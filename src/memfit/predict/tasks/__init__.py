@@ -50,6 +50,8 @@ def make_task(name: str | None, model: Model, options: TaskOptions, *, vectors: 
                 f"name its embedder, {model.name}/{ENCODER}"
             )
         task = VectorClassify
+    if task.head == "fill-mask":
+        model.require_ties()
     # A sparse model's own modules say what it does.
     if task.head and not (task is Sparse and model.modules) and not has_head(model, task.head):
         raise InputError(
