@@ -12,7 +12,7 @@ SELDOM_IMPORTED := tests|testing|mypy|mypyc|openai|polars|scipy|sklearn|sympy|tr
 
 export DO_NOT_TRACK := 1
 
-.PHONY: demo test test-all lint pytest bench check-gpu
+.PHONY: demo test test-all lint pytest bench check-gpu test-container
 
 demo: .venv/has-memfit
 	$(BIN)/memfit predict dslim/bert-base-NER examples/news.csv -o build/demo/entities.jsonl \
@@ -46,6 +46,10 @@ bench: .venv/has-bench
 # It installs nothing: PYTHON must have a CUDA build of torch. docs/gpu.md has the rest.
 check-gpu:
 	$(PYTHON) benchmarks/gpu/check.py --device $(DEVICE)
+
+# It needs the Debian packages that docs/memory.md lists.
+test-container: .venv/has-test
+	$(BIN)/python benchmarks/container/check.py
 
 .venv/has-pip:
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

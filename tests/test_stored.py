@@ -12,7 +12,6 @@ from support.answers import assert_same
 from support.command import read_jsonl
 from support.stored import LOADING, TRAINING, WORDS, small_tagger
 
-
 STORED = Path(__file__).with_name("stored")
 
 

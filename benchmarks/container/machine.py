@@ -18,17 +18,8 @@ from packaging.requirements import Requirement
 ROOT = Path(__file__).parents[2]
 DEBIAN_PACKAGES = "qemu-system-x86 busybox-static e2fsprogs"
 _KERNEL = "linux-image-cloud-amd64"  # NVMe and ext4 are built into it, so it needs no initial RAM disk
-_NEEDED = (
-    "huggingface_hub",
-    "numpy",
-    "orjson",
-    "pyarrow",
-    "rich",
-    "threadpoolctl",
-    "backports.zstd",
-    "torch",
-)
-_NEEDED += ("transformers", "msgspec", "prometheus-client", "starlette", "uvicorn")
+_NEEDED = ["huggingface_hub", "numpy", "orjson", "pyarrow", "rich", "threadpoolctl", "backports.zstd"]
+_NEEDED += ["torch", "transformers", "msgspec", "prometheus-client", "starlette", "uvicorn"]
 _UNUSED = shutil.ignore_patterns("site-packages", "test", "config-*", "*.opt-?.pyc")
 
 _INIT = """#!/bin/busybox sh
@@ -88,7 +79,11 @@ def boot(kernel: Path, top: Path, disk: Path) -> Iterator[str]:
     command = ["qemu-system-x86_64", "-accel", "tcg", "-cpu", "max", "-smp", "2", "-m", "3G", "-nic", "none"]
     command += ["-nodefaults", "-display", "none", "-serial", "stdio", "-no-reboot", "-kernel", str(kernel)]
     command += ["-drive", f"file={disk},format=raw,if=none,id=disk", "-device", "nvme,serial=disk,drive=disk"]
-    command += ["-append", "root=/dev/nvme0n1 rw rootwait init=/init console=ttyS0 quiet panic=-1"]
+    # On a busy host, the kernel would take its timer for broken.
+    command += [
+        "-append",
+        "root=/dev/nvme0n1 rw rootwait init=/init console=ttyS0 quiet panic=-1 no_timer_check",
+    ]
     with subprocess.Popen(
         command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True, errors="replace"
     ) as qemu:

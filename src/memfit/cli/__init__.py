@@ -8,7 +8,7 @@ import signal
 import sys
 from argparse import ArgumentParser, RawDescriptionHelpFormatter
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import takewhile
 from pkgutil import resolve_name
 from types import FrameType
@@ -18,6 +18,7 @@ import memfit
 from memfit.cli.commands import COMMANDS, Command
 from memfit.cli.flags import add_flags
 from memfit.errors import DoesNotFit, InputError, MemfitError
+from memfit.memory.page_cache import dropping_spent_pages
 from memfit.memory.ulimits import require_room_for_imports, tightest_ulimit
 
 _RESUMING = (["predict"], ["forecast"], ["prepare"], ["train"])
@@ -99,10 +100,11 @@ def _run(arguments: list[str]) -> None:
         if stray := _stray_file(arguments, getattr(given, "inputs", [])):
             parser.error(stray)
         require_room_for_imports()
-        if getattr(given, "output", "") is None:
-            _run_without_output(command, parser, vars(given))
-        else:
-            command.run(command.options.parse(vars(given)), getattr(given, "format", ""))
+        with dropping_spent_pages() if hasattr(given, "inputs") else nullcontext():
+            if getattr(given, "output", "") is None:
+                _run_without_output(command, parser, vars(given))
+            else:
+                command.run(command.options.parse(vars(given)), getattr(given, "format", ""))
         return
     listing = "".join(f"  {name:<10}{command.summary}\n" for name, command in COMMANDS.items())
     parser = _parser(

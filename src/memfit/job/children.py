@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from memfit.errors import DoesNotFit, InputError, MemfitError
+from memfit.memory.page_cache import dropping_spent_pages
 
 Json = dict[str, Any]
 
@@ -101,7 +102,8 @@ def answer_parent(work: Callable[..., Json]) -> None:
     with os.fdopen(os.dup(sys.stdout.fileno()), "w") as parent:
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # whatever a library prints is not the answer
         try:
-            answer = work(**json.loads(sys.argv[1]))
+            with dropping_spent_pages():
+                answer = work(**json.loads(sys.argv[1]))
         except MemfitError as error:
             answer = error_as_json(error)
         json.dump(answer, parent)

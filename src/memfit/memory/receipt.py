@@ -22,9 +22,7 @@ class Receipt:
     stages: dict[str, float] | None = None
     counts: dict[str, int] | None = None
     notes: list[str] = field(default_factory=list)
-    safe_limit_bytes: int | None = (
-        None  # a container's limit under which this plan runs, with no budget
-    )
+    safe_limit_bytes: int | None = None  # a container's limit under which this plan runs, with no budget
     scores: dict[str, Any] | None = None  # of `forecast --backtest`
     sizing: dict[str, Any] | None = None  # of `serve --dry-run --rate`: the cores for a load, and its latency
 
