@@ -320,8 +320,6 @@ def test_a_trained_adapter_gives_the_results_of_the_model_above_it(zoo, tmp_path
         assert_same(
             results(out, given, False, subfolder="adapter", **flags), results(out, given, True, **flags)
         )
-    with pytest.raises(memfit.InputError, match="is an adapter"):
-        memfit.train(out / "adapter", data, tmp_path / "again", task=task, method="lora")
 
 
 @pytest.mark.slow

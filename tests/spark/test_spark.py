@@ -383,6 +383,9 @@ def test_training_each_task_from_its_own_columns(spark, zoo, tmp_path, task):
         df, zoo(), tmp_path / "out", task=task, method=method, epochs=2, test=df, **options
     )
     assert (receipt.plan["ranks"], receipt.rows) == (2, 2 * len(rows))
+    if method == "lora":  # its base is the driver's folder, and not an executor's copy
+        settings = json.loads((tmp_path / "out/adapter/adapter_config.json").read_text())
+        assert settings["base_model_name_or_path"] == str(zoo())
     scores = memfit.evaluate(
         tmp_path / "out", write_jsonl(tmp_path / "in.jsonl", rows), quiet=True, **options
     )

@@ -1,14 +1,17 @@
-"""`train --method frozen`, with a frozen tagger as MODEL."""
+"""`train` with a trained folder as MODEL."""
 
 import json
 import shutil
 from importlib import import_module
+from pathlib import Path
 
 import pytest
+from safetensors.numpy import load_file
 
 import memfit
 from memfit import InputError
-from support.tagged import NAMES, sentences, write_conll, write_vectors
+from support.command import write_jsonl
+from support.tagged import NAMES, labelled, sentences, write_conll, write_vectors
 
 SMALL = {"threads": 1, "max_row_bytes": "64KiB"}
 OLD = {label: NAMES[label] for label in ("PER", "LOC")}
@@ -53,3 +56,32 @@ def test_a_new_label_is_learnt_and_other_first_weights_are_another_job():
     shutil.copyfile("other/tagger.safetensors", "first/tagger.safetensors")
     with pytest.raises(InputError, match="--overwrite"):
         memfit.train("first", new, "second", epochs=3, **SMALL)
+
+
+@pytest.mark.parametrize("task", ["ner", "classify"])
+@pytest.mark.parametrize(
+    "methods", [("frozen", "finetune"), ("finetune", "frozen"), ("frozen", "lora")], ids="-".join
+)
+@pytest.mark.slow_but("frozen-finetune-ner")
+def test_another_method_keeps_the_encoder_and_the_labels(fit, zoo, task, methods):
+    def data(name, labels):
+        made = sentences(20, names={label: NAMES[label] for label in labels})
+        return write_conll(name, made) if task == "ner" else write_jsonl(name, labelled(made, several=True))
+
+    def summary(folder):
+        return json.loads(Path(folder, "training.json").read_text())
+
+    def words(folder):
+        tensors = load_file(next(Path(folder).glob("encoder/model.*"), f"{folder}/model.safetensors"))
+        return next(values for name, values in tensors.items() if "word_embeddings" in name)
+
+    suffix, short = "conll" if task == "ner" else "jsonl", {"epochs": 1, "max_length": 32}
+    fit(zoo(), data(f"old.{suffix}", ["PER", "ORG"]), "first", task=task, method=methods[0], **short)
+    new = data(f"new.{suffix}", ["LOC", "ORG"])
+    receipt = fit("first", new, "second", method=methods[1], learning_rate=1e-30, test=new, **short)
+    assert summary("second")["labels"] == [*summary("first")["labels"], "LOC"]
+    assert (words("second") == words("first")).all()
+    said = "\n".join(receipt.notes)
+    assert "labels of first are kept, but not its" in said and "the training data lacks 'PER'" in said
+    shutil.rmtree("first")
+    assert memfit.evaluate("second", new, **SMALL)["f1"] == pytest.approx(receipt.plan["test_f1"])

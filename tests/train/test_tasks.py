@@ -18,6 +18,7 @@ from memfit.train.finetune.learner import FinetuneLearner
 from support.architectures import save_small, stream_everything
 from support.command import write_jsonl
 from support.models import tokenizer_folder
+from support.pickles import adapted as save_adapter
 from support.plain_loop import answer_loss, class_loss, plain_losses
 from support.tagged import labelled, questions, read_log, sentences, write_conll
 
@@ -104,6 +105,55 @@ def test_lora_has_pefts_losses_and_its_adapter_gives_the_merged_models_results(f
         assert found == pytest.approx([found[2]] * 3, rel=1e-4)
     thin = load_file("ample/adapter/adapter_model.safetensors")
     assert all(np.abs(values).max() > 1e-4 for name, values in thin.items() if "lora_B" in name)
+
+
+PATTERNS = {
+    "rank_pattern": {"1.attention.self.query": 5},
+    "alpha_pattern": {"value": 2.5},
+    "use_rslora": True,
+}
+
+
+@pytest.mark.parametrize(
+    ("family", "lora"),
+    [
+        ("bert", PATTERNS | {"target_modules": "all-linear", "modules_to_save": ["pooler"]}),
+        ("roberta", {"lora_alpha": 16}),
+        ("gpt2", {"target_modules": ["c_attn", "c_proj"]}),
+    ],
+)
+@pytest.mark.slow
+def test_lora_goes_on_from_an_adapter_as_peft_does(fit, zoo, monkeypatch, family, lora):
+    stream_everything(monkeypatch)
+    base, rows = zoo(family, "embed", pad_token_id=1 if family == "roberta" else 0), ROWS["one"]
+    names = dict(enumerate(sorted({row["label"] for row in rows})))
+    loading = {"id2label": names, "label2id": {name: at for at, name in names.items()}}
+    theirs = save_adapter(base, "first", "classify", loading, **lora)
+    theirs.config.save_pretrained("first")
+    data, options = write_jsonl("in.jsonl", rows), USUAL | {"task": "classify", "method": "lora"}
+    with pytest.raises(InputError, match="is an adapter of rank"):
+        fit("first", data, "out", lora_rank=7, **options)
+    assert fit("first", data, "tight", leanest=True, **options).plan["weights"] == "streamed"
+    fit("first", data, "ample", **options)
+    fit("ample/adapter", data, "again", **STILL)  # which keeps the task and the method
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+    tokenizer.pad_token_id = theirs.config.pad_token_id
+    expected = plain_losses(theirs, rows, partial(class_loss, theirs, tokenizer, max_length=32))
+    assert [losses("tight"), losses("ample")] == [pytest.approx(expected, rel=1e-4)] * 2
+    for folder in ("tight", "ample", "again"):
+        assert peft.PeftConfig.from_pretrained(f"{folder}/adapter").base_model_name_or_path == str(base)
+        ours = peft.PeftModel.from_pretrained(
+            CLASSES["classify"].from_pretrained(base, **loading), f"{folder}/adapter"
+        )
+        models = ours, CLASSES["classify"].from_pretrained(folder), theirs
+        found = [class_loss(one, tokenizer, rows, 32)[0].item() for one in models]
+        assert found == pytest.approx([found[2]] * 3, rel=1e-4)
+
+
+def test_lora_does_not_go_on_from_an_adapter_that_changes_more_than_layers(fit, zoo):
+    save_adapter(zoo(), "first", "ner", bias="all")
+    with pytest.raises(InputError, match=r"also changes bert.*bias.*finetune"):
+        fit("first", write_conll("in.conll", MADE), "out", method="lora")
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "albert", "t5", "bart"])

@@ -55,6 +55,7 @@ class Stage:
     executors: Executors
     batch_bytes: int
     destination: Destination
+    original: str | None  # of a model that was sent
 
 
 def train_partition(stage: Stage, batches: Batches) -> Batches:
@@ -118,6 +119,7 @@ class _Task:
                 "address": hosts[rank],
                 "local_rank": hosts[:rank].count(hosts[rank]),
                 "local_size": hosts.count(hosts[rank]),
+                "original": stage.original,
             },
             "executors": asdict(stage.executors),
             "folder": str(self._folder),

@@ -73,13 +73,15 @@ def train(
 
     with ExitStack() as stack:
         folder = stack.enter_context(closing(ModelOutput(target)))
+        address, name = address_of(spark, model, subfolder=chosen.subfolder), os.fsdecode(model)
         stage = Stage(
-            address_of(spark, model, subfolder=chosen.subfolder),
+            address,
             _sendable(chosen, _OF_WORDS if any(have_words) else ()),
             tuple(frames),
             executors_of(spark),
             bound_batches(spark) + chosen.max_row_bytes,
             _destination(folder, target, chosen.overwrite, stack),
+            (name.rstrip("/") if is_url(name) else str(local_path(name))) if address.shipped else None,
         )
         report.say(f"training in {tasks} task{'s' * (tasks > 1)}; the first prints to its executor's stderr")
         # The shuffle lets Spark run the stage again if an executor is lost, and us take its rows in pieces.

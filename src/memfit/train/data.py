@@ -57,6 +57,7 @@ class Data:
             stack.callback(source.close)
         self.corpora: dict[str, Corpus[Any]] = {}
         self.labels: list[str] = []  # the model's, by their names
+        self.trained_labels: set[str] = set()  # those of them that the training data has
         self.notes: list[str] = []
         self.counts: Counter[str] = Counter()
 
@@ -179,5 +180,6 @@ class Data:
             raise InputError(f"{corpus.name} has no {goal.rows}: {'; '.join(mended) or fix}")
         if role == TRAINING:
             self.labels = goal.names(corpus.labels)
+            self.trained_labels = set(goal.names(met))
         unknown = (label for label in met if corpus.labels[label] >= len(self.labels))
         self.notes += [*self.sources[role].notes, *mended, *goal.check(corpus, role, unknown)]

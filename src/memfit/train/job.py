@@ -156,6 +156,8 @@ class _Training(Rank):
             details["shares"] = self.group.gather(share)
         receipt = self.accept(plan, details, method.name)
         self.report.note(*data.notes)
+        if method.start and not self.group.ranks.own_inputs:  # such a rank has met only its own labels
+            self.report.note(*method.start.notes_on(data.trained_labels))
         details |= check_disk(self, method, data, output.folder)
         return receipt
 

@@ -5,20 +5,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from memfit.errors import InputError
 from memfit.memory.footprint import Footprint, Parts
 from memfit.memory.limits import is_in_memory
 from memfit.memory.plan import Plan
-from memfit.models.classifier import read_classifier
 from memfit.models.folder import ModelFolder
 from memfit.models.model import Model
-from memfit.models.tagger import ENCODER
 from memfit.predict.tasks.words import Embedding
-from memfit.runtime.choice import describe_model
 from memfit.train.corpus import Corpus, Sentence
 from memfit.train.data import Data
 from memfit.train.distributed.process_group import ProcessGroup
@@ -27,6 +22,7 @@ from memfit.train.frozen.cache import existing_above
 from memfit.train.learner import Learner
 from memfit.train.options import Hyperparameters
 from memfit.train.order import BatchOrder
+from memfit.train.start import Start, open_start
 
 TRAINING_PHASE = "training"
 SAMPLE_ROWS, _SAMPLE_WORDS = 300, 512
@@ -51,9 +47,16 @@ class Method(ABC):
     known_labels: Sequence[str] = ()  # of a model that training goes on from
     is_multi_label = False  # that model
     rules: Collection[str] = ()  # as in `Model.rules`
+    start: Start | None = None
 
     def __init__(self, job: Rank, hyper: Hyperparameters, group: ProcessGroup) -> None:
         self.job, self.hyper, self.group = job, hyper, group
+
+    def _open_model(self, device: str) -> Model:
+        self.start = start = open_start(self.job.options, device)
+        self.known_labels, self.is_multi_label = start.labels, start.is_multi_label
+        self.job.report.note(*filter(None, [start.note]))
+        return start.model
 
     @abstractmethod
     def identity(self) -> object: ...
@@ -99,25 +102,6 @@ class Method(ABC):
     @abstractmethod
     def export(self, weights: Path, folder: Path) -> None:
         """Make `folder` a model, with the trained `weights`."""
-
-
-def open_model(job: Rank, device: str) -> Model:
-    options = job.options
-    model = Model(options.model, options.revision, partial(describe_model, device=device), options.subfolder)
-    if model.folder.is_adapter and options.method == "lora":
-        raise InputError(
-            f"{model.name} is an adapter, and a second one would have no base to name: give "
-            "--method finetune, or name the merged model"
-        )
-    own_task = "ner" if model.tagger else "classify" if read_classifier(model) else None
-    if own_task and (options.task, options.method) != (own_task, "frozen"):
-        kind = "tagger" if model.tagger else "classifier"
-        raise InputError(
-            f"{model.name} is a frozen {kind}, and only --task {own_task} --method frozen can go on from "
-            "one: all that it has learnt would be lost. Leave those flags out, or train on the old and the "
-            f"new data with {model.name}/{ENCODER} as MODEL"
-        )
-    return model
 
 
 def sample_lengths(task: Embedding, corpus: Corpus[Sentence]) -> tuple[list[int], int]:

@@ -26,7 +26,7 @@ from memfit.tables.options import COLUMN_OR_NUMBER, InputOptions, TaggedOptions
 from memfit.tables.rows import InputColumn, ReadOptions
 from memfit.tables.spans import wanted_entities
 
-SUMMARY = "training.json"  # in a trained folder
+SUMMARY, ADAPTER = "training.json", "adapter"  # in a trained folder
 LORA_RANK = 8
 
 _DEFAULTS: dict[str, dict[str, Any]] = {
@@ -175,7 +175,7 @@ class TrainOptions(WritingOptions, GoldOptions, DeviceOptions, ModelOptions):
 
     def settled(self) -> Self:
         """With a task and a method, and no option that they do not take."""
-        earlier = _summary(self.model)
+        earlier = read_summary(self.model, self.subfolder)
         task = self.task or earlier.get("task", "ner")
         usual = "finetune" if task == "qa" else "frozen"
         method = self.method or (
@@ -226,10 +226,11 @@ class EvaluateOptions(JobOptions, GoldOptions, WindowOptions, RuntimeOptions):
     allow_no_answer: bool | None = _as_in_predict("allow_no_answer")
 
 
-def _summary(model: str) -> dict[str, Any]:
-    """What `train` recorded, if `model` is a folder that it wrote. Others may have a file of that name."""
+def read_summary(model: str, subfolder: str | None) -> dict[str, Any]:
+    """What `train` recorded, if this is a folder that it wrote. Others may have a file of that name."""
+    folder = Path(model, subfolder or "").expanduser()
     try:
-        summary = json.loads(Path(model, SUMMARY).expanduser().read_bytes())
+        summary = json.loads(((folder.parent if folder.name == ADAPTER else folder) / SUMMARY).read_bytes())
         is_ours = summary["method"] in _DEFAULTS and summary.get("task", "ner") in TASK_OPTIONS
     except (OSError, ValueError, KeyError, TypeError):
         return {}

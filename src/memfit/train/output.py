@@ -21,9 +21,9 @@ from memfit.job.output.state import Progress, State, remove
 from memfit.models import classifier, tagger
 from memfit.models.folder import TOKENIZER_FILES
 from memfit.models.weights import Weights
-from memfit.train.options import SUMMARY
+from memfit.train.options import ADAPTER, SUMMARY
 
-LOG, CURVE, ADAPTER = "log.jsonl", "curve.png", "adapter"
+LOG, CURVE = "log.jsonl", "curve.png"
 _OWN = {
     LOG,
     SUMMARY,

@@ -26,6 +26,7 @@ class Ranks:
     own_inputs: bool = False  # each rank is given its own part of the data, and not the whole
     local_rank: int = 0  # among the ranks on this host, which share its memory, cores and disks
     local_size: int = 1
+    original: str | None = None  # where the model is, if this rank was given a copy that does not last
 
 
 def torchrun_ranks() -> Ranks | None:

@@ -21,6 +21,7 @@ from memfit.runtime.torch.tracing.tracer import trace_job
 from memfit.train.finetune.checkpointing import enable_checkpointing
 from memfit.train.finetune.gradients import sparse_table
 from memfit.train.finetune.lora import Adapter
+from memfit.train.finetune.lora_layers import LoraLayers
 from memfit.train.finetune.streamed import updating_bytes
 from memfit.train.finetune.windows import PADDING_TOKENS
 
@@ -98,6 +99,7 @@ class AdapterCosts:
 
     trained_bytes: int
     read: StreamedTrace | None  # None if the weights cannot be streamed
+    goes_on: bool  # from an adapter, whose first factors are then held too
 
 
 @dataclass(frozen=True)
@@ -133,7 +135,7 @@ class FinetuneCosts:
             size = self.trained_bytes
             trained = {"gradients": size + self.passing_bytes, "optimizer": 2 * size}
         if self.adapter:
-            trained["adapter"] = self.trained_bytes
+            trained["adapter"] = self.trained_bytes * (1 + self.adapter.goes_on)
             # A matrix that is read whole is read again for the backward pass, which may copy it.
             weights += 2 * read.whole_bytes if way.streamed else 0
         return {"weights": weights, **trained, "activations": passing + way.kept_bytes + way.holes_bytes}
@@ -213,7 +215,7 @@ def trace_costs(
     config: Any,
     job: TorchJob,
     headers: Headers | None,
-    lora_rank: int | None,
+    lora: LoraLayers | None,
     pads_inside: bool,
 ) -> FinetuneCosts:
     """`job` takes one of the longest inputs.
@@ -225,9 +227,9 @@ def trace_costs(
     def adapt(model: Any, fakes: Any) -> Any:
         if model.is_gradient_checkpointing:
             enable_checkpointing(model, job.on_cuda)
-        if lora_rank:
+        if lora:
             with fakes:
-                Adapter(model, lora_rank, ())
+                Adapter(model, lora, ())
         return nullcontext()
 
     traced_step = partial(trace_job, config, untied=stored.untied, adapt=adapt)
@@ -250,15 +252,15 @@ def trace_costs(
     token_bytes = -(-activations(trace) // max_length)
     streamed, lengths = None, (min(_SENTENCE_TOKENS, max_length), max_length)
     adapter = sentence_token_bytes = None
-    if lora_rank and not pads_inside and max_length > _SENTENCE_TOKENS:  # LoRA has little else to cut
+    if lora and not pads_inside and max_length > _SENTENCE_TOKENS:  # LoRA has little else to cut
         sentence_bytes = activations(traced_step(replace(job, length=_SENTENCE_TOKENS)))
         sentence_token_bytes = -(-sentence_bytes // _SENTENCE_TOKENS)
-    if lora_rank:
+    if lora:
         poolers = [name for name, _ in empty.named_parameters() if ".pooler" in name]  # which may be missing
         with torch.device("meta"):
-            dense = [values.numel() for values in Adapter(empty, lora_rank, poolers).parameters()]
+            dense = [values.numel() for values in Adapter(empty, lora, poolers).parameters()]
         read = trace_streamed(config, replace(job, mode="inference"), headers, stored.untied)
-        adapter = AdapterCosts(4 * sum(dense), read)
+        adapter = AdapterCosts(4 * sum(dense), read, bool(lora.stored))
     elif longest := trace_streamed(config, job, headers, stored.untied):
         shorter = replace(job, length=lengths[0])
         if usual := longest if shorter == job else trace_streamed(config, shorter, headers, stored.untied):

@@ -22,7 +22,8 @@ from memfit.train.finetune.checkpointing import enable_checkpointing
 from memfit.train.finetune.footprint import FinetuneWay
 from memfit.train.finetune.heap import Heap
 from memfit.train.finetune.loading import load_model, read_in_place, start_head
-from memfit.train.finetune.lora import Adapter
+from memfit.train.finetune.lora import Adapter, hold_whole
+from memfit.train.finetune.lora_layers import LoraLayers
 from memfit.train.finetune.objectives import Objective, Passage
 from memfit.train.finetune.state import TrainingState
 from memfit.train.finetune.streamed import StreamedParameters
@@ -36,7 +37,7 @@ _PASSAGE_BYTES = 256
 class FinetuneLearner:
     """`rows_at_once` says how many sequences of a length fit; if none, one runs with checkpointing.
 
-    A streamed way keeps its files in `scratch`; with a `lora_rank` it reads the checkpoint, and needs none.
+    A streamed way keeps its files in `scratch`; with `lora` it reads the checkpoint, and needs none.
     """
 
     def __init__(
@@ -51,7 +52,7 @@ class FinetuneLearner:
         rows_at_once: Callable[[int], int],
         scratch: Path | None,
         group: ProcessGroup,
-        lora_rank: int | None,
+        lora: LoraLayers | None,
     ) -> None:
         self._group = group
         self._objective, self._corpus, self._device = objective, corpus, job.device
@@ -75,7 +76,7 @@ class FinetuneLearner:
             streamed = None
             if scratch:
                 streamed = self._undo.enter_context(closing(StreamedParameters(scratch, way.threads)))
-            model, trained = self._load(config, job, streamed, way.streamed, lora_rank)
+            model, trained = self._load(config, job, streamed, way.streamed, lora)
             self._model, self._takes_types = (
                 model,
                 "token_type_ids" in inspect.signature(model.forward).parameters,
@@ -97,7 +98,7 @@ class FinetuneLearner:
         job: TorchJob,
         streamed: StreamedParameters | None,
         streams: bool,
-        lora_rank: int | None,
+        lora: LoraLayers | None,
     ) -> tuple[Any, Any]:
         """The model, and the module that has what is trained."""
         source, chance = self._objective.task.model, torch.Generator().manual_seed(self._seed)
@@ -105,13 +106,15 @@ class FinetuneLearner:
         adopt = streamed.adopt if streamed else read_in_place if streams else None
         model, fresh = load_model(source, weights, config, job, adopt)
         start_head(model, fresh, self._objective.old_rows, weights, chance)
+        if lora:
+            hold_whole(model, lora.whole)
         if job.on_cuda:
             move_model(model, job.device)
-        if not lora_rank:
+        if not lora:
             return model, model
         with torch.device(job.device):
-            adapter = Adapter(model, lora_rank, fresh)
-        adapter.start(chance)
+            adapter = Adapter(model, lora, fresh)
+        adapter.start(chance, weights)
         return model, adapter
 
     def gradient(self, batch: Sequence[int], step: int) -> tuple[float, int]:

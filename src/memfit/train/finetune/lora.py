@@ -7,6 +7,7 @@ import math
 from collections.abc import Collection, Iterator
 from functools import partial
 from pathlib import Path
+from statistics import mode
 from typing import Any
 
 import numpy as np
@@ -14,19 +15,35 @@ import torch
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
-from memfit.errors import InputError
 from memfit.job.atomic import replacing
 from memfit.models.saving import header
+from memfit.models.weights import Weights
+from memfit.runtime.torch.streaming.loading import place
 from memfit.runtime.torch.streaming.tensor import StoredTensor
+from memfit.train.finetune.lora_layers import LoraLayers
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
-# What models call attention's queries and values, and the layers that give those together with the keys.
-_TARGETS = {"q", "v", "query", "value", "q_lin", "v_lin", "q_proj", "v_proj", "query_proj", "value_proj"}
-_TARGETS |= {"Wqkv", "c_attn", "qkv_proj", "query_key_value", "in_proj"}
 _PEFT_PREFIX = "base_model.model."
 _PEFT_TASKS = {"ner": "TOKEN_CLS", "classify": "SEQ_CLS", "qa": "QUESTION_ANS"}
 _PIECE_FLOATS = 1 << 20
+_SLOPE = math.sqrt(5)  # with which torch starts a linear layer
+
+
+class _Factors:
+    """Of one layer, whose weights are read with an earlier adapter's product in them if `goes_on`."""
+
+    def __init__(self, layer: Any, rank: int, scale: float, goes_on: bool) -> None:
+        outputs, inputs = layer.weight.shape[:: -1 if isinstance(layer, Conv1D) else 1]
+        self.scale, shapes = scale, ((rank, inputs), (outputs, rank))
+        self.down, self.up = (torch.nn.Parameter(torch.zeros(shape)) for shape in shapes)
+        self.first = [torch.zeros(shape) for shape in shapes if goes_on]
+
+    def change(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Two matrices whose product the weights lack."""
+        if not self.first:
+            return self.down, self.up
+        return torch.cat((self.down, self.first[0])), self.scale * torch.cat((self.up, -self.first[1]), dim=1)
 
 
 class Adapter(torch.nn.Module):
@@ -35,10 +52,11 @@ class Adapter(torch.nn.Module):
     Making one freezes the rest of the model, and has its layers add the products.
     """
 
-    def __init__(self, model: Any, rank: int, fresh: Collection[str]) -> None:
+    def __init__(self, model: Any, layers: LoraLayers, fresh: Collection[str]) -> None:
         super().__init__()
-        self._rank, self._pairs, self._layers = rank, dict[str, tuple[Any, Any]](), _targets(model)
-        body = set(map(id, model.base_model.parameters()))
+        self._pairs, self._stored = dict[str, _Factors](), layers.stored
+        self._layers = {name: model.get_submodule(name) for name in layers.sizes}
+        body, fresh = set(map(id, model.base_model.parameters())), {*fresh, *layers.whole}
         self._whole = {
             name: one for name, one in model.named_parameters() if id(one) not in body or name in fresh
         }
@@ -46,21 +64,25 @@ class Adapter(torch.nn.Module):
             if values.requires_grad != (name in self._whole):
                 values.requires_grad_(name in self._whole)
         for name, layer in self._layers.items():
-            outputs, inputs = layer.weight.shape[:: -1 if isinstance(layer, Conv1D) else 1]
-            pair = (
-                torch.nn.Parameter(torch.zeros(rank, inputs)),
-                torch.nn.Parameter(torch.zeros(outputs, rank)),
-            )
-            self._pairs[name] = pair
-            layer.register_forward_hook(partial(_add_product, *pair))
+            self._pairs[name] = pair = _Factors(layer, *layers.sizes[name], name in layers.stored)
+            layer.register_forward_hook(partial(_add_product, pair))
         self.trained = torch.nn.ParameterList(self._by_peft_name().values())
 
-    def start(self, chance: torch.Generator) -> None:
-        """As PEFT does: the product starts at zero."""
-        for down, _ in self._pairs.values():
-            down.detach().copy_(
-                torch.nn.init.kaiming_uniform_(torch.empty(down.shape), math.sqrt(5), generator=chance)
-            )
+    def start(self, chance: torch.Generator, weights: Weights) -> None:
+        """From the earlier adapter's factors; or as PEFT does, with a product of zero."""
+        for name, pair in self._pairs.items():
+            if name not in self._stored:
+                drawn = torch.nn.init.kaiming_uniform_(torch.empty(pair.down.shape), _SLOPE, generator=chance)
+                pair.down.detach().copy_(drawn)
+                continue
+            stored = weights.stored(self._stored[name])
+            assert stored and stored.change
+            saved = stored.change.right, stored.change.left
+            if isinstance(self._layers[name], Conv1D):
+                saved = stored.change.left.transposed(), stored.change.right.transposed()
+            for factor, trained, first in zip(saved, (pair.down, pair.up), pair.first, strict=True):
+                factor.read_floats(values := np.empty(factor.shape, np.float32))
+                trained.detach().copy_(first.copy_(torch.from_numpy(values)))
 
     def state_dict(self, *_: Any, **__: Any) -> dict[str, Any]:  # type: ignore[override]
         return {name: values.detach() for name, values in self._by_peft_name().items()}
@@ -69,13 +91,19 @@ class Adapter(torch.nn.Module):
         """No table of words is trained."""
 
     def peft_config(self, task: str, base: str, revision: str | None) -> dict[str, Any]:
+        ranks = {name: len(pair.down) for name, pair in self._pairs.items()}
+        alphas = {name: round(pair.scale * ranks[name], 9) for name, pair in self._pairs.items()}
+        alphas = {name: alpha if alpha % 1 else int(alpha) for name, alpha in alphas.items()}
+        rank, alpha = mode(ranks.values()), mode(alphas.values())
         return {
             "peft_type": "LORA",
             "task_type": _PEFT_TASKS[task],
             "base_model_name_or_path": base,
             "revision": revision,
-            "r": self._rank,
-            "lora_alpha": self._rank,
+            "r": rank,
+            "lora_alpha": alpha,
+            "rank_pattern": {name: own for name, own in ranks.items() if own != rank},
+            "alpha_pattern": {name: own for name, own in alphas.items() if own != alpha},
             "lora_dropout": 0.0,
             "bias": "none",
             "fan_in_fan_out": any(isinstance(layer, Conv1D) for layer in self._layers.values()),
@@ -93,7 +121,7 @@ class Adapter(torch.nn.Module):
             for name, tensor in tensors.items():
                 owner, _, part = name.rpartition(".")
                 layer = model.get_submodule(owner)
-                pair = pairs.get(id(layer)) if part == "weight" else None
+                pair = pairs[id(layer)].change() if part == "weight" and id(layer) in pairs else None
                 for span, piece in _pieces(tensor):
                     if pair:
                         left, right = (pair[0].T, pair[1].T) if isinstance(layer, Conv1D) else pair[::-1]
@@ -110,29 +138,23 @@ class Adapter(torch.nn.Module):
         named = {
             f"{name}.lora_{letter}.weight": values
             for name, pair in self._pairs.items()
-            for letter, values in zip("AB", pair, strict=True)
+            for letter, values in zip("AB", (pair.down, pair.up), strict=True)
         }
         return {_PEFT_PREFIX + name: values for name, values in (named | self._whole).items()}
 
 
-def _targets(model: Any) -> dict[str, Any]:
-    body = set(map(id, model.base_model.modules()))
-    layers = {
-        name: layer
-        for name, layer in model.named_modules()
-        if isinstance(layer, torch.nn.Linear | Conv1D)
-        and id(layer) in body
-        and name.rpartition(".")[2] in _TARGETS
-    }
-    if not layers:
-        raise InputError(
-            f"a {model.config.model_type} model has no layers of queries and values for LoRA to adapt: "
-            "give --method finetune"
-        )
-    return layers
+def hold_whole(model: Any, names: Collection[str]) -> None:
+    """Bring these parameters into memory, where they can be trained."""
+    for name in names:
+        if isinstance(stored := model.get_parameter(name), StoredTensor):
+            values = torch.empty(stored.shape)
+            for span, piece in stored.source.pieces():
+                values[span] = piece
+            place(model, [name], torch.nn.Parameter(values))
 
 
-def _add_product(down: Any, up: Any, layer: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
+def _add_product(factors: _Factors, layer: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
+    down, up = factors.change()
     return output + functional.linear(functional.linear(inputs[0], down), up)
 
 

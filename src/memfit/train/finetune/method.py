@@ -32,6 +32,7 @@ from memfit.train.finetune.export import export_adapter, export_settings
 from memfit.train.finetune.footprint import FinetuneWay, StreamedCosts, trace_costs
 from memfit.train.finetune.gradients import PIECE_BYTES
 from memfit.train.finetune.learner import FinetuneLearner
+from memfit.train.finetune.lora_layers import choose_layers
 from memfit.train.finetune.objectives import OBJECTIVES
 from memfit.train.learner import Learner
 from memfit.train.method import (
@@ -39,9 +40,8 @@ from memfit.train.method import (
     Disk,
     Method,
     link_file,
-    open_model,
 )
-from memfit.train.options import LORA_RANK, Hyperparameters
+from memfit.train.options import Hyperparameters
 from memfit.train.order import BatchOrder
 
 # The kernels' code and the autograd engine, and the matrix library's buffers for each thread.
@@ -57,16 +57,18 @@ class Finetuning(Method):
     def __init__(self, job: Rank, hyper: Hyperparameters, group: ProcessGroup) -> None:
         super().__init__(job, hyper, group)
         self._free_bytes = check_device(job.options.device)
-        model = open_model(job, "cpu")
+        model = self._open_model("cpu")
         if isinstance(model.spec, VectorsSpec):
             raise InputError(
                 f"{model.name} holds word vectors, which have no encoder to fine-tune: leave --method out"
             )
         self._objective = objective = OBJECTIVES[str(job.options.task)](model, job.options, job.report.note)
         self._task, self.name, self.folder = objective.task, model.name, model.folder
-        self._lora_rank = (job.options.lora_rank or LORA_RANK) if hyper.method == "lora" else None
         self._identity, self.rules = model.folder.identity(with_files=True), model.rules
-        self.known_labels, self.is_multi_label = objective.known_labels, objective.is_multi_label
+        if not self.known_labels:
+            self.known_labels, self.is_multi_label = objective.known_labels, objective.is_multi_label
+            if (count := len(self.known_labels)) and job.options.labels is None:
+                job.report.note(f"going on from {model.name}, whose {count:,} labels are kept")
         with quiet_transformers():
             self._config = config = configs.read_config(model.config)
             config.get_text_config().use_cache = False
@@ -77,7 +79,11 @@ class Finetuning(Method):
                     and type(value) in (int, float)
                 ):
                     setattr(config, name, hyper.dropout)
-            config.architectures = [type(configs.build_empty(config, objective.name, "float32")).__name__]
+            empty = configs.build_empty(config, objective.name, "float32")
+            config.architectures = [type(empty).__name__]
+            self._lora = None
+            if hyper.method == "lora":
+                self._lora = choose_layers(model, empty, job.options.lora_rank, job.report.note)
 
     def identity(self) -> object:
         return self._identity
@@ -95,7 +101,7 @@ class Finetuning(Method):
                 config,
                 step,
                 task.model.tensor_shapes(),
-                self._lora_rank,
+                self._lora,
                 pads_inside=not isinstance(task.model.spec, EncoderSpec),
             )
         trim()
@@ -140,7 +146,7 @@ class Finetuning(Method):
             "checkpointing": not costs.rows_at_once(plan.way, task.max_length) and not self._scratch,
         }
         details["summary"] = (
-            f"{'LoRA' if self._lora_rank else 'fine-tuning'} on {device}: "
+            f"{'LoRA' if self._lora else 'fine-tuning'} on {device}: "
             f"{'weights streamed, ' * plan.way.streamed}"
             f"micro-batches of {tokens:,} tokens"
             f"{', and checkpointing for a longer input' * details['checkpointing']}"
@@ -161,7 +167,7 @@ class Finetuning(Method):
     def disk(self) -> Disk:
         # While a checkpoint of the weights and two moments replaces the last, two best models may be there.
         size, streamed = self._costs.trained_bytes, self._costs.streamed
-        disk = Disk(self._costs.weights_bytes + size * bool(self._lora_rank), 7 * size)
+        disk = Disk(self._costs.weights_bytes + size * bool(self._lora), 7 * size)
         if not (streamed and self._scratch):
             return disk
         spilled = max(
@@ -188,7 +194,7 @@ class Finetuning(Method):
             share = trained_units / order.steps / units
             written["step_bytes"] = self._step_bytes(costs.streamed, lengths, share)
             updates += order.steps * written["step_bytes"] / _WRITTEN_BYTES_A_SECOND
-        elif self._lora_rank:
+        elif self._lora:
             written["step_bytes"] = 0
         training = unit_seconds * trained_units + updates
         return {"preparing": 0, "training": training, "scoring": unit_seconds / 3, **written}
@@ -234,16 +240,14 @@ class Finetuning(Method):
         corpus, seed = self._data.training, self.hyper.seed
         way = self._way, rows, self._scratch
         return FinetuneLearner(
-            self._objective, self._config, costs.job, corpus, seed, steps, *way, self.group, self._lora_rank
+            self._objective, self._config, costs.job, corpus, seed, steps, *way, self.group, self._lora
         )
 
     def export(self, weights: Path, folder: Path) -> None:
         export_settings(self._task, self._config, folder)
-        if self._lora_rank:
-            streams = self._way.streamed
-            export_adapter(
-                self._task, self._config, self._costs.job, self._lora_rank, streams, weights, folder
-            )
+        if self._lora:
+            adapter = self._costs.job, self._lora, self._way.streamed, weights
+            export_adapter(self._task, self._config, *adapter, folder, self.group.ranks.original)
         else:
             link_file(weights, folder / "model.safetensors")
         self._task.model.folder.check_unchanged()

@@ -144,8 +144,6 @@ class Classifying(Objective):
                 labels = [str(number) for number in range(len(labels))]
             else:
                 self.known_labels, self.is_multi_label = labels, problem == MULTI_LABEL
-                if options.labels is None:
-                    note(f"going on from {model.name}, whose {len(labels):,} classes are kept")
             self.old_rows = {label: [row] for row, label in enumerate(labels)}
 
     def configure(self, config: Any, goal: Goal, labels: list[str]) -> None:

@@ -27,7 +27,7 @@ from memfit.train.frozen.cache import Vectors
 from memfit.train.frozen.linear import LinearLearner, linear_floats, linear_parts
 from memfit.train.frozen.method import Encoded
 from memfit.train.learner import Learner
-from memfit.train.method import SAMPLE_ROWS, copy_files, link_file, open_model
+from memfit.train.method import SAMPLE_ROWS, copy_files, link_file
 from memfit.train.options import Hyperparameters
 
 
@@ -36,7 +36,7 @@ class FrozenClassifying(Encoded):
 
     def __init__(self, job: Rank, hyper: Hyperparameters, group: ProcessGroup) -> None:
         super().__init__(job, hyper, group)
-        model, self._earlier_files = open_model(job, job.options.device), []
+        model, self._earlier_files = self._open_model(job.options.device), []
         if isinstance(model.spec, VectorsSpec):
             raise InputError(f"{model.name} holds word vectors, which do not classify: name an encoder")
         if earlier := read_classifier(model):
@@ -49,7 +49,7 @@ class FrozenClassifying(Encoded):
             self.known_labels, self.is_multi_label = earlier.labels, earlier.multi_label
             self._earlier_files = model.folder.weight_files(HEAD)
             job.report.note(f"going on from {model.name}, whose {len(earlier.labels):,} classes are kept")
-        elif model.has_head("ForSequenceClassification"):
+        elif model.has_head("ForSequenceClassification") and not self.known_labels:
             job.report.note(
                 f"only the encoder of {model.name} is used; --method finetune goes on from its classifier"
             )

@@ -35,7 +35,6 @@ from memfit.train.method import (
     Disk,
     copy_files,
     link_file,
-    open_model,
     sample_lengths,
 )
 from memfit.train.options import Hyperparameters
@@ -80,7 +79,7 @@ class OverEncoder(Encoded, _Tagging):
 
     def __init__(self, job: Rank, hyper: Hyperparameters, group: ProcessGroup) -> None:
         super().__init__(job, hyper, group)
-        model = open_model(job, job.options.device)
+        model = self._open_model(job.options.device)
         task = Embedding(model, TaskOptions(max_length=job.options.max_length))
         if earlier := model.tagger:
             if earlier.shape.vector != model.spec.hidden:
@@ -91,7 +90,7 @@ class OverEncoder(Encoded, _Tagging):
             task.weight_files.append(tagger.WEIGHTS)
             model.folder.find(tagger.WEIGHTS)  # which makes it part of the identity
             job.report.note(f"going on from {model.name}, whose {len(earlier.labels):,} labels are kept")
-        elif model.has_head("ForTokenClassification"):
+        elif model.has_head("ForTokenClassification") and not self.known_labels:
             job.report.note(
                 f"only the encoder of {model.name} is used; --method finetune goes on from its tagger"
             )
