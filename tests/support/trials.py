@@ -10,14 +10,14 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
 
-from support import forecasters, tagged, texts
+from support import forecasters, pickles, spans, tagged, texts
 from support.answers import assert_same
 from support.command import MEMFIT, MIB, read_jsonl, run, smallest_budget, write_jsonl
 from support.models import FAMILIES, MORE_FAMILIES, ROTARY_FAMILIES, TASKS
@@ -27,6 +27,7 @@ from support.tables import write_table
 
 _FAMILIES = [*FAMILIES, *ROTARY_FAMILIES, *MORE_FAMILIES]
 _SIZES = [{}, {"hidden": 192, "heads": 4, "layers": 1}]
+_DOCUMENTS = ["md", "rst", "txt"]
 _TASKS = [*TASKS, "fill-mask", "zero-shot"]
 _NLI = {"id2label": dict(enumerate(("contradiction", "neutral", "entailment")))}
 
@@ -37,6 +38,7 @@ class Trial:
     arguments: list  # all but the output
     suffix: str
     same_bits: bool = True  # of a trained model, at any budget; if not, its losses agree
+    is_tight: bool = False  # it is stopped at its smallest budget, where its weights are streamed
 
     def at(self, output):
         return [*self.arguments, "-o", f"{output}{self.suffix}"]
@@ -130,6 +132,63 @@ def _predicting(chance, zoo, folder):
     return Trial("predict", [model, _table(chance, folder, rows), *_as_flags(options)], suffix)
 
 
+def _other_weights(chance, zoo, folder):
+    """A pickled checkpoint, a LoRA adapter, or an adapter of a pickled base."""
+    task = chance.choice(["embed", "classify", "ner"])
+    model = zoo(chance.choice([*FAMILIES, "modernbert", "deberta-v2"]), task, **chance.choice(_SIZES))
+    steps = chance.choice([["pickle"], ["adapter"], ["pickle", "adapter"]])
+    if "pickle" in steps:
+        model = pickles.pickled(model, folder / "pickled", chance.choice(pickles.FORMS))
+    if "adapter" in steps:
+        model = _adapter(chance, model, folder, task)
+    source = _table(chance, folder, texts.rows_for(task, _texts(chance)))
+    return Trial("predict", [model, source, "--task", task], chance.choice([".jsonl", ".parquet"]))
+
+
+def _adapter(chance, base, folder, task):
+    pickles.adapted(base, folder / "adapter", task, r=chance.choice([2, 16]), target_modules="all-linear")
+    return folder / "adapter"
+
+
+def _sparse(chance, zoo, folder):
+    model = zoo(chance.choice([*FAMILIES, "modernbert", "deberta-v2"]), "fill-mask", **chance.choice(_SIZES))
+    # Most tokens have an entry under a random model, so whole vectors are kept only of a few texts.
+    top_k, made = chance.choice([None, 1, 64, 256]), _texts(chance)
+    flags = ["--task", "sparse", *["--top-k", top_k] * bool(top_k)]
+    source = _table(chance, folder, texts.rows_for("embed", made if top_k else made[:5]))
+    return Trial("predict", [model, source, *flags], chance.choice([".jsonl", ".parquet", "/"]))
+
+
+def _documents(chance, zoo, folder, reuses=False):
+    """A folder of documents, in chunks. With `reuses`, it has changed since an earlier output."""
+    task, made = chance.choice(["embed", "embed", "classify"]), _texts(chance)[:600]
+    (source := folder / "documents").mkdir()
+
+    def write(number):
+        path = (
+            source / chance.choice(["", "guide", "guide/ünïcode"]) / f"{number}.{chance.choice(_DOCUMENTS)}"
+        )
+        path.parent.mkdir(parents=True, exist_ok=True)
+        parts = chance.sample(made, min(len(made), chance.choice([1, 1, 3])))
+        path.write_text(
+            "".join(chance.choice(["\n", "\n\n", "\n\n# "]) + part for part in parts).replace("\0", "")
+        )
+        return path
+
+    paths, length = [write(number) for number in range(len(made))], chance.choice([32, 100, 256])
+    job = [zoo(chance.choice([*FAMILIES, "deberta-v2"]), task), source, "--task", task, "--chunk", length]
+    job += chance.choice([[], ["--stride", length // 4]]) + chance.choice([[], ["--source-columns"]])
+    if reuses:
+        earlier = folder / f"earlier.{chance.choice(['jsonl', 'parquet'])}"
+        assert (done := run("predict", *job, "-o", earlier)).status == 0, (job, done.stderr)
+        for number in chance.sample(range(len(paths)), len(paths) // 3):
+            paths[number].unlink()
+            made.append(texts.prose(number, 80))
+            write(number)
+        job += ["--reuse", earlier]
+    return Trial("predict", job, chance.choice([".jsonl", ".parquet", "/"]))
+
+
 def _forecasting(chance, zoo, folder):
     model = folder / "model"
     forecasters.make_forecaster(model, chance.choice(forecasters.FAMILIES))
@@ -154,7 +213,7 @@ def _preparing(chance, zoo, folder):
     return Trial("prepare", [model, source, "--task", task, "--max-length", chance.randint(64, 512)], "")
 
 
-def _training(chance, zoo, folder, method="frozen", task="ner"):
+def _training(chance, zoo, folder, method="frozen", task="ner", sizes=_SIZES):
     made = tagged.sentences(chance.randint(20, 80), chance.random(), parts=(1, chance.choice([5, 20, 90])))
     tagged.write_vectors(folder / "vectors.txt")
     encoder = zoo(chance.choice(_FAMILIES))
@@ -162,9 +221,13 @@ def _training(chance, zoo, folder, method="frozen", task="ner"):
     flags = ["--epochs", 2, "--batch-size", chance.choice([4, 8, 32]), "--validation-split", 0.2]
     flags += ["--task", task, "--method", method]
     if method != "frozen":  # with dropout, another budget would draw other masks
-        model = zoo(chance.choice([*FAMILIES, "modernbert"]), **chance.choice(_SIZES))
+        model = zoo(chance.choice([*FAMILIES, "modernbert", "deberta-v2"]), **chance.choice(sizes))
+        if method == "lora" and chance.random() < 0.3:
+            model = _adapter(chance, model, folder, "embed")
         flags += ["--dropout", 0, "--learning-rate", 0.001]
-    if task == "ner":
+    if task == "ner" and chance.random() < 0.3:
+        source = spans.write_export(folder / chance.choice(spans.EXPORTS), made)
+    elif task == "ner":
         source = tagged.write_conll(folder / "in.conll", made)
     else:
         rows = (
@@ -178,6 +241,13 @@ def _any_task(chance, zoo, folder, method):
     return _training(
         chance, zoo, folder, method, chance.choice(["ner", "classify", "qa"][: 3 - (method == "frozen")])
     )
+
+
+def _streamed(chance, zoo, folder):
+    """The model is large enough for its smallest budget to stream it."""
+    method, task = chance.choice(["finetune", "finetune", "lora"]), chance.choice(["ner", "classify", "qa"])
+    trial = _training(chance, zoo, folder, method, task, [{"hidden": 256, "heads": 4, "layers": 2}])
+    return replace(trial, is_tight=True)
 
 
 def _ranks(chance, zoo, folder):
@@ -198,12 +268,17 @@ def _large(shape, chance, zoo, folder):
 
 _DRAWS = {
     "predict": _predicting,
+    "weights": _other_weights,
+    "sparse": _sparse,
+    "documents": _documents,
+    "reuse": partial(_documents, reuses=True),
     "forecast": _forecasting,
     "prepare": _preparing,
     "train": _training,
     "classifier": partial(_training, task="classify"),
     "finetune": partial(_any_task, method="finetune"),
     "lora": partial(_any_task, method="lora"),
+    "streamed": _streamed,
     "ranks": _ranks,
 }
 JOBS, LARGE_JOBS = list(_DRAWS), list(SHAPES)
@@ -237,6 +312,8 @@ def try_budgets(job, seed, zoo, folder, runner=run):
         assert done.status == 0, (trial, flags, done.stderr)
         assert done.peak_bytes <= budget * MIB, (trial, flags, done.peak_bytes / MIB)
         assert done.receipt["measured_peak_bytes"] <= budget * MIB, (trial, flags, done.receipt)
+        if trial.is_tight and budget == budgets[0]:
+            assert done.receipt["plan"]["weights"] == "streamed", (trial, flags, done.receipt)
         assert_same(*map(trial.read_at_any_budget, (output, folder / str(budgets[0]))), f"{trial} {flags}")
         shares.append(done.peak_bytes / MIB / budget)
     return shares
@@ -315,9 +392,13 @@ def try_stops(job, seed, zoo, folder, stops=3):
     chance, trial = _draw(job, seed, zoo, folder)
     whole = run(trial.verb, *trial.at(folder / "whole"), env=_own_cache(folder / "whole"))
     assert whole.status == 0, (trial, whole.stderr)
-    wanted, output = trial.read(folder / "whole"), folder / "out"
+    # Under another plan, fine-tuning agrees with the unbroken run only to rounding.
+    read, tight = trial.read_at_any_budget if trial.is_tight else trial.read, []
+    if trial.is_tight:
+        tight = ["--budget", smallest_budget(*trial.at(folder / "refused"), verb=trial.verb)]
+    wanted, output = read(folder / "whole"), folder / "out"
     seconds = whole.receipt["seconds"] - whole.receipt["stages"]["plan"]
-    command, stopped = [*MEMFIT, trial.verb, *map(str, trial.at(output)), "--quiet"], []
+    command, stopped = [*MEMFIT, trial.verb, *map(str, trial.at(output)), *tight, "--quiet"], []
     for _ in range(stops):
         way = chance.choice(["SIGKILL", "SIGKILL", "SIGKILL", "SIGTERM", "full disk"])
         limit = int(2 ** chance.uniform(6, 18)) if way == "full disk" else resource.RLIM_INFINITY
@@ -333,10 +414,10 @@ def try_stops(job, seed, zoo, folder, stops=3):
         assert "Traceback" not in said, (trial, way, said)
         stopped += [way] * bool(child.returncode)
         if Path(f"{output}{trial.suffix}").exists():
-            assert_same(trial.read(output), wanted, f"{trial} after {stopped}")
+            assert_same(read(output), wanted, f"{trial} after {stopped}")
             break
-    last = run(trial.verb, *trial.at(output), env=_own_cache(output))
+    last = run(trial.verb, *trial.at(output), *chance.choice([tight, []]), env=_own_cache(output))
     assert last.status == 0, (trial, stopped, last.stderr)
-    assert_same(trial.read(output), wanted, f"{trial} after {stopped}")
+    assert_same(read(output), wanted, f"{trial} after {stopped}")
     assert last.receipt["rows"] == whole.receipt["rows"], (trial, stopped)
     return stopped
