@@ -14,6 +14,7 @@ from memfit import InputError, MemfitError
 from memfit.train import loop
 from memfit.train.frozen.linear import LinearLearner
 from support.command import write_jsonl
+from support.tables import write_table
 from support.tagged import labelled, read_log, sentences
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -165,3 +166,18 @@ def test_a_class_that_only_the_validation_data_has_is_missed(classify):
     receipt = classify(with_labels("abab"), validation=validation)
     assert summary()["labels"] == ["a", "b"] and any("'new'" in note for note in receipt.notes)
     assert read_log("out")[-1]["validation"]["per_label"]["new"]["recall"] == 0
+
+
+@pytest.mark.parametrize("sign", ["#", pytest.param(", ", marks=pytest.mark.slow)])
+def test_labels_that_share_a_cell_are_split_only_when_asked(classify, fit, zoo, sign):
+    rows = [row | {"label": sign.join(row["label"])} for row in SEVERAL]
+    data, full = write_table(Path("in.csv"), rows), write_jsonl("full.jsonl", [r for r in rows if r["label"]])
+    options = {"task": "classify", "epochs": 3}
+    with pytest.raises(InputError, match=f"whose parts are classes too.*{sign.strip()!r}"):
+        fit(zoo(), full, "out", **options)
+    fit(zoo(), data, "out", label_separator=sign.strip(), test=data, **options)
+    classify(SEVERAL, "lists")
+    assert (logits("out") == logits("lists")).all()
+    assert memfit.evaluate("out", data, label_separator=sign.strip(), quiet=True) == summary()["test"]
+    whole = fit(zoo(), full, "whole", label_separator="none", **options)
+    assert whole.plan["classes"] > 3 and not whole.plan["multi_label"]

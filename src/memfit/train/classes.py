@@ -2,14 +2,17 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import product
 
+from memfit.errors import InputError, spelled
 from memfit.tables.columns import listed
 from memfit.tables.cost import Unusable
 from memfit.tokenize.tags import UNNAMED
 
 _WHOLE_NUMBER = re.compile(r"(-?[0-9]{1,9})(\.0*)?")  # pandas makes floats of a column that has a null
 _NAMED_IN_NOTE = 4
+_SEPARATORS = ",;|#"  # doccano joins labels with the last
 _RENAME = "If the input calls the same classes otherwise, list its names in that order with --labels"
 
 
@@ -83,6 +86,26 @@ class ClassNames:
         return [
             f"labels were read as the model numbers its classes: {some}{more}; --labels gives another order"
         ]
+
+
+def split_label(label: str | list[str] | None, separator: str | None) -> str | list[str] | None:
+    """By --label-separator. An empty cell then means no class."""
+    if separator in (None, "none") or isinstance(label, list):
+        return label
+    return [part for part in map(str.strip, (label or "").split(separator)) if part]
+
+
+def refuse_joined(new: Iterable[str], names: Iterable[str], where: str) -> None:
+    """A new class that is made of the names of others may be several labels in one cell."""
+    known = set(map(loosely, names))
+    for name, sign in product(sorted(new), _SEPARATORS):
+        parts = {loosely(part.strip()) for part in name.split(sign)}
+        if len(parts) > 1 and parts <= known:
+            raise InputError(
+                f"{where} has the label {name[:60]!r}, whose parts are classes too: give "
+                f"{spelled('label_separator')} {sign!r} if a text has all of those, or "
+                f"{spelled('label_separator')} none if this is a class of its own"
+            )
 
 
 def is_number(label: str) -> bool:

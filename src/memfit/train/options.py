@@ -38,7 +38,7 @@ _FROZEN_CLASSIFIER = {"epochs": 20, "batch_size": 32, "learning_rate": 0.001, "d
 # The options that only some tasks take.
 TASK_OPTIONS = {
     "ner": ("word_column", "tag_column", "text_column", "offsets"),
-    "classify": ("text_column", "query_column", "label_column", "labels"),
+    "classify": ("text_column", "query_column", "label_column", "label_separator", "labels"),
     "qa": ("question_column", "context_column", "stride"),
 }
 _INPUTS = replace(AS_GIVEN, metavar="FILE", form="repeated")
@@ -66,6 +66,9 @@ class GoldOptions(TaggedOptions, InputOptions):
     query_column: str | None = option(None, TEXT, "classify: the first text of a pair")
     label_column: str | None = option(
         None, TEXT, "classify: a name or a class number, or a list of those (default: label or labels)"
+    )
+    label_separator: str | None = option(
+        None, TEXT, "classify: what stands between a text's labels, as in 'billing|late'; or none", "SIGN"
     )
     question_column: str | None = _as_in_predict("question_column")
     context_column: str | None = _as_in_predict("context_column")

@@ -12,7 +12,7 @@ from memfit.tables.fields import bad_row
 from memfit.tables.labels import LABEL, wanted_with_labels
 from memfit.tables.open import Source
 from memfit.tables.rows import BadRow, ReadOptions, Row
-from memfit.train.classes import ClassNames, is_number, loosely
+from memfit.train.classes import ClassNames, is_number, loosely, refuse_joined, split_label
 from memfit.train.corpus import Corpus, MarkedTexts, Texts
 from memfit.train.distributed.process_group import ProcessGroup
 from memfit.train.goals.goal import TRAINING, Goal, Marked, Tally
@@ -50,7 +50,8 @@ class ClassGoal(Goal):
             del row
 
     def _marked(self, row: Row, role: str) -> Marked | BadRow:
-        label, texts = row.fields[LABEL], [row.fields[one] for one in ("query", "text") if one in row.fields]
+        label = split_label(row.fields[LABEL], self.options.label_separator)
+        texts = [row.fields[one] for one in ("query", "text") if one in row.fields]
         if None in texts:
             return bad_row(row, "its text is null: give each label its text")
         try:
@@ -68,7 +69,10 @@ class ClassGoal(Goal):
 
     def _classes(self, label: str | list[str] | None) -> list[str]:
         if label is None:
-            raise Unusable("it has no label: give each text one, or a list of any number")
+            raise Unusable(
+                "it has no label: give each text one, or a list of any number; with "
+                f"{spelled('label_separator')}, an empty cell means none"
+            )
         if self._is_closed:
             return self._named.of(label)
         labels = [label] if isinstance(label, str) else label
@@ -126,6 +130,9 @@ class ClassGoal(Goal):
         counts = self.group.totals(*counts) if self.group.ranks.own_inputs else counts
         used = [count for count in counts if count]
         if role == TRAINING:
+            if self.options.label_separator is None and not self._is_closed:
+                new = set(labels).difference(self._named.names)
+                refuse_joined(self.names(new), self.names(labels), corpus.name)
             if set(used) <= {rows} and (len(labels) < 2 or len(used) == len(labels)):
                 raise InputError(
                     f"every text in {corpus.name} has the same label{'s' * (len(used) != 1)}, so there is "

@@ -14,14 +14,14 @@ from memfit.tables.labels import LABEL, wanted_with_labels
 from memfit.tables.open import Source
 from memfit.tables.rows import BadRow, ReadOptions, Row
 from memfit.tokenize.tags import UNNAMED
-from memfit.train.classes import ClassNames
+from memfit.train.classes import ClassNames, split_label
 from memfit.train.options import EvaluateOptions
 from memfit.train.scorers.scorer import LABEL_BYTES, Scorer
 from memfit.train.scores import ClassScores
 
 
 class ClassScorer(Scorer):
-    flags = ("label_column", "labels")
+    flags = ("label_column", "label_separator", "labels")
     unit = "labelled texts"
 
     def __init__(self, task: Task, options: EvaluateOptions) -> None:
@@ -35,7 +35,7 @@ class ClassScorer(Scorer):
                 f"--labels has {len(names):,} different names, and {model.name} has {len(own):,} classes: "
                 f"give one for each of {listed(own)}, in that order"
             )
-        self._renamed = dict(zip(own, names, strict=True))
+        self._renamed, self._separator = dict(zip(own, names, strict=True)), options.label_separator
         if len(self._renamed) < len(set(names)):
             raise InputError(f"{model.name} has two classes of one name: leave --labels out")
         self._classes = ClassNames(names, multi_label=problem == MULTI_LABEL)
@@ -53,7 +53,7 @@ class ClassScorer(Scorer):
     def _checked(self, row: Row | BadRow) -> Row | BadRow:
         if isinstance(row, Row):
             try:
-                classes = self._classes.of(row.fields[LABEL])
+                classes = self._classes.of(split_label(row.fields[LABEL], self._separator))
             except Unusable as error:
                 return bad_row(row, str(error))
             if None in row.fields.values():
