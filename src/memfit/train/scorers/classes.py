@@ -53,12 +53,11 @@ class ClassScorer(Scorer):
     def _checked(self, row: Row | BadRow) -> Row | BadRow:
         if isinstance(row, Row):
             try:
-                classes = self._classes.of(split_label(row.fields[LABEL], self._separator))
+                row.fields[LABEL] = self._classes.of(split_label(row.fields[LABEL], self._separator))
             except Unusable as error:
                 return bad_row(row, str(error))
             if None in row.fields.values():
                 return bad_row(row, "its text is null: give each label its text")
-            row.fields[LABEL] = classes
         return row
 
     def add(self, row: Row, result: list[dict[str, Any]] | None) -> None:
