@@ -61,6 +61,27 @@ def test_documents_are_indexed_and_the_index_is_updated(bucket, zoo, tmp_path):
     )
 
 
+def test_a_model_in_a_bucket_is_the_same_on_another_disk_until_it_is_replaced(
+    bucket, zoo, tmp_path, monkeypatch
+):
+    bucket.upload(zoo(), "model")
+    bucket["in.txt"] = "Marta left\n"
+    job = [f"{bucket.url}/{name}" for name in ("model", "in.txt", "out.jsonl")]
+
+    def predict_on(disk):
+        (tmp_path / disk).mkdir()
+        monkeypatch.setenv("TMPDIR", str(tmp_path / disk))
+        return memfit.predict(*job, **QUIET)
+
+    predict_on("first")
+    assert predict_on("second").plan["resumed_rows"] == 1
+    weights = bytearray(bucket["model/model.safetensors"])
+    weights[len(weights) // 2 + 70_000] ^= 1
+    bucket["model/model.safetensors"] = bytes(weights)
+    with pytest.raises(InputError, match="the model changed"):
+        predict_on("third")
+
+
 @pytest.mark.slow
 def test_a_killed_command_is_resumed_from_an_empty_disk_inside_its_smallest_budget(s3, bucket, zoo, tmp_path):
     bucket["in.jsonl"] = "".join(json.dumps({"text": f"Marta left {n} times"}) + "\n" for n in range(4000))

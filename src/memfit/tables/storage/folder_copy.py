@@ -9,6 +9,7 @@ import hashlib
 import os
 import shutil
 import weakref
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Final
@@ -22,6 +23,7 @@ from memfit.tables.storage.snapshots import ObjectStore, store_of
 
 COPYING_BYTES: Final = CLIENT_BYTES + 2 * MIB
 _PREFIX: Final = "copy-"
+_FIRST_DATE, _DATES = 1 << 29, 1 << 30  # whole seconds from 1987 to 2021, which any disk or archive keeps
 
 
 class FolderCopy:
@@ -56,6 +58,8 @@ class FolderCopy:
                 (partial / name).parent.mkdir(parents=True, exist_ok=True)
                 with open(partial / name, "wb") as file:
                     store.read(one, 0, one.size, file.write)
+                # A job knows weights by their date too, so every copy of an object has the same one.
+                os.utime(partial / name, (_FIRST_DATE + zlib.crc32(one.tag.encode()) % _DATES,) * 2)
             partial.rename(self.path)
         except OSError as error:
             size = format_size(sum(one.size for one in objects))
