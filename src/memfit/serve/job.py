@@ -4,6 +4,7 @@ import asyncio
 import ipaddress
 import logging
 import os
+import signal
 import socket
 from collections import Counter
 from collections.abc import Iterable
@@ -16,7 +17,7 @@ from typing import Any
 from memfit.errors import MemfitError
 from memfit.job.extras import require_extra
 from memfit.job.job import Job
-from memfit.job.report import describe_download, describe_memory
+from memfit.job.report import describe_download, describe_limit, describe_memory
 from memfit.memory.allocator import trim
 from memfit.memory.meter import process_bytes, shared_out_bytes
 from memfit.memory.receipt import Receipt
@@ -44,6 +45,10 @@ def run_serve(settings: ServeOptions, *, whole_process: bool) -> Receipt:
     from memfit.serve.http.server import bind
 
     _allow_more_files()
+    if whole_process and os.getpid() == 1:
+        # A container's first process inherits the workers of a model process that dies, and nothing else
+        # would collect them.
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     job = _Serving(settings, whole_process, uncounted_bytes)
     job.begin()
     try:
@@ -180,6 +185,7 @@ def describe_plan(receipt: Receipt) -> str:
             lines.append(f"{name}: {describe_download(size)}")
     if not plan["together"]:
         lines.append("the models do not all fit at once, so busy ones take turns")
+    lines.append(describe_limit(receipt))
     if sizing := receipt.sizing:
         servers = f"{sizing['replicas']} servers, each with " if sizing["replicas"] > 1 else ""
         cores = f"{sizing['cores']} cores" if sizing["cores"] > 1 else "1 core"
