@@ -24,7 +24,9 @@ from memfit.memory.ulimits import require_room_for_imports, tightest_ulimit
 _RESUMING = (["predict"], ["forecast"], ["prepare"], ["train"])
 _POSITIONAL = ("model", "models", "tokenizer", "inputs")
 _STATUSES = ((InputError, 2), (DoesNotFit, 3))
-_STATUS_HELP = "Exit status: 0 done, 2 bad usage or input, 3 does not fit, 1 anything else."
+_STATUS_HELP = (
+    "Exit status: 0 success, 2 bad usage or input, 3 the job does not fit its budget, 1 any other failure."
+)
 
 
 class _Stopped(BaseException):
@@ -49,7 +51,13 @@ def command_parser(name: str) -> ArgumentParser:
     if command.more_flags:
         resolve_name(command.more_flags)(parser)
     if command.formats:
-        parser.add_argument("--format", choices=command.formats, default="table", help="default: table")
+        parser.add_argument(
+            "--format",
+            choices=command.formats,
+            default="table",
+            help=f"{' or '.join(command.formats)} (default: table)",
+            metavar="NAME",
+        )
     return parser
 
 
@@ -169,7 +177,7 @@ def main() -> None:
     except MemfitError as error:
         _fail(str(error), next((status for kind, status in _STATUSES if isinstance(error, kind)), 1))
     except _Stopped as stop:
-        resumes = "; a job that writes from files to a file resumes when it is run again"
+        resumes = "; run the same command again to resume, unless it read or wrote a stream"
         _fail(f"stopped by {stop}{resumes * (sys.argv[1:2] in _RESUMING)}", 1)
     except BrokenPipeError:
         # Whoever read stdout has had enough. Python would complain again as it flushes on exit.

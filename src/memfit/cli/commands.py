@@ -139,19 +139,20 @@ If the job is stopped, the same command resumes it. --dry-run needs no -o.""",
   memfit forecast amazon/chronos-bolt-small load.csv -o next.csv --horizon 48 --plot next.png
   memfit forecast amazon/chronos-2 sales.csv -o next.parquet --horizon 12 --id-column shop --value-column sold
 
-MODEL is a Chronos-Bolt, Chronos-2, Sundial or Timer-XL. The same command resumes a stopped job.""",
+MODEL is a Chronos-Bolt, Chronos-2, Sundial or Timer-XL model.
+If the job is stopped, the same command resumes it.""",
         usual_output="output.jsonl",
     ),
     "estimate": Command(
         "memfit.estimate.options:EstimateOptions",
         _estimate,
         "MODEL [flags]",
-        "give the peak memory of an ordinary transformers job, from its config",
+        "estimate the peak memory of an ordinary transformers job, without running it",
         """
   memfit estimate google-bert/bert-base-uncased --batch-size 32 --length 128
   memfit estimate ./config.json --task causal-lm --mode training --lora-rank 8 --budget 24GiB
 
-For memfit's own jobs, use their --dry-run.""",
+To size one of memfit's own jobs, run it as a dry run: `memfit predict MODEL INPUT --dry-run`.""",
         ("table", "json", "elasticsearch"),
     ),
     "prepare": Command(
@@ -169,7 +170,7 @@ If the job is stopped, the same command resumes it.""",
         "memfit.train.options:TrainOptions",
         _train,
         "MODEL INPUT... -o FOLDER [flags]",
-        "train a tagger, a classifier or a model that answers questions, inside the budget",
+        "train a tagger, a classifier or a question-answering model, inside a memory budget",
         """
   memfit train google-bert/bert-base-cased train.conll -o tagger --validation dev.conll --budget 512MiB
   memfit train glove.6B.100d.txt train.conll -o tagger --validation-split 0.2 --patience 3
@@ -180,20 +181,21 @@ If the job is stopped, the same command resumes it.""",
 
 MODEL may also be a GloVe or word2vec text file. INPUT is CoNLL, a table with tokens and tags or with
 text and entities, or an export of doccano, Label Studio, Prodigy or spaCy; for classify, a table with
-text and label; for qa, SQuAD and its kin, or a table with question, context and answers.
-FOLDER is a MODEL for predict, evaluate and serve. If the job is stopped, the same command resumes it.""",
+text and label; for qa, SQuAD-style JSON, or a table with question, context and answers.
+Give FOLDER as the MODEL of predict, evaluate or serve.
+If the job is stopped, the same command resumes it.""",
     ),
     "evaluate": Command(
         "memfit.train.options:EvaluateOptions",
         _evaluate,
         "MODEL INPUT... [flags]",
-        "score a tagger, a classifier or a model that answers questions",
+        "score a tagger, a classifier or a question-answering model on labelled data",
         """
   memfit evaluate tagger test.conll --budget 256MiB
   memfit evaluate distilbert/distilbert-base-uncased-finetuned-sst-2-english reviews.csv --format json
   memfit evaluate distilbert/distilbert-base-cased-distilled-squad dev-v1.1.json
 
-MODEL is a folder from `memfit train`, or a Hugging Face model. A table has percentages, and JSON
+MODEL is a folder from `memfit train`, or a Hugging Face model. The table shows percentages, and JSON has
 scores from 0 to 1.""",
         ("table", "json"),
     ),

@@ -25,25 +25,47 @@ class EstimatedJobOptions(DeviceOptions, ModelOptions):
 
     model: str = argument("MODEL", "a Hugging Face name, a folder or a config.json")
     task: str | None = option(
-        None, one_of(*MODEL_CLASSES), f"{', '.join(MODEL_CLASSES)} (default: what the model is)"
+        None,
+        one_of(*MODEL_CLASSES),
+        f"{', '.join(MODEL_CLASSES)} (default: the model's own task, or else embed)",
     )
-    mode: str = option("inference", one_of("inference", "training"), "inference (the default) or training")
-    batch_size: int = option(1, whole_number(1), "default: 1")
-    length: int | None = option(None, whole_number(1), "tokens in each input (default: the model's maximum)")
-    dtype: str = option("float32", one_of(*DTYPES), f"{', '.join(DTYPES)} (default: float32)")
+    mode: str = option(
+        "inference",
+        one_of("inference", "training"),
+        "inference or training; embed cannot be trained (default: inference)",
+    )
+    batch_size: int = option(1, whole_number(1), "the inputs per batch (default: 1)")
+    length: int | None = option(None, whole_number(1), "the tokens per input (default: the model's limit)")
+    dtype: str = option(
+        "float32", one_of(*DTYPES), f"{', '.join(DTYPES)}, whatever the checkpoint stores (default: float32)"
+    )
     optimizer: str = option("adamw", one_of(*OPTIMIZERS), f"{', '.join(OPTIMIZERS)} (default: adamw)")
-    checkpointing: bool = option(False, SWITCH, "gradient checkpointing")
-    autocast: str | None = option(None, one_of(*DTYPES[1:]), "mixed precision: bfloat16 or float16", "DTYPE")
-    lora_rank: int | None = option(None, whole_number(1), "PEFT's default LoRA, of this rank", "R")
-    new_tokens: int | None = option(None, whole_number(1), "generate this many tokens after each input")
-    allocations: int = option(1, whole_number(), "requests at once, on one copy of the weights")
-    malloc: str = option("default", one_of("default", "fixed"), "fixed: with MALLOC_MMAP_THRESHOLD_=65536")
-    device: str = option("cpu", DEVICE, "cpu (the default) or cuda; no GPU is needed to ask")
+    checkpointing: bool = option(False, SWITCH, "train with gradient checkpointing")
+    autocast: str | None = option(
+        None, one_of(*DTYPES[1:]), "use mixed precision, in bfloat16 or float16", "DTYPE"
+    )
+    lora_rank: int | None = option(
+        None, whole_number(1), "add PEFT's default LoRA adapter, of this rank", "R"
+    )
+    new_tokens: int | None = option(
+        None, whole_number(1), "generate this many tokens after each input, greedily and with a cache"
+    )
+    allocations: int = option(
+        1, whole_number(), "the concurrent requests that share one copy of the weights (default: 1)"
+    )
+    malloc: str = option(
+        "default",
+        one_of("default", "fixed"),
+        "fixed if the job runs with MALLOC_MMAP_THRESHOLD_=65536 (default: default)",
+    )
+    device: str = option("cpu", DEVICE, "cpu or cuda; the estimate itself needs no GPU (default: cpu)")
 
     def check(self) -> None:
         super().check()
         if self.mode == "training" and (self.new_tokens or self.allocations != 1):
-            raise InputError("--new-tokens and --allocations are for inference: leave them out, or --mode")
+            raise InputError(
+                "--new-tokens and --allocations are for inference: leave them out, or use --mode inference"
+            )
         if self.mode == "inference" and self.checkpointing:
             raise InputError("--checkpointing is for training: add --mode training")
 
@@ -53,8 +75,10 @@ class EstimateOptions(EstimatedJobOptions):
     """the answer"""
 
     budget: Size | None = option(
-        None, SIZE, "the job's memory: says what fits, and exits with 3 if it does not"
+        None, SIZE, "the memory that the job may use: say what fits, and exit with 3 if the job does not"
     )
-    device_budget: Size | None = option(None, SIZE, "the same for the GPU's memory")
-    verify: bool = option(False, SWITCH, "also run the job for real, and measure it")
-    plot: str | None = option(None, PATH, "draw the peak by batch size and length (.png, .svg, .pdf)")
+    device_budget: Size | None = option(None, SIZE, "the GPU memory that the job may use")
+    verify: bool = option(False, SWITCH, "also download the weights, run the job and measure its memory")
+    plot: str | None = option(
+        None, PATH, "plot peak memory by batch size and length, as .png, .svg or .pdf (needs the plot extra)"
+    )

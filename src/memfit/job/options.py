@@ -174,7 +174,7 @@ DEVICE = ValueType(_device)
 class RevisionOptions(Options):
     """model"""
 
-    revision: str | None = option(None, TEXT, "a hub model's branch, tag or commit")
+    revision: str | None = option(None, TEXT, "the branch, tag or commit of a hub model (default: main)")
     subfolder: str | None = option(None, TEXT, "the folder inside MODEL that holds the model")
 
 
@@ -182,7 +182,7 @@ class RevisionOptions(Options):
 class ModelOptions(RevisionOptions):
     """model"""
 
-    model: str = argument("MODEL", "a Hugging Face name or a local folder, of a model or a LoRA adapter")
+    model: str = argument("MODEL", "a model or a LoRA adapter: a Hugging Face name, a folder or a URL")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -192,10 +192,12 @@ class BudgetOptions(Options):
     budget: Size | None = option(
         None,
         SIZE,
-        "peak memory of the whole command: 512MiB, 2GB, 40% (default: MEMFIT_BUDGET, else 80% of what is "
-        "available)",
+        "the most memory that the command may use, such as 512MiB, 2GB or 40% (default: MEMFIT_BUDGET, or "
+        "else 80% of the available memory)",
     )
-    threads: int | None = option(None, whole_number(1, 1024), "default: the cores that the CPU quota allows")
+    threads: int | None = option(
+        None, whole_number(1, 1024), "the number of threads (default: the cores that the CPU quota allows)"
+    )
 
     @property
     def thread_count(self) -> int:
@@ -206,8 +208,10 @@ class BudgetOptions(Options):
 class DeviceOptions(Options):
     """memory and speed"""
 
-    device: str = option("cpu", DEVICE, "cpu (the default), cuda or cuda:N")
-    device_budget: Size | None = option(None, SIZE, "peak memory on the GPU (default: 80% of what is free)")
+    device: str = option("cpu", DEVICE, "cpu, cuda or cuda:N (default: cpu)")
+    device_budget: Size | None = option(
+        None, SIZE, "the most GPU memory to use (default: 80% of what is free)"
+    )
 
     def check(self) -> None:
         super().check()
@@ -221,8 +225,8 @@ class DeviceOptions(Options):
 class JobOptions(BudgetOptions):
     """reports"""
 
-    dry_run: bool = option(False, SWITCH, "print the plan and what it would take; run nothing")
-    receipt: str | None = option(None, PATH, "write planned and measured memory and the timings, as JSON")
+    dry_run: bool = option(False, SWITCH, "print the plan and what it needs, without running the job")
+    receipt: str | None = option(None, PATH, "write the plan, the measured memory and the timings as JSON")
     quiet: bool = option(False, SWITCH, "print no notes and no progress")
 
 
@@ -231,10 +235,10 @@ class WritingOptions(JobOptions):
     """output"""
 
     output: str = option(MISSING, PATH, "the folder to write", "FOLDER")
-    overwrite: bool = option(False, SWITCH, "replace an output that exists")
+    overwrite: bool = option(False, SWITCH, "replace an existing output")
 
 
 def advise_shorter(max_length: int, setting: str = "--max-length") -> str:
     """For a plan that does not fit."""
-    advice = f"lower {setting}: the plan keeps room for a text of {max_length:,} tokens"
+    advice = f"lower {setting}: the plan reserves memory for a text of {max_length:,} tokens"
     return advice if max_length > USUAL_LENGTH else ""

@@ -18,7 +18,13 @@ from memfit.job.options import (
     whole_number,
 )
 from memfit.runtime.torch.tracing.job import DTYPES
-from memfit.tables.options import COLUMN_OR_NUMBER, KEPT_COLUMNS, InputOptions, TableOutputOptions
+from memfit.tables.options import (
+    COLUMN_OR_NUMBER,
+    KEPT_COLUMNS,
+    InputOptions,
+    TableOutputOptions,
+    TaggedOptions,
+)
 
 _CPU_DTYPES = ("float32", "int16", "int8")
 _SHORTEST_CHUNK, _FEWEST_NEW_TOKENS = 8, 6
@@ -30,12 +36,13 @@ class WindowOptions(Options):
     """task"""
 
     max_length: int | None = option(
-        None, whole_number(), "tokens in a text or a window (default: the model's)"
+        None, whole_number(), "the most tokens that the model reads at once (default: the model's limit)"
     )
     stride: int | None = option(
         None,
         whole_number(),
-        "the overlap in tokens of ner's and qa's windows (default: a quarter), or of predict's chunks (0)",
+        "the overlap in tokens between windows for ner and qa (default: a quarter of a window), or between "
+        "chunks (default: 0)",
     )
 
 
@@ -49,29 +56,38 @@ class TaskOptions(WindowOptions):
     top_k: int | None = option(
         None,
         whole_number(),
-        "classify, zero-shot: labels to give (1); fill-mask: fills (5); sparse: the most entries (all)",
+        "how many labels (classify, zero-shot; default: 1), words (fill-mask; default: 5) or entries "
+        "(sparse; default: the model's max_active_dims, or all) to keep",
     )
     prompt: str | None = option(None, TEXT, "embed, sparse: text to put before each text", "TEXT")
-    prompt_name: str | None = option(None, TEXT, "embed, sparse: one of the model's own prompts")
-    dimensions: int | None = option(None, whole_number(), "embed: keep the first N dimensions")
+    prompt_name: str | None = option(
+        None, TEXT, "embed, sparse: the name of a prompt that is saved with the model"
+    )
+    dimensions: int | None = option(None, whole_number(), "embed: keep only the first N dimensions")
     pooling: str | None = option(None, TEXT, "embed: mean, cls, last or max (default: the model's own)")
-    raw_scores: bool | None = option(None, _ON_OR_NOT_GIVEN, "classify, rerank: give logits")
+    raw_scores: bool | None = option(
+        None, _ON_OR_NOT_GIVEN, "classify, rerank: return logits instead of probabilities"
+    )
     allow_no_answer: bool | None = option(
         None,
         ON_OR_OFF,
-        "qa: give null if no span beats the empty one (the default if the model's files say so)",
+        "qa: return null when the context has no answer (default: on if the model's files say that it was "
+        "trained for that)",
     )
     labels: Sequence[str] | None = option(None, NAMES, "zero-shot: the labels to choose among")
     template: str | None = option(
-        None, TEXT, "zero-shot: the hypothesis (default: 'This example is {}.')", "TEXT"
+        None,
+        TEXT,
+        "zero-shot: the hypothesis, with {} for the label (default: 'This example is {}.')",
+        "TEXT",
     )
-    text_column: str | None = option(None, TEXT, "default: text")
-    question_column: str | None = option(None, TEXT, "default: question")
-    context_column: str | None = option(None, TEXT, "default: context")
-    query_column: str | None = option(None, TEXT, "default: query")
-    word_column: str | None = option(
-        None, COLUMN_OR_NUMBER, "ner: the column of words; in CoNLL a number from 1, or a heading"
+    text_column: str | None = option(None, TEXT, "the column of texts (default: text)")
+    question_column: str | None = option(None, TEXT, "qa: the column of questions (default: question)")
+    context_column: str | None = option(None, TEXT, "qa: the column of contexts (default: context)")
+    query_column: str | None = option(
+        None, TEXT, "rerank, classify: the column with the first text of each pair (default: query)"
     )
+    word_column: str | None = option(None, COLUMN_OR_NUMBER, TaggedOptions.declarations()["word_column"].help)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +95,10 @@ class RuntimeOptions(DeviceOptions, BudgetOptions, ModelOptions):
     """memory and speed"""
 
     dtype: str = option(
-        "float32", TEXT, "float32 (the default), int16 or int8; on CUDA float32, bfloat16 or float16"
+        "float32",
+        TEXT,
+        "the precision: float32, int16 or int8 on the CPU; float32, bfloat16 or float16 on CUDA (default: "
+        "float32)",
     )
 
     def check(self) -> None:
@@ -98,7 +117,7 @@ class LoadOptions(TaskOptions, RuntimeOptions):
     task: str | None = option(
         None,
         TEXT,
-        "embed, sparse, classify, ner, qa, rerank, fill-mask or zero-shot (default: what the model is)",
+        "embed, sparse, classify, ner, qa, rerank, fill-mask or zero-shot (default: the model's own task)",
     )
 
 
@@ -109,7 +128,8 @@ class ChunkOptions(Options):
     chunk: int | None = option(
         None,
         whole_number(_SHORTEST_CHUNK),
-        "embed, sparse, classify: a row for each chunk of at most N tokens, so that no text is cut",
+        "embed, sparse, classify: split each text into chunks of at most N tokens, and write one row per "
+        "chunk",
     )
 
 
@@ -118,12 +138,18 @@ class PredictOptions(TableOutputOptions, InputOptions, ChunkOptions, LoadOptions
     """output"""
 
     keep_columns: tuple[str, ...] | None = option(
-        None, KEPT_COLUMNS, "input columns to copy (default: all; '': none)"
+        None, KEPT_COLUMNS, "the input columns to copy to the output, or '' for none (default: all)"
     )
-    output_column: str | None = option(None, TEXT, "the name of the added column")
-    source_columns: bool = option(False, SWITCH, "add each row's file and line")
+    output_column: str | None = option(
+        None, TEXT, "the name of the result's column (default: the task's own, such as embedding)"
+    )
+    source_columns: bool = option(False, SWITCH, "add columns with each row's file and line number")
     reuse: str | None = option(
-        None, PATH, "an earlier output, or the one being replaced: run only the texts that it lacks", "OUTPUT"
+        None,
+        PATH,
+        "copy results from an earlier output, which may be the one being replaced, and compute only new "
+        "texts",
+        "OUTPUT",
     )
 
     def check(self) -> None:

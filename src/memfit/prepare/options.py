@@ -18,8 +18,8 @@ class TokenizerOptions(Options):
     """tokenizer"""
 
     tokenizer: str = argument("TOKENIZER", "a Hugging Face name or a local folder")
-    revision: str | None = option(None, TEXT, "a hub model's branch, tag or commit")
-    subfolder: str | None = option(None, TEXT, "the folder inside the model that holds the tokenizer")
+    revision: str | None = option(None, TEXT, "the branch, tag or commit of a hub model (default: main)")
+    subfolder: str | None = option(None, TEXT, "the folder inside TOKENIZER that holds its files")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,23 +29,33 @@ class RecipeOptions(TaggedOptions):
     These shape prepared data. None means that one was not given.
     """
 
-    max_length: int | None = option(None, whole_number(), "tokens in a row (default: the model's)")
-    stride: int | None = option(None, whole_number(), "the overlap of windows (default: qa a quarter, ner 0)")
-    seed: int | None = option(None, whole_number(), "pretrain: decides the pairs and the masks (default: 0)")
-    labels: tuple[str, ...] | None = option(
-        None, _NAMES_OR_NONE, "ner: the tags, in the order of their ids (default: found)"
+    max_length: int | None = option(
+        None, whole_number(), "the most tokens per row (default: the model's limit)"
     )
-    text_column: str | None = option(None, TEXT, "default: text")
-    question_column: str | None = option(None, TEXT, "default: question")
-    context_column: str | None = option(None, TEXT, "default: context")
+    stride: int | None = option(
+        None,
+        whole_number(),
+        "the overlap in tokens between windows (default: a quarter of a window for qa, 0 for ner)",
+    )
+    seed: int | None = option(
+        None, whole_number(), "pretrain: the random seed for pairs and masks (default: 0)"
+    )
+    labels: tuple[str, ...] | None = option(
+        None, _NAMES_OR_NONE, "ner: the tags, in the order of their ids (default: those in the input)"
+    )
+    text_column: str | None = option(None, TEXT, "the column of texts (default: text)")
+    question_column: str | None = option(None, TEXT, "qa: the column of questions (default: question)")
+    context_column: str | None = option(None, TEXT, "qa: the column of contexts (default: context)")
 
 
 @dataclass(frozen=True, kw_only=True)
 class PrepareOptions(WritingOptions, RecipeOptions, InputOptions, TokenizerOptions):
     """task"""
 
-    task: str = option("text", TEXT, "text (the default), pack, pretrain, qa or ner")
-    keep_columns: tuple[str, ...] = option((), KEPT_COLUMNS, "input columns to copy (default: none)")
+    task: str = option("text", TEXT, "text, pack, pretrain, qa or ner (default: text)")
+    keep_columns: tuple[str, ...] = option(
+        (), KEPT_COLUMNS, "the input columns to copy to the output (default: none)"
+    )
 
     @classmethod
     def parse(cls, given: Mapping[str, object]) -> Self:

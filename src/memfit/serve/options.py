@@ -34,7 +34,7 @@ def _api_key(value: object, flag: str) -> str:
     if not isinstance(value, str) or not re.fullmatch(r"[!-~]+", value):
         raise InputError(
             "the API key is empty, or has spaces or characters that are not ASCII: "
-            "mend --api-key, MEMFIT_API_KEY, api_key or API_KEY, or leave them all out"
+            "correct --api-key, MEMFIT_API_KEY, api_key or API_KEY, or leave them all out"
         )
     return value
 
@@ -62,9 +62,11 @@ class PoolOptions(Options):
     """server"""
 
     max_workers: int | None = option(
-        None, whole_number(1, 1024), "for each model (default: what memory and cores allow)"
+        None,
+        whole_number(1, 1024),
+        "the most workers per model (default: as many as the budget and the cores allow)",
     )
-    preload: bool = option(False, SWITCH, "start each model now, not on its first request")
+    preload: bool = option(False, SWITCH, "load each model at startup, instead of on its first request")
     max_horizon: int = key_only(2880, whole_number(1, MOST_STEPS))
 
 
@@ -90,7 +92,9 @@ class EveryModelOptions(TaskOptions):
     """task"""
 
     task: str | None = option(
-        None, TEXT, "as in predict; each of these flags is for every model that takes it"
+        None,
+        TEXT,
+        "the task, as in predict; this flag and the other task flags apply to every model that accepts them",
     )
     dtype: str = option("float32", TEXT, LoadOptions.declarations()["dtype"].help)
 
@@ -102,9 +106,10 @@ class RateOptions(Options):
     rate: float | None = option(
         None,
         real_number(0.001, 1e6, "from 0.001 to 1,000,000", "R"),
-        "with --dry-run: measure this CPU, and name the cores and the budget for R requests a second",
+        "with --dry-run: measure this CPU, and report the cores and the budget needed for R requests per "
+        "second",
     )
-    length: int | None = option(None, whole_number(1, 1 << 20, "L"), "the tokens in each of those requests")
+    length: int | None = option(None, whole_number(1, 1 << 20, "L"), "with --rate: the tokens per request")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,25 +117,34 @@ class ServeOptions(RateOptions, PoolOptions, EveryModelOptions, DeviceOptions, R
     """server"""
 
     models: Mapping[str, ServedModelOptions] = argument(
-        "MODEL", "a Hugging Face name or a local folder; NAME= renames it", "any"
+        "MODEL", "a Hugging Face name or a folder; NAME=MODEL sets its name in requests", "any"
     )
     config: str | None = option(
-        None, PATH, "TOML: any flag, the limits, and a [models.NAME] table for each model"
+        None, PATH, "a TOML file with flags, request limits and one [models.NAME] table per model"
     )
-    host: str = option("127.0.0.1", TEXT, "default: 127.0.0.1, which only this machine can reach", "ADDRESS")
-    port: int = option(8080, whole_number(0, 65535), "default: 8080; 0 takes a free one")
+    host: str = option(
+        "127.0.0.1",
+        TEXT,
+        "the address to listen on (default: 127.0.0.1, which only this machine can reach)",
+        "ADDRESS",
+    )
+    port: int = option(
+        8080, whole_number(0, 65535), "the port to listen on, or 0 for any free port (default: 8080)"
+    )
     api_key: str | None = option(
-        None, ValueType(_api_key, "KEY"), "guards all but the probes (default: MEMFIT_API_KEY, API_KEY)"
+        None,
+        ValueType(_api_key, "KEY"),
+        "require this key on every route except the health checks (default: MEMFIT_API_KEY, or else API_KEY)",
     )
     cors_allow_origin: tuple[str, ...] | None = option(
         None,
         ValueType(_origins, "ORIGIN", form="joined"),
-        "let pages from here call the server; repeat it, or give * (default: none may)",
+        "let web pages from this origin call the server; repeat the flag, or give * for all",
     )
     batch_wait_ms: float = option(
         0,
         real_number(0, 60000, "from 0 to 60,000", "MS"),
-        "how long a free worker waits for more (default: 0)",
+        "how long an idle worker waits for more requests to batch (default: 0)",
     )
     auto_truncate: bool = key_only(True, SWITCH)
     max_body_bytes: int = key_only(2 * MIB, ValueType(_limit))
@@ -183,7 +197,7 @@ class ServeOptions(RateOptions, PoolOptions, EveryModelOptions, DeviceOptions, R
             )
         if server.rate is not None and [model.device for model in models.values()] != ["cpu"]:
             raise InputError(
-                "--rate sizes one model on the CPU: name each in a run of its own, and add them up"
+                "--rate sizes one model on the CPU: run it once per model, and add up the results"
             )
         variables = tuple(tei.variables.items())
         return replace(server, models=models, given=dict(given), hub_variables=variables, notes=(*tei.notes,))

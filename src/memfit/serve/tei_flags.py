@@ -24,18 +24,31 @@ class _Flag:
 
 # Those that memfit does not have itself. Each is also a variable, in capitals.
 _FLAGS: Final = {
-    "model_id": _Flag("the model; the server then has that one's variables and defaults (0.0.0.0:3000)"),
-    "served_model_name": _Flag("its name in requests"),
-    "hostname": _Flag("as --host", "host", metavar="ADDRESS"),
-    "default_prompt": _Flag("as --prompt", "prompt", metavar="TEXT"),
-    "default_prompt_name": _Flag("as --prompt-name", "prompt_name"),
-    "auto_truncate": _Flag("false refuses long texts, unless a request says", "auto_truncate", _boolean),
-    "max_batch_tokens": _Flag("longer texts are cut (default: 16384)", read=int, metavar="N"),
-    "max_client_batch_size": _Flag("inputs in a request", "max_inputs", int, "N"),
-    "max_concurrent_requests": _Flag("more get 429", "max_requests", int, "N"),
-    "payload_limit": _Flag("of a request's body", "max_body_bytes", int, "BYTES"),
-    "hf_token": _Flag("as the variable HF_TOKEN", metavar="TOKEN"),
-    "huggingface_hub_cache": _Flag("as the variable HF_HUB_CACHE", metavar="FOLDER"),
+    "model_id": _Flag(
+        "the model to serve, with text-embeddings-inference's environment variables and defaults "
+        "(0.0.0.0:3000)"
+    ),
+    "served_model_name": _Flag("the model's name in requests"),
+    "hostname": _Flag("same as --host", "host", metavar="ADDRESS"),
+    "default_prompt": _Flag("same as --prompt", "prompt", metavar="TEXT"),
+    "default_prompt_name": _Flag("same as --prompt-name", "prompt_name"),
+    "auto_truncate": _Flag(
+        "false refuses texts that are too long, unless the request asks for truncation (default: true)",
+        "auto_truncate",
+        _boolean,
+    ),
+    "max_batch_tokens": _Flag(
+        "truncate each text to this many tokens (default: 16384)", read=int, metavar="N"
+    ),
+    "max_client_batch_size": _Flag("the most inputs per request (default: 2048)", "max_inputs", int, "N"),
+    "max_concurrent_requests": _Flag(
+        "answer 429 beyond this many concurrent requests", "max_requests", int, "N"
+    ),
+    "payload_limit": _Flag(
+        "the size limit for a request's body (default: 2097152)", "max_body_bytes", int, "BYTES"
+    ),
+    "hf_token": _Flag("same as the variable HF_TOKEN", metavar="TOKEN"),
+    "huggingface_hub_cache": _Flag("same as the variable HF_HUB_CACHE", metavar="FOLDER"),
     "hf_api_token": _Flag(SUPPRESS),
     "dense_path": _Flag(SUPPRESS),
 }
@@ -76,8 +89,8 @@ class TeiCommand:
 
 
 def add_tei_flags(parser: ArgumentParser) -> None:
-    group = parser.add_argument_group("as text-embeddings-inference")
-    group.add_argument("-p", dest="port", type=int, metavar="N", help="as --port")
+    group = parser.add_argument_group("compatibility with text-embeddings-inference")
+    group.add_argument("-p", dest="port", type=int, metavar="N", help="same as --port")
     for name, flag in _FLAGS.items():
         taking: dict[str, Any] = {"type": flag.read, "metavar": flag.metavar}
         if flag.read is _boolean:

@@ -39,7 +39,7 @@ def _character(spelled: Mapping[str, str]) -> ValueType:
         ):
             return given
         raise InputError(
-            f"{flag} takes one ASCII sign other than a quote, or {next(iter(spelled))}; not {given!r}"
+            f"{flag} takes one ASCII symbol other than a quote, or {next(iter(spelled))}; not {given!r}"
         )
 
     return ValueType(check, "CHAR")
@@ -75,33 +75,42 @@ def _row_limit(given: object, flag: str) -> int:
 class FormatOptions(Options):
     """input"""
 
-    input_format: str | None = option(None, TEXT, "overrides what the file's name or content says", "FORMAT")
-    encoding: str | None = option(None, TEXT, "of text that is not UTF-8, 16 or 32, as in windows-1252")
+    input_format: str | None = option(
+        None,
+        TEXT,
+        "the input's format, such as csv, jsonl, txt, conll, parquet or documents (default: detected)",
+        "FORMAT",
+    )
+    encoding: str | None = option(
+        None, TEXT, "the input's encoding, such as windows-1252 (default: UTF-8, UTF-16 or UTF-32, detected)"
+    )
     delimiter: str | None = option(
         None,
         _character({"tab": "\t", "\\t": "\t", "space": " "}),
-        "what separates a table's cells, or tab (default: detected)",
+        "the character between cells, or tab or space (default: detected)",
     )
     escape_char: str | None = option(  # "" says that there is none
         None,
         _character({"none": "", "\\\\": "\\"}),
-        "what escapes a quote in a cell (Spark's is \\), or none",
+        "the character that escapes a quote inside a cell (Spark writes \\), or none",
     )
     column_names: tuple[str, ...] | None = option(
-        None, ValueType(_column_names, "A,B"), "the columns of a table that has no header"
+        None, ValueType(_column_names, "A,B"), "the column names of a table that has no header"
     )
-    limit: int | None = option(None, whole_number(), "read the first N rows and no more")
+    limit: int | None = option(None, whole_number(), "read only the first N rows")
     shard: tuple[int, int] = option(
         (0, 1),
         ValueType(_shard, "I/N"),
-        "take one of N disjoint shares of the rows or series; I counts from 0",
+        "process only shard I of N, counting from 0; forecast divides series, and the others divide rows",
     )
     max_row_bytes: int = option(
         DEFAULT_MAX_ROW_BYTES,
         ValueType(_row_limit, "SIZE"),
-        "the largest row that is read (default: 4MiB; in prepare --task qa, 32MiB)",
+        "the size limit for one row (default: 4MiB, or 32MiB for `memfit prepare --task qa`)",
     )
-    skip_bad_rows: bool = option(False, SWITCH, "set malformed rows aside, list them, and go on")
+    skip_bad_rows: bool = option(
+        False, SWITCH, "skip and list bad rows instead of stopping; the job still fails if most rows are bad"
+    )
 
     def check(self) -> None:
         super().check()
@@ -115,8 +124,9 @@ class InputOptions(FormatOptions):
 
     inputs: object = argument(
         "INPUT",
-        "files or globs: .txt, .csv, .tsv, .jsonl, .json, CoNLL (all also as .gz or .zst), .parquet, .arrow, "
-        "a datasets folder; documents (.md, .rst, or a folder of text files); - for stdin",
+        "files, glob patterns or URLs: .txt, .csv, .tsv, .jsonl, .json or CoNLL (also as .gz or .zst), "
+        ".parquet, .arrow, a datasets folder, or documents (.md, .rst, or a folder of text files); - reads "
+        "stdin",
         "some",
     )
 
@@ -126,10 +136,16 @@ class TaggedOptions(Options):
     """input"""
 
     word_column: str | None = option(
-        None, COLUMN_OR_NUMBER, "default: tokens; in CoNLL a number from 1, or detected"
+        None,
+        COLUMN_OR_NUMBER,
+        "ner: the column of words (default: tokens). In CoNLL, its heading or its number from 1 (default: "
+        "detected)",
     )
     tag_column: str | None = option(
-        None, COLUMN_OR_NUMBER, "default: tags, ner_tags or labels; in CoNLL a number from 1, or detected"
+        None,
+        COLUMN_OR_NUMBER,
+        "ner: the column of tags (default: tags, ner_tags or labels). In CoNLL, its heading or its number "
+        "from 1 (default: detected)",
     )
 
 
@@ -140,10 +156,12 @@ class TableOutputOptions(WritingOptions):
     output: str = option(
         MISSING,
         PATH,
-        ".jsonl, .parquet or .csv; .npy for embeddings; FOLDER/ for Parquet parts; - for stdout",
+        "a .jsonl, .parquet or .csv file, .npy for embeddings, FOLDER/ for Parquet parts, or - for stdout",
         "OUTPUT",
     )
-    raw_csv: bool = option(False, SWITCH, "leave cells that a spreadsheet would run as formulas")
+    raw_csv: bool = option(
+        False, SWITCH, "do not put an apostrophe before CSV cells that a spreadsheet would run as formulas"
+    )
 
 
 def input_list(inputs: object) -> list[object]:
