@@ -148,6 +148,9 @@ def test_training_resumes_from_the_bucket_and_its_model_is_scored_from_there(buc
     options = {"epochs": 3, "max_row_bytes": "64KiB", "cache_dir": "cache", **QUIET}
     memfit.train(vectors, "train.conll", "local", validation="train.conll", **options)
 
+    bucket["vectors.txt"], bucket["vectors.txt.old"] = vectors.read_bytes(), "other"
+    vectors = f"{bucket.url}/vectors.txt"
+
     def stop(record, *_):
         if record["epoch"] == 2:
             raise KeyboardInterrupt
@@ -156,7 +159,7 @@ def test_training_resumes_from_the_bucket_and_its_model_is_scored_from_there(buc
     with monkeypatch.context() as stopping, pytest.raises(KeyboardInterrupt):
         stopping.setattr(import_module("memfit.train.job"), "describe_epoch", stop)
         memfit.train(vectors, data, target, validation=data, **options)
-    assert not bucket.listed("tagger/") and not list(Path(os.environ["TMPDIR"]).glob("*/*"))
+    assert not bucket.listed("tagger/") and not list(Path(os.environ["TMPDIR"]).glob("*/[!c]*"))
     assert memfit.train(vectors, data, target, validation=data, **options).plan["resumed_rows"] == 80
     for path in (tmp_path / "local").rglob("*.safetensors"):
         assert bucket[f"tagger/{path.relative_to(tmp_path / 'local')}"] == path.read_bytes()

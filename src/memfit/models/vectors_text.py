@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from memfit.errors import InputError
 from memfit.job.atomic import replacing, write_atomically
+from memfit.job.cloud.urls import is_url, parse_url
 from memfit.memory.sizes import KIB, MIB
 from memfit.models.saving import header
 from memfit.models.vectors import SLOT, find_slot, key_of, vectors_config
@@ -26,13 +27,27 @@ _WHAT = "a word and its numbers on each line, with spaces between them"
 _WORKING_BYTES = 8 * MIB
 
 
+def is_one_file(model: str) -> bool:
+    """Whether MODEL names a file, as only word vectors may."""
+    if not is_url(model):
+        return Path(model).expanduser().is_file()
+    from memfit.models.in_bucket import is_one_object
+
+    return is_one_object(model)
+
+
 class VectorsText:
-    """Making this reads only the file's first lines."""
+    """Making this reads only the file's first lines; one in a bucket is copied to the disk."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.name = path, str(path)
+        if is_url(path):
+            from memfit.models.in_bucket import copy_file
+
+            self._copy = copy_file(path)
+            self.path, self.name = self._copy.path / path.name, str(parse_url(path))
         # word2vec cuts long words in the middle of a character. Such words match nothing.
-        self._text = TextInput(InputFile(self.name, path), None, patient=True, lenient=True)
+        self._text = TextInput(InputFile(self.name, self.path), None, patient=True, lenient=True)
         sample = self._text.sample
         self._stated_rows = None
         self.buffer_bytes = self._text.buffer_bytes + _WORKING_BYTES

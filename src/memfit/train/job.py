@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from memfit.errors import InputError
+from memfit.job.cloud.urls import is_url
 from memfit.job.extras import require_extra
 from memfit.job.output.changes import READING
 from memfit.job.output.packaging import Json
@@ -20,6 +21,7 @@ from memfit.memory.footprint import Footprint
 from memfit.memory.receipt import Receipt
 from memfit.memory.sizes import KIB, MIB
 from memfit.memory.tmpfs import scratch_folder
+from memfit.models.vectors_text import is_one_file
 from memfit.tables.rows import PEAK_FACTOR
 from memfit.tables.storage.listing import Paths
 from memfit.train.curve import DRAWING_BYTES, draw
@@ -105,7 +107,7 @@ class _Training(Rank):
         return self._method.folder.peak_with_download_bytes if self._method.folder else 0
 
     def _choose_method(self) -> Method:
-        is_file = Path(self.options.model).expanduser().is_file()
+        is_file = is_one_file(self.options.model)
         if is_file and (self._goal.name, self._hyper.method) != ("ner", "frozen"):
             raise InputError(
                 f"{self.options.model} is a file, and word vectors cannot be fine-tuned or classify: leave "
@@ -308,7 +310,11 @@ class _Training(Rank):
     def _check_places(self) -> None:
         target, cache = Path(self._target).resolve(), self._method.cache
         for name, path in (("the model", Path(self.options.model).expanduser()), ("the cache", cache)):
-            if path and path.resolve().is_relative_to(target) and (path == cache or path.exists()):
+            if (
+                path
+                and path.resolve().is_relative_to(target)
+                and (path == cache or path.exists() or is_url(path))
+            ):
                 raise InputError(f"writing {self._target} would replace {name}, {path}: name another output")
 
 

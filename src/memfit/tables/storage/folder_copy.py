@@ -27,11 +27,11 @@ _FIRST_DATE, _DATES = 1 << 29, 1 << 30  # whole seconds from 1987 to 2021, which
 
 
 class FolderCopy:
-    """`path` lasts as long as this object does. `is_read` is asked of each file's name within the folder."""
+    """`path` lasts as long as this object does. `is_read` is asked of each name that begins with `stem`."""
 
-    def __init__(self, url: Url, is_read: Callable[[str], bool], what: str) -> None:
+    def __init__(self, url: Url, is_read: Callable[[str], bool], what: str, stem: str = "") -> None:
         store, start = store_of(url), f"{url.key}/".lstrip("/")
-        objects = [one for one in store.objects(start) if is_read(one.key.removeprefix(start))]
+        objects = [one for one in store.objects(start + stem) if is_read(one.key.removeprefix(start))]
         objects = [
             one for one in objects if one.size or "." in one.key.rpartition("/")[2]
         ]  # no folder's mark
