@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Final
 
 from memfit.errors import InputError
+from memfit.job.atomic import refuse_url
 from memfit.job.options import SIZE, ValueType
 from memfit.memory.sizes import GIB, parse_size
 
@@ -46,6 +47,7 @@ def _check_name(name: str, where: str) -> None:
 
 class ConfigFile:
     def __init__(self, path: str, server_keys: _Keys, model_keys: _Keys) -> None:
+        refuse_url(path, "--config")
         self._path, self._server_keys, self._model_keys = Path(path), server_keys, model_keys
 
     def read(self) -> tuple[_Table, dict[str, _Table]]:
