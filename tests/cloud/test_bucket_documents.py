@@ -1,10 +1,16 @@
 """Documents in a bucket, and reusing an output that is there."""
 
+from functools import partial
+from unittest.mock import Mock
+
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
 import memfit
+from memfit.job import life_cycle
+from memfit.job.cloud.bucket import Bucket
+from memfit.job.output import bucket_state
 from support import texts
 
 
@@ -30,3 +36,21 @@ def test_an_index_in_a_bucket_follows_the_documents_there(zoo, bucket, tmp_path,
     np.testing.assert_allclose(found["embedding"].to_pylist(), fresh["embedding"].to_pylist(), atol=1e-5)
     with pytest.raises(memfit.InputError, match="--dtype"):
         memfit.predict(zoo(), docs, index, dtype="int8", **daily)
+
+
+def test_the_daily_command_completes_a_folder_that_it_left_half_replaced(zoo, bucket, monkeypatch):
+    monkeypatch.setattr(bucket_state, "PART_BYTES", 1)
+    monkeypatch.setattr(life_cycle, "CHECKPOINT_SECONDS", 0)
+    bucket["docs/a.md"], index = texts.prose(0, 2000).encode(), f"{bucket.url}/index/"
+    daily = partial(
+        memfit.predict, zoo(), f"{bucket.url}/docs/", index, chunk=64, reuse=index, overwrite=True, threads=1
+    )
+    assert daily().rows and len(bucket.listed("index/")) > 1
+    bucket["docs/a.md"] = b"Marta left."
+    with monkeypatch.context() as stopping, pytest.raises(KeyboardInterrupt):
+        stopping.setattr(Bucket, "copy", Mock(side_effect=KeyboardInterrupt))
+        daily()
+    with pytest.raises(memfit.InputError, match="cannot be reused"):
+        memfit.predict(zoo(), f"{bucket.url}/docs/", "other.parquet", chunk=64, reuse=index)
+    assert daily().plan["resumed_rows"] == 1
+    assert bucket.table("index/")["text"].to_pylist() == ["Marta left."]

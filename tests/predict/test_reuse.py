@@ -5,6 +5,7 @@ import json
 import os
 import random
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ import pytest
 from predict.test_chunking import prose
 
 import memfit
+from memfit.job.output import durable
 from memfit.predict import repeats
 from memfit.tables import origin
 from support.command import read_jsonl, write_jsonl
@@ -194,6 +196,24 @@ def test_a_result_is_not_found_by_a_text_that_was_not_run(zoo, line, options):
     memfit.predict(zoo(), "in.jsonl", "old.parquet", **options)
     with pytest.raises(memfit.InputError, match="each row's text"):
         memfit.predict(zoo(), "in.jsonl", "out.jsonl", reuse="old.parquet")
+
+
+def test_the_first_day_may_find_an_empty_folder(zoo):
+    os.mkdir("index")
+    daily = {"reuse": "index/", "overwrite": True}
+    assert memfit.predict(zoo(), "in.jsonl", "index/", **daily).counts["reused"] == 0
+    assert memfit.predict(zoo(), "in.jsonl", "index/", **daily).counts["reused"] == len(TEXTS)
+
+
+def test_a_job_that_stopped_as_it_replaced_what_it_reuses_is_finished(zoo, monkeypatch):
+    daily = partial(memfit.predict, zoo(), "in.jsonl", "index.jsonl", reuse="index.jsonl", overwrite=True)
+    daily()
+    write_jsonl("in.jsonl", [{"text": "new"}])
+    with monkeypatch.context() as stopping, pytest.raises(ZeroDivisionError):
+        stopping.setattr(durable, "move_into_place", lambda *_: 1 / 0)
+        daily()
+    assert daily().plan["resumed_rows"] == 1
+    assert [row["text"] for row in read_jsonl("index.jsonl")] == ["new"]
 
 
 def test_a_folder_with_another_jobs_part_is_refused(zoo):

@@ -66,6 +66,17 @@ def test_a_folder_of_tables_is_not_taken_for_its_readme():
     assert "2 files not made of text" in notes[0]
 
 
+def test_a_stray_table_is_not_chunked_in_place_of_the_documents():
+    save({"d/a.md": "a", "d/README.md": "b"})
+    pq.write_table(pa.table({"text": ["row"]}), "d/sample.parquet")
+    assert read("d", expects_documents=True)[0] == [("row",)]
+    save({"d/deep/c.md": "c"})
+    with pytest.raises(InputError, match=r"2 documents, .* d/sample.parquet: .* 'd/\*\*/\*.md'"):
+        read("d", expects_documents=True)
+    assert len(read("d/**/*.md", input_format="documents", expects_documents=True)[0]) == 3
+    assert read("d")[0] == read("d/*.parquet", expects_documents=True)[0] == [("row",)]
+
+
 def test_a_document_as_users_save_it_gives_the_same_text():
     text = "# Привет\n\nZoë 😀\n"
     codecs = ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"]

@@ -72,9 +72,10 @@ class _Prediction(WritingJob, TaskJob):
         if self._maker.added and not output.writes_columns:
             self.report.note(f"{options.output} holds only vectors, and not where each came from")
         # Columns that are not written are not read.
-        self._reading = reading = ReadOptions.of(
+        reading = ReadOptions.of(
             options, self.task.wanted, options.keep_columns if output.writes_columns else ()
         )
+        self._reading = reading = replace(reading, expects_documents=bool(options.chunk))
         self.source = open_source(input_list(options.inputs), reading, output.folder)
         stack.callback(self.source.close)
         self.inputs, self.skips_bad_rows = self.source.paths, options.skip_bad_rows
@@ -86,12 +87,12 @@ class _Prediction(WritingJob, TaskJob):
         name, target = self.options.reuse, self.options.output
         if name is None:
             return None
-        from memfit.predict.reuse import EarlierOutput, is_first_run  # with SQLite and OpenSSL
+        from memfit.predict.reuse import open_earlier  # with SQLite and OpenSSL
 
-        if is_first_run(name, target):
+        if (earlier := open_earlier(name, target, self.task, self.output.folder)) is None:
             self.report.note(f"there is no {name} to reuse yet, so every row is computed")
             return None
-        return stack.enter_context(closing(EarlierOutput(name, target, self.task, self.output.folder)))
+        return stack.enter_context(closing(earlier))
 
     def plan(self) -> Receipt:
         """One pass checks every row, and finds the columns and the largest row that the plan is for."""

@@ -13,8 +13,9 @@ from typing import IO, Any, Final
 import orjson
 
 from memfit.errors import InputError, MemfitError
+from memfit.job.cloud.urls import refuse_credentials
 from memfit.job.output.changes import what_changed
-from memfit.job.output.durable import finished_record
+from memfit.job.output.durable import finished_record, is_half_replaced, is_vacant
 from memfit.job.output.packaging import Json
 from memfit.memory.allocator import trim
 from memfit.memory.sizes import KIB, MIB
@@ -29,7 +30,7 @@ from memfit.tables.output.spelling import json_pieces
 from memfit.tables.rows import PEAK_FACTOR, ReadOptions, Row, RowOverLimit
 from memfit.tables.storage.find import FileFinder
 from memfit.tables.storage.listing import Listing
-from memfit.tables.storage.remote import absolute, is_there
+from memfit.tables.storage.remote import absolute
 from memfit.tables.streams import ByteInput
 from memfit.tables.table import arrow_format
 
@@ -40,9 +41,18 @@ _PARQUET_BYTES: Final = 5 * MIB  # pages of the library that reading leaves resi
 _AFRESH: Final = "leave --reuse out, to compute every row"
 
 
-def is_first_run(name: str, target: str) -> bool:
-    """Whether a job is to reuse its own output, and has none yet: one command then serves every day."""
-    return absolute(name) == absolute(target) and not is_there(name)
+def open_earlier(name: str, target: str, task: Task, scratch: Path | None) -> "EarlierOutput | None":
+    """None if a job is to reuse its own output, and no whole one is there: one command serves every day."""
+    refuse_credentials(name)
+    is_own = target != "-" and absolute(name) == absolute(target)
+    if is_own and is_vacant(target):
+        return None
+    try:
+        return EarlierOutput(name, target, task, scratch)
+    except InputError:
+        if is_own and is_half_replaced(target):
+            return None
+        raise
 
 
 class EarlierOutput:

@@ -66,6 +66,7 @@ class ReadOptions(FormatOptions):
     all_answers: bool = False  # the field `answer` is not an `Answer`, but every text that is accepted
     offsets: str | None = None  # what those of spans count, if a flag says
     only_input: str = ""  # the name that was given, if just one was: documents' paths are relative to it
+    expects_documents: bool = False  # the job cuts chunks
 
     @cached_property
     def word_roles(self) -> frozenset[str]:

@@ -80,6 +80,11 @@ class BucketState:
         """Whether this job was stopped half way through that, so that what stands there is its own."""
         return identity is not None and self._lease.content.get("publishing") == identity
 
+    @property
+    def is_half_published(self) -> bool:
+        """By any job."""
+        return bool(self._lease.content.get("publishing"))
+
     def lock(self, local: State, say: Callable[[str], None]) -> None:
         """The local lock is held, so a run that left its token on this disk has ended."""
         token = local.token
@@ -178,7 +183,7 @@ class BucketState:
         for number, key in enumerate(self._keys(self._pieces, "parts")):
             files[PART_NAME.format(number)] = self._folder._replace(key=key)
         self._lease.update(
-            publishing=finished and finished.identity, names=sorted({*place.own_names(), *names})
+            publishing=finished.identity if finished else True, names=sorted({*place.own_names(), *names})
         )
         place.publish_rejected(local.rejected, confirm)
         if staged and not place.is_folder:

@@ -48,6 +48,22 @@ def finished_record(
     return finished if finished and (even_if_touched or finished.stamp == place.stamp()) else None
 
 
+def is_vacant(target: str) -> bool:
+    """Whether nothing stands in an output's place, or only an empty folder."""
+    return _open_place(target, target.endswith("/"), Place)[0].stamp() is None
+
+
+def is_half_replaced(target: str) -> bool:
+    """Whether a job was stopped as it replaced an output, so that this no longer matches its record."""
+    place, bucket = _open_place(target, target.endswith("/"), Place)
+    if bucket:
+        bucket.read()
+        return bucket.is_half_published
+    state = State(place.path)
+    progress, finished = state.progress(), state.finished()
+    return bool(progress and finished and finished.stamp != progress.replaces == place.stamp())
+
+
 def _open_place(target: str, is_folder: bool, local: type[Place]) -> tuple[Place, "BucketState | None"]:
     if not is_url(target):
         return local(target, is_folder), None

@@ -87,7 +87,9 @@ def document_rule(options: ReadOptions) -> DocumentRule | None:
     """How a folder is read as documents, if this job may read it so."""
     if (format := _named_format(options.input_format)) == DOCUMENTS:
         return DocumentRule(lambda path: starts_as_text(open_bytes(path).start(4 << 10, patient=True)[0]))
-    return DocumentRule() if format is None and has_columns(options.wanted, ["path", "text"]) else None
+    if format is None and has_columns(options.wanted, ["path", "text"]):
+        return DocumentRule(is_expected=options.expects_documents)
+    return None
 
 
 def _open_arrow(source: object, format: str, options: ReadOptions, opening: Opening) -> Table:

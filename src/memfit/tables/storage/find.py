@@ -151,6 +151,9 @@ class FileFinder:
                 + "; to read each file as one row, give --input-format documents"
                 * bool(self._documents)
             )
+        if self._documents:
+            names = (path for path, _ in descendants(folder))
+            self._documents.refuse_stray_tables(folder, names, (entry.partition(":")[2] for entry in parts))
         for entry in parts:
             splits.add(entry.partition(":")[2].removeprefix(os.path.join(folder, "")))
         splits.refuse_several(folder)
