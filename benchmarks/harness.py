@@ -96,6 +96,8 @@ class Bench:
 
 def working_seconds(receipt: dict[str, Any]) -> float:
     """A job's time without its start-up."""
+    if reused := receipt["counts"].get("reused"):
+        raise SystemExit(f"{reused:,} rows repeat others and were not run, so this is not the model's speed")
     return float(receipt["seconds"] - receipt["stages"]["plan"] - receipt["stages"]["load"])
 
 

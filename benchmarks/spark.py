@@ -102,7 +102,7 @@ def speed(bench: Bench) -> None:
     jobs = [
         (MINILM, "paragraphs", paragraphs),
         (MINILM, "paragraphs", paragraphs[:600]),
-        (MINILM, "short queries", queries * 2),
+        (MINILM, "short queries", queries + [query.swapcase() for query in queries]),  # no text repeats
         (BERT_NER, "short queries", queries[:900]),
     ]
     rates = "Command, texts/s", "Spark", "Share", "Its range"
