@@ -126,7 +126,7 @@ def test_credentials_in_a_url_are_refused_and_not_repeated(s3, bucket, zoo, tmp_
         f"https://host.invalid/a.jsonl?X-Amz-Credential={KEY}",
         f"https://host.invalid/{TOKEN}/a.jsonl",
     ):
-        for given in ({"inputs": url}, {"output": url}, {"receipt": url}):
+        for given in ({"inputs": url}, {"output": url}, {"receipt": url}, {"reuse": url}):
             arguments = {"inputs": "in.csv", "output": "out.jsonl", "quiet": True} | given
             said = told(lambda arguments=arguments: memfit.predict(zoo(), **arguments))
             assert not any(secret in said for secret in (KEY, SECRET[:6], TOKEN)), said

@@ -3,9 +3,8 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Final
 
@@ -29,17 +28,17 @@ class DocumentRule:
     is_text: Callable[[str], bool] | None = None
     is_expected: bool = False
 
-    def refuse_stray_tables(self, folder: str, paths: Iterable[str], parts: Iterable[str]) -> None:
+    def refuse_stray_tables(self, folder: str, paths: Iterable[str], parts: Iterator[str]) -> None:
         """A sample in Parquet among many documents must not be read in their place."""
         if not self.is_expected:
             return
         names = filter(_DOCUMENT.search, map(os.path.basename, paths))
         endings = Counter(os.path.splitext(name)[1] for name in names if not _ABOUT_A_FOLDER.match(name))
-        few = list(islice(parts, endings.total()))
-        if len(few) < endings.total():
+        first = next(parts)
+        if 1 + sum(1 for _ in parts) < endings.total():
             pattern = os.path.join(folder, "**", f"*{endings.most_common(1)[0][0]}")
             raise InputError(
-                f"{folder} has {endings.total():,} documents, and also Parquet or Arrow, such as {few[0]}: "
+                f"{folder} has {endings.total():,} documents, and also Parquet or Arrow, such as {first}: "
                 f"for the documents, give --input-format documents, with a pattern such as '{pattern}' if "
                 "it has other text too; for the table, give a pattern of its files"
             )
