@@ -47,17 +47,13 @@ class Report:
 
     def receipt(self, receipt: Receipt, output: str) -> None:
         assert receipt.seconds and receipt.stages and receipt.counts and receipt.rows is not None
-        resumed = receipt.plan.get("resumed_rows", 0)
-        pace = f"{(receipt.rows - resumed) / receipt.seconds:,.1f} {self.rows}/s"
+        amount, done, resumed = self.amount(receipt)
+        pace = f"{(done - resumed) / receipt.seconds:,.1f} {self.rows}/s"
         pace += f"; {resumed:,} were done before" * bool(resumed)
         stages = sorted(receipt.stages.items(), key=lambda stage: -stage[1])
         shares = [
             f"{name} {share:.0%}" for name, spent in stages if (share := spent / receipt.seconds) >= 0.01
         ]
-        if epochs := receipt.plan.get("epochs_run"):
-            amount = f"{_counted(epochs, 'epochs')} of {_counted(receipt.rows // epochs, self.rows)}"
-        else:
-            amount = f"{_counted(receipt.rows, self.rows)}, {receipt.tokens:,} tokens"
         self.say(
             f"{output}: {amount} in {format_seconds(receipt.seconds)} ({pace})\n"
             f"  memory  {format_size(receipt.measured_peak_bytes or 0)} at the peak; "
@@ -72,6 +68,15 @@ class Report:
             f"{count:,} {name.replace('_', ' ')}" for name, count in receipt.counts.items() if count
         ]:
             self.say(f"  counts  {', '.join(counts)}")
+
+    def amount(self, receipt: Receipt) -> tuple[str, int, int]:
+        """The work in words; how many `self.rows` that is; and how many of those an earlier run did."""
+        rows = receipt.rows or 0
+        if epochs := receipt.plan.get("epochs_run"):
+            amount = f"{_counted(epochs, 'epochs')} of {_counted(rows // epochs, self.rows)}"
+        else:
+            amount = f"{_counted(rows, self.rows)}, {receipt.tokens:,} tokens"
+        return amount, rows, receipt.plan.get("resumed_rows", 0)
 
     @contextmanager
     def progress(self, total: int | None, done: int, meter: Meter, budget_bytes: int) -> Iterator["Gauge"]:
