@@ -8,7 +8,7 @@ from typing import Final, Literal
 from memfit.errors import InputError
 from memfit.tables.columns import Alternatives, has_columns, listed, loosely, missing_column, takes_words
 from memfit.tables.formats.csv_sample import Readings, Record, share_fitting
-from memfit.tables.formats.csv_titles import MAX_TITLE_ROWS, header_by_shape, headers_by_name
+from memfit.tables.formats.csv_titles import MAX_TITLE_ROWS, header_by_shape, headers_by_name, stacked_header
 from memfit.tables.formats.text_input import NOT_UTF8, Sample
 from memfit.tables.rows import ReadOptions
 from memfit.tables.spans import asked_spans
@@ -52,6 +52,11 @@ def find_header(sample: Sample, usual: str, options: ReadOptions, name: str) -> 
         row = next(readings.records(delimiter, row.first_line, padded=True))
     names, cells, lines = row.cells, row.cells[: row.reach], row.last_line + 1
     is_in_file = True
+    if not (options.wanted or options.column_names or padded) and (
+        stacked := stacked_header(tables[delimiter])
+    ):
+        names = cells = stacked[1]
+        at, lines = 0, tables[delimiter][stacked[0]].last_line + 1
     if options.column_names:
         names = list(options.column_names)
         pairs = zip(cells, names, strict=False)

@@ -39,6 +39,21 @@ def header_by_shape(rows: list[Record]) -> int | None:
     return None
 
 
+def stacked_header(rows: list[Record]) -> tuple[int, list[str]] | None:
+    """As pandas writes columns of several levels: a row for each level, and one that names only the index.
+
+    It gives that last row's place, and the names. A lower level is part of them if it tells columns apart.
+    """
+    at = next((at for at, row in enumerate(rows[:_MAX_CLOSE_TITLE_ROWS]) if not all(row.cells[1:])), 0)
+    if not 2 <= at < len(rows) - 1 or rows[at].reach != 1 or not rows[at + 1].numeric[0]:
+        return None
+    if any(row.numeric[0] or len(row.cells) != len(rows[at + 1].cells) for row in rows[: at + 1]):
+        return None
+    top, *lower = ([cell.strip() for cell in row.cells[1:]] for row in rows[:at])
+    levels = [top, *(level for level in lower if len(set(level)) > 1)]
+    return at, [rows[at].cells[0], *map(" ".join, zip(*levels, strict=True))]
+
+
 def _may_be_data(rows: list[Record], at: int, wanted: Alternatives) -> bool:
     """A cell may hold the word "text" too, or the 3 of `--text-column 3`."""
     row = rows[at]
