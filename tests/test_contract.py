@@ -76,7 +76,7 @@ def test_the_public_surface_is_the_pinned_one():
 def test_a_function_takes_its_options_fields_with_their_defaults(name):
     kind = LoadOptions if name == "load" else cli.COMMANDS[name].options
     parameters = dict(inspect.signature(getattr(memfit, name)).parameters)
-    for key in ("prompts", *HorizonOptions.declarations()) if name == "load" else ():
+    for key in ("prompts", "max_covariates", *HorizonOptions.declarations()) if name == "load" else ():
         assert parameters.pop(key).default is None
     assert parameters.keys() == kind.declarations().keys()
     needed = {

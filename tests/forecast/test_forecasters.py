@@ -10,8 +10,10 @@ import numpy as np
 import pytest
 
 import memfit
+from memfit.forecast.models import groups as grouping
 from memfit.forecast.models.choice import read_forecaster
 from memfit.forecast.models.footprint import Costs
+from memfit.forecast.models.groups import Group
 from memfit.forecast.models.runner import ForecastRunner
 from memfit.forecast.request import ForecastRequest
 from memfit.models.folder import ModelFolder
@@ -20,10 +22,10 @@ from memfit.runtime.runner import Layout
 from support.forecasters import FAMILIES, PUBLISHED, chronos_answer, make_forecaster, shared, wave
 
 
-def runner(model, request, context=None, resident=True, threads=1, rows=512):
+def runner(model, request, context=None, resident=True, threads=1, rows=512, members=1):
     folder = ModelFolder(model, None)
     forecaster = read_forecaster(folder)
-    costs = Costs(forecaster, context or forecaster.traits.context, request)
+    costs = Costs(forecaster, context or forecaster.traits.context, request, members, members)
     layout = Layout(resident, threads, max(rows, costs.longest))
     return closing(ForecastRunner(costs, layout, Weights(folder.fetch_weights(folder.weight_files()))))
 
@@ -113,6 +115,49 @@ def test_any_tile_stays_inside_its_plan(family, tmp_path_factory):
             tracemalloc.stop()
         assert done == len(histories)
         assert peak < sum(costs.running(layout).values()) - 4 * costs.scratch_floats(layout)
+
+
+def random_group(rng, members, context, horizon):
+    histories = [wave(rng.choice([context, rng.randint(2, context)]), at) for at in range(members)]
+    targets = rng.randint(1, members)
+    futures = [wave(rng.choice([0, horizon, horizon // 2]) * (at >= targets)) for at in range(members)]
+    return Group([with_gaps(one) if len(one) > 40 else one for one in histories], futures, targets)
+
+
+def test_a_group_depends_on_neither_its_batch_mates_nor_the_plan(tmp_path_factory):
+    model, rng, request = (
+        shared("chronos2", tmp_path_factory)[0],
+        random.Random(0),
+        ForecastRequest(14, (0.2,)),
+    )
+    given = [random_group(rng, members, 90, 14) for members in (2, 7, 3)]
+    given.insert(1, wave(30))
+    alone = [forecasts(model, [one], request, members=7, rows=1024)[0] for one in given]
+    for how in ({"rows": 1024}, {"resident": False, "rows": 1}, {"threads": 3, "rows": 64}):
+        together = forecasts(model, given, request, context=90, members=7, **how)
+        for ours, wanted in zip(together, alone, strict=True):
+            np.testing.assert_allclose(ours, wanted, atol=5e-4)
+
+
+def test_any_wave_of_groups_stays_inside_its_plan(tmp_path_factory, monkeypatch):
+    """Its mapped buffers become arrays, so that tracemalloc sees them too."""
+    monkeypatch.setattr(grouping, "allocate", lambda count: np.zeros(count, np.float32))
+    model, rng = shared("chronos2", tmp_path_factory)[0], random.Random(0)
+    for members, context, horizon, rows in [
+        (60, 600, 12, 64),
+        (300, 2, 1, 1),
+        (30, 30, 25, 1),
+        (2, 9, 5, 1024),
+    ]:
+        request, count = ForecastRequest(horizon, (0.1, 0.9)), 5 if members == 60 else max(1, 200 // members)
+        with runner(model, request, context, rows=rows, members=members) as running:
+            groups = (random_group(rng, members, context, horizon) for _ in range(count))
+            tracemalloc.start()
+            done = sum(1 for _ in running.run(enumerate(groups), request, count))
+            peak = tracemalloc.get_traced_memory()[1]
+            tracemalloc.stop()
+            planned = running.costs.running(running.layout)[f"a group of {members} series"]
+        assert done == count and peak < planned
 
 
 @pytest.mark.parametrize(

@@ -53,6 +53,62 @@ def test_series_come_in_any_container_and_keep_their_order(bolt):
     assert [one and one["forecast"][0] for one in found] == [at if at % 7 else None for at in range(2500)]
 
 
+@pytest.fixture(scope="module")
+def second(tmp_path_factory):
+    folder, answer = shared("chronos2", tmp_path_factory)
+    return memfit.load(folder, horizon=14, context=40, max_covariates=4), answer.args[0]
+
+
+@pytest.mark.filterwarnings("ignore:We recommend")
+@pytest.mark.parametrize(("targets", "horizon"), [(0, 5), (0, 14), (2, 5)])
+def test_covariates_as_the_makers_take_them(second, targets, horizon):
+    model, pipeline = second
+    kinds = np.random.default_rng(0).choice(["tv", "radio", "none"], 50 + horizon)
+    kinds[-1] = "new"
+    columns = {"price": wave(50 + horizon, 1), "ad": kinds, "open": np.arange(50 + horizon) % 7 > 0}
+    row = {
+        "target": np.stack([wave(50, 2), wave(50, 3)]) if targets else wave(50, 2),
+        "past_covariates": {name: cells[:50] for name, cells in columns.items()},
+        "future_covariates": {name: columns[name][50:] for name in ("price", "ad")},
+    }
+    theirs = pipeline.predict_quantiles([row], horizon, [0.5, 0.1, 0.5, 0.9], context_length=40)[0][0].numpy()
+    as_lists = {key: {name: cells.tolist() for name, cells in row[key].items()} for key in list(row)[1:]}
+    as_frames = {key: pd.DataFrame(row[key]).convert_dtypes() for key in list(row)[1:]}
+    rows = [row, wave(9), row | as_lists, None, row | as_frames, {"target": wave(9)}]
+    first, plain, listed, nothing, framed, bare = model.predict(rows, horizon=horizon)
+    for ours in (first, listed, framed):
+        found = np.stack(list(ours.values()), -1)
+        np.testing.assert_allclose(found, theirs if targets else theirs[0], atol=2e-3)
+    assert nothing is None
+    np.testing.assert_allclose(plain["forecast"], bare["forecast"], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"covariates": {}}, "takes 'target', 'past_covariates'"),
+        ({"past_covariates": [1, 2]}, "takes names and their values"),
+        (
+            {"past_covariates": {"a": [1]}},
+            "'a' needs a past value for each of the target's 2 steps, and has 1",
+        ),
+        ({"past_covariates": {"a": "xy"}}, "as a list"),
+        (
+            {"past_covariates": {"a": [1, 2]}, "future_covariates": {"a": [3]}},
+            "horizon's 14 steps, and has 1",
+        ),
+        ({"future_covariates": {"a": [3]}}, "has 'a', and past_covariates does not"),
+        ({"past_covariates": {"a": [1, "x"]}}, "both numbers and categories"),
+        ({"past_covariates": {"a": [[1], [2]]}}, "takes numbers, or else texts"),
+        ({"past_covariates": {"a": [1, np.inf]}}, "not finite"),
+        ({"past_covariates": dict.fromkeys("abcde", (1, 2))}, "room for 4: .* max_covariates = 5"),
+    ],
+)
+def test_mistakes_in_covariates_are_named(second, row, message):
+    with pytest.raises(memfit.InputError, match=message):
+        list(second[0].predict([{"target": [1, 2]} | row]))
+
+
 def test_mistakes_are_named(bolt):
     model = memfit.load(bolt[0], horizon=4)
     for call, message in [
@@ -64,6 +120,8 @@ def test_mistakes_are_named(bolt):
         (lambda: model.predict(pd.DataFrame({"a": [1]})), "pass columns"),
         (lambda: model.predict([[1]], horizon=5), "from 1 to 4 steps"),
         (lambda: model.predict([[1]], prompt="a"), "prompt does not apply"),
+        (lambda: model.predict([{"target": [1], "past_covariates": {"a": [1]}}]), "its own past alone"),
+        (lambda: memfit.load(bolt[0], max_covariates=2), "leave out max_covariates"),
         (lambda: model.encode("a"), "this one forecasts"),
         (lambda: memfit.load(bolt[0]).predict([[1]]), "give horizon"),
         (lambda: memfit.load(bolt[0], dtype="int8"), "dtype does not apply"),

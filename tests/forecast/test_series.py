@@ -208,6 +208,19 @@ def test_columns_are_found(read, table):
     assert found["v"].future.spelled[0] == "2024-01-01T02:00:00"
 
 
+@pytest.mark.parametrize("named", [True, False])
+def test_columns_of_several_levels_as_pandas_writes_them(read, named):
+    for tickers, names in (("A", ["Close", "Open"]), ("AB", ["Close A", "Close B", "Open A", "Open B"])):
+        columns = pd.MultiIndex.from_product([["Close", "Open"], list(tickers)])
+        frame = pd.DataFrame(np.arange(6 * len(tickers)).reshape(3, -1), columns=columns)
+        frame.index = pd.date_range("2024-01-01", periods=3, name="Date")
+        found = read(frame.rename_axis(columns=["Price", "Ticker"] if named else [None, None]).to_csv())
+        assert {name: list(one.history) for name, one in found.items()} == dict(
+            zip(names, frame.to_numpy().T.tolist(), strict=True)
+        )
+        assert found[names[0]].future.spelled[0] == "2024-01-04"
+
+
 def test_tables_without_a_step(read):
     assert read("a,b\n1,2\n3,4\n")["b"].future is None
     assert list(read("a\n1,5\n2,5\n")["a"].history) == [1.5, 2.5]
@@ -271,7 +284,7 @@ def test_a_skipped_row_with_an_offset_leaves_the_others_local(read):
 
 
 def test_skipping_is_for_the_odd_row(read):
-    table = "Price,Close\nTicker,XYZ\nDate,\n2024-01-01,5\n2024-01-02,6\n2024-01-03,7\n"
+    table = "Price,Close\nTicker,XYZ\n2024-01-01,5\n2024-01-02,6\n2024-01-03,7\n"
     assert read(table, skip=True)["Close"].future.spelled[0] == "2024-01-04"
     with pytest.raises(InputError, match=r"3 of 5 rows are bad.*line 4"):
         read(timed(["2024-01", "2024-02", "2024-13", "2024-14", "2024-15"]), skip=True)

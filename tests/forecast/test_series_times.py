@@ -9,6 +9,8 @@ import pytest
 from pandas.tseries.offsets import BusinessHour, CustomBusinessDay, CustomBusinessHour
 
 from memfit import InputError
+from memfit.forecast.choice import choose_columns
+from memfit.forecast.options import ForecastOptions
 from support.series import read_series, timed
 
 
@@ -178,3 +180,24 @@ def test_an_outage_or_a_stray_row_is_no_calendar(read):
 def test_a_working_day_of_the_month(read, step):
     times = pd.date_range("2021-01-01", periods=50, freq=step)
     assert future(read(timed(times[:26]), horizon=24)["v"]) == list(times[26:])
+
+
+@pytest.mark.parametrize(
+    ("table", "columns", "format", "following"),
+    [
+        ("Year,Month,v\n2023,11,1\n2023,12,2\n", "year,month", None, "2024-01-01"),
+        ("day,month,year,v\n1.0,2,2024,1\n2.0,2,2024,2\n", "day, month, year", None, "2024-02-03"),
+        ("year,quarter,v\n2023,3,1\n2023,4,2\n", ["year", "quarter"], None, "2024-01-01"),
+        ("year,week,v\n2020,52,1\n2020,53,2\n", "year,week", None, "2021-01-04"),
+        ("Jahr,Monat,v\n2023,Nov,1\n2023,Dec,2\n", "Jahr,Monat", "%Y %b", "2024-01-01"),
+        ("d,h,v\n13/01/2023,0,1\n13/01/2023,100,2\n", "d,h", "%d/%m/%Y %H%M", "2023-01-13T02:00:00"),
+        ("d,h,v\n2023-01-13,2330,1\n2023-01-13,2400,2\n", "d,h", "%Y-%m-%d %H%M", "2023-01-14T00:30:00"),
+        ("date,hour,v\n2023-01-13,23,1\n2023-01-13,24,2\n", "date,hour", None, "2023-01-14T01:00:00"),
+        ('"day, local",v\n2023-01-13,1\n2023-01-14,2\n', "day, local", None, "2023-01-15"),
+    ],
+)
+def test_a_time_in_several_columns(read, table, columns, format, following):
+    given = {"model": "m", "inputs": "in.csv", "output": "out.csv", "horizon": 1}
+    named = choose_columns(ForecastOptions.parse(given | {"time_column": columns, "time_format": format}))
+    found = read(table, **vars(named))
+    assert list(found) == ["v"] and found["v"].future.spelled[0] == following

@@ -18,7 +18,9 @@ TEXTS = ["Marta left Lisbon on Monday.", None, "The match ended in a draw."]
 
 @pytest.fixture(scope="module")
 def folders(zoo, tmp_path_factory):
-    found = {family: shared(family, tmp_path_factory)[0] for family in ("bolt", "sundial", "timer")}
+    found = {
+        family: shared(family, tmp_path_factory)[0] for family in ("bolt", "chronos2", "sundial", "timer")
+    }
     return found | {"fill": zoo("bert", "fill-mask"), "nli": zoo("bert", "classify", **NLI)}
 
 
@@ -26,6 +28,7 @@ def folders(zoo, tmp_path_factory):
 def server(folders, tmp_path_factory):
     keys = {
         "bolt": "context = 64\nmax_horizon = 40",
+        "chronos2": "max_covariates = 2\nmax_horizon = 40",
         "sundial": "horizon = 30\nquantiles = [0.25]\nsamples = 6\nseed = 4",
         "nli": 'task = "zero-shot"',
         "first": 'pooling = "cls"',
@@ -72,6 +75,25 @@ def test_forecasts(server, predict, tmp_path_factory):
     assert predict("bolt", [tiny], horizon=2) == predict("bolt", [tiny[-64:]], horizon=2)
     (only,) = server.predict("timer", [wave(30).tolist()], horizon=2880)
     assert len(only["forecast"]) == 2880 and only["quantiles"] == {}
+
+
+def test_covariates(server, predict, tmp_path_factory):
+    past = {"price": wave(30, 1).tolist(), "ad": ["tv", "none", "none"] * 10}
+    row = {"target": wave(30).tolist(), "past_covariates": past, "future_covariates": {"ad": ["tv", "x"]}}
+    answer = shared("chronos2", tmp_path_factory)[1]
+    theirs = answer.args[0].predict_quantiles([row], 2, [0.5, 0.1, 0.5, 0.9])[0][0][0].T
+    ours, plain = predict("chronos2", [row, row["target"]], horizon=2)
+    np.testing.assert_allclose(as_rows(ours), theirs, atol=3e-3)
+    np.testing.assert_allclose(as_rows(plain), answer(wave(30), 2, (0.1, 0.5, 0.9)), atol=1e-3)
+    for name, change, message in [
+        ("bolt", {}, "its own past alone"),
+        ("chronos2", {"target": [1, 2]}, "input 2: the covariate 'price' needs a past value"),
+        ("chronos2", {"past_covariates": past | {"more": past["price"]}}, "max_covariates = 3"),
+        ("chronos2", {"covariates": {}}, "unknown field"),
+    ]:
+        body = {"inputs": [[1, 2], row | change], "parameters": {"horizon": 2}}
+        reply = server.ask(f"/models/{name}/predict", body)
+        assert reply.status == 422 and message in reply.json()["error"]
 
 
 def test_requests_with_other_parameters_share_a_pool(server, tmp_path_factory):

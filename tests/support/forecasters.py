@@ -9,6 +9,7 @@ import warnings
 from functools import partial
 
 import numpy as np
+import pandas as pd
 import torch
 from safetensors.torch import save_file
 from torch import nn
@@ -39,6 +40,18 @@ PUBLISHED = {
 def wave(points, seed=0):
     rng = np.random.default_rng(seed)
     return (20 + 5 * np.sin(np.arange(points) / rng.uniform(2, 6)) + rng.normal(size=points)).round(4)
+
+
+def shops(lengths, ahead):
+    """A long table with covariates. All of them but `heat` go on for `ahead` days after the sales."""
+    parts = []
+    for at, length in enumerate(lengths):
+        days, rng = length + ahead, np.random.default_rng(at)
+        part = pd.DataFrame({"shop": f"s{at}", "day": pd.date_range("2024-01-01", periods=days)})
+        part["sold"], part["heat"] = (pd.Series(wave(length, seed + at)) for seed in (0, 10))
+        part["price"], part["ad"] = wave(days, 20 + at), rng.choice(["tv", "none", "radio"], days)
+        parts.append(part.assign(open=rng.random(days) < 0.7))
+    return pd.concat(parts, ignore_index=True)
 
 
 def make_forecaster(folder, family, sizes=TINY):

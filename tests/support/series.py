@@ -2,13 +2,13 @@
 
 from contextlib import closing
 
-from memfit import InputError
+from memfit.forecast.cases import Cases, Grouping
 from memfit.forecast.series.columns import ColumnChoice
 from memfit.forecast.series.gather import Gatherer
 from memfit.forecast.series.histories import Histories
 from memfit.forecast.series.store import PointStore
 from memfit.tables.open import open_source
-from memfit.tables.rows import BadRow, ReadOptions
+from memfit.tables.rows import ReadOptions
 
 
 def read_series(folder, table, horizon=3, context=512, name="in.csv", skip=False, **named):
@@ -21,11 +21,10 @@ def read_series(folder, table, horizon=3, context=512, name="in.csv", skip=False
         findings = Gatherer(ColumnChoice(**named), store, skip).gather(
             source.read_blocks(), source.has_semicolons
         )
-        found = list(Histories(store, findings, context, horizon).each((0, 1)))
-    for bad in found:
-        if isinstance(bad, BadRow):
-            raise InputError(f"{bad.place}: {bad.reason}")
-    return {one.name: one for one in found}
+        cases = Cases(
+            store, findings, Histories(store, findings, context, horizon), Grouping(), (0, 1), False
+        )
+        return {one.name: one for labelled, _ in cases.each(lambda _: True) for _, one in labelled}
 
 
 def timed(times, heading="time"):

@@ -19,7 +19,13 @@ def forecast(
     quantiles: str | Sequence[float] | None = None,
     samples: int | None = None,
     seed: int = 0,
-    time_column: str | None = None,
+    covariates: str | Sequence[str] | None = None,
+    categorical: str | Sequence[str] | None = None,
+    known_ahead: str | Sequence[str] | None = None,
+    joint: bool = False,
+    backtest: int | None = None,
+    season: int | None = None,
+    time_column: str | Sequence[str] | None = None,
     time_format: str | None = None,
     id_column: str | None = None,
     value_column: str | Sequence[str] | None = None,
@@ -49,7 +55,7 @@ def forecast(
     """Write the next `horizon` steps of every series in `inputs` to `output`, as `memfit forecast` does.
 
     `inputs` is as for `predict`: a wide table, or with `id_column` a long one. So is what it returns: a
-    `Receipt`, or with no `output` a `pyarrow.Table`.
+    `Receipt`, or with no `output` a `pyarrow.Table`. With `backtest`, the receipt has `scores`.
     """
     return receipt_or_table(locals(), _run)
 

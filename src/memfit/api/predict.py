@@ -106,14 +106,23 @@ def load(
     quantiles: str | Sequence[float] | None = None,
     samples: int | None = None,
     seed: int | None = None,
+    max_covariates: int | None = None,
 ) -> Predictor:
     """Load `model` once, to call `predict`, `encode` or `rank` on many times, within `budget`.
 
     `prompts` adds to an embedder's own, such as "query" and "document". From `horizon` on, the keywords are a
-    forecaster's, as in `memfit.forecast`; no call can ask for a longer horizon (by default, 1,024 steps).
+    forecaster's, as in `memfit.forecast`; no call can ask for a longer horizon (by default, 1,024 steps),
+    and no row for Chronos-2 can bring more than `max_covariates` series beside its target (by default, 8).
     Raises `DoesNotFit` before loading anything if the budget is too small.
     """
     options = LoadOptions.parse(locals())
     return run_load(
-        options, prompts, horizon=horizon, context=context, quantiles=quantiles, samples=samples, seed=seed
+        options,
+        prompts,
+        horizon=horizon,
+        context=context,
+        quantiles=quantiles,
+        samples=samples,
+        seed=seed,
+        max_covariates=max_covariates,
     )

@@ -1,24 +1,74 @@
 """From options to a forecaster and what is asked of it, and to the table's columns."""
 
+from dataclasses import replace
+from itertools import chain
+from typing import Final
+
 from memfit.errors import InputError, spelled
 from memfit.forecast.models.choice import read_forecaster
 from memfit.forecast.models.footprint import Costs
 from memfit.forecast.options import ForecastOptions, HorizonOptions
-from memfit.forecast.request import DEFAULT_SAMPLES, MOST_SAMPLES, MOST_STEPS, ForecastRequest
-from memfit.forecast.series.columns import ColumnChoice
+from memfit.forecast.request import (
+    DEFAULT_SAMPLES,
+    MOST_SAMPLES,
+    MOST_STEPS,
+    USUAL_COVARIATES,
+    ForecastRequest,
+    Traits,
+)
+from memfit.forecast.series.columns import ColumnChoice, format_of_parts
 from memfit.forecast.series.formats import TimeFormat
-from memfit.job.options import NAMES
+from memfit.forecast.series.frames import categories_of
+from memfit.job.options import NAMES, TEXT
 from memfit.models.folder import ModelFolder
+from memfit.tables.options import input_list
+
+_MOST_TESTED_STEPS: Final = 1_000_000
 
 
 def choose_columns(options: ForecastOptions) -> ColumnChoice:
     values = options.value_column
     if isinstance(values, str) and options.id_column is not None:
         values = [values]  # there is only one, so a comma is part of its name
-    if options.time_format is not None:
-        TimeFormat(options.time_format)
+    time = options.time_column
+    if time is not None:
+        time = (
+            TEXT.check(time, "--time-column") if isinstance(time, str) else NAMES.check(time, "--time-column")
+        )
+    time_format = format_of_parts(time) if options.time_format is None else options.time_format
+    if time_format is not None:
+        TimeFormat(time_format)
     names = None if values is None else NAMES.check(values, "--value-column") or None
-    return ColumnChoice(options.time_column, options.id_column, names, options.time_format, options.decimal)
+    covariates = tuple(options.covariates or ())
+    declared = {
+        *(options.categorical or ()),
+        *chain.from_iterable(map(categories_of, input_list(options.inputs))),
+    }
+    categorical = tuple(name for name in covariates if name in declared)
+    time = None if time == () else time
+    return ColumnChoice(time, options.id_column, names, time_format, options.decimal, covariates, categorical)
+
+
+def check_groups(options: ForecastOptions, traits: Traits, shards: int) -> None:
+    for flag, given in (("--covariates", options.covariates), ("--joint", options.joint)):
+        if given:
+            traits.require_groups(flag)
+    if options.joint and shards > 1:
+        raise InputError(
+            "--joint forecasts all the series together, so they cannot be shared out: leave out --shard"
+        )
+    if (options.backtest or 0) * options.horizon > _MOST_TESTED_STEPS:
+        raise InputError(
+            f"--backtest times --horizon may be up to {_MOST_TESTED_STEPS:,} steps: lower either"
+        )
+
+
+def with_covariates(costs: Costs, most: int | None) -> Costs:
+    """For a model that is kept loaded, and so plans before it has seen a series."""
+    if not costs.model.traits.takes_groups:
+        return costs
+    members = 1 + (USUAL_COVARIATES if most is None else most)
+    return replace(costs, members=members, targets=members)
 
 
 def find_costs(folder: ModelFolder, options: HorizonOptions, device: str) -> Costs:

@@ -6,6 +6,7 @@ from typing import Any, Final, NamedTuple
 from memfit.forecast.models.footprint import Costs
 from memfit.forecast.request import ForecastRequest
 from memfit.forecast.series.columns import ColumnChoice, find_columns
+from memfit.forecast.series.covariates import record_bytes
 from memfit.forecast.series.store import POINT
 from memfit.memory.limits import usable_cores
 from memfit.runtime.kernels import flops_a_second
@@ -47,20 +48,47 @@ def sample_shape(named: ColumnChoice, source: Source, max_row_bytes: int) -> Sha
     return Shape(series, -(-total // series), name_bytes)
 
 
-def output_bytes(shape: Shape, request: ForecastRequest, output: Output, shards: int) -> int:
-    cell_bytes = _OTHER_BYTES + shape.name_bytes + _NUMBER_BYTES * len(request.levels)
-    return output.disk_bytes(-(-shape.series // shards) * request.horizon, cell_bytes, _NUMBER_BYTES)
+def count_series(named: ColumnChoice, source: Source) -> int:
+    """At the most, by a pass that holds little."""
+    ids, columns = set[int](), None
+    for row in source.read():
+        if isinstance(row, Row):
+            columns = columns or find_columns(named, block_of([row]))
+            names = (
+                columns.series_among(row.cells) if columns.id is None else [str(row.cells.get(columns.id))]
+            )
+            ids.update(map(hash, names))
+    return len(ids)
 
 
-def estimate_work(costs: Costs, layout: Layout, shape: Shape, output: Output, shards: int) -> dict[str, Any]:
+def output_bytes(shape: Shape, request: ForecastRequest, output: Output, shards: int, cutoffs: int) -> int:
+    cell_bytes = _OTHER_BYTES * (2 if cutoffs else 1) + shape.name_bytes + _NUMBER_BYTES * len(request.levels)
+    rows = -(-shape.series // shards) * max(1, cutoffs) * request.horizon
+    return output.disk_bytes(rows, cell_bytes, _NUMBER_BYTES)
+
+
+def estimate_work(
+    costs: Costs, layout: Layout, shape: Shape, output: Output, shards: int, cutoffs: int, covariates: int
+) -> dict[str, Any]:
     """More keys for the plan."""
     series, points, _ = shape
     request, model, own = costs.request, costs.model, -(-series // shards)
-    flops = own * model.token_flops * model.traits.work_tokens(min(points, costs.context), request.horizon)
-    cores = costs.speed(layout) * min(1, min(usable_cores(), own) / layout.threads)
-    seconds = flops / (cores * flops_a_second()) + series * points * _READING_SECONDS
+    forecasts = own * max(1, cutoffs)
+    flops = (
+        forecasts
+        * costs.members
+        / costs.targets
+        * model.token_flops
+        * model.traits.work_tokens(min(points, costs.context), request.horizon)
+    )
+    cores = costs.speed(layout) * min(
+        1, min(usable_cores(), forecasts if costs.members == 1 else layout.threads) / layout.threads
+    )
+    seconds = flops / (cores * flops_a_second()) + series * points * (1 + covariates) * _READING_SECONDS
     return {
-        "estimated_rows": own * request.horizon,
-        "estimated_seconds": round(seconds + own * request.horizon * _WRITING_SECONDS, 1),
-        "disk_bytes": output_bytes(shape, request, output, shards) + 2 * series * points * POINT.itemsize,
+        "estimated_rows": forecasts * request.horizon,
+        "time_summary": f" for about {own:,} series" + f", from {cutoffs:,} cutoffs each" * (cutoffs > 1),
+        "estimated_seconds": round(seconds + forecasts * request.horizon * _WRITING_SECONDS, 1),
+        "disk_bytes": output_bytes(shape, request, output, shards, cutoffs)
+        + series * points * (2 * POINT.itemsize + record_bytes(covariates)),
     }

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Final
 
 from memfit.forecast import plot
-from memfit.forecast.models.footprint import Costs
+from memfit.forecast.cases import building_bytes
+from memfit.forecast.models.footprint import GROUP_WAVES, Costs
 from memfit.forecast.series.gather import GATHERING_BYTES
 from memfit.forecast.series.histories import FUTURE_STEP_BYTES, sorting_bytes
 from memfit.forecast.series.store import STORE_BYTES
@@ -33,6 +34,9 @@ class Footprints:
     downloads: bool
     plots: bool
     files_in_memory: Parts
+    context: int  # that the table is read by; the longest history may be shorter
+    covariates: int
+    cutoffs: int  # of a backtest, or 0
     largest_row_bytes: int | None = None  # if the table has been scanned
 
     def __call__(self, layout: Layout) -> Footprint:
@@ -40,24 +44,27 @@ class Footprints:
         held = {
             "Python and libraries": self.baseline_bytes + _SLACK_BYTES,
             "file buffers": STORE_BYTES + self.output.buffer_bytes,
-            "plot": plot.held_bytes(costs) if self.plots else 0,
+            "plot": plot.held_bytes(costs, self.cutoffs) if self.plots else 0,
             **self.files_in_memory,
         }
         row_bytes = self.max_row_bytes
         if self.largest_row_bytes is not None:
             row_bytes = room_for_row(max(self.largest_row_bytes, _BLOCK_BYTES), row_bytes)
+        sorting = sorting_bytes(self.context, self.cutoffs * request.horizon)
+        is_ranked = costs.targets > 1 and costs.members == costs.targets + self.covariates
+        sorting += building_bytes(self.covariates, self.context, request.horizon, is_ranked)
         reading = {
             "file buffers": self.source.buffer_bytes,
             row_room_name(row_bytes, self.max_row_bytes): PEAK_FACTOR * row_bytes,
-            "sorting": max(GATHERING_BYTES, sorting_bytes(costs.context)),
+            "sorting": max(GATHERING_BYTES, sorting),
         }
-        labels = (
-            (costs.waves_in_flight(layout) + 1)
-            * costs.most_series(layout)
-            * (_NAME_BYTES + 16 * request.horizon)
-        )
-        writing = request.horizon * (2 * FUTURE_STEP_BYTES + _CELL_BYTES * (2 + len(request.levels)))
-        beside = {"sorting": sorting_bytes(costs.context), "series in flight": labels + writing}
+        labelled = (costs.waves_in_flight(layout) + 1) * costs.most_series(layout)
+        if costs.members > 1:
+            labelled = (GROUP_WAVES + 2) * costs.most_targets(layout)
+        labels = labelled * (_NAME_BYTES + (32 if self.cutoffs else 16) * request.horizon)
+        labels += costs.targets * 16 * costs.context  # the times of a group's histories, while it is made
+        writing = request.horizon * (2 * FUTURE_STEP_BYTES + _CELL_BYTES * (5 + len(request.levels)))
+        beside = {"sorting": sorting, "series in flight": labels + writing}
         model = costs.held(layout)
         left = {"runtime": model["runtime"]}
         phases = {

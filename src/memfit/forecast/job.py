@@ -1,51 +1,52 @@
 """`forecast`: the next steps of every series in a table."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from functools import cached_property
-from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
-import numpy as np
-
-from memfit.errors import InputError
 from memfit.forecast import plot
-from memfit.forecast.choice import choose_columns, find_costs
-from memfit.forecast.dry_run import estimate_work, output_bytes, sample_shape
+from memfit.forecast.cases import Cases, Grouping
+from memfit.forecast.choice import check_groups, choose_columns, find_costs
+from memfit.forecast.dry_run import count_series, estimate_work, output_bytes, sample_shape
 from memfit.forecast.footprint import Footprints
-from memfit.forecast.models.forecaster import Doubles
 from memfit.forecast.models.runner import ForecastRunner
 from memfit.forecast.options import ForecastOptions
+from memfit.forecast.report import ForecastReport, describe_way
 from memfit.forecast.rows import RowWriter, last_column
+from memfit.forecast.scores import add_scores, describe_scores, scores_of
+from memfit.forecast.series.cutoffs import Cutoffs
 from memfit.forecast.series.frames import with_times
-from memfit.forecast.series.future import Future
 from memfit.forecast.series.gather import Findings, Gatherer
-from memfit.forecast.series.histories import Histories, Series
+from memfit.forecast.series.histories import Histories
 from memfit.forecast.series.store import PointStore
+from memfit.forecast.stream import ForecastStream
 from memfit.job.life_cycle import WritingJob
 from memfit.job.output.packaging import Json
 from memfit.job.plots import check_plot, date_plot, is_plot_of
 from memfit.memory.allocator import trim
-from memfit.memory.plan import make_plan
+from memfit.memory.plan import Plan, make_plan
 from memfit.memory.receipt import Receipt
+from memfit.memory.sizes import MIB
 from memfit.models.folder import WEIGHTS_INDEX, ModelFolder
 from memfit.models.weights import Weights
+from memfit.runtime.runner import Layout
 from memfit.tables.open import Source, open_source
 from memfit.tables.options import input_list
 from memfit.tables.output import Output, open_output
 from memfit.tables.output.csv import escaped_note
-from memfit.tables.rejections import Rejections
-from memfit.tables.rows import BadRow, ReadOptions
+from memfit.tables.rows import ReadOptions
 
-_Label = tuple[str, Future | None, int, bool, int]  # a series' name and times; its points, its cut, its gaps
+# A budget that leaves less is all but spent on the imports, and only asks for the smallest one.
+_SMALLEST_ROOM_BYTES: Final = 4 * MIB
+_SHORT_CONTEXT: Final = 512  # a refusal advises no --context below this
 
 
 class _SortedTable(NamedTuple):
     store: PointStore
     findings: Findings
-    histories: Histories
-    series: int  # that this shard can forecast
+    cases: Cases
 
 
 def run_forecast(options: ForecastOptions, *, whole_process: bool) -> Receipt:
@@ -60,6 +61,8 @@ class _Forecasting(WritingJob):
 
     def __init__(self, options: ForecastOptions, whole_process: bool, stack: ExitStack) -> None:
         super().__init__(options, whole_process)
+        self._cutoffs = options.backtest or 0
+        self.report = ForecastReport(options.quiet, options.horizon, self._cutoffs)
         self._plot = None if options.plot is None else check_plot(options.plot)
         self._named, self._stack = choose_columns(options), stack
         self._folder = ModelFolder(
@@ -70,14 +73,15 @@ class _Forecasting(WritingJob):
         self.output = open_output(options.output, last_column(self._request), raw_csv=options.raw_csv)
         stack.callback(self.output.close)
         self.reading = ReadOptions.of(options, (), None)
+        self._context = self._costs.context
+        check_groups(options, self._costs.model.traits, self.reading.shard[1])
         inputs = list(map(with_times, input_list(options.inputs)))
         # Every shard reads all the rows, and takes its share of the series.
         self._source = open_source(inputs, replace(self.reading, shard=(0, 1)), self.output.folder)
         stack.callback(self._source.close)
         self.inputs, self.skips_bad_rows = self._source.paths, options.skip_bad_rows
         self.other_outputs = (self._plot,) if self._plot else ()
-        self._panels: list[tuple[Series, Doubles]] = []
-        self._rejections, self._unfit = Rejections(), 0  # series that cannot be forecast
+        self._panels: list[plot.Panel] = []
 
     @property
     def peak_with_children_bytes(self) -> int:
@@ -100,29 +104,79 @@ class _Forecasting(WritingJob):
             downloads,
             bool(self._plot),
             files,
+            self._context,
+            len(self._named.covariates),
+            self._cutoffs,
         )
-        layouts = costs.layouts(self.options.thread_count)
-        plan = make_plan(layouts, footprint, self.budget)
-        # A pass for the largest row takes longer than sorting the table, so a job that fits does without.
-        if source.is_rereadable and (self.options.dry_run or not plan.fits):
-            scan = source.scan(False, self.room_bytes)
-            plan = make_plan(
-                layouts, replace(footprint, largest_row_bytes=scan.largest_row_bytes), self.budget
-            )
-        self._layout = plan.way
-        details = {"task": "forecast", **plan.way.describe(), "context": costs.context}
+        plan, footprint = self._fit(footprint)
+        if self.options.joint or self._named.covariates:
+            self._measure_groups(plan)
+            plan = replace(self._fit(replace(footprint, costs=self._costs))[0], advice=self._advice)
+        self._layout, costs = plan.way, self._costs
+        summary = describe_way(plan.way, costs.context, len(self._named.covariates), costs.targets)
+        details = {"task": "forecast", **plan.way.describe(), "context": self._context, "summary": summary}
+        if costs.members > 1:
+            details["group_series"] = costs.members
         receipt = self.accept(plan, details, folder.name)
         self.report.note(*source.notes)
         if costs.model.traits.lowest_level is None:
             self.report.note(f"{costs.model.traits.family} gives one value a step and no quantiles")
         return receipt
 
+    def _fit(self, footprint: Footprints) -> tuple[Plan[Layout], Footprints]:
+        source, layouts = self._source, footprint.costs.layouts(self.options.thread_count)
+        plan = make_plan(layouts, footprint, self.budget)
+        # A pass for the largest row takes longer than sorting the table, so a job that fits does without.
+        if (
+            source.is_rereadable
+            and footprint.largest_row_bytes is None
+            and (self.options.dry_run or not plan.fits)
+        ):
+            scan = source.scan(False, self.room_bytes)
+            footprint = replace(footprint, largest_row_bytes=scan.largest_row_bytes)
+            plan = make_plan(layouts, footprint, self.budget)
+        return plan, footprint
+
+    def _measure_groups(self, alone: Plan[Layout]) -> None:
+        """A group is held whole, so the plan needs its size, and the table is sorted first.
+
+        If even that would pass the budget, the job will be refused, and an upper bound does for its message.
+        """
+        if (
+            alone.footprint.during("reading") <= self.budget.usable_bytes
+            or self.room_bytes < _SMALLEST_ROOM_BYTES
+        ):
+            cases = self._table.cases
+            sizes = {"context": max(2, cases.longest), "members": cases.members, "targets": cases.targets}
+            self.stopwatch.switch("plan")
+        else:
+            targets = max(1, count_series(self._named, self._source)) if self.options.joint else 1
+            covariates = len(self._named.covariates) * (targets if self._named.id else 1)
+            sizes = {"members": targets + covariates, "targets": targets}
+        self._costs = replace(self._costs, **sizes)  # type: ignore[arg-type]
+
+    @property
+    def _advice(self) -> str:
+        costs = self._costs
+        advice = (
+            f"lower --context: {costs.members:,} series of up to {costs.context:,} steps are held at once"
+        )
+        return advice if costs.members > 1 and costs.context > _SHORT_CONTEXT else ""
+
     def estimate(self) -> Json:
         download = self._folder.download_bytes(self._weight_files)
         known = {} if download is None else {"download_bytes": download}
         if not (shape := sample_shape(self._named, self._source, self.reading.max_row_bytes)):
             return known
-        return known | estimate_work(self._costs, self._layout, shape, self.output, self.reading.shard[1])
+        return known | estimate_work(
+            self._costs,
+            self._layout,
+            shape,
+            self.output,
+            self.reading.shard[1],
+            self._cutoffs,
+            len(self._named.covariates),
+        )
 
     def identity(self) -> Json | None:
         """It has the rules that the table was read by, so this reads the table."""
@@ -135,58 +189,71 @@ class _Forecasting(WritingJob):
         options |= {"samples": request.samples, "seed": request.seed}
         options |= {"time_column": named.time, "id_column": named.id, "value_column": named.values}
         options |= {"time_format": named.time_format, "decimal": named.decimal}
-        options |= {"context": self._costs.context, "raw_csv": self.options.raw_csv, "task": "forecast"}
+        options |= {"context": self._context, "raw_csv": self.options.raw_csv, "task": "forecast"}
+        options |= {"covariates": named.covariates or None, "categorical": named.categorical or None}
+        options |= {"known_ahead": self.options.known_ahead, "joint": self.options.joint or None}
+        options |= {"backtest": self.options.backtest, "season": self.options.season}
         model, rules = self._folder.identity(with_files=True), sorted(self._table.findings.rules)
         return {"input": inputs, "model": model, "options": options, "rules": rules}
 
     def complete_earlier(self, details: Json) -> None:
-        details["series"] = self.tally["series"]
+        details["series"] = self._table.cases.series
         if self._plot and not is_plot_of(self._plot, self.options.output):
-            self._run_model(writes=False)
+            self._run_model()
             self._draw()
+        if scores := self._scores():
+            self.report.say(describe_scores(scores))
 
     def columns(self) -> Mapping[str, Any]:
-        self._writer = RowWriter(self.output, self._table.findings, self._request)
+        self._writer = RowWriter(self.output, self._table.findings, self._request, bool(self._cutoffs))
         return self._writer.columns
 
     def describe_done(self, done: int) -> str:
-        return f"{self.tally['series']:,} series"
+        return f"{self.tally['series']:,} {self.report.rows}"
 
     def work(self, done: int, receipt: Receipt) -> None:
         if not done:
             self._reject()
-        self._run_model(writes=True)
+        self._run_model()
 
     def publish(self, receipt: Receipt) -> None:
         self.output.finish(dict(self.tally))
         self._draw()
-        receipt.plan["series"] = self.tally["series"]
+        receipt.plan["series"] = self._table.cases.series
         if self.tally["escaped"]:
             self.report.note(escaped_note(self.tally["escaped"], self.options.output))
+
+    def measured(self, receipt: Receipt) -> Receipt:
+        return replace(super().measured(receipt), scores=self._scores())
+
+    def _scores(self) -> dict[str, Any] | None:
+        return scores_of(self.tally, self._request.levels) if self._cutoffs else None
 
     def _output_bytes(self, source: Source) -> int | None:
         """Twice the estimate, which is from the first rows."""
         shape = sample_shape(self._named, source, self.reading.max_row_bytes)
-        return shape and 2 * output_bytes(shape, self._request, self.output, self.reading.shard[1])
+        return shape and 2 * output_bytes(
+            shape, self._request, self.output, self.reading.shard[1], self._cutoffs
+        )
 
-    def _run_model(self, writes: bool) -> None:
-        """Unless it `writes`, the output is done, and only the plot's series are forecast."""
+    def _run_model(self) -> None:
         self.stopwatch.switch("load")
         files = self._folder.fetch_weights(self._weight_files, show_progress=self.report.on_terminal)
         with closing(ForecastRunner(self._costs, self._layout, Weights(files), self._folder)) as runner:
             self.stopwatch.switch("model")
-            shown = list(islice(self._usable(), plot.PANELS)) if self._plot else []
-            if shown and self.tally["series"]:
-                self._panels += runner.run(((one, one.history) for one in shown), self._request, len(shown))
-            if writes:
-                self._stream(runner, shown)
+            stream = ForecastStream(self._table.cases, self._cutoffs, bool(self._plot))
+            self._write(runner, stream)
+            self._panels = list(stream.panels.values())
         del runner
         trim()
 
     def _draw(self) -> None:
         if self._plot and self._panels:
             self.stopwatch.switch("plot")
-            plot.draw(self._plot, self._folder.name, self._panels, self._table.series, self._request)
+            panels, total = self._panels, self._table.cases.series
+            plot.draw(
+                self._plot, self._folder.name, panels, total, self._request, self._cutoffs, self._scores()
+            )
             if self._source.is_rereadable and not self.output.is_stream:
                 date_plot(self._plot, self.options.output)
 
@@ -195,64 +262,48 @@ class _Forecasting(WritingJob):
         """Sorts the table, and checks every series before any is forecast."""
         self.stopwatch.switch("read")
         source, store = self._source, self._stack.enter_context(closing(PointStore(self.output.folder)))
-        rows = source.read_blocks()
-        findings = Gatherer(self._named, store, self.reading.skip_bad_rows).gather(
-            rows, source.has_semicolons
-        )
+        options, skips = self.options, self.reading.skip_bad_rows
+        findings = Gatherer(self._named, store, skips).gather(source.read_blocks(), source.has_semicolons)
         trim()
         self.stopwatch.switch("check")
-        histories, total = Histories(store, findings, self._costs.context, self._request.horizon), 0
-        for one in histories.each(self.reading.shard):
-            if isinstance(one, Series):
-                total += 1
-            elif self.reading.skip_bad_rows:
-                self._rejections.add(one)
-                self._unfit += 1
-            else:
-                raise InputError(
-                    f"{one.place}: {one.reason}. --skip-bad-rows sets such series aside and goes on"
-                )
-        if self.reading.shard[1] == 1:  # a shard may rightly get only the odd bad one
-            self._rejections.refuse_if_most(self._unfit, total, "series")
+        histories = Histories(store, findings, self._context, options.horizon)
+        if self._cutoffs:
+            histories = Cutoffs(
+                store, findings, self._context, options.horizon, self._cutoffs, options.season
+            )
+        known_ahead = None if options.known_ahead is None else tuple(options.known_ahead)
+        cases = Cases(
+            store, findings, histories, Grouping(options.joint, known_ahead), self.reading.shard, skips
+        )
         self.report.note(*source.notes, *findings.notes)
         trim()
-        return _SortedTable(store, findings, histories, total)
+        return _SortedTable(store, findings, cases)
 
     def _reject(self) -> None:
         """A bad row belongs to no series, so the first shard lists it."""
-        store, histories = self._table.store, self._table.histories
-        rows = store.rejected() if self.reading.shard[0] == 0 else ()
-        for some in (rows, histories.each(self.reading.shard) if self._unfit else ()):
-            for bad in some:
-                if isinstance(bad, BadRow):
-                    self.output.reject(bad)
-                    self.tally["rejected"] += 1
-
-    def _usable(self) -> Iterator[Series]:
-        return (one for one in self._table.histories.each(self.reading.shard) if isinstance(one, Series))
-
-    def _stream(self, runner: ForecastRunner, shown: list[Series]) -> None:
-        tally, request, traits = self.tally, self._request, self._costs.model.traits
-
-        def labelled() -> Iterator[tuple[_Label, Doubles]]:
-            for one in islice(self._usable(), tally["series"], None):
-                gaps = int(np.isnan(one.history).sum())
-                yield (one.name, one.future, len(one.history), one.is_cut, gaps), one.history
-
-        total, limit, escaped = self._table.series, self.budget.limit_bytes, tally["escaped"]
-        with (
-            self.report.progress(total * request.horizon, tally["rows"], self.meter, limit) as gauge,
-            closing(runner.run(labelled(), request, total - tally["series"])) as results,
+        store = self._table.store
+        for some in (
+            store.rejected("rejected") if self.reading.shard[0] == 0 else (),
+            store.rejected("unfit"),
         ):
-            for (name, future, points, is_cut, gaps), result in results:
+            for bad in some:
+                self.output.reject(bad)
+                self.tally["rejected"] += 1
+
+    def _write(self, runner: ForecastRunner, stream: ForecastStream) -> None:
+        """`tally["series"]` counts forecasts, of which a backtest has several for each series."""
+        tally, request, total = self.tally, self._request, self._table.cases.total
+        done, escaped = tally["series"], tally["escaped"]
+        with (
+            self.report.progress(total, done, self.meter, self.budget.limit_bytes) as gauge,
+            closing(stream.run(runner, done)) as results,
+        ):
+            for label, result in results:
                 with self.stopwatch.stage("write"):
-                    if len(self._panels) < len(shown):
-                        self._panels.append((shown[len(self._panels)], result))
-                    self._writer.write(name, future, result)
-                    tokens = -(-points // traits.patch)
-                    tally.update(
-                        series=1, rows=request.horizon, tokens=tokens, truncated=int(is_cut), gaps=gaps
-                    )
+                    self._writer.write(label.name, label.future, label.outcome, result)
+                    tally.update(label.counts, series=1, rows=request.horizon)
                     tally["escaped"] = escaped + self.output.escaped
+                    if label.outcome:
+                        add_scores(tally, label.outcome, result, request.levels)
                     self.checkpoint()
-                    gauge.show(tally["rows"])
+                    gauge.show(tally["series"])

@@ -6,15 +6,16 @@ from itertools import islice
 from operator import length_hint
 from typing import Any
 
-import numpy as np
-
 from memfit.errors import InputError
-from memfit.forecast.choice import find_costs
+from memfit.forecast.choice import find_costs, with_covariates
+from memfit.forecast.given import read_row
 from memfit.forecast.models.forecaster import Doubles
+from memfit.forecast.models.groups import Group
 from memfit.forecast.models.runner import ForecastRunner
 from memfit.forecast.options import HorizonOptions
-from memfit.forecast.request import LARGEST_VALUE, MOST_LEVELS, ForecastRequest
+from memfit.forecast.request import MOST_COVARIATES, MOST_LEVELS, ForecastRequest
 from memfit.forecast.rows import value_columns
+from memfit.job.options import whole_number
 from memfit.memory.budget import Budget
 from memfit.memory.footprint import Footprint
 from memfit.memory.plan import make_plan
@@ -27,7 +28,10 @@ _USUAL_MOST_STEPS = 1024  # what is planned for if only the calls give a horizon
 
 
 class LoadedForecaster:
-    """`given` has some of `HorizonOptions`. They are each call's defaults, and `horizon` is its limit."""
+    """`given` has some of `HorizonOptions`. They are each call's defaults, and `horizon` is its limit.
+
+    It may also have `max_covariates`.
+    """
 
     def __init__(
         self,
@@ -40,7 +44,11 @@ class LoadedForecaster:
         self.folder, self._given, self._files = folder, given, folder.weight_files()
         usual = find_costs(folder, HorizonOptions.parse({"horizon": _USUAL_MOST_STEPS, **given}), "cpu")
         levels = () if usual.model.traits.lowest_level is None else (0.5,) * MOST_LEVELS
-        self.costs = replace(usual, request=replace(usual.request, levels=levels))
+        if (most := given.get("max_covariates")) is not None:
+            most = whole_number(0, MOST_COVARIATES).check(most, "max_covariates")
+        if most:
+            usual.model.traits.require_groups("max_covariates")
+        self.costs = with_covariates(replace(usual, request=replace(usual.request, levels=levels)), most)
         self._in_memory = folder.download_in_memory(self._files)
         self._downloads = (
             bool(folder.peak_with_download_bytes) or folder.download_bytes(self._files) is not None
@@ -70,6 +78,8 @@ class LoadedForecaster:
                 f"horizon takes from 1 to {most:,} steps, the most that were planned for: "
                 "give memfit.load a longer horizon"
             )
+        if isinstance(series, Mapping) and "target" in series:
+            raise InputError("rows must be a list: for one series with its covariates, pass [row]")
         if isinstance(series, str | bytes | Mapping) or hasattr(series, "columns"):
             raise InputError(
                 'rows must be a list of series: pass columns, as in [table["load"]], or use memfit.forecast'
@@ -87,43 +97,27 @@ class LoadedForecaster:
         numbered, left = enumerate(series, 1), length_hint(series)
         results: list[Any] = []
 
-        def histories() -> Iterator[tuple[int, Doubles]]:
+        def histories() -> Iterator[tuple[tuple[int, bool], Doubles | Group]]:
             for number, one in islice(numbered, size):
                 results.append(None)
                 if one is not None:
-                    yield len(results) - 1, self._history(one, f"the input, row {number}", counts)
+                    row = read_row(one, f"the input, row {number}", self.costs, request.horizon)
+                    counts["truncated"] += row.truncated
+                    counts["gaps"] += row.gaps
+                    yield (len(results) - 1, row.is_nested), row.series
+                    if row.is_nested:  # a round has room for the results of `size` series, and of one group
+                        return
 
         while True:
-            for at, result in self._runner.run(histories(), request, left if 0 < left < size else size):
-                results[at] = dict(zip(names, result.copy(), strict=True))
+            count = left if 0 < left < size else size
+            for (at, is_nested), result in self._runner.run(histories(), request, count):
+                by_name = result.reshape(-1, len(names), request.horizon).transpose(1, 0, 2).copy()
+                results[at] = dict(zip(names, by_name if is_nested else by_name[:, 0], strict=True))
             if not results:
                 return
             left -= len(results)
             yield from results
             results.clear()
-
-    def _history(self, series: Any, place: str, counts: dict[str, int]) -> Doubles:
-        context = self.costs.context
-        try:
-            points = np.ma.asarray(getattr(series, "iloc", series)[-context:])
-            if points.ndim != 1 or points.dtype.kind not in "biufO":
-                raise TypeError
-            history: Doubles = np.ma.filled(points.astype(np.float64), np.nan)
-        except (TypeError, ValueError, IndexError, KeyError, OverflowError):
-            raise InputError(
-                f"{place} is not a series: each row is a list or an array of numbers, with None or NaN for a "
-                "gap. For one series, pass [series]"
-            ) from None
-        gaps = np.isnan(history)
-        if gaps.all():
-            raise InputError(
-                f"{place} has no numbers{f' among its last {context:,}' * (len(series) > context)}"
-            )
-        if (np.abs(history) > LARGEST_VALUE).any():
-            raise InputError(f"{place} has a number that is not finite, or is too large to forecast")
-        counts["truncated"] += len(series) > context
-        counts["gaps"] += int(gaps[np.argmin(gaps) :].sum())
-        return history
 
     def close(self) -> None:
         self._runner.close()

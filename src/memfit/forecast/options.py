@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from dataclasses import MISSING, dataclass
 
 from memfit.errors import InputError
+from memfit.forecast.request import MOST_COVARIATES
 from memfit.job.options import (
     AS_GIVEN,
+    NAMES,
     PATH,
+    SWITCH,
     TEXT,
     DeviceOptions,
     ModelOptions,
@@ -43,11 +46,62 @@ class HorizonOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ForecastOptions(TableOutputOptions, InputOptions, HorizonOptions, DeviceOptions, ModelOptions):
+class GroupOptions(Options):
+    """covariates and joint forecasts (Chronos-2)"""
+
+    covariates: Sequence[str] | None = option(
+        None, NAMES, "columns that help to forecast; rows after a series' last value carry their future"
+    )
+    categorical: Sequence[str] | None = option(None, NAMES, "the covariates whose numbers name categories")
+    known_ahead: Sequence[str] | None = option(
+        None, NAMES, "the covariates whose future may be read (default: as far as the table has it)"
+    )
+    joint: bool = option(
+        False, SWITCH, "forecast all the series together, so that each learns from the others"
+    )
+
+    def check(self) -> None:
+        super().check()
+        if len(self.covariates or ()) > MOST_COVARIATES:
+            raise InputError(f"--covariates takes up to {MOST_COVARIATES:,} columns")
+        for flag, names in (("--categorical", self.categorical), ("--known-ahead", self.known_ahead)):
+            if others := [name for name in names or () if name not in (self.covariates or ())]:
+                raise InputError(f"{flag} names {others[0]!r}, and --covariates does not: add it there")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BacktestOptions(Options):
+    """backtest"""
+
+    backtest: int | None = option(
+        None,
+        whole_number(1, 10_000),
+        "forecast from N earlier cutoffs, a horizon apart, and score the results",
+    )
+    season: int | None = option(
+        None, whole_number(1, 1 << 20), "its steps, for MASE and the naive forecast (default: from the times)"
+    )
+
+    def check(self) -> None:
+        super().check()
+        if self.season and not self.backtest:
+            raise InputError("--season is for the scores of --backtest: give that too, or leave it out")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ForecastOptions(
+    TableOutputOptions,
+    InputOptions,
+    BacktestOptions,
+    GroupOptions,
+    HorizonOptions,
+    DeviceOptions,
+    ModelOptions,
+):
     """series"""
 
-    time_column: str | None = option(
-        None, TEXT, "default: the column with dates, or with a name such as time"
+    time_column: str | Sequence[str] | None = option(
+        None, AS_GIVEN, "A,B joins several (default: the column with dates, or with a name such as time)"
     )
     time_format: str | None = option(
         None, TEXT, "as for strptime, such as %y%m%d; or excel, or number", "FORMAT"

@@ -11,6 +11,10 @@ DEFAULT_SAMPLES: Final = 20
 MOST_SAMPLES: Final = 1000
 MOST_LEVELS: Final = 21
 MOST_STEPS: Final = 100_000
+MOST_COVARIATES: Final = 1000
+USUAL_COVARIATES: Final = 8  # what a loaded or served model keeps room for, unless it is told
+# A served row is a series' points as doubles; or MessagePack after these bytes, which no point has.
+WITH_COVARIATES: Final = b"\xff" * 8
 LARGEST_VALUE: Final = 1e100  # a variance of these still fits a double
 
 
@@ -32,6 +36,14 @@ class Traits:
     highest_level: float | None
     reruns: int = 0  # how often each later pass reads the history again
     pass_tokens: int = 1  # what a pass costs besides, in tokens
+    takes_groups: bool = False  # series that see each other: covariates, and joint forecasts
+
+    def require_groups(self, what: str) -> None:
+        if not self.takes_groups:
+            raise InputError(
+                f"{self.family} forecasts each series from its own past alone: leave out {what}, or use "
+                "a Chronos-2 model, such as amazon/chronos-2"
+            )
 
     def passes(self, horizon: int) -> int:
         return -(-horizon // self.pass_steps)

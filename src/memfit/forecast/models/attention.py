@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Final
 
 import numpy as np
@@ -78,24 +78,33 @@ def attend(
     program.run()
 
 
+def attend_in_runs(
+    query: Floats, key: Floats, value: Floats, head_width: int, lengths: Sequence[int]
+) -> None:
+    """As `attend`, for rows that come in runs of these lengths. Each sees its own run."""
+    pieces, program = Pieces(len(key), len(query), max(lengths)), Program()
+    starts = accumulate(lengths, initial=0)
+    pieces.set(
+        (start, 1, length, start, range(length)) for start, length in zip(starts, lengths, strict=False)
+    )
+    program.attend(pieces, query, key, value, head_width, 1.0)
+    program.run()
+
+
+def positions_of(groups: Sequence[SeriesGroup], starts: Sequence[int]) -> Floats:
+    """For each row. `starts` has the position of each group's first token."""
+    return np.concatenate(
+        [
+            np.tile(np.arange(start, start + group.length, dtype=np.float32), group.count)
+            for group, start in zip(groups, starts, strict=True)
+        ]
+    )
+
+
 class Rotation:
     """Rotary positions for the rows of one pass. It takes `head_width` floats a row."""
 
-    def __init__(
-        self,
-        work: Workspace,
-        groups: Sequence[SeriesGroup],
-        starts: Sequence[int],
-        head_width: int,
-        base: float,
-    ) -> None:
-        """`starts` has the position of each group's first token."""
-        positions = np.concatenate(
-            [
-                np.tile(np.arange(start, start + group.length, dtype=np.float32), group.count)
-                for group, start in zip(groups, starts, strict=True)
-            ]
-        )
+    def __init__(self, work: Workspace, positions: Floats, head_width: int, base: float) -> None:
         rates = (base ** -(np.arange(0, head_width, 2) / head_width)).astype(np.float32)
         self._angles = work.take(len(positions), head_width)
         cosines, sines = np.hsplit(self._angles, 2)

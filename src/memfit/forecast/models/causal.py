@@ -5,7 +5,14 @@ from typing import ClassVar, Final
 
 import numpy as np
 
-from memfit.forecast.models.attention import Rotation, SeriesGroup, attend, group_lengths, keep_last
+from memfit.forecast.models.attention import (
+    Rotation,
+    SeriesGroup,
+    attend,
+    group_lengths,
+    keep_last,
+    positions_of,
+)
 from memfit.forecast.models.forecaster import Doubles, Forecaster, require
 from memfit.forecast.models.parameters import Tensors
 from memfit.forecast.models.workspace import Workspace
@@ -78,7 +85,7 @@ class Causal(Forecaster):
 
     def advance(self, work: Workspace, past: Past, states: Floats) -> Floats:
         """The last token's final state, for each series. `states` are the new tokens' embeddings."""
-        rotation = Rotation(work, past.groups, past.seen, self.head_width, _ROTARY_BASE)
+        rotation = Rotation(work, positions_of(past.groups, past.seen), self.head_width, _ROTARY_BASE)
         for number in range(self.layers):
             layer = f"model.layers.{number}"
             with work.frame():

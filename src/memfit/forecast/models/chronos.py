@@ -102,7 +102,7 @@ class Chronos(Forecaster):
     ) -> list[Doubles]:
         firsts = self._pass(work, histories, min(request.horizon, self.traits.pass_steps))
         return [
-            self._between((0.5, *request.levels), self._unroll(work, history, first, request.horizon))
+            self.between((0.5, *request.levels), self._unroll(work, history, first, request.horizon))
             for history, first in zip(histories, firsts, strict=True)
         ]
 
@@ -111,12 +111,12 @@ class Chronos(Forecaster):
         for done in range(step, horizon, step):
             paths = [
                 np.concatenate([path, more])[-self.traits.context :]
-                for path, more in zip(paths, self._between(self.paths, passes[-1]), strict=True)
+                for path, more in zip(paths, self.between(self.paths, passes[-1]), strict=True)
             ]
             passes.append(self.pool(np.stack(self._pass(work, paths, min(step, horizon - done)))))
         return np.concatenate(passes, axis=1)
 
-    def _between(self, levels: Sequence[float], known: Doubles) -> Doubles:
+    def between(self, levels: Sequence[float], known: Doubles) -> Doubles:
         """Rows for any levels, on straight lines between the model's own."""
         places = np.interp(levels, self.levels, np.arange(len(self.levels)))
         below, share = places.astype(int), (places % 1)[:, None]
@@ -126,7 +126,7 @@ class Chronos(Forecaster):
     def _pass(self, work: Workspace, histories: Sequence[Doubles], steps: int) -> list[Doubles]:
         found = []
         for tile in self._tiles(histories, steps, work.rows):
-            scales = list(map(_scale, tile))
+            scales = list(map(scale_of, tile))
             with work.frame():
                 scaled = self.run(work, self._pack(work, tile, scales, steps), steps)
                 for quantiles, (middle, spread) in zip(scaled, scales, strict=True):
@@ -189,6 +189,11 @@ class Chronos(Forecaster):
             work.add_linear(f"{layer}.{name}.o", work.linear(f"{layer}.{name}.v", normed), states)
 
 
-def _scale(history: Doubles) -> tuple[float, float]:
+def scale_of(history: Doubles) -> tuple[float, float]:
+    """Its middle and its spread. A covariate may be constant, or have no values."""
     known = history[~np.isnan(history)]
+    if not len(known):
+        return 0.0, 1.0
+    if not np.ptp(known):  # the mean of equal numbers may be off by a rounding, which would be their spread
+        return float(known[0]), _FLAT_SCALE
     return float(known.mean()), float(known.std()) or _FLAT_SCALE

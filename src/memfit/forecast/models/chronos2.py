@@ -1,10 +1,10 @@
-"""Chronos-2: an encoder over the history's patches and empty ones for the future. Each series is alone."""
+"""Chronos-2: an encoder over the history's patches and empty ones for the future."""
 
 from typing import Final
 
 import numpy as np
 
-from memfit.forecast.models.attention import Rotation, attend, keep_last
+from memfit.forecast.models.attention import Rotation, attend, keep_last, positions_of
 from memfit.forecast.models.chronos import Chronos, Packed
 from memfit.forecast.models.forecaster import Doubles, require
 from memfit.forecast.models.workspace import Workspace
@@ -16,6 +16,8 @@ _DECILES: Final = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 
 
 class Chronos2(Chronos):
+    """Here each series is alone; `groups.py` runs those that see each other."""
+
     channels = 3
     paths = _DECILES
 
@@ -25,14 +27,25 @@ class Chronos2(Chronos):
         require(config, own.count("output_patch_size") == self.patch, "patches in and out are of one size")
         require(config, self.head_width % 2 == 0, "d_kv is even")
         context, steps = own.count("context_length"), own.count("max_output_patches", 1) * self.patch
-        self.traits = Traits("Chronos-2", context, self.patch, steps, levels[0], levels[-1], len(_DECILES), 7)
-        self.squashes, self._base = own.get("use_arcsinh", False), config.get("rope_theta", 10000.0)
-        self._time_scale = own.count("time_encoding_scale", context)
+        self.traits = Traits(
+            "Chronos-2",
+            context,
+            self.patch,
+            steps,
+            levels[0],
+            levels[-1],
+            len(_DECILES),
+            7,
+            takes_groups=True,
+        )
+        self.squashes, self.rotary_base = own.get("use_arcsinh", False), config.get("rope_theta", 10000.0)
+        self.time_scale = own.count("time_encoding_scale", context)
         self.token_flops = 2 * self.layers * self.width * (6 * self.heads * self.head_width + 2 * self.inner)
         for number in range(self.layers):
             block = f"encoder.block.{number}.layer"
             self.declare_attention(f"{block}.0", "self_attention", "qkvo")
-            self.declare_attention(f"{block}.1", "self_attention", "vo")
+            self.declare_attention(f"{block}.1", "self_attention", "qkvo")
+            self.tensors.on_demand |= {f"{block}.1.self_attention.{role}.weight" for role in "qk"}
             self.declare_feed_forward(f"{block}.2", "mlp")
         self.tensors.residual_block(
             "output_patch_embedding", self.width, self.inner, len(levels) * self.patch
@@ -61,12 +74,12 @@ class Chronos2(Chronos):
         groups, future = packed.groups, self.future_tokens(steps)
         for group in groups:
             past, times = group.length - future - self.has_register, group.view(packed.patches)[:, :, 0]
-            scaled = (np.arange(-past * self.patch, future * self.patch) / self._time_scale).reshape(
+            scaled = (np.arange(-past * self.patch, future * self.patch) / self.time_scale).reshape(
                 -1, self.patch
             )
             times[:, :past], times[:, -future:] = scaled[:past], scaled[past:]
         states = self.embed(work, packed, steps)
-        rotation = Rotation(work, groups, [0] * len(groups), self.head_width, self._base)
+        rotation = Rotation(work, positions_of(groups, [0] * len(groups)), self.head_width, self.rotary_base)
         for number in range(self.layers):
             block = f"encoder.block.{number}.layer"
             with work.frame():

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Final
 
+from memfit.forecast.models.chronos2 import Chronos2
 from memfit.forecast.models.forecaster import Forecaster
+from memfit.forecast.models.groups import group_bytes
 from memfit.forecast.request import ForecastRequest
 from memfit.memory.footprint import Parts
 from memfit.memory.sizes import MIB
@@ -16,19 +18,36 @@ _TILE_ROWS: Final = (1024, 512, 256, 64)
 _RUNTIME_BYTES, _THREAD_BYTES = 6 * MIB, 2 * MIB
 # What a tile costs beyond its arithmetic, in rows: fetching the weights from memory, or from the file.
 _RESIDENT_ROWS, _STREAMED_ROWS = 10, 50
+GROUP_WAVES: Final = 2  # in flight: all the threads work on one, and the other waits
 
 
 @dataclass(frozen=True)
 class Costs:
-    """For histories of up to `context` points, and requests no larger than `request`. A wave is one tile."""
+    """For histories of up to `context` points, and requests no larger than `request`.
+
+    A wave of single series is one tile. A wave of groups has a tile for each thread, or else is one group.
+    """
 
     model: Forecaster
     context: int
     request: ForecastRequest
+    members: int = 1  # the most series in a group
+    targets: int = 1  # those of them that are forecast
 
     @property
     def longest(self) -> int:
-        return self.model.rows(self.context, self.request)
+        """The fewest rows of a tile: it takes a whole series, or one token of each series of a group."""
+        return max(self.model.rows(self.context, self.request), self.members)
+
+    def group_rows(self, layout: Layout) -> int:
+        """Of a wave of groups."""
+        largest = self.members * self.model.rows(self.context, self.request)
+        return max(largest, layout.threads * layout.wave_tokens)
+
+    def most_targets(self, layout: Layout) -> int:
+        """In a wave of groups."""
+        series = self.group_rows(layout) // self.model.rows(1, self.request)
+        return series // 2 if self.targets == 1 else series
 
     def layouts(self, threads: int) -> list[Layout]:
         """Fastest first."""
@@ -61,11 +80,12 @@ class Costs:
 
     def running(self, layout: Layout) -> Parts:
         model, request, series = self.model, self.request, self.most_series(layout)
+        reads_weights = not layout.resident or self.members > 1
         a_thread = (
             4 * self.scratch_floats(layout)
             + series * model.series_bytes(request)
             + model.spare_bytes(request)
-            + max(model.tensors.room_bytes(not layout.resident), attention_room_bytes(model.width))
+            + max(model.tensors.room_bytes(reads_weights), attention_room_bytes(model.width))
         )
         histories = min(series * self.context, (layout.wave_tokens + series) * model.traits.patch)
         results = 2 * series * (1 + len(request.levels)) * request.horizon
@@ -73,4 +93,18 @@ class Costs:
             "weights": 0 if layout.resident else layout.threads * 4 * model.tensors.matrix_floats,
             "activations": layout.threads * (a_thread + _THREAD_BYTES),
             "series in flight": (self.waves_in_flight(layout) + 1) * 8 * (histories + results),
+            **self._grouping(layout),
         }
+
+    def _grouping(self, layout: Layout) -> Parts:
+        if self.members == 1:
+            return {}
+        model, request, rows = self.model, self.request, self.group_rows(layout)
+        assert isinstance(model, Chronos2)
+        series = rows // model.rows(1, request)
+        given = rows * model.patch + series * request.horizon
+        results = self.most_targets(layout) * (1 + len(request.levels)) * request.horizon
+        # Beside those in flight, a wave is being filled, and the group that it has no room for waits.
+        in_flight = 8 * ((GROUP_WAVES + 2) * given + GROUP_WAVES * results)
+        held = group_bytes(model, rows, self.members, self.context, request) + _THREAD_BYTES
+        return {f"a group of {self.members:,} series": held + in_flight}

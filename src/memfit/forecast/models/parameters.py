@@ -19,6 +19,7 @@ class Tensors:
     matrices: dict[str, Shape] = field(default_factory=dict)  # those that are used as they are stored
     small: dict[str, Shape] = field(default_factory=dict)
     looped: set[str] = field(default_factory=set)  # products that run too often to be read each time
+    on_demand: set[str] = field(default_factory=set)  # those that only some jobs use, and that are never held
 
     def linear(self, name: str, inputs: int, outputs: int, bias: bool = False, looped: bool = False) -> None:
         self.products[f"{name}.weight"] = outputs, inputs
@@ -43,7 +44,8 @@ class Tensors:
 
     def held(self, is_resident: bool) -> tuple[dict[str, Shape], dict[str, Shape]]:
         """Those that are packed, and those that are held as they are."""
-        packed = {name: shape for name, shape in self.products.items() if is_resident or name in self.looped}
+        kept = self.products.keys() - self.on_demand if is_resident else self.looped
+        packed = {name: shape for name, shape in self.products.items() if name in kept}
         return packed, self.small | self.matrices if is_resident else self.small
 
     def held_bytes(self, is_resident: bool) -> int:

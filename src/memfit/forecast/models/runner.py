@@ -1,17 +1,22 @@
-"""Runs a forecaster over a stream of series: a wave to a thread, and results in order."""
+"""Runs a forecaster over a stream of series: a wave to a thread, and results in order.
+
+A wave of groups is led by a thread of its own, which shares its tiles among the others.
+"""
 
 import math
 import threading
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from functools import partial
-from typing import Final, NamedTuple, TypeVar
+from typing import Any, Final, NamedTuple, TypeVar
 
 import numpy as np
 
 from memfit.errors import MemfitError
-from memfit.forecast.models.footprint import Costs
+from memfit.forecast.models.chronos2 import Chronos2
+from memfit.forecast.models.footprint import GROUP_WAVES, Costs
 from memfit.forecast.models.forecaster import Doubles
+from memfit.forecast.models.groups import Crew, Group, Tile, forecast_groups
 from memfit.forecast.models.parameters import ForecasterWeights
 from memfit.forecast.models.workspace import Workspace
 from memfit.forecast.request import ForecastRequest
@@ -27,8 +32,8 @@ _DIGITS: Final = 6  # kept below the first of a history's range: float32 has no 
 
 
 class _Query(NamedTuple):
-    history: Doubles
-    request: ForecastRequest  # the same throughout a wave
+    series: Any  # a history, or a `Group`: the same kind throughout a wave
+    request: ForecastRequest  # and the same request
 
 
 class ForecastRunner(Runner[_Query]):
@@ -38,14 +43,15 @@ class ForecastRunner(Runner[_Query]):
         super().__init__(layout)
         self.costs, self._model, self._folder = costs, costs.model, folder
         self._parameters = ForecasterWeights(costs.model.tensors, weights, layout.resident)
-        self._thread_pool = ThreadPool(layout.threads)
+        self._thread_pool, self._leader = ThreadPool(layout.threads), ThreadPool(1)
         self._local = threading.local()  # a workspace, which ends with its thread
 
     def run(
-        self, series: Iterable[tuple[Label, Doubles]], request: ForecastRequest, count: int
+        self, series: Iterable[tuple[Label, Doubles | Group]], request: ForecastRequest, count: int
     ) -> Generator[tuple[Label, Doubles], None, None]:
         """Each label with its median and quantiles. A history has a number, and fits the planned context.
 
+        A group's result has one more axis in front, for its targets.
         `count` is how many there are, so that even a few are shared among the threads.
         """
         flying: deque[tuple[deque[Label], Wave[_Query]]] = deque()
@@ -53,7 +59,11 @@ class ForecastRunner(Runner[_Query]):
             try:
                 for labels, queries in self._batches(series, request, -(-count // self.layout.threads)):
                     flying.append((labels, self.submit(queries)))
-                    if len(flying) == self.costs.waves_in_flight(self.layout):
+                    has_groups = any(isinstance(wave.sequences[0].series, Group) for _, wave in flying)
+                    del queries
+                    while len(flying) >= (
+                        GROUP_WAVES if has_groups else self.costs.waves_in_flight(self.layout)
+                    ):
                         yield from self._land(flying)
                 while flying:
                     yield from self._land(flying)
@@ -64,18 +74,23 @@ class ForecastRunner(Runner[_Query]):
                     self.release()
 
     def _batches(
-        self, series: Iterable[tuple[Label, Doubles]], request: ForecastRequest, most: int
+        self, series: Iterable[tuple[Label, Doubles | Group]], request: ForecastRequest, most: int
     ) -> Iterator[tuple[deque[Label], list[_Query]]]:
         labels, queries, used = deque[Label](), list[_Query](), 0
-        for label, history in series:
-            start = np.argmax(~np.isnan(history))
-            history = history[start:].copy()  # a view would keep what it was cut from
-            rows = self._model.rows(len(history), request)
-            if queries and (used + rows > self.layout.wave_tokens or len(queries) >= most):
+        for label, one in series:
+            if isinstance(one, Group):
+                # As planned: a shorter horizon must not bring more series into a wave.
+                rows = sum(self._model.rows(len(history), self.costs.request) for history in one.histories)
+                is_full = used + rows > self.costs.group_rows(self.layout)
+            else:
+                one = one[np.argmax(~np.isnan(one)) :].copy()  # a view would keep what it was cut from
+                rows = self._model.rows(len(one), request)
+                is_full = used + rows > self.layout.wave_tokens or len(queries) >= most
+            if queries and (is_full or type(one) is not type(queries[0].series)):
                 yield labels, queries
                 labels, queries, used = deque(), [], 0
             labels.append(label)
-            queries.append(_Query(history, request))
+            queries.append(_Query(one, request))
             used += rows
         if queries:
             yield labels, queries
@@ -90,31 +105,52 @@ class ForecastRunner(Runner[_Query]):
             yield labels.popleft(), result
 
     def _start(self, wave: Wave[_Query]) -> Pending:
-        return self._thread_pool.submit([partial(self._forecast, wave)])
+        if not isinstance(wave.sequences[0].series, Group):
+            return self._thread_pool.submit([partial(self._forecast, wave)])
+        self._thread_pool.hire(self.layout.threads)
+        return self._leader.submit([partial(self._forecast_groups, wave)])
 
     def _rest(self, layout: Layout) -> None:
+        self._leader.dismiss()
         self._thread_pool.dismiss()
 
     def _unload(self) -> None:
         self._parameters.close()
 
     def _forecast(self, wave: Wave[_Query]) -> None:
-        histories, request = [query.history for query in wave.sequences], wave.sequences[0].request
-        ranges = {}
+        histories, request = [query.series for query in wave.sequences], wave.sequences[0].request
+        varying = []
         for at, history in enumerate(histories):
-            if extent := np.nanmax(history) - np.nanmin(history):
-                ranges[at] = extent
+            if np.nanmax(history) > np.nanmin(history):
+                varying.append(at)
             else:  # it cannot be scaled, and there is nothing to learn from it
                 wave.outputs[at] = np.full((1 + len(request.levels), request.horizon), history[0])
-        if not ranges:
+        if not varying:
             return
-        order, work = sorted(ranges, key=lambda at: len(histories[at])), self._workspace()
+        order, work = sorted(varying, key=lambda at: len(histories[at])), self._workspace()
         with work.serving(wave), np.errstate(all="ignore"):
             found = self._model.forecast(work, [histories[at] for at in order], request)
         for at, result in zip(order, found, strict=True):
-            if not np.isfinite(result).all():
-                raise MemfitError("the model gave a forecast that is not a number: check its weights")
-            wave.outputs[at] = result.round(min(200, _DIGITS - math.floor(math.log10(ranges[at]))))
+            wave.outputs[at] = _rounded(result, histories[at])
+
+    def _forecast_groups(self, wave: Wave[_Query]) -> None:
+        def run(tile: Tile) -> None:
+            work = self._workspace()
+            with work.serving(wave), np.errstate(all="ignore"):
+                tile(work)
+
+        def share(tiles: list[Tile]) -> None:
+            self._thread_pool.submit([partial(run, tile) for tile in tiles]).wait()
+
+        assert isinstance(self._model, Chronos2)
+        groups, request = [query.series for query in wave.sequences], wave.sequences[0].request
+        crew = Crew(share, self.layout.threads, self.layout.wave_tokens)
+        with np.errstate(all="ignore"):
+            found = forecast_groups(self._model, crew, groups, request)
+        for group, results in zip(groups, found, strict=True):
+            for result, history in zip(results, group.histories, strict=False):
+                result[:] = _rounded(result, history)
+        wave.finish(range(len(found)), found)
 
     def _workspace(self) -> Workspace:
         if not hasattr(self._local, "work"):
@@ -122,3 +158,12 @@ class ForecastRunner(Runner[_Query]):
             self._local.work = Workspace(self._parameters, floats, self.layout.wave_tokens)
         work: Workspace = self._local.work
         return work
+
+
+def _rounded(result: Doubles, history: Doubles) -> Doubles:
+    """A constant series goes on as that constant."""
+    if not (extent := np.nanmax(history) - np.nanmin(history)):
+        return np.full_like(result, np.nanmax(history))
+    if not np.isfinite(result).all():
+        raise MemfitError("the model gave a forecast that is not a number: check its weights")
+    return result.round(min(200, _DIGITS - math.floor(math.log10(extent))))

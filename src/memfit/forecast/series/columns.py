@@ -21,6 +21,12 @@ _TIME_NAMES: Final = (
 _INDEX: Final = re.compile(r"column_1_*|unnamed: 0|index|__index_level_0__")
 _NUMERAL: Final = re.compile(r"[+-]?[0-9]+([.,][0-9]+)?")
 _DATE_PARTS: Final = ("year", "quarter", "month", "week", "day")
+_DIRECTIVES: Final = {
+    **dict(zip(_DATE_PARTS, ("%Y", "%q", "%m", "%V", "%d"), strict=True)),
+    "hour": "%H",
+    "minute": "%M",
+    "second": "%S",
+}
 _SAMPLE_ROWS: Final = 8
 
 
@@ -28,11 +34,13 @@ _SAMPLE_ROWS: Final = 8
 class ColumnChoice:
     """What the flags say."""
 
-    time: str | None = None
+    time: str | tuple[str, ...] | None = None  # a text may name several, unless a column has that name
     id: str | None = None
     values: tuple[str, ...] | None = None
     time_format: str | None = None
     decimal: str | None = None
+    covariates: tuple[str, ...] = ()
+    categorical: tuple[str, ...] = ()  # among them
 
 
 @dataclass(frozen=True)
@@ -40,23 +48,44 @@ class SeriesColumns:
     """Under one input's own names."""
 
     time: str | None
-    clock: str | None  # if the time of day has a column of its own
+    joined: tuple[str, ...]  # the rest of the time, such as the time of day, if it has columns of its own
     id: str | None
     values: tuple[str, ...] | None  # None: all the others
+    covariates: tuple[str, ...]
     indexes: tuple[str, ...] = ()
+
+    @property
+    def heading(self) -> str:
+        return ",".join((self.time or "", *self.joined))
 
     def times(self, block: RowBlock) -> list[Any]:
         dates = block.column(self.time or "")
-        if self.clock is None:
+        if not self.joined:
             return dates
-        return [
-            date and f"{date} {clock or ''}"
-            for date, clock in zip(dates, block.column(self.clock), strict=True)
-        ]
+        rows = zip(dates, *map(block.column, self.joined), strict=True)
+        return [" ".join(map(_as_part, row)) if _as_part(row[0]) else None for row in rows]
 
     def series_among(self, names: Collection[str]) -> list[str]:
-        others = {self.time, self.clock, self.id, *self.indexes}
+        others = {self.time, *self.joined, self.id, *self.covariates, *self.indexes}
         return list(self.values or (name for name in names if name not in others))
+
+
+def _as_part(cell: Any) -> str:
+    """A column of whole numbers may have been through floats."""
+    text = "" if cell is None else str(cell).strip()
+    return text[:-2] if text.endswith(".0") and text[:-2].isdecimal() else text
+
+
+def time_names(time: str | tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(name.strip() for name in time.split(",")) if isinstance(time, str) else time
+
+
+def format_of_parts(time: str | tuple[str, ...] | None) -> str | None:
+    """The format of columns that are all named for what they hold, such as year,month."""
+    parts = [loosely(name) for name in time_names(time or ())]
+    if len(parts) < 2 or "year" not in parts or not all(part in _DIRECTIVES for part in parts):
+        return None
+    return " ".join(_DIRECTIVES[part] for part in parts)
 
 
 def find_columns(named: ColumnChoice, block: RowBlock) -> SeriesColumns:
@@ -64,14 +93,20 @@ def find_columns(named: ColumnChoice, block: RowBlock) -> SeriesColumns:
     cells, where = block.row(0).cells, block.row(0).file
     format = TimeFormat(named.time_format) if named.time_format else None
 
-    def find(column: str, flag: str) -> str:
-        if (found := find_column(column, cells, where, flag)) is None:
+    def find(column: str, flag: str, names: Collection[str] = cells) -> str:
+        if (found := find_column(column, names, where, flag)) is None:
             raise InputError(f"{where} has no column {column!r}, which {flag} names; it has {listed(cells)}")
         return found
 
     id_column = None if named.id is None else find(named.id, "--id-column")
     values = named.values and tuple(find(column, "--value-column") for column in named.values)
-    free = [name for name in cells if name != id_column and name not in (values or ())]
+    covariates = tuple(find(column, "--covariates", block.names) for column in named.covariates)
+    taken = [id_column, *(values or ()), *covariates]
+    if twice := [name for name in covariates if taken.count(name) > 1]:
+        raise InputError(
+            f"{where}: {twice[0]!r} is named twice, or also as an id or a value: mend --covariates"
+        )
+    free, joined = [name for name in cells if name not in taken], list[str]()
     indexes = tuple(name for name in free if _INDEX.fullmatch(loosely(name)))
     if named.time is None:
         _refuse_headerless(list(cells), where)
@@ -79,18 +114,25 @@ def find_columns(named: ColumnChoice, block: RowBlock) -> SeriesColumns:
         if time is None:
             _refuse_untimed(block, free, named)
     else:
-        time = find(named.time, "--time-column")
-    if time is not None and time not in free:
-        raise InputError(
-            f"{where}: {time!r} cannot be the time and also an id or a value: name another column"
-        )
-    clocks = [
-        name for name in free if name != time and isinstance(cells[name], str) and match_clock(cells[name])
-    ]
-    clock = clocks[0] if time and clocks else None
-    if clock and not _is_date(f"{cells[time or '']} {cells[clock]}", format):
-        clock = None
-    columns = SeriesColumns(time, clock, id_column, values or None, indexes)
+        names = time_names(named.time)
+        if isinstance(named.time, str) and find_column(named.time, cells, where, "--time-column"):
+            names = (named.time,)
+        time, *joined = (find(name, "--time-column") for name in names)
+    for name in (time, *joined) if time else ():
+        if name not in free and not (joined and name in covariates):  # an hour may be a covariate too
+            raise InputError(
+                f"{where}: {name!r} cannot be the time and also an id, a value or a covariate: name another "
+                "column"
+            )
+    others = (name for name in free if name != time and name not in joined)
+    clocks = [name for name in others if isinstance(cells[name], str) and match_clock(cells[name])]
+    if (
+        time
+        and clocks
+        and _is_date(" ".join(_as_part(cells[name]) for name in (time, *joined, clocks[0])), format)
+    ):
+        joined.append(clocks[0])
+    columns = SeriesColumns(time, tuple(joined), id_column, values or None, covariates, indexes)
     series = columns.series_among(cells)
     if not series:
         raise InputError(f"{where} has no column of values; its columns are {listed(cells)}")
@@ -100,7 +142,7 @@ def find_columns(named: ColumnChoice, block: RowBlock) -> SeriesColumns:
         raise InputError(
             f"{where}: with --id-column, name the one column of values with --value-column: {listed(series)}"
         )
-    return SeriesColumns(time, clock, id_column, tuple(series))
+    return SeriesColumns(time, tuple(joined), id_column, tuple(series), covariates)
 
 
 def _time_of(cell: Any, format: TimeFormat | None = None) -> Stamp | int | None:
@@ -130,11 +172,11 @@ def _find_time(
         dated = [name for name in usual if name in fitting][:1] or fitting
     if len(dated) > 1:
         raise InputError(f"{where}: {listed(dated)} could each be the time: name one with --time-column")
-    parts = [name for name in _DATE_PARTS if name in by_name]
-    if not dated and len(parts) > 1:
+    parts = [by_name[name] for name in _DIRECTIVES if name in by_name]
+    if not dated and len(by_name.keys() & _DATE_PARTS) > 1:
         raise InputError(
-            f"{where} spreads its dates over the columns {listed(parts)}: join them into one, as in "
-            "2024-01-31. If one column has the whole time, name it with --time-column"
+            f"{where} spreads its dates over the columns {listed(parts)}: name them all, as in "
+            f"--time-column {','.join(parts)}. If one column has the whole time, name that one"
         )
     if usual and loosely(usual[0]) in ("t", "step") and usual[0] != names[0]:
         usual = []  # a temperature, or a count of steps

@@ -14,6 +14,7 @@ _EXCEL_ZERO: Final = datetime(1899, 12, 30)
 _DIRECTIVES: Final = frozenset("aAbBcdfGHIjmMpqSuUVwWxXyYzZ%")
 _TWO_DIGITS_EACH: Final = re.compile(r"%[ymdV](%[YymdHMSUVW])+")
 _DECIMAL: Final = re.compile(r"%[YGy][.,]%[mUVW]")
+_PACKED_CLOCKS: Final = {"%H%M": 4, "%H%M%S": 6}
 _LONGEST: Final = 128
 
 
@@ -64,6 +65,9 @@ class TimeFormat:
             text = text.zfill(self._width)
         if self.spelled[-3:] in (".%Y", ",%Y"):
             text = re.sub(r"(?<=[.,])\d{1,3}\Z", lambda year: year[0].ljust(4, "0"), text)
+        if len(words := text.split()) == len(formats := self.spelled.split()):  # and the time 0100 its first
+            widths = (_PACKED_CLOCKS.get(format, 0) for format in formats)
+            text = " ".join(map(str.zfill, words, widths))
         when = self._parse(text)
         if not _DECIMAL.fullmatch(self.spelled):
             return Stamp(when, self._has_clock)
@@ -76,8 +80,20 @@ class TimeFormat:
             return Stamp(when, signs=("no zero lost",))
 
     def _parse(self, text: str) -> datetime:
-        when = datetime.strptime(text + self._weekday, self._format)
+        try:
+            when = datetime.strptime(text + self._weekday, self._format)
+        except ValueError:
+            if "H" not in self._letters:
+                raise
+            when = self._end_of_day(text)
         return when.replace(month=3 * when.month - 2) if "q" in self._letters else when
+
+    def _end_of_day(self, text: str) -> datetime:
+        """As where hours are numbered from 1 to 24."""
+        when = datetime.strptime(text + self._weekday, self._format.replace("%H", "24"))
+        if when.minute or when.second:
+            raise ValueError
+        return when + timedelta(days=1)
 
     def _read_number(self, text: str) -> Stamp | int:
         if isinstance(millionths := read_time(text), Stamp):

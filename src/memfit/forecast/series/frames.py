@@ -1,7 +1,15 @@
-"""The times that a pandas table holds where a reader of columns would miss them. pandas is never imported."""
+"""What a pandas table holds where a reader of columns would miss it. pandas is never imported."""
 
 import sys
 from typing import Any
+
+
+def categories_of(source: Any) -> list[str]:
+    """The columns that pandas holds as categories, even if those are numbers."""
+    pandas = sys.modules.get("pandas")
+    if pandas is None or not isinstance(source, pandas.DataFrame):
+        return []
+    return [str(name) for name, dtype in source.dtypes.items() if isinstance(dtype, pandas.CategoricalDtype)]
 
 
 def with_times(source: Any) -> Any:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from memfit.errors import InputError
 from memfit.forecast.series.axis import TIME_FIELDS, Axis
 from memfit.forecast.series.columns import ColumnChoice, SeriesColumns, find_columns
+from memfit.forecast.series.covariates import CovariateReader, CovariateTable
 from memfit.forecast.series.evidence import TimeReader
 from memfit.forecast.series.formats import TimeFormat
 from memfit.forecast.series.labels import as_seen
@@ -51,6 +52,7 @@ class Findings:
     has_whole_names: bool
     notes: list[str]
     rules: set[str]  # by which this table is read otherwise than in the first release, for a job's identity
+    covariates: CovariateTable | None
 
 
 class Gatherer:
@@ -58,6 +60,7 @@ class Gatherer:
         self._named, self._store, self._skip = named, store, skip_bad_rows
         self._times = TimeReader(TimeFormat(named.time_format) if named.time_format else None)
         self._numbers = NumberReader(named.decimal)
+        self._covariates = CovariateReader(named.covariates, named.categorical, self._numbers, store)
         self._headings: dict[str, str] = {}  # the first input's, by `loosely`
         self._words: Counter[str] = Counter()  # by how many a wide table's words outnumber its numbers
         self._rules: set[str] = set()
@@ -95,9 +98,10 @@ class Gatherer:
             if columns.time
             else ["no time column was found, so rows are taken in order; --time-column names one"]
         )
-        axis = self._times.axis(columns.time or "", notes, self._rules)
+        axis = self._times.axis(columns.heading, notes, self._rules)
         factors, is_long = self._numbers.factors(has_semicolons, notes), self._named.id is not None
-        return Findings(axis, factors, is_long, self._has_whole_names, notes, self._rules)
+        covariates = self._covariates.finish(factors) if self._named.covariates else None
+        return Findings(axis, factors, is_long, self._has_whole_names, notes, self._rules, covariates)
 
     def _blocks(self, items: Iterable[Row | BadRow | RowBlock]) -> Iterator[RowBlock]:
         rows: list[Row] = []
@@ -136,6 +140,9 @@ class Gatherer:
             ids = [name for at, name in enumerate(ids) if at not in faults]
         if not points.size:
             return
+        if columns.covariates:
+            kept = [at for at in range(len(block.lines)) if at not in faults]
+            points["row"] = self._covariates.read(columns.covariates, block, kept)
         names = ids or self._as_first_named(series)
         for name in dict.fromkeys(names):
             if name not in self._names:
@@ -165,7 +172,7 @@ class Gatherer:
         if wordy := [name for name, lead in self._words.items() if lead > 0]:
             raise InputError(
                 f"the table has text where a series would have numbers, in {listed(wordy)}: choose the "
-                "series with --value-column; for a long table give --id-column"
+                "series with --value-column, or name it with --covariates; for a long table give --id-column"
             )
 
     def _read_times(
@@ -176,7 +183,7 @@ class Gatherer:
             self._rows += len(block.lines)
             return
         times, reasons = self._times.read(columns.times(block), block.row)
-        faults.update({at: f"column {columns.time!r}: {reason}" for at, reason in reasons.items()})
+        faults.update({at: f"column {columns.heading!r}: {reason}" for at, reason in reasons.items()})
         for name, _ in TIME_FIELDS:
             points[name] = times[name]
 

@@ -3,10 +3,10 @@
 import os
 import sqlite3
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Final
+from typing import Any, Final, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +19,8 @@ from memfit.memory.tmpfs import scratch_folder
 from memfit.tables.rows import BadRow
 
 Points = NDArray[Any]
-POINT: Final = np.dtype([*TIME_FIELDS, ("value", "<f8"), ("doubt", "u1"), ("input", "<u4"), ("line", "<i8")])
+_PLACE: Final = [("input", "<u4"), ("line", "<i8"), ("row", "<i8")]  # the last among the covariates' records
+POINT: Final = np.dtype([*TIME_FIELDS, ("value", "<f8"), ("doubt", "u1"), *_PLACE])
 
 _CACHE_BYTES: Final = 2 * MIB
 STORE_BYTES: Final = _CACHE_BYTES + 2 * MIB  # with the library's own pages
@@ -33,6 +34,8 @@ _SCHEMA: Final = f"""
     CREATE TABLE pieces (name TEXT, points BLOB);
     CREATE INDEX pieces_by_name ON pieces (name);
     CREATE TABLE rejected (file, line, unit, reason, raw);
+    CREATE TABLE unfit (name TEXT UNIQUE, file, line, unit, reason, raw);
+    CREATE TABLE labels (code INTEGER PRIMARY KEY, label TEXT);
     BEGIN;
 """
 _ADD_SERIES: Final = """
@@ -42,7 +45,10 @@ _ADD_SERIES: Final = """
 
 
 class PointStore:
-    """A scratch database with no name on disk. No query of it sorts, so it needs no other file."""
+    """A scratch database with no name on disk. No query of it sorts, so it needs no other file.
+
+    Covariates are in a nameless file beside it. Each row has a record, which a wide table's series share.
+    """
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = scratch_folder(folder)
@@ -52,6 +58,7 @@ class PointStore:
             with self._using():
                 self._database = sqlite3.connect(path, isolation_level=None)
                 self._database.executescript(_SCHEMA)
+                self._records = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
         finally:
             os.unlink(path)
 
@@ -88,14 +95,47 @@ class PointStore:
         return BadRow(file, int(point["line"]), unit, reason, raw)
 
     def reject(self, bad: BadRow) -> None:
-        fields = as_stored(bad.file), bad.line, bad.unit, as_stored(bad.reason), as_stored(bad.raw)
         with self._using():
-            self._database.execute("INSERT INTO rejected VALUES (?, ?, ?, ?, ?)", fields)
+            self._database.execute("INSERT INTO rejected VALUES (?, ?, ?, ?, ?)", _fields(bad))
 
-    def rejected(self) -> Iterator[BadRow]:
+    def set_aside(self, name: str, bad: BadRow) -> None:
+        """A series that cannot be forecast."""
         with self._using():
-            for fields in self._database.execute("SELECT * FROM rejected ORDER BY rowid"):
+            self._database.execute("INSERT INTO unfit VALUES (?, ?, ?, ?, ?, ?)", (name, *_fields(bad)))
+
+    def is_set_aside(self, name: str) -> bool:
+        with self._using():
+            return bool(self._database.execute("SELECT 1 FROM unfit WHERE name = ?", (name,)).fetchone())
+
+    def rejected(self, table: Literal["rejected", "unfit"]) -> Iterator[BadRow]:
+        """The rows, or the series."""
+        with self._using():
+            query = f"SELECT file, line, unit, reason, raw FROM {table} ORDER BY rowid"
+            for fields in self._database.execute(query):
                 yield BadRow(*fields)
+
+    def add_records(self, records: bytes) -> None:
+        with self._using():
+            self._records.write(records)
+            self._records.flush()
+
+    def records(self, rows: NDArray[np.int64], size: int) -> bytes:
+        """Neighbours are read at once."""
+        starts = np.flatnonzero(np.diff(rows, prepend=-2) != 1)
+        runs = zip(rows[starts].tolist(), np.diff(starts, append=len(rows)).tolist(), strict=True)
+        with self._using():
+            return b"".join(os.pread(self._records.fileno(), count * size, row * size) for row, count in runs)
+
+    def add_labels(self, labels: Mapping[float, str]) -> None:
+        """Of categories, by their codes."""
+        with self._using():
+            self._database.executemany("INSERT OR IGNORE INTO labels VALUES (?, ?)", labels.items())
+
+    def label(self, code: float) -> str:
+        with self._using():
+            return str(
+                self._database.execute("SELECT label FROM labels WHERE code = ?", (code,)).fetchone()[0]
+            )
 
     def names(self) -> Iterator[str]:
         with self._using():
@@ -113,15 +153,21 @@ class PointStore:
 
     def close(self) -> None:
         self._database.close()
+        with suppress(OSError):  # a write that found the disk full has been reported
+            self._records.close()
 
     @contextmanager
     def _using(self) -> Iterator[None]:
         try:
             yield
-        except sqlite3.OperationalError as error:
+        except (sqlite3.OperationalError, OSError) as error:
             raise MemfitError(
                 f"cannot sort the input in {self._folder} ({error}): free some space, or write elsewhere"
             ) from error
+
+
+def _fields(bad: BadRow) -> tuple[object, ...]:
+    return as_stored(bad.file), bad.line, bad.unit, as_stored(bad.reason), as_stored(bad.raw)
 
 
 def as_stored(text: str) -> str:

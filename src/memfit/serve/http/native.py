@@ -9,7 +9,8 @@ from typing import Any, Final, get_type_hints
 import msgspec
 import orjson
 
-from memfit.forecast.request import LARGEST_VALUE
+from memfit.forecast.request import LARGEST_VALUE, WITH_COVARIATES
+from memfit.memory.sizes import format_size
 from memfit.serve.http.bodies import (
     Body,
     Count,
@@ -24,7 +25,7 @@ from memfit.serve.http.catalog import Catalog, Endpoint, Submission, as_list, in
 from memfit.serve.options import ServedModelOptions
 from memfit.serve.server.batcher import Request
 from memfit.serve.server.pool import Pool
-from memfit.serve.server.refusals import Refusal
+from memfit.serve.server.refusals import Refusal, TooLarge
 
 _BOUNDED: Final[dict[Any, Any]] = {int: Count | None, int | None: Count | None, str | None: ShortText | None}
 _LABELS_BYTES: Final = 16 << 10
@@ -35,8 +36,14 @@ class RowsBody(Body):
     parameters: Document = {}  # noqa: RUF012 - msgspec copies it
 
 
+class _Covaried(Body):
+    target: list[float | None]
+    past_covariates: dict[str, list[float | str | bool | None]] | None = None
+    future_covariates: dict[str, list[float | str | bool | None] | None] | None = None
+
+
 class _SeriesBody(RowsBody):
-    inputs: list[list[float | None] | None]
+    inputs: list[list[float | None] | _Covaried | None]
 
 
 @cache
@@ -63,10 +70,29 @@ def _read(catalog: Catalog, pool: Pool, document: Document) -> Submission:
     profile, options = pool.profile, read_parameters(take_object(document, "parameters"), pool)
     if profile.forecasting:
         check_count(series := checked(document, _SeriesBody).inputs, catalog.settings)
-        rows = [_packed(one, number, profile.max_length) for number, one in enumerate(series, 1)]
+        rows = [
+            _with_covariates(one, number, catalog.settings.max_row_bytes)
+            if isinstance(one, _Covaried)
+            else _packed(one, number, profile.max_length)
+            for number, one in enumerate(series, 1)
+        ]
     else:
         rows = encode_rows(checked(document, RowsBody).inputs, profile.wanted, catalog.settings)
     return Submission(pool, rows, _render, options)
+
+
+def _with_covariates(row: _Covaried, number: int, most_bytes: int) -> bytes:
+    """A worker reads it, and checks the rest. MessagePack keeps an infinity, which JSON would make a gap."""
+    try:
+        packed = msgspec.msgpack.encode(row)
+    except UnicodeEncodeError:
+        raise Refusal(f"input {number} has a name or a category that is not valid Unicode") from None
+    if len(packed) > most_bytes:
+        raise TooLarge(
+            f"input {number} is over the limit of {format_size(most_bytes)}: send less of its past, or raise "
+            "the server's max_row_bytes"
+        )
+    return WITH_COVARIATES + packed
 
 
 def _packed(series: list[float | None] | None, number: int, context: int) -> bytes:

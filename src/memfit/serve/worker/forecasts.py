@@ -1,16 +1,21 @@
-"""Serving a forecaster. A row comes as its points, packed as doubles."""
+"""Serving a forecaster. A row comes as its points, packed as doubles, or with its covariates."""
 
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
+import msgspec
 import numpy as np
 import orjson
 
 from memfit.errors import InputError
-from memfit.forecast.choice import find_costs
+from memfit.forecast.choice import find_costs, with_covariates
+from memfit.forecast.given import GivenRow, read_row
+from memfit.forecast.models.groups import Group
 from memfit.forecast.models.runner import ForecastRunner
-from memfit.forecast.request import MOST_LEVELS
+from memfit.forecast.request import MOST_LEVELS, WITH_COVARIATES
+from memfit.job.children import error_as_json
 from memfit.models.folder import ModelFolder
 from memfit.models.weights import Weights
 from memfit.predict.options import TaskOptions
@@ -22,10 +27,11 @@ from memfit.serve.worker.worker import RequestPart, Served
 
 PARAMETERS = ("horizon", "quantiles", "seed")
 _TILE_ROWS = 512
+_UNPACKING_FACTOR = 40  # a row of short categories, as Python's objects and as codes
 
 
 class ServedForecaster(Served):
-    def __init__(self, folder: ModelFolder, options: ServedModelOptions) -> None:
+    def __init__(self, folder: ModelFolder, options: ServedModelOptions, max_row_bytes: int) -> None:
         super().__init__(folder)
         self._declined, options = options.offered, without(options, options.offered)
         most = options.max_horizon
@@ -40,7 +46,9 @@ class ServedForecaster(Served):
         self._forecasting = Forecasting(traits, most, options.horizon, request.levels, request.seed)
         self._request = replace(request, horizon=1, levels=())
         levels = () if traits.lowest_level is None else (0.5,) * MOST_LEVELS
-        self._costs = replace(usual, request=replace(request, horizon=most, levels=levels))
+        costs = replace(usual, request=replace(request, horizon=most, levels=levels))
+        self._costs = replace(with_covariates(costs, options.max_covariates), targets=1)
+        self._unpacking_bytes = _UNPACKING_FACTOR * max_row_bytes * (self._costs.members > 1)
         rows = max(_TILE_ROWS, self._costs.longest)
         self._layouts = {one.weights: one for one in (Layout(True, 1, rows), Layout(False, 1, rows))}
 
@@ -51,7 +59,7 @@ class ServedForecaster(Served):
                 weights,
                 shared_bytes=sum(costs.held(layout).values()),
                 loading_bytes=costs.loading_bytes(layout),
-                worker_bytes=sum(costs.running(layout).values()),
+                worker_bytes=sum(costs.running(layout).values()) + self._unpacking_bytes,
                 device_bytes=0,
                 batch_tokens=2 * _TILE_ROWS,
                 speed=costs.speed(layout),
@@ -77,21 +85,38 @@ class ServedForecaster(Served):
         )
 
     def run(self, group: list[RequestPart]) -> None:
-        request, costs = self._request, self._runner.costs
+        request = self._request
         for piece in group:
             piece.results = [b"null"] * len(piece.rows)
-        places = [(piece, at) for piece in group for at, row in enumerate(piece.rows) if row]
-        series = (((piece, at), np.frombuffer(piece.rows[at])[-costs.context :]) for piece, at in places)
-        with closing(self._runner.run(series, request, len(places))) as results:
+        count = sum(bool(row) for piece in group for row in piece.rows)
+        with closing(self._runner.run(self._series(group), request, count)) as results:
             for (piece, at), result in results:
-                median, *others = np.ascontiguousarray(result)
+                median, *others = np.ascontiguousarray(result).reshape(-1, request.horizon)
                 found = {
                     "forecast": median,
                     "quantiles": dict(zip(map(str, request.levels), others, strict=True)),
                 }
                 spelled = orjson.dumps(found, option=orjson.OPT_SERIALIZE_NUMPY)
                 piece.results[at] = bytes(memoryview(spelled))  # orjson leaves room to spare in its own
-                points = len(piece.rows[at]) // 8
-                piece.tokens += -(-min(points, costs.context) // costs.model.traits.patch)
-                piece.truncated += points > costs.context
                 self.show_life()
+
+    def _series(self, group: list[RequestPart]) -> Iterator[tuple[tuple[RequestPart, int], Any]]:
+        """A row that cannot be read fails its own request, and no other."""
+        patch = self._costs.model.traits.patch
+        for piece in group:
+            try:
+                for at in (at for at, row in enumerate(piece.rows) if row):
+                    row = self._read(piece.rows[at], piece.start + at + 1)
+                    histories = row.series.histories if isinstance(row.series, Group) else [row.series]
+                    piece.tokens += sum(-(-len(history) // patch) for history in histories)
+                    piece.truncated += row.truncated
+                    yield (piece, at), row.series
+            except InputError as error:
+                piece.error = error_as_json(error)
+
+    def _read(self, row: bytes, number: int) -> GivenRow:
+        if row.startswith(WITH_COVARIATES):
+            given = msgspec.msgpack.decode(row[len(WITH_COVARIATES) :])
+            return read_row(given, f"input {number}", self._costs, self._request.horizon)
+        points, context = np.frombuffer(row), self._costs.context
+        return GivenRow(points[-context:], False, len(points) > context, 0)

@@ -67,7 +67,7 @@ def _open(options: ServedModelOptions, request: Message) -> Served:
     served = (
         ServedTask(folder, options, request["max_row_bytes"])
         if is_text
-        else ServedForecaster(folder, options)
+        else ServedForecaster(folder, options, request["max_row_bytes"])
     )
     if "way" in request:
         served.load(request["way"])

@@ -1,0 +1,175 @@
+"""Covariates and joint forecasts of tables, against the makers' `predict_df`."""
+
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import memfit
+from support.command import run, smallest_budget
+from support.forecasters import shared, shops, wave
+
+LONG = {"id_column": "shop", "value_column": "sold"}
+ALL = ["price", "ad", "heat", "open"]
+CLOSE = 3e-3  # under a thousandth of the series' spread; the makers scale in float32
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return shared("chronos2", tmp_path_factory)[0]
+
+
+@pytest.fixture(scope="module")
+def makers(tmp_path_factory):
+    pipeline = shared("chronos2", tmp_path_factory)[1].args[0]
+
+    def answer(table, horizon, known=(), target="sold", **more):
+        is_past = table[target if isinstance(target, str) else target[0]].notna()
+        is_past = is_past[::-1].groupby(table["shop"]).cummax()[::-1]
+        future = table[~is_past].groupby("shop").head(horizon)[["shop", "day", *known]] if known else None
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of horizons beyond one pass
+            found = pipeline.predict_df(
+                table[is_past], future, "shop", "day", target, horizon, [0.1, 0.5, 0.9], **more
+            )
+        return found[["predictions", "0.1", "0.5", "0.9"]].to_numpy()
+
+    return answer
+
+
+@pytest.fixture
+def forecast(model, tmp_path):
+    def values(table, horizon, **flags):
+        if isinstance(table, str):
+            (tmp_path / "in.csv").write_text(table)
+        source, output = tmp_path / "in.csv" if isinstance(table, str) else table, tmp_path / "out.csv"
+        values.receipt = memfit.forecast(model, source, output, horizon=horizon, overwrite=True, **flags)
+        return pd.read_csv(output).iloc[:, -4:].to_numpy()
+
+    return values
+
+
+@pytest.mark.parametrize(("horizon", "joint"), [(5, False), (5, True), (27, False), (14, True)])
+def test_a_long_table(forecast, makers, horizon, joint):
+    table = shops((70, 9, 41), horizon)
+    table.loc[[3, 20], "ad"], table.loc[30:45, "price"], table.loc[50:58, "sold"] = None, np.nan, np.nan
+    table.loc[71, "ad"] = "new"
+    theirs = makers(table, horizon, ["price", "ad", "open"], cross_learning=joint, context_length=60)
+    flags = {"covariates": ALL, "joint": joint, "context": 60, **LONG}
+    shuffled = table.sample(frac=1, random_state=0).sort_values("shop", kind="stable")
+    for given in (table, shuffled.to_csv(index=False)):
+        np.testing.assert_allclose(forecast(given, horizon, **flags), theirs, atol=CLOSE)
+    assert "are known ahead: 'price', 'ad', 'open'; past-only: 'heat'" in " ".join(forecast.receipt.notes)
+    assert forecast.receipt.plan["group_series"] == (15 if joint else 5)
+
+
+def test_a_wide_table(forecast, makers):
+    table = shops((50,), 6)
+    table["returned"] = table["sold"] * 0 + wave(56, 9)
+    wide, known = table.drop(columns="shop").to_csv(index=False), ["price", "ad", "open"]
+    each = [
+        makers(table.drop(columns=other), 6, known, one)
+        for one, other in [("sold", "returned"), ("returned", "sold")]
+    ]
+    np.testing.assert_allclose(forecast(wide, 6, covariates=ALL), np.concatenate(each), atol=CLOSE)
+    both = ["sold", "returned"]
+    np.testing.assert_allclose(
+        forecast(wide, 6, covariates=ALL, joint=True), makers(table, 6, known, both), atol=CLOSE
+    )
+    theirs = makers(table.drop(columns=ALL), 6, (), both)
+    np.testing.assert_allclose(forecast(wide, 6, value_column=both, joint=True), theirs, atol=CLOSE)
+
+
+def test_numbers_as_categories_and_a_flat_covariate(forecast, makers):
+    table = shops((40,), 4)[["shop", "day", "sold"]].assign(store=np.arange(44) % 3 * 5, flat=0.5)
+    as_categories = table.astype({"store": "category"})
+    theirs, flags = makers(as_categories, 4, ["store", "flat"]), {"covariates": "store,flat", **LONG}
+    np.testing.assert_allclose(forecast(as_categories, 4, **flags), theirs, atol=CLOSE)
+    np.testing.assert_allclose(forecast(table.to_csv(), 4, categorical="store", **flags), theirs, atol=CLOSE)
+    np.testing.assert_allclose(
+        forecast(table.assign(flat=0.1), 4, categorical="store", **flags), theirs, atol=CLOSE
+    )
+    assert np.abs(forecast(table, 4, **flags) - theirs).max() > 0.01
+
+
+def test_what_is_known_ahead(forecast, makers):
+    table, flags = shops((40,), 6), {"covariates": ALL, **LONG}
+    np.testing.assert_allclose(
+        forecast(table, 6, known_ahead="ad", **flags), makers(table, 6, ["ad"]), atol=CLOSE
+    )
+    np.testing.assert_allclose(forecast(table, 6, known_ahead="", **flags), makers(table, 6), atol=CLOSE)
+    table, flags = table[["shop", "day", "sold", "price"]], {"covariates": "price", **LONG}
+    holed = table.drop(index=[10, 41, 45])  # the future is matched by its times, and not row by row
+    theirs = makers(table.assign(sold=holed["sold"], price=holed["price"]), 6, ["price"])
+    np.testing.assert_allclose(forecast(holed, 6, **flags), theirs, atol=CLOSE)
+    assert "known for 5 of the 6 steps ahead: 'price'" in " ".join(forecast.receipt.notes)
+
+
+def test_covariates_as_people_save_them(forecast):
+    table = shops((30, 20), 3)
+    table["price"] = (table["price"] * 100).round(1)
+    wanted = forecast(table, 3, covariates=ALL, **LONG)
+    table["price"] = [f"{price:,.1f} €".translate({44: 46, 46: 44}) for price in table["price"]]
+    table["ad"] = [f" {ad}\xa0" if at % 2 else ad for at, ad in enumerate(table["ad"])]
+    saved = table.rename(columns=str.upper).to_csv(index=False, sep=";", decimal=",", na_rep="NA")
+    found = forecast(saved + "a;Total;1;many;;;\n", 3, covariates=ALL, skip_bad_rows=True, **LONG)
+    np.testing.assert_allclose(found, wanted, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("table", "flags", "message"),
+    [
+        ("t,v,a\n1,1,5\n2,2,x\n", {}, r"'a' has numbers, and also 'x' \(.*line 3\).*--categorical"),
+        ("t,v,a\n1,1,\n2,2,NA\n", {}, "'a' has no values"),
+        ("t,v,b\n1,1,5\n2,2,6\n", {}, "no column 'a', which --covariates names"),
+        ("t,v,a\n1,1,5\n2,2,6\n", {"value_column": "v,a"}, "also as an id or a value"),
+        ("t,v,a\n1,1,5\n2,2,6\n", {"known_ahead": "a"}, "line 3: .*no rows at the times of its forecast"),
+        ("t,v,a\n1,1,5\n2,2,6\n", {"categorical": "v"}, "--categorical names 'v', and --covariates does not"),
+        ("t,v,w,a\n1,1,1,5\n2,2,3,6\n3,1,,6\n", {"joint": True}, "cannot share --covariates"),
+        ("t,v,a\n1,1,5\n2,2,6\n", {"joint": True, "shard": "0/2"}, "leave out --shard"),
+    ],
+)
+def test_what_is_refused(forecast, table, flags, message):
+    with pytest.raises(memfit.InputError, match=message):
+        forecast(table, 2, covariates="a", **flags)
+
+
+@pytest.mark.parametrize("flags", [{"covariates": "price"}, {"joint": True}])
+def test_a_model_that_takes_none_says_so(tmp_path_factory, flags):
+    with pytest.raises(memfit.InputError, match=f"Chronos-Bolt .* leave out --{next(iter(flags))}"):
+        memfit.forecast(shared("bolt", tmp_path_factory)[0], shops((9,), 0), horizon=1, **LONG, **flags)
+
+
+def test_an_output_is_up_to_date_only_for_its_own_flags(model, tmp_path):
+    shops((20, 20), 2).assign(open=1).to_csv(source := tmp_path / "in.csv", index=False)
+    flags = {"horizon": 2, "covariates": "price,open", "backtest": 2, **LONG}
+    memfit.forecast(model, source, tmp_path / "out.csv", **flags)
+    assert memfit.forecast(model, source, tmp_path / "out.csv", **flags).plan["resumed_rows"] == 8
+    changes = {"covariates": "price", "categorical": "open", "known_ahead": "", "joint": True}
+    for name, value in (changes | {"backtest": 3, "season": 2}).items():
+        with pytest.raises(memfit.InputError, match=f"--{name.replace('_', '-')} .was"):
+            memfit.forecast(model, source, tmp_path / "out.csv", **flags | {name: value})
+
+
+@pytest.mark.parametrize("joint", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_budget_that_a_refusal_names_holds_a_large_group(model, tmp_path, joint):
+    names = [f"c{at}" for at in range(1500 if joint else 300)]
+    table = pd.DataFrame(np.random.default_rng(0).integers(9, size=(600, len(names))), columns=names)
+    table.to_csv(tmp_path / "in.csv", index_label="step")
+    arguments = [model, tmp_path / "in.csv", "-o", tmp_path / "out.csv", "--horizon", 2]
+    arguments += ["--joint"] if joint else ["--covariates", ",".join(names[1:])]
+    done = run("forecast", *arguments, "--budget", smallest_budget(*arguments, verb="forecast"))
+    assert done.status == 0 and done.receipt["plan"]["group_series"] == len(names)
+    assert done.peak_bytes < done.receipt["planned_peak_bytes"] <= done.receipt["budget_bytes"]
+
+
+@pytest.mark.slow
+def test_the_published_model(tmp_path):
+    from chronos import BaseChronosPipeline
+
+    table, pipeline = shops((100, 60), 20), BaseChronosPipeline.from_pretrained("amazon/chronos-2")
+    past, future = table[table["sold"].notna()], table[table["sold"].isna()].drop(columns=["sold", "heat"])
+    theirs = pipeline.predict_df(past, future, "shop", "day", "sold", 20, [0.1, 0.9], cross_learning=True)
+    ours = memfit.forecast("amazon/chronos-2", table, horizon=20, covariates=ALL, joint=True, **LONG)
+    np.testing.assert_allclose(ours.to_pandas()[["q0.1", "q0.9"]], theirs[["0.1", "0.9"]], atol=CLOSE)
