@@ -72,6 +72,18 @@ class ThreadPool:
         self._reset()
 
 
+class CallingThread(ThreadPool):
+    """In place of a pool of one thread, where the caller would only wait: `submit` runs the calls itself."""
+
+    def hire(self, count: int) -> None:
+        pass
+
+    def submit(self, calls: Iterable[Call]) -> Pending:
+        for call in calls:
+            call()
+        return Pending(SimpleQueue(), 0)
+
+
 def off_pool(call: Call) -> None:
     """For a finalizer that waits for a pool. The garbage collector may run it on that pool's own thread."""
     if threading.current_thread().name == _THREAD_NAME:

@@ -73,6 +73,7 @@ class Runner(ABC, Generic[Input]):
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
         self.helpers: Helpers | None = None  # only the encoder has a use for them
+        self.inline = False  # set it, and `release`: then an encoder of one thread runs a wave in `submit`
         self._locks: dict[int, threading.Lock] = {}  # by process: a fork may have copied one that was held
         self._closed = False
 

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from memfit.job.thread_pool import Pending, ThreadPool
+from memfit.job.thread_pool import CallingThread, Pending, ThreadPool
 from memfit.models.weights import Floats, Weights
 from memfit.runtime.backend import Head, TextWave
 from memfit.runtime.encoder.arrays import BatchShape
@@ -86,7 +86,8 @@ class Encoder(Runner[TokenSequence]):
     def _rest(self, layout: Layout) -> None:
         self._conductor.dismiss()
         self._workers.dismiss()
-        self._workers, self._local = ThreadPool(layout.threads), threading.local()
+        kind = CallingThread if self.inline and layout.threads == 1 else ThreadPool
+        self._workers, self._conductor, self._local = kind(layout.threads), kind(1), threading.local()
         if not layout.resident:
             self._layers = self._weights.layers
 
@@ -140,8 +141,8 @@ class Encoder(Runner[TokenSequence]):
 
     def _batch(self, shape: BatchShape) -> EncoderBatch:
         """The calling thread's own."""
-        if not hasattr(self._local, "batch"):
+        batches: dict[BatchShape, EncoderBatch] = vars(self._local).setdefault("batches", {})
+        if shape not in batches:
             parts = self._costs, self._weights, self._layers, shape
-            self._local.batch = EncoderBatch(*parts, self._only(), self._head.mean_of_layers)
-        batch: EncoderBatch = self._local.batch
-        return batch
+            batches[shape] = EncoderBatch(*parts, self._only(), self._head.mean_of_layers)
+        return batches[shape]

@@ -109,6 +109,9 @@ class ServedTask(Served):
         self._pipeline = Pipeline(
             self._ways, Plan(way, footprint, footprint.peak_bytes, footprint.peak_bytes)
         )
+        # Each handing over of a batch lets the kernel wake this worker on a core that another is using.
+        self._pipeline.runner.inline = True
+        self._pipeline.runner.release()
         self._tokenizer = getattr(self._task, "tokenizer", None)
         self._keeps_end = bool(self._tokenizer and self._tokenizer.keeps_end)
         if not isinstance(spec := self._task.model.spec, VectorsSpec):
