@@ -5,7 +5,7 @@ import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Final
+from typing import Any, Final, cast
 
 import orjson
 from uvicorn.protocols.http.h11_impl import H11Protocol
@@ -66,6 +66,23 @@ class Connections:
         return True
 
 
+class _JoiningTransport:
+    """uvicorn writes an answer's head and its body apart, which takes two packets, and wakes a client twice."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport, self._head, self.awaits_head = transport, b"", False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+    def write(self, data: bytes) -> None:
+        if self.awaits_head:
+            self._head, self.awaits_head = data, False
+        elif data:
+            data, self._head = self._head + data, b""
+            self._transport.write(data)
+
+
 class Connection(asyncio.BufferedProtocol):
     def __init__(self, everyone: Connections, arguments: dict[str, Any]) -> None:
         self._everyone, self._arguments = everyone, arguments
@@ -85,7 +102,8 @@ class Connection(asyncio.BufferedProtocol):
         transport.set_write_buffer_limits(_READ_BYTES)
         # Each request finds the state in its scope.
         self._http = H11Protocol(**{**self._arguments, "app_state": {"connection": self}})
-        self._http.connection_made(transport)
+        self._joining = _JoiningTransport(transport)
+        self._http.connection_made(cast(asyncio.Transport, self._joining))
         self.end_request()
 
     def connection_lost(self, error: Exception | None) -> None:
@@ -107,6 +125,10 @@ class Connection(asyncio.BufferedProtocol):
         assert self._http
         self._hang_up = call
         self._http.flow.resume_reading()
+
+    def join_head(self) -> None:
+        """Call it just before an answer that has a body. Its head then goes out with the body's start."""
+        self._joining.awaits_head = True
 
     def end_request(self) -> None:
         self._hang_up = None

@@ -98,13 +98,18 @@ class Exchange:
             raise type(refusal)(str(refusal))
 
     async def _send(self, parts: Callable[[], Iterable[bytes]], scope: Scope, send: Send) -> None:
-        """The answer is never joined: it is walked for its length, and again to send it."""
+        """A large answer is never joined: it is walked for its length, and again to send it."""
         size_bytes, seconds = sum(map(len, parts())), self.catalog.settings.client_timeout_seconds
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % size_bytes)]
+        start = {"type": "http.response.start", "status": 200, "headers": headers}
+        scope["state"]["connection"].join_head()
+        if size_bytes < _SEND_BYTES:  # for a single write, the connection's own deadline is enough
+            await send(start)
+            await send({"type": "http.response.body", "body": b"".join(parts())})
+            return
         try:
-            # For a single write, the connection's own deadline is enough.
-            async with asyncio.timeout(seconds if size_bytes >= _SEND_BYTES else None):
-                await send({"type": "http.response.start", "status": 200, "headers": headers})
+            async with asyncio.timeout(seconds):
+                await send(start)
                 chunk = bytearray()
                 for part in parts():
                     for at in range(0, len(part), _SEND_BYTES):

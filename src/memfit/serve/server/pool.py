@@ -281,6 +281,7 @@ class Pool:
         for outcome in reply["outcomes"]:
             if "raised" in outcome and not outcome["bad_input"]:
                 self._log.error(f"{self.name}: {outcome['raised']}")
+        self._changed()  # first, so that the worker has its next batch before these answers are written
         self.batcher.deliver(batch, reply["outcomes"])
 
     def _lost(self, who: str, error: MemfitError, was_ready: bool) -> None:
