@@ -66,6 +66,10 @@ class Classify(SequenceTask):
     def problem(self) -> str | None:
         return self._problem
 
+    def forget_problem(self) -> None:
+        """Score as if the config had no problem_type: the sigmoid of one logit, or the softmax of several."""
+        self._problem = None
+
     def doubt_columns(self) -> None:
         """Most cross-encoders' files are just like those of a classifier of single texts."""
         columns = self.wanted[0]

@@ -31,7 +31,6 @@ class Rerank(Classify):
 
     def __init__(self, model: Model, options: TaskOptions) -> None:
         super().__init__(model, options)
-        self._is_regression = self._problem == "regression"
         if len(self._labels) > (1 if self._is_regression else 2):
             raise InputError(
                 f"{model.name} has {len(self._labels)} labels, and a reranker gives one score: "
@@ -40,6 +39,10 @@ class Rerank(Classify):
         if self._is_regression:
             model.rules.add("regression is raw")
         self.column = ResultColumn("score", "number")
+
+    @property
+    def _is_regression(self) -> bool:
+        return self._problem == "regression"
 
     def _take_options(self) -> None:
         super()._take_options()

@@ -149,8 +149,13 @@ class Task(ABC):
         """The task whose class a backend loads."""
         return self.head or "embed"
 
+    @property
+    def stated_length(self) -> int | None:
+        """The one in sentence-transformers' settings, if the task reads those."""
+        return self._settings.optional("max_seq_length", int)
+
     def _default_length(self) -> int:
-        stated = self._settings.optional("max_seq_length", int)
+        stated = self.stated_length
         return min(stated, self.model.spec.max_tokens) if stated else self.tokenizer_files.max_length
 
     def _wanted(self, role: str) -> InputColumn:
