@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import count, product
+from pathlib import Path
 from statistics import median
 from typing import Any
 from urllib.request import urlopen
@@ -130,6 +131,46 @@ def speed(bench: Bench) -> None:
         row(name, latency_ms(idle[name], 0.5, 1), latency_ms(idle[name], 0.99, 1))
 
 
+def crowd(bench: Bench) -> None:
+    """wrk's 32 clients against `predict`, by turns. wrk runs for as long as `predict` took."""
+    queries = bench.queries()
+    random.Random(0).shuffle(queries)
+    source = bench.write("texts.jsonl", [{"text": text} for text in queries])
+    bodies = bench.write("bodies.jsonl", [{"model": MINILM, "input": text} for text in queries])
+    table("predict, texts/s", "serve, requests/s", "Share", "p50 ms", "p99 ms")
+    with serving(bench, *SERVE, MINILM, "--budget", "320MiB", "--preload") as server:
+
+        def load(seconds: float) -> list[float]:
+            script, url = Path(__file__).with_name("serve_crowd.lua"), f"http://127.0.0.1:{server.port}"
+            words = (
+                "wrk",
+                "-t1",
+                "-c32",
+                f"-d{seconds:.0f}",
+                "-s",
+                script,
+                f"{url}/v1/embeddings",
+                "--",
+                bodies,
+            )
+            printed = subprocess.run(words, capture_output=True, text=True, check=True).stdout
+            return list(map(float, printed.partition("figures")[2].split()))
+
+        load(1)
+        for _ in range(2 * bench.options.rounds + 1):
+            receipt = bench.predict(MINILM, source, "--budget", "320MiB")[1]
+            rate = len(queries) / working_seconds(receipt)
+            requests, failed, microseconds, *waits = load(working_seconds(receipt))
+            assert not failed
+            served = 1e6 * requests / microseconds
+            row(
+                f"{rate:.0f}",
+                f"{served:.0f}",
+                f"{served / rate:.1%}",
+                *(f"{one / 1000:.0f}" for one in waits),
+            )
+
+
 def lone(bench: Bench) -> None:
     """The two servers are asked by turns, so that both meet the same noise."""
     queries = bench.queries()
@@ -220,7 +261,7 @@ def workers(bench: Bench) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (speed, lone, overload, workers)}
+    parts = {part.__name__: part for part in (speed, crowd, lone, overload, workers)}
     parser = argparse.ArgumentParser()
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--infinity", help="the infinity_emb program, from an environment of its own")
