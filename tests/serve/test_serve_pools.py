@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import memfit
-from support.command import MIB, run, smallest_budget
+from support.command import MIB, run, smallest_budget, write_jsonl
 from support.server import Server, config, is_alive, tree, wait_for
 from support.tagged import sentences, write_conll, write_vectors
 
@@ -176,6 +176,22 @@ def test_a_folder_that_train_wrote(tmp_path):
             for ours, theirs in zip(found[:3], expected, strict=False):
                 assert ours == [pytest.approx(entity, abs=1e-4) for entity in theirs]
         assert "has grown" not in server.log
+
+
+def test_a_frozen_classifier_in_a_subfolder(zoo, tmp_path):
+    rows = [{"text": " ".join(words), "label": "ab"[at % 2]} for at, (words, _) in enumerate(sentences(20))]
+    data, texts = write_jsonl(tmp_path / "train.jsonl", rows), [row["text"] for row in rows]
+    options = {"task": "classify", "epochs": 2, "cache_dir": tmp_path, "threads": 1, "quiet": True}
+    memfit.train(zoo(), data, tmp_path / "models/intent", **options)
+    with memfit.load(tmp_path / "models/intent", threads=1, top_k=2) as model:
+        expected = [[pytest.approx(one, abs=1e-5) for one in row] for row in model.predict(texts)]
+    with Server(f"m={tmp_path / 'models'}", "--subfolder", "intent") as server:
+        assert server.predict("m", texts, top_k=2) == expected
+        assert server.ok("/predict", {"inputs": [[text] for text in texts]}) == expected
+        # It would read only the second half of a pair.
+        for path, pair in (("/predict", ["a", "b"]), ("/models/m", {"text": "a", "text_pair": "b"})):
+            assert "reads one text" in server.ask(path, {"inputs": pair}).json["error"]
+        assert "limit   " in server.log
 
 
 def test_the_smallest_budget_holds_under_the_worst_requests(zoo):

@@ -168,15 +168,29 @@ def test_a_body_that_is_still_arriving_goes_to_the_new_model(served, versions):
         with client.makefile("rb") as answer:
             assert len(json.loads(answer.read().partition(b"\r\n\r\n")[2])[0]) == 3
     assert server.ok("/pools")["queued_bytes"] == 0
+    # The one embedder goes by any name, but a client of the dropped one must not get its vectors.
+    asked = [server.ask("/v1/embeddings", {"input": "a", "model": name}) for name in ("m", "n", "any")]
+    assert [answer.status for answer in asked] == [404, 200, 200]
 
 
 @pytest.mark.slow
+def test_a_reload_that_hangs_is_given_up(versions, tmp_path):
+    path = write(tmp_path / "serve.toml", "ready_timeout_seconds = 5", m=versions[0])
+    with Server("--config", path) as server:
+        server.kill(tree(server.process.pid)[1], signal.SIGSTOP)  # the fork server
+        assert "m was not opened in 5 s" in reload(server)
+        np.testing.assert_allclose(server.predict("m", TEXTS), vectors(versions[0]), atol=2e-5)
+
+
 def test_new_files_under_the_same_name_are_taken_up(versions, tmp_path):
     (link := tmp_path / "current").symlink_to(versions[0])
-    with Server(f"m={link}") as server:
+    with Server(f"m={link}", "--preload") as server:
         assert "the models are the same" in reload(server)
         link.unlink()
         link.symlink_to(versions[1])
+        for _ in range(2):  # until the reload the old one answers, even if it has to be loaded again
+            np.testing.assert_allclose(server.predict("m", TEXTS), vectors(versions[0]), atol=2e-5)
+            server.kill(server.pool("m")["loader"]["pid"])
         assert "replaced m" in reload(server)
         np.testing.assert_allclose(server.predict("m", TEXTS), vectors(versions[1]), atol=2e-5)
 

@@ -40,7 +40,10 @@ def test_the_named_budget_gives_each_named_core_a_worker(zoo, task):
     sizing, budget = found["sizing"], f"{found['sizing']['budget_bytes'] // MIB}MiB"
     assert abs(sizing["tokens"] - 100) <= 2 and f"a budget of {budget}" in printed
     assert sizing["requests_per_second"] > 20_000 and 0 < sizing["latency_ms"] <= sizing["p99_latency_ms"]
-    planned, _ = receipt("--budget", budget, "--threads", sizing["cores"])
+    assert f"a limit of {sizing['safe_limit_bytes'] // MIB}MiB" in printed
+    assert 0.8 * sizing["safe_limit_bytes"] > sizing["budget_bytes"]  # the default budget
+    planned, printed = receipt("--budget", budget, "--threads", sizing["cores"])
+    assert f"limit   {planned['safe_limit_bytes'] // MIB}MiB" in printed
     assert planned["plan"]["models"]["m"]["workers"] == sizing["cores"] and "sizing" not in planned
 
 

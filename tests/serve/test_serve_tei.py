@@ -245,6 +245,7 @@ def test_only_the_named_origin_may_call(server):
             422,
             "cannot be given back",
         ),
+        ("/v2/rerank", {"query": "a", "documents": ["b"], "model": "bert"}, 404, "choose from rerank"),
         ("/v2/rerank", {"query": "a", "documents": []}, 400, "documents is empty"),
         ("/v2/rerank", {"query": "a", "documents": ["b"], "relevant_spans": {}}, 422, "`relevant_spans`"),
     ],
@@ -305,8 +306,12 @@ def as_tei(folder, *flags):
 
 
 def test_its_command_line_gives_its_vectors(zoo, tmp_path):
-    """It takes a bare BERT's first token, and no prompt unless it is told to."""
+    """It takes a bare BERT's first token, no prompt unless it is told to, and no tokenizer's settings."""
     folder = shutil.copytree(zoo("bert", "fill-mask"), tmp_path / "bare")
+    ids = library(folder).encode(long := TEXTS[0] + TEXTS[2]).ids
+    vectors = unit([one[0] for one in states(folder, [TEXTS[0], [*ids[:63], ids[-1]]])])
+    settings = json.loads((path := folder / "tokenizer_config.json").read_text())
+    path.write_text(json.dumps(settings | {"model_max_length": 16, "truncation_side": "left"}))
     own = {"prompts": {"query": "query: "}, "default_prompt_name": "query"}
     (folder / "config_sentence_transformers.json").write_text(json.dumps(own))
     flags = "--max-batch-tokens 64 --auto-truncate false --served-model-name e --max-concurrent-requests 9"
@@ -318,9 +323,10 @@ def test_its_command_line_gives_its_vectors(zoo, tmp_path):
             False,
         )
         found = InferenceClient(server.url, token=KEY).feature_extraction(TEXTS[0])
-        np.testing.assert_allclose(found, unit([states(folder, TEXTS[:1])[0][0]]), atol=2e-5)
+        np.testing.assert_allclose(found, vectors[:1], atol=2e-5)
         assert server.ask("/embed", {"inputs": TEXTS[2]}).status == 422
-        assert server.ask("/embed", {"inputs": TEXTS[2], "truncate": True}).status == 200
+        found = server.ok("/embed", {"inputs": long, "truncate": True})
+        np.testing.assert_allclose(found, vectors[1:], atol=2e-5)
         refused = server.ask("/v1/embeddings", {"input": TEXTS[2]}).json
         assert refused["code"] == 422 and refused["message"] == refused["error"]["message"]
         assert "access-control-allow-origin" not in server.ask("/info", None, {"Origin": ORIGIN}).headers
@@ -329,8 +335,14 @@ def test_its_command_line_gives_its_vectors(zoo, tmp_path):
 
 @pytest.mark.slow
 def test_its_classifier_answers_at_the_root(zoo):
-    with as_tei(zoo("bert", "classify")) as server:
+    """With a softmax, whatever its problem_type; and --pooling is passed over."""
+    folder = zoo("bert", "classify", problem_type="multi_label_classification")
+    theirs = transformers.pipeline(
+        "text-classification", str(folder), top_k=None, function_to_apply="softmax"
+    )
+    with as_tei(folder, "--pooling", "cls") as server:
         expected = server.ok("/predict", {"inputs": "a"})
+        assert expected == [pytest.approx(one, abs=2e-5) for one in theirs(["a"])[0]]
         assert server.ok("/", {"inputs": "a"}) == server.ok("/invocations", {"inputs": "a"}) == expected
         assert list(map(dict, InferenceClient(server.url, token=KEY).text_classification("a"))) == expected
 

@@ -19,6 +19,7 @@ from memfit.job.extras import require_extra
 from memfit.job.job import Job
 from memfit.job.report import describe_download, describe_limit, describe_memory
 from memfit.memory.allocator import trim
+from memfit.memory.budget import safe_limit
 from memfit.memory.meter import process_bytes, shared_out_bytes
 from memfit.memory.receipt import Receipt
 from memfit.memory.sizes import MIB, format_size
@@ -130,7 +131,8 @@ class _Serving(Job):
         from memfit.serve.trial import size_for_load  # a server that only serves needs no client
 
         await self._download(profiles)
-        return await size_for_load(self._settings, profiles, plan, self._survey, self.fork_server)
+        limit_for = partial(safe_limit, 0, outside_bytes=self._callers_bytes)
+        return await size_for_load(self._settings, profiles, plan, self._survey, self.fork_server, limit_for)
 
     def _is_over(self, size_bytes: int) -> bool:
         """From Python the process is also the caller's, and nothing tells its memory from ours."""
@@ -191,7 +193,8 @@ def describe_plan(receipt: Receipt) -> str:
         cores = f"{sizing['cores']} cores" if sizing["cores"] > 1 else "1 core"
         lines += [
             f"load    {sizing['rate']:,g} requests a second, of {sizing['tokens']:,} tokens each, need "
-            f"{servers}{cores} and a budget of {sizing['budget_bytes'] // MIB}MiB",
+            f"{servers}{cores} and a limit of {sizing['safe_limit_bytes'] // MIB}MiB, or a budget of "
+            f"{sizing['budget_bytes'] // MIB}MiB",
             f"        that can serve {sizing['requests_per_second']:,g} a second; at this load, half of "
             f"them take under {sizing['latency_ms']:,g} ms, and 99% under {sizing['p99_latency_ms']:,g} ms",
         ]

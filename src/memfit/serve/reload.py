@@ -107,18 +107,26 @@ class Reloader:
 
     async def _in_room(self, name: str, ask: Callable[[int], Awaitable[_Found]]) -> _Found:
         """What opening a model takes is not known before, so its process is ended if it passes its room."""
-        supervisor = self._supervisor
+        supervisor, seconds = self._supervisor, self._supervisor.settings.ready_timeout_seconds
+
+        async def attempt(size_bytes: int) -> _Found:
+            """A disk or a hub that hangs must not keep the room from the running models for good."""
+            try:
+                async with supervisor.reserving(size_bytes), asyncio.timeout(seconds):
+                    return await ask(size_bytes - _OVERSHOOT_BYTES)
+            except TimeoutError:
+                raise MemfitError(
+                    f"{name} was not opened in {seconds:g} s, which is the server's ready_timeout_seconds"
+                ) from None
+
         with suppress(Outgrown):
             supervisor.borrow(_USUAL_SURVEY_BYTES)
-            size_bytes = min(supervisor.room[HOST], max(_USUAL_SURVEY_BYTES, supervisor.free_bytes))
-            async with supervisor.reserving(size_bytes):
-                return await ask(size_bytes - _OVERSHOOT_BYTES)
+            return await attempt(min(supervisor.room[HOST], max(_USUAL_SURVEY_BYTES, supervisor.free_bytes)))
         supervisor.borrow(supervisor.plan.host.budget_bytes)
         size_bytes = supervisor.room[HOST]
         self._log.info(f"{name}: opening it takes more memory than is free, so the other models wait")
         try:
-            async with supervisor.reserving(size_bytes):
-                return await ask(size_bytes - _OVERSHOOT_BYTES)
+            return await attempt(size_bytes)
         except Outgrown:
             raise MemfitError(
                 f"{name} does not fit: opening it takes more than the {format_size(size_bytes)} that the "

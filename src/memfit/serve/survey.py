@@ -48,7 +48,7 @@ class Survey:
         self, settings: ServeOptions, name: str, profile: Profile, most_bytes: int | None = None
     ) -> bool:
         """Whether the model's files are still those of `profile`."""
-        planned = {"checksums": profile.checksums, "planned_commit": profile.commit}
+        planned = {"checksums": profile.checksums, "planned": [profile.commit, profile.folder]}
         return bool((await self._ask(settings, name, "compare", most_bytes, **planned))["same"])
 
     async def fetch(

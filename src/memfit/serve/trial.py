@@ -8,7 +8,7 @@ import logging
 import os
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from http.client import HTTPConnection
@@ -50,8 +50,9 @@ async def size_for_load(
     plan: ServerPlan,
     survey: Survey,
     fork_server: ForkServer,
+    limit_for: Callable[[int], int],
 ) -> dict[str, Any]:
-    """The receipt's `sizing`."""
+    """The receipt's `sizing`. `limit_for` gives the container's limit for a budget."""
     ((name, profile),) = profiles.items()
     assert settings.rate and settings.length
     for missing in profile.required:
@@ -72,12 +73,14 @@ async def size_for_load(
     replicas = replicas_for(cost, settings.rate)
     cores = cores_for(cost, settings.rate / replicas)
     seconds = latencies(cost, settings.rate / replicas, cores)
+    budget_bytes = survey.budget_for(settings, profile, pool.way, cores)
     return {
         "rate": settings.rate,
         "tokens": tokens,
         "replicas": replicas,
         "cores": cores,
-        "budget_bytes": survey.budget_for(settings, profile, pool.way, cores),
+        "budget_bytes": budget_bytes,
+        "safe_limit_bytes": limit_for(budget_bytes),
         "requests_per_second": float(f"{replicas * cost.capacity(cores):.3g}"),
         "latency_ms": round(1000 * seconds[len(seconds) // 2], 1),
         "p99_latency_ms": round(1000 * seconds[len(seconds) * 99 // 100], 1),

@@ -39,8 +39,11 @@ class Endpoint:
 
 
 class Catalog:
-    def __init__(self, pools: Mapping[str, Pool], settings: ServeOptions) -> None:
-        self.pools, self.settings = pools, settings
+    def __init__(
+        self, pools: Mapping[str, Pool], settings: ServeOptions, known: Collection[str] = ()
+    ) -> None:
+        """`known` has every name that the server has had, with those that a reload has dropped."""
+        self.pools, self.settings, self._known = pools, settings, known
 
     def lookup(self, name: str) -> Pool | None:
         """By its name, or by that of a hub model without its owner."""
@@ -58,7 +61,9 @@ class Catalog:
         return [pool for pool in self.pools.values() if pool.profile.task == task]
 
     def chosen(self, name: object, usual: Pool, tasks: Collection[str]) -> Pool:
-        """The body's `model`, among those that do `tasks`. Where there is only one, it goes by any name."""
+        """The body's `model`, among those that do `tasks`. Where there is only one, it goes by any name
+        but another model's.
+        """
         if not isinstance(name, str):
             return usual
         return self.chosen_among(name, usual, [pool for task in tasks for pool in self.doing(task)])
@@ -68,7 +73,7 @@ class Catalog:
             return usual
         if (named := self.lookup(name)) and named in peers:
             return named
-        if len(peers) > 1:
+        if len(peers) > 1 or any(name in (other, other.rpartition("/")[2]) for other in self._known):
             names = ", ".join(pool.name for pool in peers)
             raise Unknown(f"no model for this route is named {name[:100]!r}: choose from {names}")
         return usual

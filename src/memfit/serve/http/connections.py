@@ -67,7 +67,7 @@ class Connections:
 
 
 class _JoiningTransport:
-    """uvicorn writes an answer's head and its body apart, which takes two packets, and wakes a client twice."""
+    """uvicorn writes an answer's head and its body apart: two packets, which wake a client twice."""
 
     def __init__(self, transport: asyncio.Transport) -> None:
         self._transport, self._head, self.awaits_head = transport, b"", False

@@ -39,6 +39,7 @@ def _read(catalog: Catalog, pool: Pool, document: Document) -> Submission:
     items, wanted = inputs if is_batch else [inputs], profile.wanted
     if profile.task == "classify":  # the client also sends pairs, and takes even one answer out of a list
         if any(isinstance(item, dict) and "text_pair" in item for item in items):
+            tei.require_pairs(pool)
             items, wanted = (
                 [item if isinstance(item, dict) else {"text": item} for item in items],
                 _PAIR_OR_TEXT,

@@ -49,7 +49,7 @@ POSTS = {
 
 def make_app(supervisor: Supervisor, allowance: QueueAllowance, metrics: Metrics) -> ASGIApp:
     settings, started, version = supervisor.settings, int(time.time()), metadata.version("memfit")
-    catalog = Catalog(supervisor.pools, settings)
+    catalog = Catalog(supervisor.pools, settings, supervisor.names)
 
     @lru_cache(1)
     def described(parameters: frozenset[str]) -> bytes:

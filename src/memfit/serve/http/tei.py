@@ -127,6 +127,11 @@ def read_embed_or_similarity(catalog: Catalog, pool: Pool, document: Document) -
     return read(catalog, pool, document)
 
 
+def require_pairs(pool: Pool) -> None:
+    if not pool.profile.takes_pairs:
+        raise Refusal(f'{pool.name} reads one text, and no pair: send a batch as [["a"], ["b"]]')
+
+
 def _read_predict(catalog: Catalog, pool: Pool, document: Document) -> Submission:
     body, items = checked(document, ClassifyBody), []
     is_batch = bool(body.inputs) and isinstance(body.inputs[0], list)
@@ -136,6 +141,8 @@ def _read_predict(catalog: Catalog, pool: Pool, document: Document) -> Submissio
         parts = item if is_pair else texts(item, f"inputs[{at}]" if is_batch else "inputs")
         if len(parts) > 2:
             raise Refusal('a list of strings is one text or one pair: send a batch as [["a"], ["b"], ["c"]]')
+        if len(parts) == 2:
+            require_pairs(pool)
         if len(parts) < len(pool.profile.wanted[0]):
             raise Refusal(f"{pool.name} scores pairs: send [query, text]")
         items.append(dict(zip(("query", "text")[-len(parts) :], parts, strict=True)))

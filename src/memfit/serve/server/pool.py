@@ -1,6 +1,7 @@
 """One model's processes, from their start to their end, and the batches that they hold."""
 
 import asyncio
+import os
 import time
 from collections import Counter
 from collections.abc import Callable, Coroutine
@@ -147,6 +148,9 @@ class Pool:
     def load(self) -> None:
         device_budget = self.plan.way.device_bytes or None
         options = replace(self.options, revision=self.profile.commit, device_budget=device_budget)
+        # A link may point to the next model by now, and this one must serve until that is reloaded.
+        if self.profile.folder and os.path.isdir(self.profile.folder):
+            options = replace(options, model=self.profile.folder)
         request: Message = {"options": options, "max_row_bytes": self._settings.max_row_bytes}
         request |= {"role": "load", "way": self.plan.way.weights, "checksums": self.profile.checksums}
         self.process = self._fork_server.fork(request)

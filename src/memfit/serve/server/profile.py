@@ -90,11 +90,13 @@ class Profile:
     has_spans: bool = False  # a result quotes its row
     example_text: str = ""  # one that the task takes
     has_tokenizer: bool = False
+    takes_pairs: bool = False  # a row may bring a query beside its text
     state_width: int = 0  # of each token's state, if the model can give those
     declined: tuple[str, ...] = ()  # of the options that were for every model that takes them
     hub: HubDialect = field(default_factory=HubDialect)
     forecasting: Forecasting | None = None  # then `max_length` counts points
     commit: str | None = None
+    folder: str | None = None  # of a local model, with no link on the way to it
     checksums: dict[str, int | None] | None = None  # of the planned files, which every load must find again
     download_bytes: int | None = None  # None once the weights are here
     in_memory_bytes: int = 0  # of that download, if the hub's cache is on tmpfs

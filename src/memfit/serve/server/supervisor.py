@@ -54,6 +54,7 @@ class Supervisor:
         self._fork_server, self._log, self._uncounted_bytes = fork_server, log, uncounted_bytes
         self.counts, self.reloads = defaultdict[str, Counter[str]](Counter), Counter(applied=0, refused=0)
         self.pools = {name: self._make_pool(name, one, plan, settings) for name, one in profiles.items()}
+        self.names = set(self.pools)  # with those that are served no longer
         # While models change there are more: those on trial, and those that finish their requests.
         self._everyone, self._retired = list(self.pools.values()), set[Pool]()
         self._shared, self._reserved = _with_queue(plan), Counter[str]()
@@ -111,6 +112,7 @@ class Supervisor:
         self.settings, self.plan, self._lender.together = settings, plan, plan.together
         self.pools.clear()
         self.pools.update(pools)
+        self.names.update(pools)
         for name, pool in pools.items():
             pool.options, pool.plan = settings.models[name], plan.pools[name]
             while len(pool.staying) > pool.plan.workers:

@@ -1,6 +1,7 @@
 """What a child of the fork server does with a model: size it, fetch it, or load it and fork its workers."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from memfit.errors import InputError
 from memfit.forecast.models.choice import is_forecaster
@@ -24,9 +25,9 @@ def play(inherited: dict[str, int], channel: Channel, request: Message) -> None:
     """`inherited` has the fork server's sizes."""
     options = ServedModelOptions.parse(request["options"])
     if request["role"] == "describe":
-        channel.send(_describe(_open(options, request), request, inherited))
+        channel.send(_describe(options, request, inherited))
     elif request["role"] == "compare":
-        channel.send({"same": _is_as_planned(_folder(options), request)})
+        channel.send({"same": _is_as_planned(options, request)})
     elif request["role"] == "fetch":
         served = _open(options, request)
         served.folder.fetch_weights(served.weight_files, show_progress=request["show_progress"])
@@ -48,8 +49,14 @@ def _commit(folder: ModelFolder) -> str | None:
     return folder.hub.snapshot.name if folder.hub else None
 
 
-def _is_as_planned(folder: ModelFolder, request: Message) -> bool:
-    if _commit(folder) != request["planned_commit"]:
+def _real_folder(options: ServedModelOptions) -> str | None:
+    given = Path(options.model).expanduser()
+    return str(given.resolve()) if given.is_dir() else None
+
+
+def _is_as_planned(options: ServedModelOptions, request: Message) -> bool:
+    folder = _folder(options)
+    if [_commit(folder), _real_folder(options)] != request["planned"]:
         return False
     try:
         folder.require(request["checksums"])
@@ -75,7 +82,8 @@ def _open(options: ServedModelOptions, request: Message) -> Served:
     return served
 
 
-def _describe(served: Served, request: Message, inherited: dict[str, int]) -> Message:
+def _describe(options: ServedModelOptions, request: Message, inherited: dict[str, int]) -> Message:
+    real_folder, served = _real_folder(options), _open(options, request)
     folder, found, device_free_bytes = served.folder, served.profile(), None
     if found.device != "cpu":
         from memfit.runtime.torch.runner import check_device
@@ -86,6 +94,7 @@ def _describe(served: Served, request: Message, inherited: dict[str, int]) -> Me
         found,
         ways=tuple(_with_processes(way, found, request["max_row_bytes"], added) for way in found.ways),
         commit=_commit(folder),
+        folder=real_folder,
         download_bytes=folder.download_bytes(served.weight_files),
         in_memory_bytes=sum(folder.download_in_memory(served.weight_files).values()),
         device_free_bytes=device_free_bytes,

@@ -6,7 +6,9 @@ from typing import Any, Final
 from memfit.models.model import Model
 from memfit.predict.choice import find_task
 from memfit.predict.tasks import TASKS
+from memfit.predict.tasks.classify import Classify
 from memfit.predict.tasks.task import Task
+from memfit.predict.tasks.vector_classify import VectorClassify
 from memfit.runtime.backend import Backend
 from memfit.serve.options import ServedModelOptions
 
@@ -33,12 +35,18 @@ def settle_task(options: ServedModelOptions) -> SettledTask:
         kind = TASKS.get(options.task or "") or type(find_task(without(options, declined))[0])
         declined = tuple(name for name in declined if name not in (*kind.flags, *kind.parameters))
         options = without(options, declined)
+    # text-embeddings-inference passes --pooling over for a classifier.
+    if options.tei_batch_tokens and options.pooling and options.task is None:
+        unpooled = without(options, ("pooling",))
+        options = unpooled if isinstance(find_task(unpooled)[0], Classify) else options
     stand_ins = TASKS[options.task].stand_ins if options.task in TASKS else {}
     required = {name: value for name, value in stand_ins.items() if getattr(options, name) is None}
     options = replace(options, **required)
     task, backend = find_task(options)
     if options.tei_batch_tokens and (changes := _as_tei(options, task, options.tei_batch_tokens)):
         task, backend = find_task(replace(options, **changes))
+    if options.tei_batch_tokens and isinstance(task, Classify) and task.head:
+        task.forget_problem()  # it never reads problem_type, and its clients have thresholds on its scores
     return SettledTask(task, backend, required, declined)
 
 
@@ -52,8 +60,11 @@ def _as_tei(options: ServedModelOptions, task: Task, batch_tokens: int) -> dict[
         changes["pooling"] = "cls"
     if "prompt" in TASKS[name].parameters and options.prompt is None and options.prompt_name is None:
         changes["prompt"] = ""  # it does not read the model's default_prompt_name
-    if task.max_length > batch_tokens:
-        changes["max_length"] = batch_tokens
+    # It does not read the tokenizer's model_max_length.
+    is_stated = options.max_length or task.stated_length or model.tagger or isinstance(task, VectorClassify)
+    length = min(batch_tokens, task.max_length if is_stated else model.spec.max_tokens)
+    if length != task.max_length:
+        changes["max_length"] = length
     return changes
 
 

@@ -50,7 +50,7 @@ class ServedTask(Served):
         # Under `transformers`, a model that takes its pooler's output gives nothing else.
         if type(task) is Embed and (isinstance(backend, EncoderBackend) or not task.takes_pooler):
             task = TokenEmbed(task.model, task.options)
-        self._max_row_bytes = max_row_bytes
+        self._max_row_bytes, self._replaces_tei = max_row_bytes, bool(options.tei_batch_tokens)
         self._task, self._defaults, self._options = task, task.options, dict[str, Any]()
         self.folder, self.weight_files = task.model.folder, task.weight_files
         self._device, self._ways = options.device, PredictWays(task, backend, 1, max_row_bytes)
@@ -80,6 +80,7 @@ class ServedTask(Served):
             label_bytes=results.text_bytes + longest_bytes(results.labels),
             has_spans="start" in fields,
             has_tokenizer=not isinstance(task.model.spec, VectorsSpec),
+            takes_pairs="query_column" in task.flags,
             state_width=task.model.spec.hidden if isinstance(task, TokenEmbed) else 0,
             example_text=task.example_text,
             declined=self._declined,
@@ -113,6 +114,8 @@ class ServedTask(Served):
         self._pipeline.runner.inline = True
         self._pipeline.runner.release()
         self._tokenizer = getattr(self._task, "tokenizer", None)
+        if self._tokenizer and self._replaces_tei:  # which cuts the end, whatever the tokenizer's files say
+            self._tokenizer.keeps_end = False
         self._keeps_end = bool(self._tokenizer and self._tokenizer.keeps_end)
         if not isinstance(spec := self._task.model.spec, VectorsSpec):
             self._speller = TokenSpeller(self._task.tokenizer, spec.vocabulary, self._max_row_bytes)
