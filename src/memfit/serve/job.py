@@ -187,7 +187,6 @@ def describe_plan(receipt: Receipt) -> str:
             lines.append(f"{name}: {describe_download(size)}")
     if not plan["together"]:
         lines.append("the models do not all fit at once, so busy ones take turns")
-    lines.append(describe_limit(receipt))
     if sizing := receipt.sizing:
         servers = f"{sizing['replicas']} servers, each with " if sizing["replicas"] > 1 else ""
         cores = f"{sizing['cores']} cores" if sizing["cores"] > 1 else "1 core"
@@ -198,4 +197,6 @@ def describe_plan(receipt: Receipt) -> str:
             f"        that can serve {sizing['requests_per_second']:,g} a second; at this load, half of "
             f"them take under {sizing['latency_ms']:,g} ms, and 99% under {sizing['p99_latency_ms']:,g} ms",
         ]
+    else:  # the plan's limit is for this machine's cores, and would be a second number to choose from
+        lines.append(describe_limit(receipt))
     return "\n".join(lines)
