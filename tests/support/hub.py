@@ -10,8 +10,9 @@ NAME, TOKEN = "acme/model", "sesame"
 
 
 class Hub(ThreadingHTTPServer):
-    def __init__(self):
+    def __init__(self, name=NAME):
         super().__init__(("127.0.0.1", 0), _Handler)
+        self.name = name
         self.commits, self.branches, self.asked = {}, {}, []
         self.faults = {}  # part of a path: what its next requests get, each a status, "empty" or "stall"
         self.stalled, self.released = threading.Event(), threading.Event()
@@ -36,7 +37,7 @@ class _Handler(BaseHTTPRequestHandler):
         commit = hub.branches.get(revision, revision)
         if model == "gated":
             return self.answer(403, {"X-Error-Code": "GatedRepo"})
-        if f"{owner}/{model}" != NAME or self.headers["Authorization"] != f"Bearer {TOKEN}":
+        if f"{owner}/{model}" != hub.name or self.headers["Authorization"] != f"Bearer {TOKEN}":
             return self.answer(401, {"X-Error-Code": "RepoNotFound"})
         if commit not in hub.commits:
             return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
@@ -46,7 +47,7 @@ class _Handler(BaseHTTPRequestHandler):
         if kind == "revision":
             siblings = [{"rfilename": name, "size": size} for name, size in sizes.items()]
             return self.answer(
-                200, {}, json.dumps({"id": NAME, "sha": commit, "siblings": siblings}).encode()
+                200, {}, json.dumps({"id": hub.name, "sha": commit, "siblings": siblings}).encode()
             )
         if kind == "tree" and not file:
             tree = [{"type": "file", "path": name, "size": size, "oid": "0"} for name, size in sizes.items()]
