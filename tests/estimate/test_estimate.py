@@ -2,8 +2,11 @@
 
 import inspect
 import json
+import re
 import subprocess
 import sys
+from dataclasses import asdict
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,11 +14,13 @@ import memfit
 from memfit.estimate import elasticsearch, estimator
 from memfit.estimate import job as estimate_job
 from memfit.estimate.options import EstimateOptions
+from memfit.estimate.own_job import describe_own_job
+from memfit.estimate.table import format_table
 from memfit.memory.sizes import GIB, MIB
 from memfit.runtime.torch.tracing import configs
 from memfit.runtime.torch.tracing.baseline import Baseline
 from memfit.runtime.torch.tracing.job import PARTS, TorchJob
-from support.command import MEMFIT
+from support.command import MEMFIT, predict, write_jsonl
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -100,7 +105,7 @@ def test_verify_does_not_exhaust_the_machine(zoo, monkeypatch, available, error,
     }
     guess = memfit.Estimate(**sizes, job={"task": "embed", "batch_size": 1, "length": 8}, notes=[])
     with pytest.raises(error, match=said):
-        estimate_job._verified(guess, estimate_job._ModelFiles(zoo(), None), {})
+        estimate_job._verified(guess, estimate_job._ModelFiles(zoo(), None, None), {})
 
 
 def defaults():
@@ -195,3 +200,46 @@ def test_without_torch_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(memfit.InputError, match=r"memfit\[torch\]"):
         memfit.estimate(MINILM)
+
+
+def test_the_table_starts_with_the_limit_and_a_budget_that_memfit_keeps(zoo, tmp_path):
+    options = EstimateOptions.parse({"model": zoo(task="classify")})
+    sizes = {
+        name: 500 * MIB + 1
+        for name in inspect.signature(memfit.Estimate).parameters
+        if name.endswith("_bytes")
+    }
+    found = memfit.Estimate(**sizes, job=asdict(TorchJob("classify", 1, 64)), notes=[])
+    limit, own, *_ = format_table(options.model, found, describe_own_job(options, found)).splitlines()
+    assert limit.startswith("Set a memory limit of 501MiB")
+    budget = re.search(r"budget of about (\d+)MiB", own)[1]
+    rows = write_jsonl(tmp_path / "in.jsonl", [{"text": "Marta left"}])
+    done = predict(
+        options.model, rows, "-o", tmp_path / "out.jsonl", "--max-length", 64, "--budget", f"{budget}MiB"
+    )
+    assert done.status == 0 and int(budget) * MIB < 1.5 * done.peak_bytes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("task", "lora_rank"), [("ner", None), ("classify", 4), ("qa", None)])
+def test_training_is_told_what_memfit_would_need(zoo, task, lora_rank):
+    job = asdict(TorchJob(task=task, mode="training", batch_size=8, length=64, lora_rank=lora_rank))
+    said = describe_own_job(
+        EstimateOptions.parse({"model": zoo()}), SimpleNamespace(job=job, suggestions=None)
+    )
+    assert f"memfit train --method {'lora' if lora_rank else 'finetune'} --task {task}" in said
+    assert 200 < int(re.search(r"about (\d+)MiB", said)[1]) < 800
+
+
+@pytest.mark.parametrize(
+    ("task", "rows"),
+    [
+        ("ner", [{"tokens": ["Marta", "left"], "tags": ["B-PER", "O"]}]),
+        ("classify", [{"text": "Marta left", "label": "a"}, {"text": "it rains", "label": "b"}]),
+    ],
+)
+def test_a_frozen_model_is_sent_to_the_dry_run(zoo, tmp_path, task, rows):
+    data, folder = write_jsonl(tmp_path / "in.jsonl", rows * 2), tmp_path / "trained"
+    memfit.train(zoo(), data, folder, task=task, epochs=1, cache_dir=tmp_path / "cache", quiet=True)
+    with pytest.raises(memfit.InputError, match=r"that memfit trained.*`memfit predict .* --dry-run`"):
+        memfit.estimate(folder)

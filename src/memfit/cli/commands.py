@@ -58,6 +58,7 @@ def _forecast(options: "ForecastOptions", _: str) -> None:
 
 def _estimate(options: "EstimateOptions", format: str) -> None:
     from memfit.estimate.job import run_estimate
+    from memfit.estimate.own_job import describe_own_job
     from memfit.estimate.result import estimate_fields
     from memfit.estimate.table import format_table
 
@@ -69,7 +70,10 @@ def _estimate(options: "EstimateOptions", format: str) -> None:
     fields = estimate_fields(estimate)
     if format == "elasticsearch":
         fields = {"metadata": {name: size for name, size in fields.items() if name.startswith("per_")}}
-    print(format_table(options.model, estimate) if format == "table" else json.dumps(fields, indent=2))
+    if format == "table":
+        print(format_table(options.model, estimate, describe_own_job(options, estimate)))
+    else:
+        print(json.dumps(fields, indent=2))
     if estimate.fits is False:
         device = (
             f" and {format_size(estimate.device['safe_limit_bytes'])} on the GPU" if estimate.device else ""

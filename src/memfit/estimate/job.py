@@ -9,12 +9,13 @@ from pathlib import Path
 from memfit.errors import DoesNotFit, InputError, MemfitError
 from memfit.estimate import plot
 from memfit.estimate.options import EstimateOptions
+from memfit.estimate.own_job import refuse_frozen, suggest_own_job
 from memfit.estimate.result import Estimate
-from memfit.job.children import Json, ask_child
+from memfit.job.children import ask_child
 from memfit.job.extras import require_extra
 from memfit.job.plots import check_plot
 from memfit.memory.limits import available_bytes
-from memfit.memory.sizes import MIB, format_size, parse_size
+from memfit.memory.sizes import format_size, parse_size
 from memfit.models.folder import WEIGHTS_INDEX, ModelFolder
 from memfit.models.forecasting import refuse_forecaster
 from memfit.models.sentence_modules import read_modules
@@ -71,7 +72,7 @@ def run_estimate(options: EstimateOptions) -> Estimate:
     if estimate.device:
         estimate.notes.insert(0, _CUDA_NOTE)
     if estimate.suggestions is not None and not estimate.fits and budgets[0]:
-        estimate.suggestions.extend(_with_predict(options, estimate.job, budgets[0]))
+        estimate.suggestions.extend(suggest_own_job(options, estimate.job, budgets[0]))
     if options.verify:
         estimate = _verified(estimate, model, _environment(options))
     if picture and curves:
@@ -97,6 +98,8 @@ class _ModelFiles:
         small_files = ("config.json", "modules.json", WEIGHTS_INDEX)
         self.folder = ModelFolder(model, revision, small_files, subfolder=subfolder)
         modules = read_modules(self.folder) if name == "config.json" else []
+        if name == "config.json":
+            refuse_frozen(self.folder, modules)
         self.embeds = any(module.kind == "Pooling" for module in modules)
         self.subfolder = modules[0].subfolder if modules else ""
         self.folder.fetch_settings(self.subfolder, names=small_files)
@@ -119,24 +122,6 @@ class _ModelFiles:
 
     def headers(self) -> Mapping[str, object] | None:
         return self.folder.tensor_shapes(self.subfolder) if self.weight_names else None
-
-
-def _with_predict(options: EstimateOptions, job: Json, budget_bytes: int) -> list[Json]:
-    """The budget that `memfit predict` names for the same model and length, if it can run them."""
-    if job["mode"] == "training" or job["device"] != "cpu":
-        return []
-    words = ["--task", job["task"], "--max-length", str(job["length"])]
-    request = {"model": options.model, "revision": options.revision, "subfolder": options.subfolder}
-    request |= {"task": job["task"], "max_length": job["length"]}
-    try:
-        needed = ask_child("memfit.predict.smallest", request, {})["bytes"]
-    except MemfitError:
-        return []
-    command_line = " ".join(["memfit predict", *words, f"--budget {max(needed, budget_bytes) // MIB}MiB"])
-    change = "running it in memfit, with the same results"
-    return [
-        {"change": change, "flags": command_line, "safe_limit_bytes": needed, "fits": needed <= budget_bytes}
-    ]
 
 
 def _verified(estimate: Estimate, model: _ModelFiles, environment: dict[str, str]) -> Estimate:
