@@ -6,7 +6,10 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+
+from memfit.cli import command_parser
 
 MIB = 1 << 20
 MEMFIT = [sys.executable, "-m", "memfit"]
@@ -22,6 +25,16 @@ class Run:
     receipt: dict | None
 
 
+@cache
+def flags_of(verb):
+    return {flag for action in command_parser(verb)._actions for flag in action.option_strings}
+
+
+def flags_named(message):
+    """Another command's flags stand in backticks, with that command."""
+    return set(re.findall(r"(?<![\w/.-])--[a-z]+(?:-[a-z]+)*(?![\w{-])", re.sub("`[^`]*`", "", message)))
+
+
 def predict(*arguments, **options):
     return run("predict", *arguments, **options)
 
@@ -32,6 +45,8 @@ def run(verb, *arguments, **options):
         command = [*MEMFIT, verb, *map(str, arguments), "--receipt", str(receipt)]
         done = subprocess.run([*_WATCH, str(peak), "--", *command], capture_output=True, text=True, **options)
         assert "Traceback" not in done.stderr, done.stderr
+        strays = flags_named(done.stderr) - flags_of(verb) - flags_named(" ".join(command))
+        assert not strays, f"{verb} has no {strays}: {done.stderr}"
         fields = json.loads(receipt.read_text()) if receipt.exists() else None
         return Run(
             done.returncode, done.stdout, done.stderr, json.loads(peak.read_text())["peak_bytes"], fields

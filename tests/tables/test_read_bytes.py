@@ -157,7 +157,7 @@ def test_a_later_zstd_frame_may_not_take_a_larger_window_than_was_planned(tmp_pa
     # Written by hand (RFC 8878): a window of 128 MiB, as with --long=27, and one raw block.
     long = b"\x28\xb5\x2f\xfd\x00" + bytes([17 << 3]) + (2 << 3 | 1).to_bytes(3, "little") + b"b\n"
     usual = zstd(PLAIN.encode())
-    with pytest.raises(InputError, match=r"window over the 8 MiB planned.*zstd -d"):
+    with pytest.raises(InputError, match=r"window larger than the 8 MiB planned.*zstd -d"):
         read(write(tmp_path, "a.txt.zst", usual + long), skip_bad_rows=True)
     path = write(tmp_path, "a.txt.zst", long + usual)
     assert texts(path) == ["b", *PLAIN.splitlines()]

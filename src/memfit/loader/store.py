@@ -77,7 +77,7 @@ class ArrowFolder:
         if self.manifest and self.manifest["rows"] != self.rows:
             raise InputError(
                 f"{folder} holds {self.rows:,} rows, and was written with {self.manifest['rows']:,}: "
-                "run `memfit prepare` again, with --overwrite"
+                "make it again with `memfit prepare --overwrite`"
             )
         self._keep("first rows", np.array([self.rows]))
         self._kept = {key: np.frombuffer(values, np.int64) for key, values in self._growing.items()}
@@ -184,7 +184,9 @@ def _describe_folder(folder: Path) -> tuple[dict[str, Any] | None, list[Path], s
             raise InputError(f"{folder} {'is a file' if folder.exists() else 'does not exist'}: {_TAKES}")
         if manifest := read_manifest(folder):
             if not manifest["files"]:
-                raise InputError(f"{folder} has no data files: run `memfit prepare` again, with --overwrite")
+                raise InputError(
+                    f"{folder} has no data files: make it again with `memfit prepare --overwrite`"
+                )
             return manifest, [folder / entry["name"] for entry in manifest["files"]], manifest["fingerprint"]
         if (paths := saved_dataset(folder)) is None:
             raise InputError(f"{folder} has no memfit.json, nor state.json with dataset_info.json: {_TAKES}")

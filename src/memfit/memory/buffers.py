@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from memfit.errors import InputError, MemfitError, spelled
+from memfit.errors import InputError, MemfitError
 
 _MOST_FLOATS = 1 << 60  # numpy cannot describe an array that is much larger
 
@@ -54,7 +54,8 @@ class Scratch:
         if self._buffer is None:
             if floats > _MOST_FLOATS:
                 raise InputError(
-                    f"no machine holds a model of these sizes: check its config and {spelled('max_length')}"
+                    "a model of these sizes would not fit on any machine: check its config and the input "
+                    "length"
                 )
             self._peak[0] = max(self._peak[0], self._used)
             return np.broadcast_to(dtype(), shape)

@@ -21,6 +21,6 @@ def family_of(config: Settings) -> str | None:
 def refuse_forecaster(name: str, config: Settings) -> None:
     if family_of(config):
         raise NotTextModel(
-            f"{name} forecasts time series and reads no text: run it with `memfit forecast`, whose --dry-run "
-            "gives its memory"
+            f"{name} forecasts time series and reads no text: run it with `memfit forecast`; `memfit "
+            "forecast --dry-run` gives its memory"
         )

@@ -38,6 +38,7 @@ def read_conll(
     word_column: str | int | None = None,
     tag_column: str | int | None = None,
     encoding: str | None = None,
+    escape_char: str | None = None,
     max_row_bytes: str | int | None = None,
     skip_bad_rows: bool = False,
 ) -> DataFrame:

@@ -51,9 +51,9 @@ class Compression:
                 yield zstd.ZstdFile(file, options=options)
             except zstd.ZstdError as error:
                 raise InputError(
-                    f"{name} is damaged, or a part of it needs a window over the "
+                    f"{name} is damaged, or a part of it needs a compression window larger than the "
                     f"{1 << self._window_log >> 20} MiB planned from its start ({error}): copy it again, or "
-                    "unpack it with zstd -d --long=31"
+                    "unpack it with `zstd -d --long=31`"
                 ) from None
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise InputError(f"{name} is cut short or damaged ({error}): copy or compress it again") from None

@@ -10,7 +10,7 @@ MANIFEST_NAME: Final = "memfit.json"
 FORMAT_VERSION: Final = 1
 
 _KINDS: Final = {"task": str, "fingerprint": str, "rows": int, "files": list, "tokenizer": dict}
-_AGAIN: Final = "copy the whole folder again, or run `memfit prepare` with --overwrite"
+_AGAIN: Final = "copy the whole folder again, or run `memfit prepare --overwrite`"
 
 
 def read_manifest(folder: Path) -> dict[str, Any] | None:

@@ -60,7 +60,7 @@ def _aws_profile() -> dict[str, str]:
         if "role_arn" in profile or (not settings and profile.keys() & _AWS_PROGRAMS):
             raise InputError(
                 f"the AWS profile {name!r} gets its keys from another program, which memfit does not run: "
-                'first run eval "$(aws configure export-credentials --format env)"'
+                'first run `eval "$(aws configure export-credentials --format env)"`'
             )
         if get("AWS_PROFILE") and not profile:
             raise InputError(f"AWS_PROFILE names {name!r}, and there is no such profile: correct or unset it")

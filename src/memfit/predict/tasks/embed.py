@@ -65,7 +65,7 @@ class Embed(PromptedTask):
         if spec.text_pooler is None:
             raise InputError(
                 f"{self._settings.path}: modality_config takes {POOLER}, which this kind of model does not "
-                f"give: choose a vector with {spelled('pooling')}"
+                f"give: `memfit predict --pooling` can choose another vector"
             )
         return [spec.text_pooler]
 

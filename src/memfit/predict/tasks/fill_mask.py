@@ -86,7 +86,10 @@ class FillMask(Task):
         if masks > 1:
             return f"the text holds {mask} {masks} times, and one is filled at a time: make a row for each"
         if not masks:
-            return f"the text has no {mask} to fill: put one in, or for vectors give {spelled('task')} embed"
+            return (
+                f"the text has no {mask} to fill: put one in, or for vectors load the model with "
+                f"{spelled('task')} embed"
+            )
         return None
 
     def begin(self, fields: Mapping[str, Any], max_items: int) -> Reading:

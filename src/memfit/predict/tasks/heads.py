@@ -78,7 +78,7 @@ def own_head(model: Model) -> str | None:
     raise InputError(
         f"{model.config.path} names {saved_from} in architectures, and the weights have "
         f"{', '.join(tensors[:6])}{' and more' * (len(tensors) > 6)}: {fix}. "
-        f"{spelled('task')} embed gives the vectors from under the head"
+        f"`memfit predict --task embed` gives the encoder's vectors, without the head"
     )
 
 

@@ -83,7 +83,10 @@ def _saw_unanswerable(model: Model) -> bool:
     try:
         path = model.folder.find(_CARD)
     except MemfitError as error:
-        raise type(error)(f"{error}. Or give --allow-no-answer or --no-allow-no-answer") from None
+        raise type(error)(
+            f"{error}. Only the model's default for `memfit predict --allow-no-answer` depends on that "
+            "file, so giving that flag or its --no- form also works"
+        ) from None
     if path is None:
         return False
     with path.open(encoding="utf-8-sig", errors="replace") as card:

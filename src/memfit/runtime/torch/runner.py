@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from transformers.utils import logging
 
-from memfit.errors import InputError, MemfitError, spelled
+from memfit.errors import InputError, MemfitError
 from memfit.job.thread_pool import Pending, ThreadPool
 from memfit.memory.allocator import is_settled, trim
 from memfit.models.weights import Weights
@@ -188,7 +188,7 @@ class TorchRunner(Runner[TokenSequence]):
             if (rows := getattr(output, "pooler_output", None)) is None:
                 raise InputError(
                     "the model's modality_config takes pooler_output, which this kind of model does not "
-                    f"give: choose a vector with {spelled('pooling')}"
+                    "give: `memfit predict --pooling` can choose another vector"
                 )
         elif self._job.task == "one-mask":
             rows = (

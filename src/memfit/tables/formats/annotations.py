@@ -54,8 +54,8 @@ def _first_members(text: TextInput) -> dict[str, bytes]:
 def _text_column(text: TextInput, options: ReadOptions) -> str:
     if not (asked := asked_spans(options.wanted)):
         raise InputError(
-            f"{text.name}: only train and evaluate read an annotation tool's export, and with no "
-            "--word-column: leave that or --input-format out"
+            f"{text.name}: only train and evaluate read an annotation tool's export, and only when no "
+            "column of words is named: leave out that option, or --input-format"
         )
     return asked[0].column
 

@@ -47,7 +47,7 @@ class ConllTable(TextTable):
         needs_tags = bool(options.wanted) and all(
             any(ask.role in ("tags", SPANS) for ask in alternative) for alternative in options.wanted
         )
-        self._word, self._tags = columns.choose(self.name, needs_tags)
+        self._word, self._tags = columns.choose(self.name, needs_tags, bool(options.wanted))
         self._ids, self._only_ids_end = columns.ids(self.name, self._word, self._tags)
         self._known_tags = set(columns.values[self._tags.place][:256] if self._tags else ())
         self._numbered = columns.is_numbered and self._word > 0

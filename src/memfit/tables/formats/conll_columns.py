@@ -117,15 +117,14 @@ class ConllColumns:
             len(values) > 3 and b"O" in values and len(self.starts) > 1
         )
 
-    def choose(self, name: str, needs_tags: bool) -> tuple[int, TagColumn | None]:
-        """The words' column and the tags'."""
+    def choose(self, name: str, needs_tags: bool, has_flag: bool) -> tuple[int, TagColumn | None]:
+        """The words' column and the tags'. `has_flag` says that the job has --word-column."""
         word = self._named("tokens", name).place if "tokens" in self.chosen else None
         tags = self._named("tags", name) if "tags" in self.chosen else self._find_tags(name, needs_tags)
-        word = self._find_words(name, tags) if word is None else word
+        word = self._find_words(name, tags, has_flag) if word is None else word
         if tags and tags.place == word:
-            raise InputError(
-                f"{name}: the words and the tags would be one column; give --word-column and --tag-column"
-            )
+            fix = "give --word-column and --tag-column" if needs_tags else "check --word-column"
+            raise InputError(f"{name}: the words and the tags would be one column" + f"; {fix}" * has_flag)
         if needs_tags and not tags and (others := [at for at in self._others(None) if at != word]):
             raise InputError(
                 f"{name} has no column that looks like tags, such as O and B-PER: "
@@ -182,7 +181,7 @@ class ConllColumns:
             raise InputError(f"{name} has several columns of tags: {shown}. Name one with --tag-column")
         return next(iter(both or self.tag_columns or map(TagColumn, headed)), None)
 
-    def _find_words(self, name: str, tags: TagColumn | None) -> int:
+    def _find_words(self, name: str, tags: TagColumn | None, has_flag: bool) -> int:
         """With no heading it is the first column, unless that holds ids, parts of speech or other labels."""
         others = self._others(tags) or [0]
         if not self._headed("tokens"):
@@ -197,11 +196,13 @@ class ConllColumns:
             candidates = list(dict.fromkeys([*others[:1], *likely[:1], *richer[:1]]))
         if not candidates or (len(self.values[0]) > 1 and not any(self.values[candidates[0]]) and headed):
             shown = self._shown(list(range(len(self.values)))[:4])
-            raise InputError(f"{name} has no column of words: {shown}. Name one with --word-column")
+            raise InputError(
+                f"{name} has no column of words: {shown}" + ". Name one with --word-column" * has_flag
+            )
         if len(candidates) > 1:
             raise InputError(
-                f"{name}: either column could hold the words: {self._shown(candidates)}. "
-                "Name the right one with --word-column"
+                f"{name}: either column could hold the words: {self._shown(candidates)}"
+                + ". Name the right one with --word-column" * has_flag
             )
         return candidates[0]
 

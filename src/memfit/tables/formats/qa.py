@@ -58,6 +58,10 @@ def find_qa_format(text: TextInput, wanted: Alternatives) -> str | None:
 class QaTable(TextTable):
     def __init__(self, text: TextInput, options: ReadOptions, format: QaFormat) -> None:
         super().__init__(text, options)
+        if not options.wanted:
+            raise InputError(
+                f"{self.name}: this job reads no questions and answers: leave out --input-format"
+            )
         self.columns = format.columns
         self._format = format
         self._by_line = not format.levels and not _NOT_BY_LINE.match(text.sample.data)

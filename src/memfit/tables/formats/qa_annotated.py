@@ -46,7 +46,9 @@ class _Annotated(QaFormat):
         for span in dict.fromkeys(span for label in labels for span in label.spans):
             found = self._place("span", context, *span)
             if (room := room - (found.end - found.start)) < 0:
-                raise Unusable("its answers are longer than its context: leave them out with --keep-columns")
+                raise Unusable(
+                    "its answers are longer than its context: repair their offsets, or leave them out"
+                )
             if found.start >= 0:
                 spans.append((context[found.start : found.end], found.start))
         return spans if labels else None

@@ -77,9 +77,10 @@ class ArrowTable(Table, ABC):
         self.buffer_bytes = _BASE_BYTES
         for name in self.reads:
             if not types.is_readable(type := self.columns[name]):
+                is_copied = bool(selection.fields) and name not in selection.fields.values()
                 raise InputError(
-                    f"{self.name}: the column {name!r} has a type that memfit cannot read ({type}): cast it, "
-                    "or leave it out with --keep-columns"
+                    f"{self.name}: the column {name!r} has a type that memfit cannot read ({type}): cast it"
+                    + ", or leave it out with --keep-columns" * is_copied
                 )
             self.buffer_bytes += _NODE_BYTES * types.count_nodes(
                 type
