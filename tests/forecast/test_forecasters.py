@@ -166,7 +166,7 @@ def test_any_wave_of_groups_stays_inside_its_plan(tmp_path_factory, monkeypatch)
         ("bolt", {"dense_act_fn": "gelu"}, "only where the activation is a plain relu"),
         ("bolt", {"architectures": ["T5ForConditionalGeneration"]}, "not a forecaster that memfit runs"),
         ("bolt", {"chronos_config": {"input_patch_size": 4, "quantiles": [{}]}}, "the quantiles rise"),
-        ("chronos2", {"d_ff": 64}, "belong to other weights"),
+        ("chronos2", {"d_ff": 64}, "are from different models"),
         ("timer", {"output_token_lens": [12, 24]}, "has one length"),
         ("sundial", {"flow_loss_depth": 3}, "has no tensor flow_loss.net.res_blocks.2"),
     ],

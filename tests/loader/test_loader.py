@@ -207,7 +207,7 @@ def test_no_rows_and_more_files_than_stay_open(tmp_path):
         ({"batch_size": 0}, "batch_size takes a whole number"),
         ({"batch_size": 8, "max_tokens": 99}, "give only one"),
         ({"max_tokens": 39}, "raise max_tokens to 40"),
-        ({"max_tokens": 99, "columns": ["example_id"]}, "counts a column of lists"),
+        ({"max_tokens": 99, "columns": ["example_id"]}, "needs a column of lists"),
         ({"columns": ["input_id"]}, "no column 'input_id' .it has input_ids, "),
         ({"columns": []}, "one or more columns"),
         ({"shuffle": "no"}, "True or False"),
@@ -283,7 +283,7 @@ def test_what_is_not_a_folder_of_data(tmp_path, folder):
         (folder / "state.json", "is a file"),
         (data, "save_to_disk"),
         (packed, "is compressed"),
-        (mixed, "has other columns"),
+        (mixed, "has different columns"),
     ]:
         with pytest.raises(InputError, match=message):
             Loader(source, pad_token_id=0)

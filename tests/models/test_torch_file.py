@@ -149,10 +149,10 @@ BAD = {
         "more shards",
     ),
     "many objects": (lambda: archive(b"\x80\x02" + b"}" * 900_000), "more shards"),
-    "far memo": (lambda: archive(b"\x80\x02}r\xff\xff\xff\x7f."), "no tensors"),
+    "far memo": (lambda: archive(b"\x80\x02}r\xff\xff\xff\x7f."), "no named tensors"),
     "long text": (lambda: archive(b"\x80\x02X\xff\xff\xff\x7fa"), "not a whole"),
     "doubling key": (lambda: archive(b"\x80\x02})" + b"q\x00h\x00\x86" * 99 + b"Ns."), "not text"),
-    "deep": (lambda: archive(b"\x80\x02)" + b"\x85" * 30_000 + b"."), "no tensors"),
+    "deep": (lambda: archive(b"\x80\x02)" + b"\x85" * 30_000 + b"."), "no named tensors"),
 }
 
 

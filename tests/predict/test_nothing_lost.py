@@ -103,7 +103,7 @@ def test_a_job_whose_task_rejects_most_rows_fails_and_keeps_nothing(zoo, source,
 def test_a_prepared_folder_is_not_replaced_by_one_with_no_rows(zoo, source, tmp_path):
     write_jsonl(source, [{"text": "Marta left Lisbon"}] * 8)
     rows = memfit.prepare(zoo(), source, "blocks", task="pack", max_length=8).rows
-    with pytest.raises(memfit.InputError, match="makes no prepared row, so blocks is left as it was"):
+    with pytest.raises(memfit.InputError, match="gave no prepared rows, so blocks is left as it was"):
         memfit.prepare(zoo(), source, "blocks", task="pack", max_length=128, overwrite=True)
     assert json.loads((tmp_path / "blocks/memfit.json").read_text())["rows"] == rows > 0
 

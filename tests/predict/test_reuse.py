@@ -177,7 +177,7 @@ def change_bytes(name):
         ("old.jsonl", {}, lambda name: shutil.rmtree(f".{name}.memfit"), "hidden folder"),
         ("old.parquet", {}, os.unlink, "does not exist"),
         ("old.npy", {}, None, "each text beside its result"),
-        ("old.parquet", {"keep_columns": "id"}, None, "--keep-columns keep text"),
+        ("old.parquet", {"keep_columns": "id"}, None, "include text in --keep-columns"),
     ],
 )
 def test_an_output_that_cannot_be_trusted_is_refused(zoo, name, options, edit, message):

@@ -135,7 +135,7 @@ def test_next_to_no_input(tmp_path, task, texts):
         ({"max_length": 2}, "give 3 or more"),
         ({"seed": -1}, "--seed takes a whole number"),
         ({"task": "qa", "max_length": 16, "stride": 12}, "give from 0 to 11"),
-        ({"task": "pack", "keep_columns": "text"}, "can keep no column"),
+        ({"task": "pack", "keep_columns": "text"}, "cannot copy their columns"),
         ({"keep_columns": "input_ids"}, "prepare makes itself"),
         ({"task": "ner"}, "no column 'tokens'"),
         ({"task": "pretrain", "tokenizer": "distilbert/distilgpt2"}, "no mask token"),

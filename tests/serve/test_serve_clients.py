@@ -94,7 +94,7 @@ def test_a_long_row_is_given_up_with_its_client(server):
     ):
         wait_for(lambda: server.pool("m")["workers"][0]["busy"])
     wait_for(lambda: not is_alive(worker))
-    assert "nobody waits" in server.log and len(server.predict("m", ["a"])) == 1
+    assert "have all disconnected" in server.log and len(server.predict("m", ["a"])) == 1
 
 
 def test_a_full_queue_does_not_close_another_embedder_and_two_signals_stop_at_once(zoo, tmp_path):

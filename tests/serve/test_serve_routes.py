@@ -285,7 +285,7 @@ def test_the_hubs_parameters_and_pairs_are_honoured(server):
         ("/embed", {"inputs": None}, 422, "missing required field `inputs`"),
         ("/embed", {"inputs": []}, 400, "at least one"),
         ("/embed", {"inputs": ["a", ""]}, 400, "inputs[1] is an empty string"),
-        ("/embed", {"inputs": ["a", 1]}, 422, "inputs[1] is a lone id"),
+        ("/embed", {"inputs": ["a", 1]}, 422, "inputs[1] is a single token id"),
         ("/embed", {"inputs": ["a"] * 2049}, 422, "at most 2,048"),
         ("/embed", {"inputs": "a" * 300_000}, 413, "input 1 is over the limit of 256 KiB"),
         ("/embed", {"inputs": "\x01" * 60_000}, 413, "input 1 is over the limit"),
@@ -315,7 +315,7 @@ def test_the_hubs_parameters_and_pairs_are_honoured(server):
         ("/v1/embeddings", {"input": "a", "input_type": "query"}, 422, "`input_type`"),
         ("/models/classify", {"inputs": "a", "top_k": 1}, 422, "`top_k`"),
         ("/models/classify/predict", {"inputs": [{"query": "a", "text": "b"}]}, 422, "give query_column"),
-        ("/models/embed", {"inputs": "a", "model": "ner"}, 422, "does not follow model"),
+        ("/models/embed", {"inputs": "a", "model": "ner"}, 422, "does not take model"),
         ("/rerank", {"query": "a" * 300_000, "texts": ["a"]}, 413, "query is over the limit"),
         (
             "/models/ner",

@@ -233,7 +233,7 @@ def test_objects(make):
 def test_objects_that_cannot_be_read():
     mixed = pd.DataFrame({"text": ["a", None], "other": ["a", 1]})
     assert texts(opened(mixed, cells=())) == ["a", None]
-    with pytest.raises(InputError, match="'other' has values of no one type"):
+    with pytest.raises(InputError, match="'other' has values of mixed types"):
         texts(opened(mixed))
     with pytest.raises(InputError, match="not a table"):
         opened(pa.chunked_array([["a"]]))

@@ -21,8 +21,8 @@ from memfit.runtime.torch.tracing.job import TorchJob
 from memfit.runtime.torch.tracing.trace import Trace
 
 _NO_HEADERS_NOTE = (
-    "the weights have no header that can be read from here, so the safe limit allows for any "
-    "dtype and for untied tensors; with the header it is usually lower"
+    "the headers of the weight files could not be read, so the safe limit allows for any "
+    "dtype and for untied tensors; with the headers it is usually lower"
 )
 
 
@@ -38,13 +38,18 @@ def _settle_job(config: Any, options: Json, embeds: bool) -> TorchJob:
     after = new_tokens if task == "causal-lm" else 0
     usual = limit or getattr(config, "n_positions", None)
     if not (options["length"] or usual):
-        raise InputError(f"a {config.model_type} model has no longest input to default to: give --length")
+        raise InputError(
+            f"a {config.model_type} model has no maximum length to use as the default: give --length"
+        )
     length = options["length"] or max(1, (usual or 0) - after)
     if limit and max(length + after, new_tokens) > limit:
         asked = f"--length {length}" + (f" with --new-tokens {new_tokens}" if new_tokens else "")
-        raise InputError(f"{asked} is past the model's maximum of {limit} tokens: give less")
+        raise InputError(f"{asked} is past the model's maximum of {limit} tokens: lower it")
     if options["batch_size"] * (length + new_tokens) > 8 * MOST_TOKENS:
-        raise InputError(f"a batch of over {8 * MOST_TOKENS:,} tokens is too large to trace: give less")
+        raise InputError(
+            f"a batch of over {8 * MOST_TOKENS:,} tokens is too large to trace: lower --batch-size or "
+            "--length"
+        )
     return replace(TorchJob(**options), task=task, length=length)
 
 

@@ -30,10 +30,12 @@ _ENVIRONMENT = {
     "TORCH_LOGS": "-all",
 }
 _CUDA_NOTE = (
-    "the CUDA figures have not been checked on a GPU; the context, and CUDA's libraries on the host, are "
-    "round figures"
+    "the CUDA figures have not been checked on a GPU; the sizes of the CUDA context and of CUDA's "
+    "libraries on the host are rough"
 )
-_ADAPTER_NOTE = "this is the job of the merged model: peft holds the adapter too, and adds its activations"
+_ADAPTER_NOTE = (
+    "this estimate is for the merged model; unmerged, peft also holds the adapter and its activations"
+)
 # --verify ends its child once less than this share of what was available is left.
 _LAST_SHARE = 0.1
 

@@ -11,7 +11,9 @@ _PACKAGES = {
     "serve": ("msgspec", "starlette", "uvicorn", "prometheus_client"),
     "spark": ("pyspark",),
 }
-_CPU_BUILD = ". With no GPU, install torch's CPU build first: pip's own choice brings several GB of CUDA"
+_CPU_BUILD = (
+    ". With no GPU, install torch's CPU build first: the default build downloads several GB of CUDA libraries"
+)
 
 
 def require_extra(extra: str, purpose: str, *also: str) -> None:

@@ -177,6 +177,9 @@ class WritingJob(Job, ABC):
         )
         if earlier is not None:
             if earlier.get("rejected") and not self.skips_bad_rows:
-                raise InputError(f"{target} was made with --skip-bad-rows and lacks rows: give that flag")
+                raise InputError(
+                    f"{target} was made with --skip-bad-rows and lacks some rows: add --skip-bad-rows to "
+                    "accept it"
+                )
             self.report.say(f"{target} is up to date; --overwrite makes it again")
         return earlier

@@ -49,7 +49,7 @@ class Report:
         assert receipt.seconds and receipt.stages and receipt.counts and receipt.rows is not None
         amount, done, resumed = self.amount(receipt)
         pace = f"{(done - resumed) / receipt.seconds:,.1f} {self.rows}/s"
-        pace += f"; {resumed:,} were done before" * bool(resumed)
+        pace += f"; {resumed:,} were done by an earlier run" * bool(resumed)
         stages = sorted(receipt.stages.items(), key=lambda stage: -stage[1])
         shares = [
             f"{name} {share:.0%}" for name, spent in stages if (share := spent / receipt.seconds) >= 0.01
@@ -144,7 +144,10 @@ def describe_memory(receipt: Receipt) -> str:
 
 
 def describe_limit(receipt: Receipt) -> str:
-    return f"limit   {(receipt.safe_limit_bytes or 0) // MIB}MiB for a container, with no --budget"
+    return (
+        f"limit   {(receipt.safe_limit_bytes or 0) // MIB}MiB is the container memory limit to set; the job "
+        "then needs no --budget"
+    )
 
 
 def describe_plan(receipt: Receipt) -> str:
@@ -153,7 +156,7 @@ def describe_plan(receipt: Receipt) -> str:
         return str(plan["summary"])
     return (
         f"{plan['task']}, weights {plan['weights']}, {plan['threads']} thread{'s' * (plan['threads'] > 1)}, "
-        f"{plan['batch_tokens']:,} tokens a batch"
+        f"{plan['batch_tokens']:,} tokens per batch"
     )
 
 
@@ -169,7 +172,7 @@ def describe_dry_run(receipt: Receipt) -> str:
     lines.append(describe_limit(receipt))
     if "estimated_rows" in plan:
         if plan["disk_bytes"]:
-            what = plan.get("disk_summary", "for the output, at the most")
+            what = plan.get("disk_summary", "at most, for the output")
             lines.append(f"disk    about {format_size(plan['disk_bytes'])} {what}")
         if "step_bytes" in plan:
             lines.append(f"        each step writes about {format_size(plan['step_bytes'])} there")

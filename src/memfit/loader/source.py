@@ -68,7 +68,8 @@ class LoaderData:
             return min(self.settings.batch_size or 0, self.store.rows)
         if self.lead is None:
             raise InputError(
-                f"max_tokens counts a column of lists, and none of {folder} is among the columns"
+                f"max_tokens needs a column of lists to count, and none of the columns chosen from {folder} "
+                "holds lists"
             )
         extent = self.extents[self.lead]
         if extent.longest[0] > max_tokens:
@@ -89,7 +90,7 @@ class LoaderData:
             why, fix = (
                 ("its tokenizer has no padding token", "tokenizer.eos_token_id")
                 if manifest
-                else ("a `datasets` folder does not say what pads them", "tokenizer.pad_token_id")
+                else ("a `datasets` folder does not record its padding token", "tokenizer.pad_token_id")
             )
             raise InputError(
                 f"{folder}: the rows of {needy[0]!r} differ in length, and {why}: pass pad_token_id, "

@@ -67,7 +67,9 @@ class ArrowFolder:
         self._growing: dict[object, array[int]] = {}
         for number, path in enumerate(self.paths):
             if number and list(_read_schema(path).types.items()) != list(self._schema.types.items()):
-                raise InputError(f"{path} has other columns than {self.paths[0].name}: save the data again")
+                raise InputError(
+                    f"{path} has different columns from {self.paths[0].name}: save the data again"
+                )
             with reading(path), open(path, "rb", buffering=0) as file:
                 self.stamps.append(stamp(file.fileno()))
                 advise(file.fileno(), "POSIX_FADV_RANDOM")

@@ -41,7 +41,7 @@ class Budget:
             return ""
         available = format_size(self.available_bytes)
         if not self.limiter:
-            return f"only {available} is available here: free some memory, or run it where there is more"
+            return f"only {available} is available here: free some memory, or use a larger machine"
         # Enough that the default budget, a share of what is available, fits too.
         enough = round_up(self.limiter_bytes - self.available_bytes + needed_bytes * 100 // _DEFAULT_PERCENT)
         return f"{self.limiter} leaves {available}: raise that limit to {enough // MIB}MiB"

@@ -16,5 +16,5 @@ def scratch_folder(preferred: Path | None = None) -> Path:
             return Path(folder)
     raise InputError(
         "this job needs a scratch file, and every folder for one is read-only or is held in memory (tmpfs), "
-        "where the file would pass the budget: set TMPDIR to a folder on a disk"
+        "where the file would exceed the budget: set TMPDIR to a folder on a disk"
     )

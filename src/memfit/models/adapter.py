@@ -56,7 +56,7 @@ KEYS = Keys(
         "layer_replication": _variant("replicated layers"),
         "target_parameters": _variant("LoRA on parameters"),
         "init_lora_weights": Refused(
-            f"that way to start changes the base's weights too; {MERGE_FIRST}",
+            f"that initialization also changes the base model's weights; {MERGE_FIRST}",
             (True, False, "gaussian", "eva", "orthogonal").__contains__,
         ),
     },
@@ -109,7 +109,7 @@ class SavedAdapter:
         self.settings = settings
         if (kind := settings.optional("peft_type", str)) != "LORA":
             what = f"a PEFT adapter of the kind {kind:.40}" if kind else "an adapter with no peft_type"
-            raise InputError(f"{settings.path} is that of {what}, and memfit merges only LoRA: {MERGE_FIRST}")
+            raise InputError(f"{settings.path} describes {what}, and memfit merges only LoRA: {MERGE_FIRST}")
         KEYS.check(settings)
         listed = {*KEYS.followed.split(), *KEYS.no_effect.split(), *KEYS.refused}
         Keys(refused={key: _variant("this variant") for key in settings.values.keys() - listed}).check(

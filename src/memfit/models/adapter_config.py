@@ -67,7 +67,7 @@ def adapted_config(config: Settings, adapter: SavedAdapter, tensors: Shapes, *, 
     count = len(config.optional("id2label", dict) or ()) or config.get("num_labels", 2)
     if rows and is_own and "id2label" in values and rows != count:
         raise InputError(
-            f"{config.path} has {count} labels, and the adapter's head has {rows}: mend id2label"
+            f"{config.path} has {count} labels, and the adapter's head has {rows}: correct id2label"
         )
     if rows and rows != count:  # the base's labels, which are those of another head
         for key in ("label2id", "num_labels", "_num_labels", *["problem_type"] * (not is_own)):

@@ -100,7 +100,9 @@ class ModelFolder:
         if not name:
             raise InputError(f"{adapter.settings.path} does not name the adapter's base: {fix}")
         if self.hub and not is_hub_name(name):  # a stranger's file must not choose among the user's folders
-            raise InputError(f"{lead}, which is a folder of its maker's: download the adapter, and {fix}")
+            raise InputError(
+                f"{lead}, which is a folder on its author's machine: download the adapter, and {fix}"
+            )
         try:
             base = Repository(name, None if Path(name).expanduser().is_dir() else adapter.base_revision)
             base.fetch(small_files, look_for=[ADAPTER_CONFIG])

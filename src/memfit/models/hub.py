@@ -132,7 +132,7 @@ class HubRepository:
             return self._error(f"{lead}, so {fix}. It was not fetched: {self._unreachable}")
         return self._error(
             f"{lead}, and if the model has that file it changes the results, so {fix}. If you know that "
-            f"it has none, name the folder {self.root}. The hub has not said: {self._unreachable}"
+            f"it has none, name the folder {self.root}. The hub could not be asked: {self._unreachable}"
         )
 
     def _learn(self, commit: str, sizes: dict[str, int]) -> None:

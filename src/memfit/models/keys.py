@@ -58,7 +58,7 @@ def _own_code(auto_class: str, known: str | None = None) -> Refused:
     return Refused("the model needs its own code, which memfit never runs", is_harmless)
 
 
-_UNKNOWN = Refused("memfit does not follow that key; remove it to run without it", lambda value: False)
+_UNKNOWN = Refused("memfit does not support that key; remove it to run without it", lambda value: False)
 _OTHER_FILES = Refused("memfit reads only the files that have the usual names; save the model again")
 _ABSOLUTE = "memfit runs only models with absolute positions there"
 

@@ -19,7 +19,9 @@ def read_json(path: Path) -> Any:
             raise InputError(f"{path} is too large to be a model's settings: check that it is the right file")
         return json.loads(path.read_bytes())
     except json.JSONDecodeError as error:
-        raise InputError(f"{path}, line {error.lineno}: {error.msg}; mend it or fetch it again") from None
+        raise InputError(
+            f"{path}, line {error.lineno}: {error.msg}; correct it, or download it again"
+        ) from None
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"{path} cannot be read: {error}") from None
 

@@ -62,7 +62,7 @@ def _explained(name: str) -> Iterator[None]:
         yield
     except NotAllowed as error:
         raise InputError(
-            f"{name} {error}. memfit reads only a plain state dict, and runs nothing that a file names. "
+            f"{name} {error}. memfit reads only a plain state dict, and never runs code from a file. "
             f"{_CONVERT}"
         ) from None
     except IndexTooLong:
@@ -158,7 +158,7 @@ def _tensors(state: object) -> _Tensors:
     values = state if type(state) is dict else {}
     if not (tensors := {name: value for name, value in values.items() if type(value) is PickledTensor}):
         keys = f" (its keys are {', '.join(ascii(key[:40]) for key in list(values)[:4])})" if values else ""
-        raise NotAllowed(f"has no tensors by name at its top{keys}")
+        raise NotAllowed(f"has no named tensors at its top level{keys}")
     return tensors
 
 

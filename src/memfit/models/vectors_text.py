@@ -67,7 +67,7 @@ class VectorsText:
                     "and is a model's folder, a hub name, or a GloVe or word2vec text file"
                 )
         if not self.width:
-            raise InputError(f"{self.name}, line 1: the vectors are said to have no numbers")
+            raise InputError(f"{self.name}, line 1: the header says that the vectors have 0 dimensions")
 
     def estimate_rows(self) -> int:
         if self._stated_rows is not None:

@@ -118,7 +118,7 @@ class Weights:
         if tensor.shape != shape:
             raise InputError(
                 f"{tensor.file.name}: {name} has the shape {tensor.shape} where the model's settings give "
-                f"{shape}; they belong to other weights"
+                f"{shape}; the settings and the weights are from different models"
             )
         return tensor
 

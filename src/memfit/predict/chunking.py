@@ -46,8 +46,8 @@ def limit_to_chunks(task: Task, backend: Backend, length: int) -> Backend:
         most = task.model.spec.max_tokens
         more = f", or add {spelled('max_length')} {length}" * (length <= most)
         raise InputError(
-            f"{spelled('chunk')} {length} is more than the {task.max_length:,} tokens that are read of a "
-            f"text: give at most {task.max_length}{more}"
+            f"{spelled('chunk')} {length} is more than the {task.max_length:,} tokens that the model reads "
+            f"at once: give at most {task.max_length}{more}"
         )
     task.max_length = length
     return backend.for_length(length) if isinstance(backend, EncoderBackend) else backend

@@ -154,7 +154,7 @@ class DropInMethods(ABC):
             changes["top_k"] = whole_number(1).check(most, "max_active_dims")
         as_one, as_sparse = (options.pop(f"convert_to_{kind}", True) for kind in ("tensor", "sparse_tensor"))
         self._refuse_others("encode", options)
-        torch = matrices.torch_for("encode with a sparse model (predict does without)")
+        torch = matrices.torch_for("encode (unlike predict) with a sparse model")
         varied = self._varied(task, **changes)
         assert isinstance(varied, PromptedTask)
         varied.route = route or task.route
@@ -274,4 +274,4 @@ class DropInMethods(ABC):
             if name == "device" and {str(value), device} in ({device}, {"cuda", "cuda:0"}):
                 continue
             fix = "give the device to memfit.load" if name == "device" else "leave it out"
-            raise InputError(f"{method} does not follow {name}={value!r:.60} for this model: {fix}")
+            raise InputError(f"{method} does not support {name}={value!r:.60} for this model: {fix}")

@@ -67,7 +67,8 @@ class _Prediction(WritingJob, TaskJob):
         stack.callback(output.close)
         if self._column.name in self._maker.added and output.writes_columns:
             raise InputError(
-                f"--output-column {self._column.name} is a column that is added too: give another"
+                f"--output-column {self._column.name} is the name of another column that the job adds: "
+                "choose a different name"
             )
         if self._maker.added and not output.writes_columns:
             self.report.note(f"{options.output} holds only vectors, and not where each came from")
@@ -127,7 +128,7 @@ class _Prediction(WritingJob, TaskJob):
 
     def estimate(self) -> Json:
         if self._earlier:
-            self.report.note("the time is that of computing every row, which --reuse shortens")
+            self.report.note("this time assumes that every row is computed; --reuse will shorten it")
         return estimate_work(self.ways, self.chosen.way, self.source, self.output, self._maker)
 
     def identity(self) -> Json | None:

@@ -192,7 +192,7 @@ class EarlierOutput:
             columns = ", ".join(column.column for column in self._task.wanted[0])
             raise InputError(
                 f"{self.name} cannot be reused, since it does not have each row's text beside its result: "
-                f"have --keep-columns keep {columns} for the next time, and {_AFRESH}"
+                f"include {columns} in --keep-columns from now on, and {_AFRESH}"
             )
         return origin
 

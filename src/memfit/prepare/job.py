@@ -59,7 +59,8 @@ class _Preparation(WritingJob):
         self.counts, self.tally = (*self.counts, *recipe.counts), recipe.tally
         if options.keep_columns and recipe.mixes_rows:
             raise InputError(
-                f"--task {recipe.name} mixes rows, so it can keep no column: leave out --keep-columns"
+                f"--task {recipe.name} combines several input rows into one, so it cannot copy their "
+                "columns: leave out --keep-columns"
             )
         self.output = stack.enter_context(closing(PreparedOutput(options.output, recipe.columns)))
         self._reading = ReadOptions.of(options, recipe.wanted, options.keep_columns)
@@ -91,7 +92,8 @@ class _Preparation(WritingJob):
         threads = f"{way.workers} thread{'s' * (way.workers > 1)}"
         details = {"task": recipe.name, "threads": way.workers, "cached_words": way.cached_words}
         details["summary"] = (
-            f"{recipe.name}, {recipe.max_length:,} tokens a row, {threads}, {way.cached_words:,} words cached"
+            f"{recipe.name}, {recipe.max_length:,} tokens per row, {threads}, {way.cached_words:,} words "
+            "cached"
         )
         receipt = self.accept(plan, details, f"preparing with {self._tokenizer.name}")
         self.report.note(*source.notes)
@@ -163,7 +165,7 @@ class _Preparation(WritingJob):
         tally = self.tally
         self._rejections.refuse_if_most(tally["rejected"], tally["input_rows"])
         if tally["input_rows"] and not tally["rows"]:
-            self.output.refuse_to_empty("the input makes no prepared row", "check it, or lower --max-length")
+            self.output.refuse_to_empty("the input gave no prepared rows", "check it, or lower --max-length")
         self._recipe.finish(Path(self.options.output))
         self.output.publish(dict(tally), manifest(self._recipe, self._reading))
         self.report.note(*self._source.notes)

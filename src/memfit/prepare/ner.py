@@ -57,7 +57,8 @@ class NerRecipe(Recipe):
         known = [str(named.get(str(number))) for number in range(len(named))]
         if rows is None and "O" not in known:
             raise InputError(
-                "a stream is read once, so its tags cannot be found first: list them with --labels"
+                "a stream is read only once, so its tags cannot be collected in advance: list them with "
+                "--labels"
             )
         places = _first_places(rows or (), known, skip_bad_rows)
         numbers = {tag: int(tag) for tag in places if _NUMBER.fullmatch(tag)}
@@ -87,7 +88,9 @@ class NerRecipe(Recipe):
         else:
             names = by_name(tags)
             if 1 < len(names) <= MOST_LISTED:
-                self.notes.append(f"to number another file's tags alike, give --labels {','.join(names)}")
+                self.notes.append(
+                    f"to number another file's tags the same way, give --labels {','.join(names)}"
+                )
         require_agreement(names, beside)
         self._name_labels(names)
 

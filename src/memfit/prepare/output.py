@@ -72,7 +72,7 @@ class _Folder(Packaging):
                 self._kept[name] = builder_for(_kept_type(types.arrow_type(kind)))
             except NotImplementedError:
                 raise InputError(
-                    f"datasets cannot hold the column {name!r} ({kind}): do not keep it"
+                    f"datasets cannot hold the column {name!r} ({kind}): remove it from --keep-columns"
                 ) from None
         self._schema = pa.schema([*self._made, *((name, each.type) for name, each in self._kept.items())])
 
@@ -89,7 +89,7 @@ class _Folder(Packaging):
                 except OverflowError:
                     raise InputError(
                         f"{row.place}: column {name!r} does not fit the type {builder.type} that the inputs "
-                        "share: do not keep it"
+                        "share: remove it from --keep-columns"
                     ) from None
             arrays.append(builder.finish())
         batch = pa.RecordBatch.from_arrays(arrays, schema=self._schema)

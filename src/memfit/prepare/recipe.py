@@ -52,7 +52,7 @@ class Recipe(ABC):
         self.max_length = self.files.max_length if options.max_length is None else options.max_length
         if self.max_length >= UNLIMITED_TOKENS:
             problem = f"{folder.name} states no length" if options.max_length is None else "that is too long"
-            raise InputError(f"{problem}: give the tokens that a row may have, as in --max-length 512")
+            raise InputError(f"{problem}: set the most tokens per row, as in --max-length 512")
         self.notes: list[str] = []  # for the user
         if self.max_length > self.files.max_length:
             self.notes.append(
@@ -109,7 +109,8 @@ class Recipe(ABC):
         self._room = self.max_length - specials
         if self._room < self.texts:
             raise InputError(
-                f"--max-length {self.max_length} leaves no room: give {specials + self.texts} or more"
+                f"--max-length {self.max_length} leaves no room for text beside the special tokens: give "
+                f"{specials + self.texts} or more"
             )
 
     def special_id(self, role: str) -> int | None:

@@ -191,10 +191,10 @@ def describe_plan(receipt: Receipt) -> str:
         servers = f"{sizing['replicas']} servers, each with " if sizing["replicas"] > 1 else ""
         cores = f"{sizing['cores']} cores" if sizing["cores"] > 1 else "1 core"
         lines += [
-            f"load    {sizing['rate']:,g} requests a second, of {sizing['tokens']:,} tokens each, need "
+            f"load    {sizing['rate']:,g} requests per second, of {sizing['tokens']:,} tokens each, need "
             f"{servers}{cores} and a limit of {sizing['safe_limit_bytes'] // MIB}MiB, or a budget of "
             f"{sizing['budget_bytes'] // MIB}MiB",
-            f"        that can serve {sizing['requests_per_second']:,g} a second; at this load, half of "
+            f"        that can serve {sizing['requests_per_second']:,g} per second; at this load, half of "
             f"them take under {sizing['latency_ms']:,g} ms, and 99% under {sizing['p99_latency_ms']:,g} ms",
         ]
     else:  # the plan's limit is for this machine's cores, and would be a second number to choose from

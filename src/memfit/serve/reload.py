@@ -124,7 +124,9 @@ class Reloader:
             return await attempt(min(supervisor.room[HOST], max(_USUAL_SURVEY_BYTES, supervisor.free_bytes)))
         supervisor.borrow(supervisor.plan.host.budget_bytes)
         size_bytes = supervisor.room[HOST]
-        self._log.info(f"{name}: opening it takes more memory than is free, so the other models wait")
+        self._log.info(
+            f"{name}: loading it takes more memory than is free, so the other models are paused meanwhile"
+        )
         try:
             return await attempt(size_bytes)
         except Outgrown:

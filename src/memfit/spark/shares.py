@@ -47,7 +47,7 @@ class Executors:
             return f"the budget is one task's share of what its host has available: give a budget, {fewer}"
         total_bytes = needed_bytes * slots + JVM_BYTES * (self.setting == OVERHEAD)
         return (
-            f"the budget comes from {self.setting}, over {slots} task slot{'s' * (slots > 1)}: "
+            f"the budget comes from {self.setting}, divided among {slots} task slot{'s' * (slots > 1)}: "
             f"set that to {-(-total_bytes // MIB)}m or more, {fewer}"
         )
 

@@ -57,7 +57,9 @@ def train(
     frames: dict[str, Any] = {role: given for role in ROLES if (given := getattr(chosen, role)) is not None}
     lines, have_words = zip(*(_lines(frame, role, goal) for role, frame in frames.items()), strict=True)
     if any(have_words) and not all(have_words) and chosen.tag_column is not None:
-        raise InputError("tag_column names tags in one DataFrame and spans in another: give both one form")
+        raise InputError(
+            "tag_column names tags in one DataFrame and spans in another: use the same form in both"
+        )
     rows = reduce(DataFrame.union, lines)
     report, batch_size = Report(chosen.quiet), chosen.hyperparameters.batch_size
     report.rows = goal.rows

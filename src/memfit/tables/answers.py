@@ -122,7 +122,11 @@ def whole_number(value: Any) -> int | None:
 def mismatch_note(row: Row) -> str:
     question = row.fields.get("question")
     which = f"the answer to {question[:80]!r}" if isinstance(question, str) else "its answer"
-    outcome = "has no place in the context" if row.fields["answer"].start < 0 else "was moved to its text"
+    outcome = (
+        "was not found in the context"
+        if row.fields["answer"].start < 0
+        else "was moved to where its text occurs"
+    )
     return f"{row.place}: {which} is the first whose offset is wrong or missing; it {outcome}"
 
 

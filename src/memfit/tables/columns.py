@@ -92,7 +92,8 @@ def missing_column(
     present = f"its columns are {listed(names)}" if names else "it has no columns"
     if "input_ids" in names:
         hint = (
-            "; rows that are tokenized already are for memfit.Loader, so give the files that they came from"
+            "; these rows are already tokenized, so read them with memfit.Loader, or give the original "
+            "text files"
         )
     fix = f". Name the right one with {absent[0].flag}{hint}" if absent[0].flag else ""
     return InputError(f"{where} has no column {columns}; {present}{fix}")

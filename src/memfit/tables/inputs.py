@@ -182,4 +182,4 @@ def _hint(table: Table, options: ReadOptions) -> str:
     if table.delimiter is None:
         return table.column_hint
     only_words = all(takes_words([ask]) for ask in options.wanted)
-    return "; a word on each line needs --input-format conll" * only_words
+    return "; if it has one word per line, add --input-format conll" * only_words

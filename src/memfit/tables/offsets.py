@@ -52,8 +52,9 @@ def in_characters(text: str, marks: list[TextMark], offsets: str | None, in_doub
     if is_alone or offsets:
         return first
     raise Unusable(
-        "its text has an emoji or a CRLF, which tools count differently, and its words do not show how: give "
-        "--offsets utf-16 if it was marked in doccano, or --offsets characters if in Python"
+        "its text has an emoji or a CRLF, which tools count differently, and its spans do not show how "
+        "they were counted: give --offsets utf-16 if it was annotated in doccano, or --offsets characters "
+        "if the offsets came from Python"
     )
 
 

@@ -30,5 +30,5 @@ class Rejections:
             return
         message = f"{rejected:,} of {rejected + usable:,} {unit} are bad, too many for --skip-bad-rows"
         for cause, count in self._counts.most_common(1):
-            message += f". The commonest cause ({count:,} of them) is first met at {self._examples[cause]}"
+            message += f". The most common cause ({count:,} of them) first occurs at {self._examples[cause]}"
         raise InputError(message)

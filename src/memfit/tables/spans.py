@@ -113,7 +113,9 @@ def marks_of(span: Any) -> list[TextMark]:
     if start is None or end is None:
         raise Unusable(_SHAPE)
     if not 0 <= start <= end:
-        raise Unusable(f"it has a span from {start} to {end}: give its first character, from 0, and its end")
+        raise Unusable(
+            f"it has a span from {start} to {end}: give a start of 0 or more, and an end after the start"
+        )
     labels = labels if isinstance(labels, list) and labels else [labels]
     return [
         TextMark(_label(label, start), start, end, quote if type(quote) is str else None) for label in labels

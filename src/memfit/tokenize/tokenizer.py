@@ -108,7 +108,7 @@ class TextTokenizer:
         if files.feeds_model and not self.template.has_usual_types:
             raise InputError(
                 f"{self._name}: its post_processor gives token types other than 0 for the first text and 1 "
-                "for the second, which memfit does not follow"
+                "for the second, which memfit does not support"
             )
         self._check(self.template.layouts[1][0].tolist())
         self.keeps_end = files.keeps_end

@@ -221,7 +221,7 @@ class Bucket:
         if code in ("NoSuchBucket", "ContainerNotFound"):
             return Fault(InputError(f"cannot {what}: there is no bucket named {self._root.bucket}"))
         if re.search(r"TokenRequest|token request|/latest/api/token|/oauth2/|computeMetadata", said):
-            error = AccessDenied(f"cannot {what}: no credentials could be had ({answer}): check {advice}")
+            error = AccessDenied(f"cannot {what}: no credentials were found ({answer}): check {advice}")
             return Fault(error, status == 429 or status >= 500)
         if kind in ("PreconditionError", "AlreadyExistsError"):
             return Fault(self._changed(key))

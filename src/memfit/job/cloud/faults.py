@@ -16,9 +16,9 @@ T = TypeVar("T")
 PAUSES_SECONDS = (0.25, 1, 2, 4, 8, 16)
 _CAUSES: Final = {
     "certificate": "its certificate is not trusted",
-    "dns error": "its name is not known",
-    "name or service": "its name is not known",
-    "name resolution": "its name is not known",
+    "dns error": "its host name cannot be resolved",
+    "name or service": "its host name cannot be resolved",
+    "name resolution": "its host name cannot be resolved",
     "refused": "it refuses connections",
     "timed out": "it does not answer in time",
 }
@@ -68,6 +68,6 @@ def unavailable(what: str, status: int, said: str) -> Fault:
     cause = f"it answers HTTP {status}" if status else next(causes, "the connection fails")
     advice = "check the network and the endpoint, and run the same command again"
     return Fault(
-        StorageUnavailable(f"cannot {what}: the server was tried again and again, but {cause}; {advice}"),
+        StorageUnavailable(f"cannot {what}: the request was retried several times, but {cause}; {advice}"),
         True,
     )

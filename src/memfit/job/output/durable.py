@@ -311,7 +311,7 @@ class DurableOutput:
             shutil.copyfileobj(spool, file)
 
     def _explain(self, error: OSError) -> MemfitError:
-        name = self._place.name + f", which gathers in {self.folder} (TMPDIR)" * bool(self._bucket)
+        name = self._place.name + f", which is staged in {self.folder} (TMPDIR)" * bool(self._bucket)
         return explain(error, name, self._identity is not None)
 
     @contextlib.contextmanager

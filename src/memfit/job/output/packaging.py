@@ -62,4 +62,4 @@ def explain(error: OSError, name: str, resumable: bool) -> MemfitError:
     again = "run the same command again" + (": it resumes where it stopped" if resumable else "")
     if error.errno in (errno.ENOSPC, errno.EFBIG, errno.EDQUOT):
         return MemfitError(f"the disk is full, writing {name} ({cause}). Free some space and {again}")
-    return MemfitError(f"cannot write {name} ({cause}). Mend that and {again}")
+    return MemfitError(f"cannot write {name} ({cause}). Fix that and {again}")

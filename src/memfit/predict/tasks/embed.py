@@ -75,7 +75,8 @@ class Embed(PromptedTask):
         self._dimensions = usual if self.options.dimensions is None else self.options.dimensions
         if not 1 <= self._dimensions <= self.width:
             raise InputError(
-                f"{spelled('dimensions')} {self._dimensions} is out of range: the model gives {self.width}"
+                f"{spelled('dimensions')} {self._dimensions} is out of range: the model gives {self.width} "
+                "dimensions"
             )
         self.column = ResultColumn("embedding", "vector", dimensions=self._dimensions)
         self.sequence_bytes = 4 * self._dimensions + 160

@@ -49,7 +49,8 @@ class FillMask(Task):
     def _take_options(self) -> None:
         if (top_k := self._count(_USUAL_TOP_K, "token")) > self.most_top_k:
             raise InputError(
-                f"{spelled('top_k')} {top_k} is more than was planned for: give at most {self.most_top_k}"
+                f"{spelled('top_k')} {top_k} is more than the memory plan allows: give at most "
+                f"{self.most_top_k}"
             )
         self.top_k = min(top_k, self.model.spec.vocabulary)
         self.sequence_bytes = 512 + _FILL_BYTES * self.top_k

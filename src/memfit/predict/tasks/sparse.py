@@ -40,7 +40,8 @@ class Sparse(PromptedTask):
         if not isinstance(model.spec, EncoderSpec):
             raise InputError(
                 f"{spelled('task')} sparse is for the families that memfit's own encoder runs, on the CPU, "
-                f"and {model.name} would run in transformers, which holds all of the vocabulary's scores"
+                f"and {model.name} would run in transformers, which would keep every token's scores for the "
+                "whole vocabulary in memory"
             )
         model.folder.require_known("modules.json")
         self._recipe = read_splade(model.folder, model.modules)

@@ -51,7 +51,7 @@ class Tagger(WordTask):
         assert model.tagger
         self._shape, self.tags = model.tagger.shape, parse_tags(iob2_names(model.tagger.labels))
         if self._shape.vector != model.spec.hidden:
-            raise InputError(f"{model.name} was trained on another encoder than the one that it now holds")
+            raise InputError(f"{model.name} was trained on a different encoder from the one in its folder")
         self.wanted = text_or_words(options)
         self.weight_files.append(tagger.WEIGHTS)
         model.folder.find(tagger.WEIGHTS)  # which makes it part of the model's identity

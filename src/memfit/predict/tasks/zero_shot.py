@@ -51,7 +51,8 @@ class ZeroShot(SequenceTask):
             )
         if len(self.candidates) > self.most_labels:
             raise InputError(
-                f"{spelled('labels')} has more than were planned for: give at most {self.most_labels}"
+                f"{spelled('labels')} has more labels than the memory plan allows: give at most "
+                f"{self.most_labels}"
             )
         if "{}" not in self._template:
             raise InputError(

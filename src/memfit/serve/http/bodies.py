@@ -125,7 +125,10 @@ def encode_inputs(inputs: str | list[Any], key: str, settings: ServeOptions) -> 
     check_count(items, settings)
     for at, item in enumerate(items):
         if isinstance(item, int):
-            raise Refusal(f"{key}[{at}] is a lone id among whole inputs: put each input's ids in a list")
+            raise Refusal(
+                f"{key}[{at}] is a single token id, and the other items are whole inputs: put each input's "
+                "ids in a list"
+            )
         if not item:
             raise Empty(f"{key}[{at}] is empty: leave it out")
         if isinstance(item, list) and len(item) > (most := settings.max_row_bytes // _ID_BYTES):

@@ -43,7 +43,9 @@ def _read_first(catalog: Catalog, pool: Pool, document: Document) -> Submission:
     body, options = checked(document, FirstRerankBody), dict[str, Any]()
     check_count(body.documents, catalog.settings)
     if body.max_chunks_per_doc > 1:  # which matters only to a document that does not fit
-        options["too_long"] = "memfit makes no chunks, so split it, or leave max_chunks_per_doc out"
+        options["too_long"] = (
+            "this route does not chunk documents, so split it, or leave max_chunks_per_doc out"
+        )
     fields = list(dict.fromkeys(body.rank_fields or ["text"]))
     texts = [_ranked_text(one, fields, at) for at, one in enumerate(body.documents)]
     kept = []

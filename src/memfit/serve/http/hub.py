@@ -30,7 +30,7 @@ def _read(catalog: Catalog, pool: Pool, document: Document) -> Submission:
     tei.drop_hub_options(document)
     given = take_object(document, "parameters")
     if "model" in document | given:
-        raise Refusal("this route does not follow model: name it in the path, as in /models/NAME")
+        raise Refusal("this route does not take model in the body: name it in the path, as in /models/NAME")
     if profile.task in _AS_TEI:
         document |= given
         return _AS_TEI[profile.task](catalog, pool, document)

@@ -46,7 +46,7 @@ class PoolPlan:
         way, each = self.way, format_size(self.worker_bytes)
         if way.device_bytes:
             each += f" and {format_size(way.device_bytes)} of {self.device}"
-        costs = f"weights {way.weights}, {format_size(way.shared_bytes)} shared, {each} a worker"
+        costs = f"weights {way.weights}, {format_size(way.shared_bytes)} shared, {each} per worker"
         cores = f", which can use {1 + self.helpers} cores" if self.helpers else ""
         return f"{self.limits}; {costs}{cores}"
 

@@ -188,7 +188,10 @@ class Pool:
                 continue
             is_long = time.monotonic() - worker.since >= self._settings.stall_seconds
             if is_long and all(piece.request.done.done() for piece in worker.batch.pieces):
-                self._log.info(f"{self.name}: nobody waits for worker {worker.child.pid}, so it is replaced")
+                self._log.info(
+                    f"{self.name}: the clients of worker {worker.child.pid} have all disconnected, so it is "
+                    "replaced"
+                )
                 worker.batch = None
                 self.retire(worker)
                 continue

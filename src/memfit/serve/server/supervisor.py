@@ -309,7 +309,7 @@ class Supervisor:
                     yield pool, partial(self._evict, pool, claimant)
 
     def _evict(self, pool: Pool, claimant: str) -> None:
-        self._log.info(f"{pool.name}: gives its memory up to {claimant}")
+        self._log.info(f"{pool.name}: unloaded, to free memory for {claimant}")
         pool.counts["evictions"] += 1
         pool.unload()
 

@@ -41,7 +41,7 @@ class ServedForecaster(Served):
         options.refuse(TaskOptions, "forecast")
         request, traits = usual.request, usual.model.traits
         if request.horizon > most:
-            raise InputError(f"horizon is above max_horizon, which is {most:,}: raise that")
+            raise InputError(f"horizon is above max_horizon, which is {most:,}: raise max_horizon")
         self.folder, self.weight_files = folder, folder.weight_files()
         self._forecasting = Forecasting(traits, most, options.horizon, request.levels, request.seed)
         self._request = replace(request, horizon=1, levels=())

@@ -122,7 +122,7 @@ class TokenSpeller:
                 raise InputError(f"has the id {number}, which this model's tokenizer does not have")
             characters += len(token)
         if characters > self._max_row_bytes:
-            raise InputError(f"spells more than {self._max_row_bytes:,} characters: split it")
+            raise InputError(f"decodes to more than {self._max_row_bytes:,} characters: split it")
         kept = [number for number in ids if number not in self._special] if skip_special else ids
         text: str = library.decode(kept, skip_special_tokens=False)
         return text

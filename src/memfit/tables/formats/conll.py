@@ -36,7 +36,7 @@ class _Sentence:
 
 
 class ConllTable(TextTable):
-    column_hint = ", which takes its number in CoNLL, from 1"
+    column_hint = "; in CoNLL, give the column's number, counting from 1"
 
     def __init__(self, text: TextInput, options: ReadOptions) -> None:
         super().__init__(text, options)

@@ -156,7 +156,10 @@ def _delimiter_for(names: tuple[str, ...], tables: _Tables, name: str) -> str:
 
 def _distinct_names(cells: list[str], wanted: Alternatives, place: str) -> tuple[str, ...]:
     if len(cells) > _MAX_COLUMNS:
-        raise InputError(f"{place}: it has over {_MAX_COLUMNS:,} columns: is the file turned on its side?")
+        raise InputError(
+            f"{place}: it has over {_MAX_COLUMNS:,} columns: if its rows and columns are swapped, transpose "
+            "it"
+        )
     needed = {loosely(w.column) for alternative in wanted for w in alternative}
     exact = {w.column for alternative in wanted for w in alternative} & set(cells)
     taken = set(cells)
@@ -207,7 +210,7 @@ def _no_header(tables: _Tables, wanted: Alternatives, name: str) -> InputError:
     if has_columns(wanted, likely.cells) and likely is rows[0]:
         return InputError(
             f"{name}, line {likely.first_line + 1}: {listed(likely.cells)} could be a header or a row of "
-            f"data: {naming}. A first line that repeats those names is the header"
+            f"data: {naming}. If the first line has those same names, it is read as the header"
         )
     hint = f"; if the file has no header, {naming}"
     if all(takes_words([alternative]) for alternative in wanted):

@@ -178,7 +178,7 @@ class CsvRows:
             del raw[first_end:]
             if self._quoting == "unknown":
                 self._quoting = "none"
-                table.text.note(f"{table.name}: from line {line}, quotes were read as text")
+                table.text.note(f"{table.name}: from line {line}, quotes were read as ordinary characters")
             elif has_lines or reader.is_open:
                 fault = _UNCLOSED
             elif self._header.delimiter:

@@ -1,4 +1,4 @@
-"""JSON: an object a line, or one array of objects or strings. The content decides, not the name."""
+"""JSON: one object per line, or one array of objects or strings. The content decides, not the name."""
 
 import codecs
 import re
@@ -36,7 +36,7 @@ _SAMPLE_ROWS: Final = 64
 _SAMPLE_ROW_COST: Final = 1 << 20
 _SAMPLE_KEYS: Final = 4096
 _SHAPES: Final = (
-    ". JSON input is an array of rows, or an object a line; if the rows are inside one object, take "
+    ". JSON input is an array of rows, or one object per line; if the rows are inside one object, take "
     "them out (jq -c '.data[]'; in pandas, orient=\"records\"). A SQuAD file is read with --task qa"
 )
 
@@ -54,7 +54,7 @@ class JsonTable(TextTable):
         data = text.sample.data
         if not _COULD_BE_JSON.match(data):
             raise InputError(
-                f"{self.name} is not JSON: it should hold an array of rows, or an object a line. "
+                f"{self.name} is not JSON: it should hold an array of rows, or one object per line. "
                 "Name its format with --input-format"
             )
         self._in_array = bool(self.outer_array.match(data)) and not _ARRAY_A_LINE.match(data)
@@ -120,7 +120,8 @@ class JsonTable(TextTable):
                     release(raw)
             if cursor.peek():
                 raise Broken(
-                    "there is more after the array's closing ]: a file holds one array, or an object a line"
+                    "there is more after the array's closing ]: a file holds one array, or one object per "
+                    "line"
                 )
         except Broken as error:
             raise InputError(f"{self.name}, line {line or cursor.line}: {error}") from None

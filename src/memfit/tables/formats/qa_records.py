@@ -20,8 +20,9 @@ from memfit.tables.rows import HELD_FACTOR
 SMALL_COST_BYTES: Final = 512 << 10
 
 _LATE_TITLE: Final = (
-    "the 'title' comes after its paragraphs, where it is too long or a stream cannot be searched for it: "
-    "put it first, with jq '.data |= map({title, paragraphs})', or leave it out with --keep-columns"
+    "the 'title' comes after its paragraphs, and memfit cannot look ahead for it, because the input is a "
+    "stream or the title is too long: put it first, with jq '.data |= map({title, paragraphs})', or "
+    "leave it out with --keep-columns"
 )
 _NOT_OBJECT: Final = "it is not a JSON object: repair it, or name the file's format with --input-format"
 

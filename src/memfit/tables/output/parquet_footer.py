@@ -77,7 +77,8 @@ class Segments:
         file.write(self._after_groups)
         if (size := file.tell() - start) >> 31:
             raise InputError(
-                "so many columns and rows pass Parquet's limit on a footer: write a FOLDER/ of parts"
+                "there are too many columns and rows for the footer of one Parquet file: write a FOLDER/ "
+                "of parts"
             )
         file.write(size.to_bytes(4, "little") + _MAGIC)
 

@@ -110,7 +110,7 @@ class HubDataset:
             return Fault(NoSuchObject(f"cannot {what}: it does not exist"))
         if isinstance(error, errors.HFValidationError) or (400 <= status < 500 and status not in (408, 429)):
             advice = "check the name, or set HF_TOKEN if it is private"
-            return Fault(InputError(f"cannot {what}: the hub does not offer such a dataset: {advice}"))
+            return Fault(InputError(f"cannot {what}: the hub has no such dataset: {advice}"))
         asked = response.headers.get("Retry-After", "") if response is not None else ""
         pause_seconds = min(int(asked), _LONGEST_PAUSE_SECONDS) if asked.isdecimal() else 0
         return unavailable(what, status, str(error))._replace(pause_seconds=pause_seconds)

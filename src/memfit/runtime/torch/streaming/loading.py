@@ -86,7 +86,10 @@ def load_streamed(
     """
     model = build_empty(deepcopy(config), task, "float32", untied)
     if (slots := find_slots(model, headers, holds_head=adopt is not None)) is None:
-        raise InputError("the model's files hold tensors that must be converted: raise the budget")
+        raise InputError(
+            "the model's files hold tensors that must be converted, so they cannot be streamed: raise the "
+            "budget"
+        )
     _start_afresh(model, slots)
     buffer = PieceBuffer(piece_floats([slot.empty.shape for slot in slots if slot.is_streamed]))
     ahead = ReadAhead(weights)

@@ -33,7 +33,7 @@ class FolderPart(Table):
         if fields != selection.fields or not self._values.keys().isdisjoint(fields.values()):
             names = listed(dict.fromkeys((*fields.values(), *selection.fields.values())))
             raise InputError(
-                f"{self.name}: the task reads {names}, and not every part of its folder has that"
+                f"{self.name}: the task reads {names}, and some files in its folder lack those columns"
             )
         self._opening.part_fields = self._folder, fields
         self._opening.part_cells.update(dict.fromkeys(selection.cells))

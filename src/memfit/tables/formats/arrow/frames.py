@@ -86,7 +86,7 @@ class PandasTable(ArrowTable):
             )
         except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
             raise InputError(
-                f"{self.name}: the column {name!r} has values of no one type, in rows {first + 1} to {stop} "
+                f"{self.name}: the column {name!r} has values of mixed types, in rows {first + 1} to {stop} "
                 f"({error}): convert it with .astype(str), or leave it out with keep_columns"
             ) from error
 

@@ -157,7 +157,7 @@ class ParquetTable(ArrowTable):
         if largest_page > _NOTED_PAGE_BYTES:
             self.notes.append(
                 f"{self.name} has a page of {largest_page >> 20} MiB, so reading it takes {most >> 20} MiB: "
-                "saved with smaller row groups, it would need less"
+                "save it with smaller row groups to need less memory"
             )
         column_bytes = _SCHEMA_BYTES + _MANIFEST_BYTES * len(set(self._choices))
         column_bytes += _CHUNK_METADATA_BYTES * metadata.num_row_groups
