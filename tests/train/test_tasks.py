@@ -239,9 +239,9 @@ def test_going_on_from_a_classifier_keeps_its_logits_and_adds_classes(fit, zoo, 
     ("options", "message"),
     [
         ({"label_column": "kind"}, "does not apply to the task ner.*classify"),
-        ({"task": "qa", "method": "frozen"}, "does not learn answers"),
-        ({"task": "classify", "query_column": "query"}, "does not learn pairs"),
-        ({"lora_rank": 4}, "lora: give that too"),
+        ({"task": "qa", "method": "frozen"}, "cannot train on answers"),
+        ({"task": "classify", "query_column": "query"}, "cannot train on pairs"),
+        ({"lora_rank": 4}, "lora: add that flag too"),
     ],
 )
 def test_options_that_do_not_go_together_are_refused(fit, options, message):

@@ -55,7 +55,7 @@ def command_parser(name: str) -> ArgumentParser:
             "--format",
             choices=command.formats,
             default="table",
-            help=f"{' or '.join(command.formats)} (default: table)",
+            help=f"{', '.join(command.formats)} (default: table)",
             metavar="NAME",
         )
     return parser

@@ -56,7 +56,7 @@ class EstimatedJobOptions(DeviceOptions, ModelOptions):
     malloc: str = option(
         "default",
         one_of("default", "fixed"),
-        "fixed if the job runs with MALLOC_MMAP_THRESHOLD_=65536 (default: default)",
+        "default, or fixed if the job runs with MALLOC_MMAP_THRESHOLD_=65536",
     )
     device: str = option("cpu", DEVICE, "cpu or cuda; the estimate itself needs no GPU (default: cpu)")
 

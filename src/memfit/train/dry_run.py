@@ -28,7 +28,7 @@ def check_disk(job: Rank, method: Method, data: Data, output_folder: Path) -> di
     details: dict[str, Any] = {
         "disk_bytes": own_bytes + cache_bytes + spooled_bytes,
         "model_bytes": disk.model_bytes,
-        "disk_summary": f"at the most; the model keeps {format_size(disk.model_bytes)}",
+        "disk_summary": f"at most; the finished model takes {format_size(disk.model_bytes)}",
     }
     needs = [(output_folder, own_bytes, "name an output on another disk")] * job.group.is_leader
     if disk.scratch:

@@ -110,7 +110,7 @@ class _Training(Rank):
         is_file = is_one_file(self.options.model)
         if is_file and (self._goal.name, self._hyper.method) != ("ner", "frozen"):
             raise InputError(
-                f"{self.options.model} is a file, and word vectors cannot be fine-tuned or classify: leave "
+                f"{self.options.model} is a file, and word vectors can only train a frozen tagger: leave "
                 "--method and --task out, or name an encoder"
             )
         if self._hyper.method == "frozen":
@@ -210,7 +210,7 @@ class _Training(Rank):
         hyper, progress, report = self._hyper, loop.progress, self.report
         if not (loop.validation or loop.order.held_out):
             report.note("with no --validation or --validation-split, the last epoch's model is kept")
-        report.say(f"training; the log grows in {self.output.log_path}")
+        report.say(f"training; the log is written to {self.output.log_path}")
         total = hyper.epochs * loop.order.trained
         with report.progress(total, loop.rows_done, self.meter, self.budget.limit_bytes) as gauge:
 

@@ -56,19 +56,26 @@ class GoldOptions(TaggedOptions, InputOptions):
     tag_column: str | None = option(
         None,
         COLUMN_OR_NUMBER,
-        "default: tags, ner_tags or labels; in CoNLL a number from 1, or detected; of spans, entities, ents, "
-        "spans, label or labels",
+        "ner: the column of tags (default: tags, ner_tags or labels) or of spans (default: entities, ents, "
+        "spans, label or labels). In CoNLL, its heading or its number from 1 (default: detected)",
     )
     text_column: str | None = _as_in_predict("text_column")
     offsets: str | None = option(
-        None, one_of("characters", "utf-16"), "what spans count in: characters or utf-16 (default: detected)"
+        None,
+        one_of("characters", "utf-16"),
+        "ner: the unit of span offsets, characters or utf-16 (default: detected)",
     )
-    query_column: str | None = option(None, TEXT, "classify: the first text of a pair")
+    query_column: str | None = option(None, TEXT, "classify: the column with the first text of each pair")
     label_column: str | None = option(
-        None, TEXT, "classify: a name or a class number, or a list of those (default: label or labels)"
+        None,
+        TEXT,
+        "classify: the column of class names, class numbers or lists of them (default: label or labels)",
     )
     label_separator: str | None = option(
-        None, TEXT, "classify: what stands between a text's labels, as in 'billing|late'; or none", "SIGN"
+        None,
+        TEXT,
+        "classify: the separator between labels in one cell, such as | in billing|late, or none",
+        "SIGN",
     )
     question_column: str | None = _as_in_predict("question_column")
     context_column: str | None = _as_in_predict("context_column")
@@ -108,56 +115,72 @@ class TrainOptions(WritingOptions, GoldOptions, DeviceOptions, ModelOptions):
     """training"""
 
     task: str | None = option(
-        None, one_of(*TASK_OPTIONS), "ner (the default), classify or qa; a trained folder keeps its own"
+        None,
+        one_of(*TASK_OPTIONS),
+        "ner, classify or qa (default: ner, or the task of a folder that train wrote)",
     )
     method: str | None = option(
         None,
         one_of(*_DEFAULTS),
-        "frozen (the default): a small network over MODEL's vectors; finetune (the default for qa): the "
-        "whole model; lora: an adapter. A trained folder keeps its own",
+        "frozen trains a small network on MODEL's vectors, finetune the whole model, and lora an adapter "
+        "(default: frozen, finetune for qa, or the method of a folder that train wrote)",
     )
-    lora_rank: int | None = option(None, whole_number(1, 1024), f"for lora (default: {LORA_RANK})", "R")
+    lora_rank: int | None = option(
+        None, whole_number(1, 1024), f"the rank of the LoRA adapter (default: {LORA_RANK})", "R"
+    )
     labels: Sequence[str] | None = option(
-        None, NAMES, "classify: all the classes, in the order of their numbers (default: the data's)"
+        None, NAMES, "classify: all the classes, in the order of their numbers (default: those in the input)"
     )
     validation: object = option(
-        None, _INPUTS, "score this after each epoch, and keep the best model (may be repeated)"
+        None,
+        _INPUTS,
+        "score this file after each epoch, and keep the epoch with the best F1 instead of the last; may be "
+        "repeated",
     )
     validation_split: float | None = option(
         None,
         real_number(0, 1 - 1e-9, "from 0 to below 1, such as 0.2", "SHARE"),
-        "or hold out this share of INPUT, as in 0.2",
+        "hold out this share of INPUT for validation, such as 0.2",
     )
-    test: object = option(None, _INPUTS, "score the model that is kept on this (may be repeated)")
-    epochs: int | None = option(None, whole_number(1, 1_000_000), "default: 3; frozen, 10 or to classify 20")
+    test: object = option(None, _INPUTS, "score the final model on this file; may be repeated")
+    epochs: int | None = option(
+        None,
+        whole_number(1, 1_000_000),
+        "the passes over the data (default: 3; 10 for a frozen tagger, 20 for a frozen classifier)",
+    )
     patience: int | None = option(None, whole_number(1), "stop after N epochs with no better validation F1")
     batch_size: int | None = option(
-        None, whole_number(1, 65536), "rows for each update (default: 32; a frozen tagger, 16)"
+        None, whole_number(1, 65536), "the rows per optimizer step (default: 32; 16 for a frozen tagger)"
     )
     learning_rate: float | None = option(
         None,
         real_number(1e-300, 10, "above 0, such as 0.001", "RATE"),
-        "default: 0.001; finetune, 0.00005; a frozen tagger, 0.002",
+        "the learning rate (default: 0.001; 0.00005 for finetune, 0.002 for a frozen tagger)",
     )
     decay: float | None = option(
         None,
         real_number(0, 1e6, "of 0 or more", "D"),
-        "divide the rate by 1 + D * epochs done (default: 0; frozen, 0.05)",
+        "divide the learning rate by 1 + D times the epochs done (default: 0; 0.05 for frozen)",
     )
     dropout: float | None = option(
         None,
         real_number(0, 0.95, "from 0 to 0.95", "SHARE"),
-        "default: the model's own; frozen, 0.5 or to classify 0.3",
+        "the dropout rate (default: the model's own; 0.5 for a frozen tagger, 0.3 for a frozen classifier)",
     )
-    seed: int = option(0, whole_number(0, 2**63 - 1), "default: 0")
+    seed: int = option(0, whole_number(0, 2**63 - 1), "the random seed (default: 0)")
     max_length: int | None = option(
-        None, whole_number(), "tokens in a window; classify cuts a longer text (default: the model's)"
+        None,
+        whole_number(),
+        "the most tokens per window; classify truncates longer texts (default: the model's limit)",
     )
     stride: int | None = option(
-        None, whole_number(), "qa: the tokens by which windows overlap (default: a quarter of --max-length)"
+        None, whole_number(), "qa: the overlap in tokens between windows (default: a quarter of --max-length)"
     )
     cache_dir: str | None = option(
-        None, PATH, "for frozen vectors, which later runs reuse (default: ~/.cache/memfit)", "FOLDER"
+        None,
+        PATH,
+        "where the frozen method caches vectors for later runs (default: ~/.cache/memfit)",
+        "FOLDER",
     )
     workers: int | None = option(
         None,
@@ -192,10 +215,10 @@ class TrainOptions(WritingOptions, GoldOptions, DeviceOptions, ModelOptions):
                     f"{spelled('task')} {takers}"
                 )
         if self.lora_rank is not None and method != "lora":
-            raise InputError(f"{spelled('lora_rank')} is for {spelled('method')} lora: give that too")
+            raise InputError(f"{spelled('lora_rank')} is for {spelled('method')} lora: add that flag too")
         if method == "frozen" and (task == "qa" or self.query_column is not None):
             raise InputError(
-                f"a frozen model does not learn {'answers' if task == 'qa' else 'pairs of texts'}: "
+                f"the frozen method cannot train on {'answers' if task == 'qa' else 'pairs of texts'}: "
                 f"give {spelled('method')} finetune or lora"
             )
         return replace(self, task=task, method=method)
@@ -221,10 +244,10 @@ class EvaluateOptions(JobOptions, GoldOptions, WindowOptions, RuntimeOptions):
     """task"""
 
     task: str | None = option(
-        None, one_of("ner", "classify", "qa"), "ner, classify or qa (default: what the model is)"
+        None, one_of("ner", "classify", "qa"), "ner, classify or qa (default: the model's own task)"
     )
     labels: Sequence[str] | None = option(
-        None, NAMES, "classify: what the input calls the model's classes, in the model's order"
+        None, NAMES, "classify: the input's names for the model's classes, in the model's order"
     )
     allow_no_answer: bool | None = _as_in_predict("allow_no_answer")
 

@@ -57,6 +57,6 @@ def open_start(options: TrainOptions, device: str) -> Start:
     model.rules.add("labels are kept from another method")
     note = (
         f"the encoder and the {len(labels):,} labels of {name} are kept, but not its {_KINDS[task]}, which "
-        f"is learnt anew from this data; --method {other} goes on from all its weights"
+        f"is learnt anew from this data; --method {other} continues from all its weights"
     )
     return Start(model, note, labels, multi_label)

@@ -63,8 +63,8 @@ def run_workers(options: TrainOptions, whole_process: bool, run_rank: RunRank) -
         for one in input_list(inputs):
             if not isinstance(one, str | os.PathLike) or _is_stream(os.fsdecode(one)):
                 raise InputError(
-                    "each of --workers reads the data for itself, and cannot share a stream or a Python "
-                    "object: save it (as Parquet, say), and name the file"
+                    "with --workers, each process reads the data itself, so they cannot share a stream or "
+                    "a Python object: save it (as Parquet, say), and name the file"
                 )
     if whole_process:
         return _supervise(options, run_rank)
@@ -97,7 +97,9 @@ def _rendezvous_file(size: int) -> str:
         os.ftruncate(descriptor, 1024 * size**2)
         os.ftruncate(descriptor, 0)
     except OSError as error:
-        raise MemfitError(f"the ranks cannot meet ({error.strerror}): raise ulimit -f") from None
+        raise MemfitError(
+            f"the ranks cannot connect to each other ({error.strerror}): raise ulimit -f"
+        ) from None
     return f"/proc/self/fd/{descriptor}"
 
 

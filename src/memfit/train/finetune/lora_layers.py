@@ -42,11 +42,11 @@ def choose_layers(source: Model, empty: Any, rank: int | None, note: Callable[[s
         spelt = " and ".join(map(str, ranks))
         if rank is not None and [rank] != ranks:
             raise InputError(f"{source.name} is an adapter of rank {spelt}: leave {spelled('lora_rank')} out")
-        note(f"going on from the adapter {source.name}, in its {len(found.sizes):,} layers of rank {spelt}")
+        note(f"continuing from the adapter {source.name}, in its {len(found.sizes):,} layers of rank {spelt}")
         return found
     if not (targets := [name for name in layers if name.rpartition(".")[2] in _TARGETS]):
         raise InputError(
-            f"a {empty.config.model_type} model has no layers of queries and values for LoRA to adapt: "
+            f"a {empty.config.model_type} model has no query and value layers for LoRA to adapt: "
             f"give {spelled('method')} finetune"
         )
     return LoraLayers(dict.fromkeys(targets, (rank or LORA_RANK, 1.0)))
@@ -57,7 +57,7 @@ def _of_adapter(source: Model, empty: Any, layers: list[str]) -> LoraLayers:
 
     def refusal(problem: str) -> InputError:
         return InputError(
-            f"{source.name} is an adapter {problem}, and LoRA cannot go on from that: give "
+            f"{source.name} is an adapter {problem}, and LoRA cannot continue from that: give "
             f"{spelled('method')} finetune, or name the merged model"
         )
 

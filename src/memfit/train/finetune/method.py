@@ -68,7 +68,7 @@ class Finetuning(Method):
         if not self.known_labels:
             self.known_labels, self.is_multi_label = objective.known_labels, objective.is_multi_label
             if (count := len(self.known_labels)) and job.options.labels is None:
-                job.report.note(f"going on from {model.name}, whose {count:,} labels are kept")
+                job.report.note(f"continuing from {model.name}, whose {count:,} labels are kept")
         with quiet_transformers():
             self._config = config = configs.read_config(model.config)
             config.get_text_config().use_cache = False

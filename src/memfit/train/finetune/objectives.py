@@ -159,7 +159,7 @@ class Classifying(Objective):
             else truncate_text(tokenizer, first, length)
         )
         if is_cut:
-            self._note(f"texts of over {length:,} tokens are cut, as predict cuts them")
+            self._note(f"texts of over {length:,} tokens are truncated, as in predict")
         if len(sequence.ids):
             yield Example(sequence.ids, _NONE, record.marks[:, 0], sequence.second_start)
 

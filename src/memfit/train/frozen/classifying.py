@@ -38,7 +38,9 @@ class FrozenClassifying(Encoded):
         super().__init__(job, hyper, group)
         model, self._earlier_files = self._open_model(job.options.device), []
         if isinstance(model.spec, VectorsSpec):
-            raise InputError(f"{model.name} holds word vectors, which do not classify: name an encoder")
+            raise InputError(
+                f"{model.name} holds word vectors, which cannot train a classifier: name an encoder"
+            )
         if earlier := read_classifier(model):
             model.modules = model.modules[:-1]
             if (
@@ -48,10 +50,10 @@ class FrozenClassifying(Encoded):
                 raise InputError(f"--labels must start with the classes of {model.name}, in their order")
             self.known_labels, self.is_multi_label = earlier.labels, earlier.multi_label
             self._earlier_files = model.folder.weight_files(HEAD)
-            job.report.note(f"going on from {model.name}, whose {len(earlier.labels):,} classes are kept")
+            job.report.note(f"continuing from {model.name}, whose {len(earlier.labels):,} classes are kept")
         elif model.has_head("ForSequenceClassification") and not self.known_labels:
             job.report.note(
-                f"only the encoder of {model.name} is used; --method finetune goes on from its classifier"
+                f"only the encoder of {model.name} is used; --method finetune continues from its classifier"
             )
         options = TaskOptions(max_length=job.options.max_length)
         width = Embed(model, options).width  # whole, even where the model's files shorten its vectors
@@ -107,7 +109,7 @@ class FrozenClassifying(Encoded):
                 write(np.zeros(self._width, np.float32) if finished.result is None else finished.result)
                 if finished.truncated:
                     self.job.report.note(
-                        f"texts of over {self._max_length:,} tokens are cut, as predict cuts them"
+                        f"texts of over {self._max_length:,} tokens are truncated, as in predict"
                     )
             yield wave
 

@@ -152,7 +152,7 @@ class Encoded(Frozen):
         self._plan = self._with_more_threads(self._ways.plan(self.job.budget))
         details = self._backend.describe(self._plan.way.layout)
         details["summary"] = (
-            f"frozen encoder: weights {details['weights']}, {details['batch_tokens']:,} tokens a batch, "
+            f"frozen encoder: weights {details['weights']}, {details['batch_tokens']:,} tokens per batch, "
             f"{details['threads']} thread{'s' * (details['threads'] > 1)}"
         )
         return self._plan, details

@@ -84,15 +84,15 @@ class OverEncoder(Encoded, _Tagging):
         if earlier := model.tagger:
             if earlier.shape.vector != model.spec.hidden:
                 raise InputError(
-                    f"{model.name} was trained on another encoder than the one that it now holds"
+                    f"{model.name} was trained on a different encoder from the one in its folder"
                 )
             self._earlier, self.known_labels = earlier, earlier.labels
             task.weight_files.append(tagger.WEIGHTS)
             model.folder.find(tagger.WEIGHTS)  # which makes it part of the identity
-            job.report.note(f"going on from {model.name}, whose {len(earlier.labels):,} labels are kept")
+            job.report.note(f"continuing from {model.name}, whose {len(earlier.labels):,} labels are kept")
         elif model.has_head("ForTokenClassification") and not self.known_labels:
             job.report.note(
-                f"only the encoder of {model.name} is used; --method finetune goes on from its tagger"
+                f"only the encoder of {model.name} is used; --method finetune continues from its tagger"
             )
         self._take(task, model.spec.hidden)
 
