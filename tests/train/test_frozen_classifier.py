@@ -173,7 +173,7 @@ def test_labels_that_share_a_cell_are_split_only_when_asked(classify, fit, zoo, 
     rows = [row | {"label": sign.join(row["label"])} for row in SEVERAL]
     data, full = write_table(Path("in.csv"), rows), write_jsonl("full.jsonl", [r for r in rows if r["label"]])
     options = {"task": "classify", "epochs": 3}
-    with pytest.raises(InputError, match=f"whose parts are classes too.*{sign.strip()!r}"):
+    with pytest.raises(InputError, match=f"whose parts are also classes.*{sign.strip()!r}"):
         fit(zoo(), full, "out", **options)
     fit(zoo(), data, "out", label_separator=sign.strip(), test=data, **options)
     classify(SEVERAL, "lists")

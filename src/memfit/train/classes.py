@@ -13,7 +13,7 @@ from memfit.tokenize.tags import UNNAMED
 _WHOLE_NUMBER = re.compile(r"(-?[0-9]{1,9})(\.0*)?")  # pandas makes floats of a column that has a null
 _NAMED_IN_NOTE = 4
 _SEPARATORS = ",;|#"  # doccano joins labels with the last
-_RENAME = "If the input calls the same classes otherwise, list its names in that order with --labels"
+_RENAME = "If the input has other names for the same classes, list them in that order with --labels"
 
 
 class ClassNames:
@@ -53,8 +53,8 @@ class ClassNames:
             return True
         if self.takes_numbers and self.multi_label:
             raise Unusable(
-                "its labels could be the numbers of both classes, or a 0 or 1 for each: "
-                "write the first as names, or the second as 0.0 and 1.0"
+                "its labels could be the numbers of both classes, or a 0 or 1 for each: if they are class "
+                "numbers, write the classes' names instead; if they are indicators, write 0.0 and 1.0"
             )
         return not self.multi_label
 
@@ -84,7 +84,8 @@ class ClassNames:
         some = ", ".join(f"{number} is {name!r}" for number, name in enumerate(names[:_NAMED_IN_NOTE]))
         more = " and so on" * (len(names) > _NAMED_IN_NOTE)
         return [
-            f"labels were read as the model numbers its classes: {some}{more}; --labels gives another order"
+            f"numeric labels were read as the model's class numbers: {some}{more}; --labels gives another "
+            "order"
         ]
 
 
@@ -102,7 +103,7 @@ def refuse_joined(new: Iterable[str], names: Iterable[str], where: str) -> None:
         parts = {loosely(part.strip()) for part in name.split(sign)}
         if len(parts) > 1 and parts <= known:
             raise InputError(
-                f"{where} has the label {name[:60]!r}, whose parts are classes too: give "
+                f"{where} has the label {name[:60]!r}, whose parts are also classes: give "
                 f"{spelled('label_separator')} {sign!r} if a text has all of those, or "
                 f"{spelled('label_separator')} none if this is a class of its own"
             )

@@ -66,8 +66,8 @@ class AnswerGoal(Goal):
             )
         if count := self._counts["no_short_answer"]:
             notes.append(
-                f"in {name}, only a passage, a yes or a no answers {count:,} question{'s' * (count > 1)}: "
-                "these count as unanswerable"
+                f"in {name}, the answer to {count:,} question{'s' * (count > 1)} is a whole passage, yes or "
+                "no, and not a span: these count as unanswerable"
             )
         return notes
 

@@ -95,8 +95,8 @@ class ClassGoal(Goal):
             )
         if _FRACTION.fullmatch(label):
             raise Unusable(
-                f"its label {label[:20]} is a fraction, and a classifier learns no quantity: round the "
-                f"labels, or list them as classes with {spelled('labels')}"
+                f"its label {label[:20]} is a fraction, and memfit does not train regression models: round "
+                f"the labels, or list them as classes with {spelled('labels')}"
             )
         if len(label) > _LONGEST_LABEL:
             raise Unusable(f"its label is over {_LONGEST_LABEL} characters long: check {self.label_flag}")
