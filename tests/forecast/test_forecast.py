@@ -141,7 +141,7 @@ def test_the_wrong_command_names_the_right_one(model, zoo, source, tmp_path):
 def test_a_model_without_quantiles_says_so(source, tmp_path, tmp_path_factory, capsys):
     timer = shared("timer", tmp_path_factory)[0]
     memfit.forecast(timer, source, tmp_path / "out.jsonl", horizon=2880, limit=40, **LONG)
-    assert "Timer-XL gives one value a step and no quantiles" in capsys.readouterr().err
+    assert "Timer-XL gives one value per step and no quantiles" in capsys.readouterr().err
     rows = read_jsonl(tmp_path / "out.jsonl")
     assert len(rows) == 2880 and list(rows[0]) == ["series", "step", "time", "forecast"]
     with pytest.raises(memfit.InputError, match="no quantiles: leave out --quantiles"):

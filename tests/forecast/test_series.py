@@ -178,7 +178,7 @@ def test_numbers_in_any_convention(read):
         ("day,v\ndate,kWh\n1,5\n2,6\n3,7\n", "line 2: column 'day': 'date' is not a time"),
         ("day,v\n", "no rows"),
         (valued(["1,5", "2.5", "1.234"]), "ambiguous: the mark in '1.234'"),
-        (timed(["2024-01-01", "2024-01-02", "2042-01-03"]), "line 4: .*leaps from 2024-01-02 to 2042"),
+        (timed(["2024-01-01", "2024-01-02", "2042-01-03"]), "line 4: .*jumps from 2024-01-02 to 2042"),
         (timed(["30/12/68", "31/12/68", "01/01/69"]), "would be in 2068.*four digits"),
         ("id,a,b,c\nN1,1,2,3\nN2,4,5,6\n", "a series in each row, such as 'N1'"),
         ("day;hhmm;v\n2024-01-01;0000;1\n2024-01-01;0100;2\n", "another column has the hour"),

@@ -120,7 +120,7 @@ class _Forecasting(WritingJob):
         receipt = self.accept(plan, details, folder.name)
         self.report.note(*source.notes)
         if costs.model.traits.lowest_level is None:
-            self.report.note(f"{costs.model.traits.family} gives one value a step and no quantiles")
+            self.report.note(f"{costs.model.traits.family} gives one value per step and no quantiles")
         return receipt
 
     def _fit(self, footprint: Footprints) -> tuple[Plan[Layout], Footprints]:

@@ -75,7 +75,7 @@ class LoadedForecaster:
         options = HorizonOptions.parse(given)
         if not 1 <= options.horizon <= most:
             raise InputError(
-                f"horizon takes from 1 to {most:,} steps, the most that were planned for: "
+                f"horizon takes from 1 to {most:,} steps, the most that the memory plan allows: "
                 "give memfit.load a longer horizon"
             )
         if isinstance(series, Mapping) and "target" in series:

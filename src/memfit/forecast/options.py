@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import MISSING, dataclass
 
 from memfit.errors import InputError
-from memfit.forecast.request import MOST_COVARIATES
+from memfit.forecast.request import MOST_COVARIATES, MOST_LEVELS, MOST_SAMPLES, MOST_STEPS
 from memfit.job.options import (
     AS_GIVEN,
     NAMES,
@@ -34,15 +34,20 @@ class HorizonOptions(Options):
     What is asked of the model, which has the last word on their ranges.
     """
 
-    horizon: int = option(MISSING, whole_number(), "how many steps to forecast")
+    horizon: int = option(MISSING, whole_number(), f"how many steps to forecast, up to {MOST_STEPS:,}")
     context: int | None = option(
-        None, whole_number(), "how many past steps to read (default: the model's most)"
+        None, whole_number(), "how many past steps to read (default: the model's limit)"
     )
-    quantiles: str | Sequence[float] | None = option(None, AS_GIVEN, "default: 0.1,0.5,0.9; '': none", "A,B")
+    quantiles: str | Sequence[float] | None = option(
+        None,
+        AS_GIVEN,
+        f"up to {MOST_LEVELS} quantiles within the model's range, or '' for none (default: 0.1,0.5,0.9)",
+        "A,B",
+    )
     samples: int | None = option(
-        None, whole_number(), "Sundial: the paths drawn for each series (default: 20)"
+        None, whole_number(), f"Sundial: the sample paths per series, up to {MOST_SAMPLES:,} (default: 20)"
     )
-    seed: int = option(0, whole_number(), "Sundial: of those paths (default: 0)")
+    seed: int = option(0, whole_number(), "Sundial: the random seed (default: 0)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,14 +55,20 @@ class GroupOptions(Options):
     """covariates and joint forecasts (Chronos-2)"""
 
     covariates: Sequence[str] | None = option(
-        None, NAMES, "columns that help to forecast; rows after a series' last value carry their future"
+        None,
+        NAMES,
+        "Chronos-2: columns of covariates; rows after a series' last value give their future values",
     )
-    categorical: Sequence[str] | None = option(None, NAMES, "the covariates whose numbers name categories")
+    categorical: Sequence[str] | None = option(
+        None, NAMES, "the numeric covariates that are really categories"
+    )
     known_ahead: Sequence[str] | None = option(
-        None, NAMES, "the covariates whose future may be read (default: as far as the table has it)"
+        None,
+        NAMES,
+        "the covariates whose future values the model may read (default: those that the table has)",
     )
     joint: bool = option(
-        False, SWITCH, "forecast all the series together, so that each learns from the others"
+        False, SWITCH, "Chronos-2: forecast all the series together, so that each informs the others"
     )
 
     def check(self) -> None:
@@ -76,16 +87,19 @@ class BacktestOptions(Options):
     backtest: int | None = option(
         None,
         whole_number(1, 10_000),
-        "forecast from N earlier cutoffs, a horizon apart, and score the results",
+        "forecast from N earlier cutoffs, one horizon apart, and score the results",
     )
     season: int | None = option(
-        None, whole_number(1, 1 << 20), "its steps, for MASE and the naive forecast (default: from the times)"
+        None,
+        whole_number(1, 1 << 20),
+        "the season's length in steps, for MASE and the seasonal naive forecast (default: inferred from "
+        "the times)",
     )
 
     def check(self) -> None:
         super().check()
         if self.season and not self.backtest:
-            raise InputError("--season is for the scores of --backtest: give that too, or leave it out")
+            raise InputError("--season is for the scores of --backtest: add that flag, or leave it out")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,19 +115,26 @@ class ForecastOptions(
     """series"""
 
     time_column: str | Sequence[str] | None = option(
-        None, AS_GIVEN, "A,B joins several (default: the column with dates, or with a name such as time)"
+        None,
+        AS_GIVEN,
+        "the column of times; A,B joins several columns (default: the column with dates, or with a name "
+        "such as time)",
     )
     time_format: str | None = option(
-        None, TEXT, "as for strptime, such as %y%m%d; or excel, or number", "FORMAT"
+        None, TEXT, "a strptime format such as %y%m%d, or excel, or number (default: detected)", "FORMAT"
     )
-    id_column: str | None = option(None, TEXT, "of a long table: the name of each row's series")
+    id_column: str | None = option(None, TEXT, "in a long table, the column that names each row's series")
     value_column: str | Sequence[str] | None = option(
-        None, AS_GIVEN, "of a long table; of a wide one, A,B (default: all the others)"
+        None,
+        AS_GIVEN,
+        "the column of values in a long table, or the columns A,B in a wide one (default: all other columns)",
     )
     decimal: str | None = option(
         None,
         ValueType(_decimal_mark),
-        "the values' decimal mark, . or , (default: as the numbers show)",
+        "the values' decimal mark, . or , (default: detected)",
         "MARK",
     )
-    plot: str | None = option(None, PATH, "draw the first six series, as .png, .svg or .pdf")
+    plot: str | None = option(
+        None, PATH, "plot the first six series, as .png, .svg or .pdf (needs the plot extra)"
+    )

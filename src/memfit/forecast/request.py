@@ -61,7 +61,8 @@ class Traits:
         if low is None or high is None:
             if levels:
                 raise InputError(
-                    f"{self.family} gives one value a step and no quantiles: leave out {spelled('quantiles')}"
+                    f"{self.family} gives one value per step and no quantiles: leave out "
+                    f"{spelled('quantiles')}"
                 )
             return ()
         if levels is None:

@@ -104,7 +104,7 @@ def find_columns(named: ColumnChoice, block: RowBlock) -> SeriesColumns:
     taken = [id_column, *(values or ()), *covariates]
     if twice := [name for name in covariates if taken.count(name) > 1]:
         raise InputError(
-            f"{where}: {twice[0]!r} is named twice, or also as an id or a value: mend --covariates"
+            f"{where}: {twice[0]!r} is named twice, or also as an id or a value: correct --covariates"
         )
     free, joined = [name for name in cells if name not in taken], list[str]()
     indexes = tuple(name for name in free if _INDEX.fullmatch(loosely(name)))
@@ -204,7 +204,7 @@ def _refuse_untimed(block: RowBlock, free: list[str], named: ColumnChoice) -> No
     ):
         raise InputError(
             f"{where} seems to have a series in each row, such as {labels[0][:60]!r}, and a column for each "
-            "step: turn it, so that each step has a row. If the rows are steps, choose the series with "
+            "step: transpose it, so that each step has a row. If the rows are steps, choose the series with "
             "--value-column"
         )
 
@@ -231,5 +231,6 @@ def _refuse_headerless(names: list[str], where: str) -> None:
         )
     if len(names) > 2 and all(map(_is_date, names[1:][-3:])):
         raise InputError(
-            f"{where} has a column for each time, such as {names[-1]!r}: turn it, so that each time has a row"
+            f"{where} has a column for each time, such as {names[-1]!r}: transpose it, so that each time "
+            "has a row"
         )

@@ -120,8 +120,8 @@ class CovariateReader:
                 raise InputError(f"the covariate {name!r} has no values: leave it out of --covariates")
             if column in self._words and column in self._numeric:
                 raise InputError(
-                    f"the covariate {name!r} has numbers, and also {self._words[column]}: mend that cell, or "
-                    "if they are all categories, name the column with --categorical"
+                    f"the covariate {name!r} has numbers, and also {self._words[column]}: correct that "
+                    "cell, or if they are all categories, name the column with --categorical"
                 )
         categories = tuple(sorted(self._filled - self._numeric))
         return CovariateTable(self._store, self._names, categories, factors)

@@ -214,8 +214,8 @@ class Gatherer:
     @property
     def _advice(self) -> str:
         if self._named.id or self._named.values:
-            return ": mend it, or leave it empty"
-        return ": mend it, or choose the columns with --value-column; for a long table give --id-column"
+            return ": correct it, or leave it empty"
+        return ": correct it, or choose the columns with --value-column; for a long table give --id-column"
 
     def _read_ids(self, column: str, block: RowBlock, faults: dict[int, str]) -> list[str]:
         cells = block.column(column)
@@ -225,7 +225,9 @@ class Gatherer:
                 if not name:
                     faults.setdefault(at, f"column {column!r}: the series' name is missing: fill it in")
                 elif len(name) > _LONGEST_NAME:
-                    faults[at] = f"column {column!r}: a series' name has up to {_LONGEST_NAME:,} characters"
+                    faults[at] = (
+                        f"column {column!r}: a series' name can have at most {_LONGEST_NAME:,} characters"
+                    )
         self._has_whole_names &= all(
             type(cell) is int and abs(cell) < 1 << 63 for at, cell in enumerate(cells) if at not in faults
         )

@@ -130,8 +130,8 @@ class Histories:
         if len(used) == 1 < len(points) and back[-2] - back[-1] >= _FEWEST_FOR_A_STEP:
             raise Unfit(
                 points[-1],
-                f"{called} leaps from {self.spell(points[-2])} to {self.spell(points[-1])}, so the model "
-                "would read that one row alone: mend its time, or remove the rows before it",
+                f"{called} jumps from {self.spell(points[-2])} to {self.spell(points[-1])}, so the model "
+                "would read that one row alone: correct its time, or remove the rows before it",
             )
         if 3 * len(used) < 2 * len(history) and not self._has_sparse:
             self._has_sparse = True

@@ -88,7 +88,7 @@ def read_time(cell: Any) -> Stamp | int:
                 return at_clock(_stamp(parts), found) if parts.get("hour") else _stamp(parts)
     fix = "write it as 2024-01-31 or 2024-01-31 13:45:00, or give --time-format"
     if not re.search(r"\d", text):
-        fix = "if its row is a further heading, or holds units or totals, delete it"
+        fix = "if its row is a second header row, or holds units or totals, delete it"
     raise Unusable(f"{str(cell)[:_LONGEST]!r} is not a time: {fix}")
 
 

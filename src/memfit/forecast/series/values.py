@@ -140,5 +140,5 @@ class NumberReader:
         factors = np.ones(3)
         if len(marks) == 1 and (grouped := WITH_COMMA if "." in marks else DOTTED) in doubtful:
             factors[grouped] = 1000
-            notes.append(f"the mark in numbers such as {doubtful[grouped]} was read as one for thousands")
+            notes.append(f"the mark in numbers such as {doubtful[grouped]} was read as a thousands separator")
         return factors
