@@ -12,7 +12,7 @@ SELDOM_IMPORTED := tests|testing|mypy|mypyc|openai|polars|scipy|sklearn|sympy|tr
 
 export DO_NOT_TRACK := 1
 
-.PHONY: demo test test-all lint pytest bench check-gpu test-container
+.PHONY: demo docs test test-all lint pytest bench check-gpu test-container
 
 demo: .venv/has-memfit
 	$(BIN)/memfit predict dslim/bert-base-NER examples/news.csv -o build/demo/entities.jsonl \
@@ -36,6 +36,9 @@ lint: .venv/has-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv/has-memfit
+	$(BIN)/python scripts/write_flags_page.py
 
 bench: export ORT_DISABLE_TELEMETRY := 1
 bench: .venv/has-bench
