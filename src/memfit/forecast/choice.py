@@ -55,11 +55,11 @@ def check_groups(options: ForecastOptions, traits: Traits, shards: int) -> None:
             traits.require_groups(flag)
     if options.joint and shards > 1:
         raise InputError(
-            "--joint forecasts all the series together, so they cannot be shared out: leave out --shard"
+            "--joint forecasts all the series together, so they cannot be sharded: leave out --shard"
         )
     if (options.backtest or 0) * options.horizon > _MOST_TESTED_STEPS:
         raise InputError(
-            f"--backtest times --horizon may be up to {_MOST_TESTED_STEPS:,} steps: lower either"
+            f"--backtest multiplied by --horizon can be at most {_MOST_TESTED_STEPS:,} steps: lower either"
         )
 
 
