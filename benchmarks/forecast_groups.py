@@ -67,28 +67,36 @@ def makers(bench: Bench) -> None:
 
 
 def smallest(bench: Bench) -> None:
-    table("Past steps of 100 covariates", "Budget named", "Planned", "Peak")
+    table("Past steps of 100 covariates", "Budget named", "Planned", "Peak", "Seconds")
     for points in map(int, bench.options.points.split(",")):
         given, flags = many_covariates(bench, points)
         given.to_csv(source := bench.folder / "in.csv", index=False)
         flags += ["--horizon", HORIZON, "--budget"]
         named = bench.predict(SECOND, source, *flags, "1MiB", command=FORECAST)[1]["smallest_budget_bytes"]
         run, receipt = bench.predict(SECOND, source, *flags, f"{named // MIB}MiB", command=FORECAST)
-        row(f"{points:,}", mib(named), mib(receipt["planned_peak_bytes"]), mib(run.peak_bytes))
+        row(
+            f"{points:,}",
+            mib(named),
+            mib(receipt["planned_peak_bytes"]),
+            mib(run.peak_bytes),
+            f"{run.seconds:.0f}",
+        )
 
 
 def backtest(bench: Bench) -> None:
     frame = load(bench, 14_400 - HORIZON)
     frame.iloc[:, 1:] = ett(bench)[:14_400]
     frame.to_csv(source := bench.folder / "in.csv", index=False)
-    table("Forecast", "MSE", "MAE", "MASE", "Under q0.1", "Under q0.9")
+    table("Forecast", "MSE", "MAE", "MASE", "Under q0.1", "Under q0.9", "Seconds")
     for name, flags in (("Each series alone", ()), ("--joint", ("--joint",))):
         flags = ("--horizon", HORIZON, "--context", 512, "--backtest", 30, *flags)
-        scores = bench.predict(SECOND, source, *flags, command=FORECAST)[1]["scores"]
+        run, receipt = bench.predict(SECOND, source, *flags, command=FORECAST)
+        scores = receipt["scores"]
         for own in (scores, scores["seasonal_naive"])[: 1 + ("--joint" in flags)]:
             errors = (f"{own[key]:.4f}" for key in ("mse", "mae", "mase"))
             shares = (f"{own['coverage'][level]:.1%}" for level in ("0.1", "0.9"))
-            row(name if own is scores else "Seasonal naive", *errors, *shares)
+            called, seconds = (name, f"{run.seconds:.0f}") if own is scores else ("Seasonal naive", "")
+            row(called, *errors, *shares, seconds)
 
 
 PARTS = {part.__name__: part for part in (makers, smallest, backtest)}
@@ -97,7 +105,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--parts", default=",".join(PARTS))
     parser.add_argument("--jobs", default="0123", help="of `makers`, by their numbers")
-    parser.add_argument("--points", default="512,8192", help="of `smallest`")
+    parser.add_argument("--points", default="512,2048", help="of `smallest`")
     bench = Bench(__doc__, parser)
     for name in bench.options.parts.split(","):
         PARTS[name](bench)

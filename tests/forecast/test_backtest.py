@@ -70,6 +70,12 @@ def test_the_calendar_at_a_cutoff_is_that_of_its_past(model):
     np.testing.assert_array_equal(found["actual"], [*wave(len(days))[-5:], np.nan, np.nan])
 
 
+def test_a_cutoff_in_a_weekend_hides_no_row(model):
+    days = pd.bdate_range("2024-01-01", "2024-02-02").union(pd.date_range("2024-02-05", periods=7))
+    found = forecast(model, pd.DataFrame({"day": days, "v": wave(len(days))}), horizon=7, backtest=1)
+    assert (found["cutoff"][0], found["time"][0]) == (pd.Timestamp("2024-02-02"), pd.Timestamp("2024-02-05"))
+
+
 def test_cutoffs_stay_a_horizon_apart_where_rows_are_missing(model, tmp_path_factory):
     values = wave(30)
     found = forecast(

@@ -106,6 +106,22 @@ def test_what_is_known_ahead(forecast, makers):
     assert "known for 5 of the 6 steps ahead: 'price'" in " ".join(forecast.receipt.notes)
 
 
+@pytest.mark.parametrize("lengths", [(30,), (30, 20)])
+def test_the_future_in_a_file_of_its_own(forecast, tmp_path, lengths):
+    table, flags = shops(lengths, 3), {"covariates": ALL, **(LONG if len(lengths) > 1 else {})}
+    table, files = (
+        table if len(lengths) > 1 else table.drop(columns="shop"),
+        [tmp_path / "1.csv", tmp_path / "2.csv"],
+    )
+    table.dropna().to_csv(files[0], index=False)
+    future = table[table["sold"].isna()].drop(columns=["sold", "heat"])
+    future.to_csv(files[1], index=False)
+    np.testing.assert_allclose(forecast(files, 3, **flags), forecast(table, 3, **flags), atol=1e-4)
+    future.assign(units=5).to_csv(files[1], index=False)  # which may be the values, misnamed
+    with pytest.raises(memfit.InputError, match=r"2\.csv has no column"):
+        forecast(files, 3, **flags)
+
+
 def test_covariates_as_people_save_them(forecast):
     table = shops((30, 20), 3)
     table["price"] = (table["price"] * 100).round(1)

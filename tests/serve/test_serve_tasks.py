@@ -93,7 +93,7 @@ def test_covariates(server, predict, tmp_path_factory):
     ]:
         body = {"inputs": [[1, 2], row | change], "parameters": {"horizon": 2}}
         reply = server.ask(f"/models/{name}/predict", body)
-        assert reply.status == 422 and message in reply.json()["error"]
+        assert reply.status == 422 and message in reply.json["error"]
 
 
 def test_requests_with_other_parameters_share_a_pool(server, tmp_path_factory):

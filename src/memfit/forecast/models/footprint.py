@@ -44,10 +44,13 @@ class Costs:
         largest = self.members * self.model.rows(self.context, self.request)
         return max(largest, layout.threads * layout.wave_tokens)
 
-    def most_targets(self, layout: Layout) -> int:
+    def most_members(self, layout: Layout) -> int:
         """In a wave of groups."""
-        series = self.group_rows(layout) // self.model.rows(1, self.request)
-        return series // 2 if self.targets == 1 else series
+        return max(self.members, layout.threads * self.most_series(layout))
+
+    def most_targets(self, layout: Layout) -> int:
+        """Of those."""
+        return self.most_members(layout) // (2 if self.targets == 1 else 1)
 
     def layouts(self, threads: int) -> list[Layout]:
         """Fastest first."""
@@ -101,10 +104,10 @@ class Costs:
             return {}
         model, request, rows = self.model, self.request, self.group_rows(layout)
         assert isinstance(model, Chronos2)
-        series = rows // model.rows(1, request)
+        series = self.most_members(layout)
         given = rows * model.patch + series * request.horizon
         results = self.most_targets(layout) * (1 + len(request.levels)) * request.horizon
         # Beside those in flight, a wave is being filled, and the group that it has no room for waits.
         in_flight = 8 * ((GROUP_WAVES + 2) * given + GROUP_WAVES * results)
-        held = group_bytes(model, rows, self.members, self.context, request) + _THREAD_BYTES
+        held = group_bytes(model, rows, series, self.members, self.context, request) + _THREAD_BYTES
         return {f"a group of {self.members:,} series": held + in_flight}

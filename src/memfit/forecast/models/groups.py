@@ -47,11 +47,15 @@ class Crew(NamedTuple):
     tile_rows: int
 
 
-def group_bytes(model: Chronos2, rows: int, members: int, points: int, request: ForecastRequest) -> int:
-    """What `forecast_groups` holds for a wave of `rows`, beside the workspaces, histories and results."""
+def group_bytes(
+    model: Chronos2, rows: int, series: int, members: int, points: int, request: ForecastRequest
+) -> int:
+    """What `forecast_groups` holds for a wave of so many rows and series, and groups of up to `members`.
+
+    The workspaces, the histories and the results are apart.
+    """
     traits, levels = model.traits, len(model.levels)
     steps = model.future_tokens(min(request.horizon, traits.pass_steps)) * model.patch
-    series = rows // model.rows(1, request)
     held = rows * (4 * model.width + _INDEX_BYTES) + series * (4 * levels * steps + _MEMBER_BYTES)
     if request.horizon > traits.pass_steps:  # one group at a time is unrolled
         longest = min(traits.context, points + request.horizon)

@@ -76,22 +76,25 @@ class ForecastRunner(Runner[_Query]):
     def _batches(
         self, series: Iterable[tuple[Label, Doubles | Group]], request: ForecastRequest, most: int
     ) -> Iterator[tuple[deque[Label], list[_Query]]]:
-        labels, queries, used = deque[Label](), list[_Query](), 0
+        labels, queries, used, members = deque[Label](), list[_Query](), 0, 0
+        costs, layout = self.costs, self.layout
         for label, one in series:
             if isinstance(one, Group):
-                # As planned: a shorter horizon must not bring more series into a wave.
-                rows = sum(self._model.rows(len(history), self.costs.request) for history in one.histories)
-                is_full = used + rows > self.costs.group_rows(self.layout)
+                rows = sum(self._model.rows(len(history), request) for history in one.histories)
+                count = len(one.histories)
+                is_full = used + rows > costs.group_rows(layout) or members + count > costs.most_members(
+                    layout
+                )
             else:
                 one = one[np.argmax(~np.isnan(one)) :].copy()  # a view would keep what it was cut from
-                rows = self._model.rows(len(one), request)
-                is_full = used + rows > self.layout.wave_tokens or len(queries) >= most
+                rows, count = self._model.rows(len(one), request), 1
+                is_full = used + rows > layout.wave_tokens or len(queries) >= most
             if queries and (is_full or type(one) is not type(queries[0].series)):
                 yield labels, queries
-                labels, queries, used = deque(), [], 0
+                labels, queries, used, members = deque(), [], 0, 0
             labels.append(label)
             queries.append(_Query(one, request))
-            used += rows
+            used, members = used + rows, members + count
         if queries:
             yield labels, queries
 

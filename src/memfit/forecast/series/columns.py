@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from copy import copy
 from dataclasses import dataclass
 from typing import Any, Final
 
@@ -12,6 +13,7 @@ from memfit.forecast.series.times import Stamp, match_clock, read_time
 from memfit.tables.blocks import RowBlock
 from memfit.tables.columns import find_column, listed, loosely
 from memfit.tables.cost import Unusable
+from memfit.tables.rows import Row
 
 _TIME_NAMES: Final = (
     *("timestamp", "datetime", "date", "time", "ds", "period"),
@@ -68,6 +70,25 @@ class SeriesColumns:
     def series_among(self, names: Collection[str]) -> list[str]:
         others = {self.time, *self.joined, self.id, *self.covariates, *self.indexes}
         return list(self.values or (name for name in names if name not in others))
+
+
+def with_empty_values(columns: SeriesColumns, series: list[str], block: RowBlock) -> RowBlock:
+    """Rows that have nothing but times, ids and covariates carry the future, as in a file of its own."""
+    own, expected = set(map(loosely, block.names)), (*series, *columns.covariates)
+    others = set(map(loosely, filter(None, (columns.time, *columns.joined, columns.id, *columns.covariates))))
+    if not all(name in others or _INDEX.fullmatch(name) for name in own):
+        return block
+    empty = dict.fromkeys(name for name in expected if loosely(name) not in own)
+
+    def row(at: int) -> Row:
+        found = copy(block.row(at))
+        found.cells = {**found.cells, **empty}
+        return found
+
+    def column(name: str) -> list[Any]:
+        return [None] * len(block.lines) if name in empty else block.column(name)
+
+    return RowBlock(block.lines, [*block.names, *empty], column, row)
 
 
 def _as_part(cell: Any) -> str:

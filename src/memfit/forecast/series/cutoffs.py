@@ -4,6 +4,7 @@ The whole series says only where the cutoffs are. Each history is then made from
 if the table ended there: so its step, its calendar and its baseline know nothing of what came later.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -49,7 +50,7 @@ class Cutoffs(Histories):
             split = end - int((back < steps).sum())
             skip = int(back[split - end - 1]) - steps  # if no row is at the cutoff
             past, later = points[:split][-kept_points(self.context) :], points[split:]
-            timing = self.timing(name, past, self.step_points, skip)
+            timing = self._timing_before(name, past, skip, later)
             series = self.series(name, past, older + split, timing)
             at = self.match(later, timing)
             actual = np.where(at >= 0, self.values(later[at]), np.nan)
@@ -57,6 +58,18 @@ class Cutoffs(Histories):
                 rows = series.rows._replace(ahead=self.rows_ahead(later, timing), beyond=beyond)
                 series = replace(series, rows=rows)
             yield replace(series, outcome=self._outcome(name, past, older + split, timing, actual))
+
+    def _timing_before(self, name: str, past: Points, skip: int, later: Points) -> Timing:
+        """If the past has a calendar of its own, `skip` of its steps may pass the next row."""
+        following = (self.axis.ticks(later[:1]) - self.axis.offsets(later[:1]))[0]
+
+        def is_late(steps: int) -> bool:
+            cutoff = self.timing(name, past, self.step_points, steps).cutoff
+            return bool(cutoff and (cutoff.wall - cutoff.offsets)[0] >= following)
+
+        if skip and is_late(skip):
+            skip = bisect_left(range(1, skip), True, key=is_late)
+        return self.timing(name, past, self.step_points, skip)
 
     def _outcome(self, name: str, past: Points, count: int, timing: Timing, actual: np.ndarray) -> Outcome:
         """The baseline reads all the past and not only the context, so that models can be compared by it."""

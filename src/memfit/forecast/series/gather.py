@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from memfit.errors import InputError
 from memfit.forecast.series.axis import TIME_FIELDS, Axis
-from memfit.forecast.series.columns import ColumnChoice, SeriesColumns, find_columns
+from memfit.forecast.series.columns import ColumnChoice, SeriesColumns, find_columns, with_empty_values
 from memfit.forecast.series.covariates import CovariateReader, CovariateTable
 from memfit.forecast.series.evidence import TimeReader
 from memfit.forecast.series.formats import TimeFormat
@@ -72,12 +72,15 @@ class Gatherer:
 
     def gather(self, items: Iterable[Row | BadRow | RowBlock], has_semicolons: bool) -> Findings:
         columns: SeriesColumns | None = None
-        file = None
+        file, series = None, list[str]()
         for block in self._blocks(items):
+            if columns and columns.covariates:
+                block = with_empty_values(columns, series, block)
             if (first := block.row(0)).file != file:
                 earlier, columns, file = columns, find_columns(self._named, block), first.file
                 if earlier and (earlier.time is None) != (columns.time is None):
                     raise InputError(f"of {file} and the input before it, only one has a time column")
+                series = columns.series_among(block.names)
                 self._input = self._store.add_input(file, first.unit)
                 self._headings = self._headings or {loosely(name): name for name in block.names}
             assert columns

@@ -9,6 +9,7 @@ from memfit.forecast.series.axis import Axis, Ticks
 from memfit.forecast.series.times import DAY, MICROS
 
 _YEAR: Final = 365.25 * DAY
+_WAVERING: Final = 0.02
 
 
 class Baseline(NamedTuple):
@@ -37,7 +38,8 @@ def find_season(axis: Axis, wall: Ticks, steps: Ticks) -> int:
     apart = (steps - steps[earlier])[wall[earlier] == wall - period]  # closed times are no steps
     if len(apart):
         return int(np.sort(apart)[len(apart) // 2])
-    return round(period / step) if step > 0 else 1
+    count = period / max(step, 1)  # of times that waver
+    return round(count) if abs(count - round(count)) < _WAVERING * count else 1
 
 
 def seasonal_naive(steps: Ticks, values: NDArray[np.float64], season: int, horizon: int) -> Baseline:
