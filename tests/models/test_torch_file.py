@@ -180,6 +180,7 @@ def test_a_byte_that_is_lost_or_added_among_the_values_is_noticed(tmp_path, form
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("count", [400, pytest.param(20_000, marks=pytest.mark.slow)])
+@pytest.mark.filterwarnings("ignore:invalid escape sequence")
 def test_fuzzed(tmp_path, form, count):
     """A damaged file is refused, or else all its tensors lie inside it. Nothing else is ever raised."""
     rng, path, whole = random.Random(count), tmp_path / "pytorch_model.bin", torch.arange(24.0)
