@@ -173,7 +173,8 @@ def test_a_user_with_no_home_can_train(image, tmp_path):
     tmp_path.chmod(0o777)
     options = {"user": ANY_USER, "read_only": True, "volumes": {"/data": tmp_path, "/var/tmp": tmp_path}}
     image.run("train", MODEL, "in.jsonl", "-o", "router", "--task", "classify", **options).succeed()
-    assert (tmp_path / "router/config.json").exists()
+    image.run("predict", "router", "in.jsonl", "-o", "out.jsonl", "--keep-columns=text", **options).succeed()
+    assert {row["classification"][0]["label"] for row in read_jsonl(tmp_path / "out.jsonl")} == {"a", "b"}
 
 
 @pytest.mark.slow
