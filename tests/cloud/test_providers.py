@@ -20,7 +20,7 @@ from memfit.job.cloud.urls import parse_url
 from memfit.job.output import bucket_state
 from memfit.tables.open import open_source
 from memfit.tables.rows import ReadOptions
-from support.bucket import KEY, SECRET, TOKEN, serving
+from support.bucket import KEY, S3, SECRET, TOKEN, serving
 from support.providers import Azure, DatasetHub, Google
 
 
@@ -141,6 +141,23 @@ def test_what_a_server_or_a_library_says_is_not_repeated(s3, bucket, status):
         said = told(lambda root=root: bucket_of(parse_url(root)).put("a", b""))
         assert f"{root}/a" in said and KEY not in said and TOKEN not in said and "127.0.0.1" not in said
     assert any(TOKEN in request for request in s3.asked)
+
+
+@pytest.mark.slow
+def test_a_server_with_a_certificate_of_its_own(point_at, tmp_path, monkeypatch):
+    certificate = (server := S3()).use_tls(tmp_path)
+    with serving(server):
+        point_at(server)
+        url = parse_url(server.new_bucket().url)
+        monkeypatch.delenv("AWS_CA_BUNDLE", raising=False)
+        with monkeypatch.context() as bare:
+            bare.setenv("SSL_CERT_FILE", os.devnull)
+            bare.setenv("SSL_CERT_DIR", str(tmp_path / "disk"))
+            assert "no root certificates" in told(lambda: bucket_of(url))
+        assert "certificate is not trusted" in told(lambda: bucket_of(url).head("a"))
+        monkeypatch.setenv("AWS_CA_BUNDLE", str(certificate))
+        bucket_of(url).put("a", b"b")
+        assert bucket_of(url).get("a")[0] == b"b"
 
 
 def test_the_settings_of_the_providers_own_tools(point_at, s3, tmp_path, monkeypatch):

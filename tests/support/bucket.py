@@ -4,6 +4,8 @@ import io
 import logging
 import os
 import random
+import ssl
+import subprocess
 import sys
 import threading
 from contextlib import contextmanager, suppress
@@ -46,6 +48,19 @@ class Front(ThreadingHTTPServer):
         self.asked, self.faults, self.sent_bytes = [], 0, 0
         self.fault = lambda request: None  # given "METHOD /path", one of FAULTS, a whole answer, or None
         self.one_at_a_time = threading.Lock()  # or a conditional write would not be atomic
+
+    def use_tls(self, folder):
+        """Before it serves. Gives the file of its own certificate, which nothing trusts."""
+        key, certificate = folder / "key.pem", folder / "certificate.pem"
+        words = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test -addext"
+        words += " subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
+        command = ["openssl", *words.split(), "-keyout", key, "-out", certificate]
+        subprocess.run(command, check=True, capture_output=True)
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(certificate, key)
+        self.socket = context.wrap_socket(self.socket, server_side=True)
+        self.address = self.address.replace("http", "https")
+        return certificate
 
     def fail_one_in(self, requests, seed=0):
         rng = random.Random(seed)

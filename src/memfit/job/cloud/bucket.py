@@ -11,7 +11,7 @@ from typing import Any, Final, NamedTuple, TypeVar
 
 from memfit.errors import InputError, MemfitError
 from memfit.job.cloud.faults import AccessDenied, Fault, NoSuchObject, ObjectChanged, retried, unavailable
-from memfit.job.cloud.settings import CREDENTIAL_ADVICE, environment_of, store_settings
+from memfit.job.cloud.settings import CREDENTIAL_ADVICE, environment_of, store_settings, trust_settings
 from memfit.job.cloud.urls import Url
 from memfit.job.extras import require_extra
 from memfit.memory.sizes import KIB, MIB
@@ -58,7 +58,7 @@ class Bucket:
         self.endpoint = (
             settings.get("endpoint") or settings.get("base_url") or settings.get("account_name", "")
         )
-        options = {**_TIMEOUTS, **({"allow_http": True} if self.endpoint.startswith("http://") else {})}
+        options = {**_TIMEOUTS, **trust_settings(root.provider, self.endpoint)}
         kind, self._store = getattr(store, _STORES[root.provider]), None
         self._client = self._call(
             "open",
@@ -216,6 +216,9 @@ class Bucket:
         status = int(found[1]) if (found := re.search(r"status code: ([0-9]{3})", said)) else 0
         code = found[1] if (found := re.search(r"<Code>([A-Za-z.]{1,48})</Code>", said)) else ""
         answer = f"HTTP {status} {code}".strip() if status else "no answer"
+        if "No CA certificates" in said:
+            fix = "install ca-certificates, or name a file of them in SSL_CERT_FILE"
+            return Fault(InputError(f"cannot {what}: this machine has no root certificates: {fix}"))
         if self._store is None:
             return Fault(InputError(f"cannot {what}: its settings are missing or malformed: check {advice}"))
         if code in ("NoSuchBucket", "ContainerNotFound"):

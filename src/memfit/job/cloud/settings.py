@@ -6,6 +6,7 @@ key. This adds what the providers' own tools read and it does not.
 
 import configparser
 import os
+from pathlib import Path
 from typing import Final
 
 from memfit.errors import InputError
@@ -43,6 +44,17 @@ def store_settings(provider: str) -> dict[str, str]:
     if endpoint := next(filter(None, map(os.environ.get, _ENDPOINTS[provider])), None):
         settings["base_url" if provider == "gs" else "endpoint"] = endpoint.rstrip("/")
     return settings
+
+
+def trust_settings(provider: str, endpoint: str) -> dict[str, bool | bytes]:
+    if endpoint.startswith("http://"):
+        return {"allow_http": True}
+    if provider != "s3" or not (path := os.environ.get("AWS_CA_BUNDLE")):
+        return {}
+    try:
+        return {"root_certificate": Path(path).expanduser().read_bytes()}
+    except OSError as error:
+        raise InputError(f"AWS_CA_BUNDLE names {path}, which cannot be read: {error.strerror}") from None
 
 
 def _aws_profile() -> dict[str, str]:
