@@ -53,6 +53,9 @@ def test_several_inputs_keep_their_paths_apart():
     assert read("z.txt")[0] == [("5",), ("6",)]
     assert read("z.txt", input_format="documents")[0] == [("z.txt", "5\n6")]
     assert read("y.md", input_format="txt")[0] == [("3",), ("4",)]
+    with pytest.raises(InputError, match=r"y.md would be one row, and z.txt a row for each line"):
+        read("*.*")
+    assert read("*.*", input_format="documents")[0] == [("y.md", "3\n4"), ("z.txt", "5\n6")]
 
 
 def test_a_folder_of_tables_is_not_taken_for_its_readme():

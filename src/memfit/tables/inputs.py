@@ -64,6 +64,7 @@ class Inputs:
         self._files = Listing(scratch)  # for each input, its stamp and the fields of its `FoundFile`
         self._notes: dict[str, None] = {}
         self._buffer_bytes = 0
+        self._a_document = self._a_text = ""  # the first of each, by name
         self._reopens = self.has_stream = self.has_object = False
         self.all_semicolons = self.all_have_columns = self.is_settled = True
         self.plain_text_files = Listing(scratch)
@@ -144,6 +145,14 @@ class Inputs:
         self.all_semicolons &= table.delimiter == ";"
         if table.is_running_text:
             self.plain_text_files[table.name] = ""
+            self._a_text = self._a_text or table.name
+        elif table.document_path:
+            self._a_document = self._a_document or table.name
+        if self._a_document and self._a_text:  # as docs/* gives; the lines would have no path
+            raise InputError(
+                f"{self._a_document} would be one row, and {self._a_text} a row for each line: name their "
+                "folder or give --input-format documents, to read each file whole; or give --input-format txt"
+            )
         for name, spelling in opened.kept.items():
             self.spellings.setdefault(name, {})[spelling] = None
         columns = table.columns or dict.fromkeys(table.first_keys, NULL)

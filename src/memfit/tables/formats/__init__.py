@@ -76,5 +76,5 @@ def _by_content(text: TextInput, sample: Sample, named: str | None, options: Rea
         return "txt"
     raise InputError(
         f"cannot tell the format of {text.name}: name it with --input-format "
-        f"({', '.join(TEXT_FORMATS)}, parquet or arrow)"
+        f"({', '.join(TEXT_FORMATS)}, documents, parquet or arrow)"
     )
