@@ -5,7 +5,7 @@ import os
 import stat
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path, PosixPath
 from typing import TYPE_CHECKING, Any, Final, Self, TypeVar
 
@@ -98,7 +98,7 @@ class ObjectPath(PosixPath):
         fields = (mode | 0o444, 0, 0, 1, 0, 0, max(0, found.size), 0, 0, 0)
         return os.stat_result(fields, {"st_mtime_ns": zlib.crc32(found.tag.encode())})
 
-    def open(self, mode: str = "rb", *_: object, **__: object) -> Any:  # type: ignore[override]
+    def open(self, mode: str = "rb", *_: object, **__: object) -> Any:
         assert mode == "rb", "an object is only read, and as bytes"
         snapshot, found = self._require()
         if found.size < 0:
@@ -108,7 +108,7 @@ class ObjectPath(PosixPath):
     def read_bytes(self) -> bytes:
         return bytes(self.open().read())
 
-    def iterdir(self, start: str = "") -> Iterator[Self]:
+    def iterdir(self, start: str = "") -> Generator[Self, None, None]:
         """Of a folder that was named, or lies in one; or those of a pattern's names that start so."""
         url = self.url
         listed = (one for one in _snapshots() if one.has_listed(url, f"{url.key}/{start}".lstrip("/")))
