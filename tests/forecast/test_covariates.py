@@ -127,7 +127,7 @@ def test_covariates_as_people_save_them(forecast):
     table["price"] = (table["price"] * 100).round(1)
     wanted = forecast(table, 3, covariates=ALL, **LONG)
     table["price"] = [f"{price:,.1f} €".translate({44: 46, 46: 44}) for price in table["price"]]
-    table["ad"] = [f" {ad}\xa0" if at % 2 else ad for at, ad in enumerate(table["ad"])]
+    table["ad"] = [f" {ad.upper()}\xa0" if at % 2 else ad for at, ad in enumerate(table["ad"])]
     saved = table.rename(columns=str.upper).to_csv(index=False, sep=";", decimal=",", na_rep="NA")
     found = forecast(saved + "a;Total;1;many;;;\n", 3, covariates=ALL, skip_bad_rows=True, **LONG)
     np.testing.assert_allclose(found, wanted, atol=1e-4)

@@ -1,6 +1,7 @@
 """A table's covariates: read as numbers or as categories, and kept on disk with a record for each row."""
 
 import hashlib
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -93,8 +94,8 @@ class CovariateReader:
             if not (read := known.get(text := str(cell)) if isinstance(cell, str) else None):
                 if (read := self._number(column, cell, block, at)) is None:
                     label = as_stored(as_seen(str(cell)))
-                    read = _code(label), _NONE if label.lower() == "none" else _WORD
-                    labels[read[0]] = label[:_LONGEST_LABEL]
+                    read = _code(_folded(label)), _NONE if _folded(label) == "none" else _WORD
+                    labels.setdefault(read[0], label[:_LONGEST_LABEL])
                     if read[1] == _WORD and column not in self._words:
                         self._words[column] = f"{label[:40]!r} ({block.row(at).place})"
                 if isinstance(cell, str):
@@ -125,6 +126,11 @@ class CovariateReader:
                 )
         categories = tuple(sorted(self._filled - self._numeric))
         return CovariateTable(self._store, self._names, categories, factors)
+
+
+def _folded(label: str) -> str:
+    """People type one category in several ways: Radio, radio and `radio.`"""
+    return unicodedata.normalize("NFKC", label).casefold().removesuffix(".")
 
 
 def _code(label: str) -> float:
