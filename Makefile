@@ -2,7 +2,7 @@ PYTHON ?= python3
 # The corpora that the benchmarks read; docs/benchmarks.md says where they come from.
 DATA ?= ../shared/data
 BENCHMARKS ?= speed families smallest streaming budgets growth install estimates reading prepare loader \
-	train train_ranks serve forecast spark promises
+	train train_ranks serve forecast forecast_groups spark promises
 DEVICE ?= cuda
 TESTS ?= -m "not slow"
 BIN := .venv/bin

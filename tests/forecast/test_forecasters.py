@@ -13,7 +13,7 @@ import memfit
 from memfit.forecast.models import groups as grouping
 from memfit.forecast.models.choice import read_forecaster
 from memfit.forecast.models.footprint import Costs
-from memfit.forecast.models.groups import Group
+from memfit.forecast.models.groups import JointSeries
 from memfit.forecast.models.runner import ForecastRunner
 from memfit.forecast.request import ForecastRequest
 from memfit.models.folder import ModelFolder
@@ -121,7 +121,7 @@ def random_group(rng, members, context, horizon):
     histories = [wave(rng.choice([context, rng.randint(2, context)]), at) for at in range(members)]
     targets = rng.randint(1, members)
     futures = [wave(rng.choice([0, horizon, horizon // 2]) * (at >= targets)) for at in range(members)]
-    return Group([with_gaps(one) if len(one) > 40 else one for one in histories], futures, targets)
+    return JointSeries([with_gaps(one) if len(one) > 40 else one for one in histories], futures, targets)
 
 
 def test_a_group_depends_on_neither_its_batch_mates_nor_the_plan(tmp_path_factory):

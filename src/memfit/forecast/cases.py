@@ -10,7 +10,7 @@ import numpy as np
 from memfit.errors import InputError
 from memfit.forecast.categories import by_rank, by_target
 from memfit.forecast.models.forecaster import Doubles
-from memfit.forecast.models.groups import UNKNOWN, Group
+from memfit.forecast.models.groups import UNKNOWN, JointSeries
 from memfit.forecast.series.covariates import NO_ROW, READ_BYTES, CovariateTable
 from memfit.forecast.series.gather import Findings
 from memfit.forecast.series.histories import Histories, Series, SeriesRows, Unfit, kept_points
@@ -18,7 +18,9 @@ from memfit.forecast.series.store import PointStore
 from memfit.tables.columns import listed
 from memfit.tables.rejections import Rejections
 
-Case = tuple[list[tuple[int, Series]], Doubles | Group]  # its forecasts, with their numbers; and its input
+Case = tuple[
+    list[tuple[int, Series]], Doubles | JointSeries
+]  # its forecasts, with their numbers; and its input
 
 _CATEGORIES_AT_ONCE: Final = 8
 _MOST_NOTED: Final = 3  # ways in which series differ in what is known ahead
@@ -198,7 +200,7 @@ class Cases:
         targets = [series.history for _, series in labelled]
         if len(targets) + len(histories) == 1:
             return labelled, targets[0]
-        return labelled, Group([*targets, *histories], [UNKNOWN] * len(targets) + futures, len(targets))
+        return labelled, JointSeries([*targets, *histories], [UNKNOWN] * len(targets) + futures, len(targets))
 
     def _add_covariates(self, series: Series, histories: list[Doubles], futures: list[Doubles]) -> None:
         if not ((table := self._table) and (rows := series.rows)):

@@ -13,7 +13,7 @@ from memfit.errors import InputError
 from memfit.forecast.categories import by_rank, by_target
 from memfit.forecast.models.footprint import Costs
 from memfit.forecast.models.forecaster import Doubles
-from memfit.forecast.models.groups import UNKNOWN, Group
+from memfit.forecast.models.groups import UNKNOWN, JointSeries
 from memfit.forecast.request import LARGEST_VALUE
 from memfit.forecast.series.histories import kept_points
 from memfit.tables.columns import listed
@@ -22,7 +22,7 @@ _KEYS: Final = ("target", "past_covariates", "future_covariates")
 
 
 class GivenRow(NamedTuple):
-    series: Doubles | Group
+    series: Doubles | JointSeries
     is_nested: bool  # its target is a list of series, and so is its result
     truncated: int
     gaps: int
@@ -56,7 +56,7 @@ def read_row(row: Any, place: str, costs: Costs, horizon: int) -> GivenRow:
         before, ahead = _covariate(cells, known, None if len(targets) > 1 else targets[0], called, context)
         histories.append(before)
         futures.append(ahead)
-    series = Group(histories, futures, len(targets)) if others else histories[0]
+    series = JointSeries(histories, futures, len(targets)) if others else histories[0]
     return GivenRow(series, is_nested, sum(len(one) > context for one in targets), gaps)
 
 

@@ -10,7 +10,7 @@ from memfit.errors import InputError
 from memfit.forecast.choice import find_costs, with_covariates
 from memfit.forecast.given import read_row
 from memfit.forecast.models.forecaster import Doubles
-from memfit.forecast.models.groups import Group
+from memfit.forecast.models.groups import JointSeries
 from memfit.forecast.models.runner import ForecastRunner
 from memfit.forecast.options import HorizonOptions
 from memfit.forecast.request import MOST_COVARIATES, MOST_LEVELS, ForecastRequest
@@ -97,7 +97,7 @@ class LoadedForecaster:
         numbered, left = enumerate(series, 1), length_hint(series)
         results: list[Any] = []
 
-        def histories() -> Iterator[tuple[tuple[int, bool], Doubles | Group]]:
+        def histories() -> Iterator[tuple[tuple[int, bool], Doubles | JointSeries]]:
             for number, one in islice(numbered, size):
                 results.append(None)
                 if one is not None:

@@ -10,7 +10,7 @@ import numpy as np
 from memfit.forecast import plot
 from memfit.forecast.cases import Cases
 from memfit.forecast.models.forecaster import Doubles
-from memfit.forecast.models.groups import Group
+from memfit.forecast.models.groups import JointSeries
 from memfit.forecast.models.runner import ForecastRunner
 from memfit.forecast.series.future import Future
 from memfit.forecast.series.histories import Outcome, Series
@@ -50,10 +50,12 @@ class ForecastStream:
         series, cutoff = self._cases.place(number)
         return self._plots and series < plot.PANELS and cutoff >= self._cutoffs - plot.CUTOFFS
 
-    def _labelled(self, done: int, patch: int) -> Iterator[tuple[deque[ForecastLabel], Doubles | Group]]:
+    def _labelled(
+        self, done: int, patch: int
+    ) -> Iterator[tuple[deque[ForecastLabel], Doubles | JointSeries]]:
         for several, given in self._cases.each(lambda number: number >= done or self._is_shown(number)):
             labels = deque[ForecastLabel]()
-            histories = given.histories if isinstance(given, Group) else [given]
+            histories = given.histories if isinstance(given, JointSeries) else [given]
             tokens = sum(-(-len(history) // patch) for history in histories)
             for number, one in several:
                 gaps = int(np.isnan(one.history).sum())

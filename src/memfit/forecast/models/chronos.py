@@ -82,9 +82,13 @@ class Chronos(Forecaster):
         """[level, step] from [path, level, step]."""
 
     def rows(self, points: int, request: ForecastRequest) -> int:
+        return max(FEWEST_ROWS, self.most_tokens(points, request))
+
+    def most_tokens(self, points: int, request: ForecastRequest) -> int:
+        """Of a series, in any pass."""
         traits = self.traits
         longest = min(traits.context, points + (traits.passes(request.horizon) - 1) * traits.pass_steps)
-        return max(FEWEST_ROWS, self._tokens(longest, min(request.horizon, traits.pass_steps)))
+        return self._tokens(longest, min(request.horizon, traits.pass_steps))
 
     def series_bytes(self, request: ForecastRequest) -> int:
         return 8 * len(self.levels) * min(request.horizon, self.traits.pass_steps)

@@ -39,9 +39,15 @@ class Costs:
         """The fewest rows of a tile: it takes a whole series, or one token of each series of a group."""
         return max(self.model.rows(self.context, self.request), self.members)
 
+    @property
+    def grouping(self) -> Chronos2:
+        """The model, where there are groups."""
+        assert isinstance(self.model, Chronos2)
+        return self.model
+
     def group_rows(self, layout: Layout) -> int:
         """Of a wave of groups."""
-        largest = self.members * self.model.rows(self.context, self.request)
+        largest = self.members * self.grouping.most_tokens(self.context, self.request)
         return max(largest, layout.threads * layout.wave_tokens)
 
     def most_members(self, layout: Layout) -> int:
@@ -96,14 +102,13 @@ class Costs:
             "weights": 0 if layout.resident else layout.threads * 4 * model.tensors.matrix_floats,
             "activations": layout.threads * (a_thread + _THREAD_BYTES),
             "series in flight": (self.waves_in_flight(layout) + 1) * 8 * (histories + results),
-            **self._grouping(layout),
+            **self._groups(layout),
         }
 
-    def _grouping(self, layout: Layout) -> Parts:
+    def _groups(self, layout: Layout) -> Parts:
         if self.members == 1:
             return {}
-        model, request, rows = self.model, self.request, self.group_rows(layout)
-        assert isinstance(model, Chronos2)
+        model, request, rows = self.grouping, self.request, self.group_rows(layout)
         series = self.most_members(layout)
         given = rows * model.patch + series * request.horizon
         results = self.most_targets(layout) * (1 + len(request.levels)) * request.horizon

@@ -31,7 +31,7 @@ _INDEX_BYTES, _MEMBER_BYTES = 128, 1024  # what is kept track of for a token, an
 
 
 @dataclass(frozen=True)
-class Group:
+class JointSeries:
     """Its series all end at the same step, and have NaN where a value is not known."""
 
     histories: Sequence[Doubles]  # the targets' first
@@ -65,7 +65,7 @@ def group_bytes(
 
 
 def forecast_groups(
-    model: Chronos2, crew: Crew, groups: Sequence[Group], request: ForecastRequest
+    model: Chronos2, crew: Crew, groups: Sequence[JointSeries], request: ForecastRequest
 ) -> list[Doubles]:
     """For each group, the median and then `request.levels`, as [target, 1 + levels, horizon]."""
     first = _Pass(model, crew, groups, min(request.horizon, model.traits.pass_steps))
@@ -82,7 +82,7 @@ def forecast_groups(
 
 
 def _unroll(
-    model: Chronos2, crew: Crew, group: Group, first: Iterator[Doubles], horizon: int
+    model: Chronos2, crew: Crew, group: JointSeries, first: Iterator[Doubles], horizon: int
 ) -> Iterator[tuple[int, Iterator[Doubles]]]:
     """Each pass's first step, and its quantiles for each series.
 
@@ -101,7 +101,9 @@ def _unroll(
             for path, own in zip(paths, more, strict=True):
                 path[at] = np.concatenate([path[at], own])[-model.traits.context :].copy()
         futures = [future[done:] for future in group.futures]
-        passes = [_Pass(model, crew, [Group(path, futures)], min(step, horizon - done)) for path in paths]
+        passes = [
+            _Pass(model, crew, [JointSeries(path, futures)], min(step, horizon - done)) for path in paths
+        ]
         wanted = members if done + step < horizon else islice(members, group.targets)
         last = [model.pool(np.stack([one.quantiles(at) for one in passes])) for at in wanted]
         del passes
@@ -111,7 +113,7 @@ def _unroll(
 class _Pass:
     """Making one runs the model."""
 
-    def __init__(self, model: Chronos2, crew: Crew, groups: Sequence[Group], steps: int) -> None:
+    def __init__(self, model: Chronos2, crew: Crew, groups: Sequence[JointSeries], steps: int) -> None:
         self._model, self._steps, self._future = model, steps, model.future_tokens(steps)
         series = [pair for group in groups for pair in zip(group.histories, group.futures, strict=True)]
         self._scales = [scale_of(history) for history, _ in series]
@@ -132,7 +134,7 @@ class _Tokens:
     """A row for each: series after series, and in each its past, its register and its future."""
 
     def __init__(
-        self, model: Chronos2, groups: Sequence[Group], steps: int, scales: list[tuple[float, float]]
+        self, model: Chronos2, groups: Sequence[JointSeries], steps: int, scales: list[tuple[float, float]]
     ) -> None:
         self._model, self._steps, self._scales = model, steps, scales
         self._future = model.future_tokens(steps)

@@ -13,10 +13,9 @@ from typing import Any, Final, NamedTuple, TypeVar
 import numpy as np
 
 from memfit.errors import MemfitError
-from memfit.forecast.models.chronos2 import Chronos2
 from memfit.forecast.models.footprint import GROUP_WAVES, Costs
 from memfit.forecast.models.forecaster import Doubles
-from memfit.forecast.models.groups import Crew, Group, Tile, forecast_groups
+from memfit.forecast.models.groups import Crew, JointSeries, Tile, forecast_groups
 from memfit.forecast.models.parameters import ForecasterWeights
 from memfit.forecast.models.workspace import Workspace
 from memfit.forecast.request import ForecastRequest
@@ -32,7 +31,7 @@ _DIGITS: Final = 6  # kept below the first of a history's range: float32 has no 
 
 
 class _Query(NamedTuple):
-    series: Any  # a history, or a `Group`: the same kind throughout a wave
+    series: Any  # a history, or a `JointSeries`: the same kind throughout a wave
     request: ForecastRequest  # and the same request
 
 
@@ -47,7 +46,7 @@ class ForecastRunner(Runner[_Query]):
         self._local = threading.local()  # a workspace, which ends with its thread
 
     def run(
-        self, series: Iterable[tuple[Label, Doubles | Group]], request: ForecastRequest, count: int
+        self, series: Iterable[tuple[Label, Doubles | JointSeries]], request: ForecastRequest, count: int
     ) -> Generator[tuple[Label, Doubles], None, None]:
         """Each label with its median and quantiles. A history has a number, and fits the planned context.
 
@@ -59,7 +58,7 @@ class ForecastRunner(Runner[_Query]):
             try:
                 for labels, queries in self._batches(series, request, -(-count // self.layout.threads)):
                     flying.append((labels, self.submit(queries)))
-                    has_groups = any(isinstance(wave.sequences[0].series, Group) for _, wave in flying)
+                    has_groups = any(isinstance(wave.sequences[0].series, JointSeries) for _, wave in flying)
                     del queries
                     while len(flying) >= (
                         GROUP_WAVES if has_groups else self.costs.waves_in_flight(self.layout)
@@ -74,13 +73,13 @@ class ForecastRunner(Runner[_Query]):
                     self.release()
 
     def _batches(
-        self, series: Iterable[tuple[Label, Doubles | Group]], request: ForecastRequest, most: int
+        self, series: Iterable[tuple[Label, Doubles | JointSeries]], request: ForecastRequest, most: int
     ) -> Iterator[tuple[deque[Label], list[_Query]]]:
         labels, queries, used, members = deque[Label](), list[_Query](), 0, 0
         costs, layout = self.costs, self.layout
         for label, one in series:
-            if isinstance(one, Group):
-                rows = sum(self._model.rows(len(history), request) for history in one.histories)
+            if isinstance(one, JointSeries):
+                rows = sum(costs.grouping.most_tokens(len(history), request) for history in one.histories)
                 count = len(one.histories)
                 is_full = used + rows > costs.group_rows(layout) or members + count > costs.most_members(
                     layout
@@ -108,7 +107,7 @@ class ForecastRunner(Runner[_Query]):
             yield labels.popleft(), result
 
     def _start(self, wave: Wave[_Query]) -> Pending:
-        if not isinstance(wave.sequences[0].series, Group):
+        if not isinstance(wave.sequences[0].series, JointSeries):
             return self._thread_pool.submit([partial(self._forecast, wave)])
         self._thread_pool.hire(self.layout.threads)
         return self._leader.submit([partial(self._forecast_groups, wave)])
@@ -145,11 +144,10 @@ class ForecastRunner(Runner[_Query]):
         def share(tiles: list[Tile]) -> None:
             self._thread_pool.submit([partial(run, tile) for tile in tiles]).wait()
 
-        assert isinstance(self._model, Chronos2)
         groups, request = [query.series for query in wave.sequences], wave.sequences[0].request
         crew = Crew(share, self.layout.threads, self.layout.wave_tokens)
         with np.errstate(all="ignore"):
-            found = forecast_groups(self._model, crew, groups, request)
+            found = forecast_groups(self.costs.grouping, crew, groups, request)
         for group, results in zip(groups, found, strict=True):
             for result, history in zip(results, group.histories, strict=False):
                 result[:] = _rounded(result, history)

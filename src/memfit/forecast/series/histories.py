@@ -11,7 +11,7 @@ from memfit.forecast.series.axis import Ticks
 from memfit.forecast.series.covariates import NO_ROW
 from memfit.forecast.series.future import Future
 from memfit.forecast.series.gather import Findings
-from memfit.forecast.series.seasons import Baseline
+from memfit.forecast.series.seasons import NaiveForecast
 from memfit.forecast.series.steps import Grid, Uneven, find_epoch_grid, find_grid
 from memfit.forecast.series.store import PIECE_POINTS, POINT, Points, PointStore
 from memfit.forecast.series.times import DAY
@@ -57,7 +57,7 @@ class Outcome(NamedTuple):
 
     cutoff: Future | int
     actual: NDArray[np.float64]  # NaN where the table has no value
-    baseline: Baseline
+    baseline: NaiveForecast
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ _YEAR: Final = 365.25 * DAY
 _WAVERING: Final = 0.02
 
 
-class Baseline(NamedTuple):
+class NaiveForecast(NamedTuple):
     season: int
     forecast: NDArray[np.float64]
     scale: float  # the mean absolute change from one season to the next, which MASE divides by; or 0
@@ -42,7 +42,7 @@ def find_season(axis: Axis, wall: Ticks, steps: Ticks) -> int:
     return round(count) if abs(count - round(count)) < _WAVERING * count else 1
 
 
-def seasonal_naive(steps: Ticks, values: NDArray[np.float64], season: int, horizon: int) -> Baseline:
+def seasonal_naive(steps: Ticks, values: NDArray[np.float64], season: int, horizon: int) -> NaiveForecast:
     """`steps` count up to the cutoff, which is 0. A past with no two values a season apart has no season."""
     steps, values = steps[~np.isnan(values)], values[~np.isnan(values)]
     earlier = steps.searchsorted(steps - season)
@@ -54,7 +54,7 @@ def seasonal_naive(steps: Ticks, values: NDArray[np.float64], season: int, horiz
     at = np.minimum(phases.searchsorted(wanted), len(phases) - 1)
     forecast = np.where(phases[at] == wanted, values[::-1][newest[at]], values[-1])
     if not len(changes):
-        return Baseline(season, forecast, 0, 0)
-    return Baseline(
+        return NaiveForecast(season, forecast, 0, 0)
+    return NaiveForecast(
         season, forecast, float(np.abs(changes).mean()), float(np.sqrt(np.square(changes).mean()))
     )

@@ -12,7 +12,7 @@ import orjson
 from memfit.errors import InputError
 from memfit.forecast.choice import find_costs, with_covariates
 from memfit.forecast.given import GivenRow, read_row
-from memfit.forecast.models.groups import Group
+from memfit.forecast.models.groups import JointSeries
 from memfit.forecast.models.runner import ForecastRunner
 from memfit.forecast.request import MOST_LEVELS, WITH_COVARIATES
 from memfit.job.children import error_as_json
@@ -107,7 +107,7 @@ class ServedForecaster(Served):
             try:
                 for at in (at for at, row in enumerate(piece.rows) if row):
                     row = self._read(piece.rows[at], piece.start + at + 1)
-                    histories = row.series.histories if isinstance(row.series, Group) else [row.series]
+                    histories = row.series.histories if isinstance(row.series, JointSeries) else [row.series]
                     piece.tokens += sum(-(-len(history) // patch) for history in histories)
                     piece.truncated += row.truncated
                     yield (piece, at), row.series
