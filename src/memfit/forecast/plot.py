@@ -17,6 +17,7 @@ from memfit.forecast.models.forecaster import Doubles
 from memfit.forecast.request import ForecastRequest
 from memfit.forecast.scores import NAIVE, spell_score
 from memfit.forecast.series.histories import Series
+from memfit.forecast.series.times import DAY
 from memfit.job.atomic import write_atomically
 from memfit.memory.sizes import MIB
 
@@ -52,7 +53,7 @@ def draw(
     down = -(-len(panels) // across)
     figure = Figure(figsize=(12, 1.2 + 2.3 * down), layout="constrained")
     which = f", the first {len(panels)} of {total:,} series" * (total > len(panels))
-    title = f"{model}: {request.horizon:,} steps ahead"
+    title = f"{model}: {request.horizon:,} step{'s' * (request.horizon > 1)} ahead"
     if scores:
         last = f"the last {CUTOFFS} of " * (cutoffs > CUTOFFS)
         title += f" of {last}{cutoffs:,} cutoff{'s' * (cutoffs > 1)}{which}\nIn the whole backtest: "
@@ -126,6 +127,6 @@ def _mark_times(axes: Any, panel: Panel, first: int, horizon: int) -> None:
         labels = [f"{tick / 1e6:g}" for tick in labels]
     elif kind != "whole":
         times: list[datetime.datetime] = wall[chosen].astype("M8[us]").tolist()
-        clock = "" if kind == "date" else "\n%H:%M:%S" if any(time.second for time in times) else "\n%H:%M"
+        clock = "\n%H:%M:%S" if any(time.second for time in times) else "\n%H:%M" * bool((wall % DAY).any())
         labels = [time.strftime("%Y-%m-%d" + clock) for time in times]
     axes.set_xticks(steps[chosen], labels, fontsize=9)
