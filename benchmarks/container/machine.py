@@ -18,8 +18,7 @@ from packaging.requirements import Requirement
 ROOT = Path(__file__).parents[2]
 DEBIAN_PACKAGES = "qemu-system-x86 busybox-static e2fsprogs"
 _KERNEL = "linux-image-cloud-amd64"  # NVMe and ext4 are built into it, so it needs no initial RAM disk
-_NEEDED = ["huggingface_hub", "numpy", "orjson", "pyarrow", "rich", "threadpoolctl", "backports.zstd"]
-_NEEDED += ["torch", "transformers", "msgspec", "prometheus-client", "starlette", "uvicorn"]
+_NEEDED = ("memfit", "torch", "transformers", "msgspec", "prometheus-client", "starlette", "uvicorn")
 _UNUSED = shutil.ignore_patterns("site-packages", "test", "config-*", "*.opt-?.pyc")
 
 _INIT = """#!/bin/busybox sh
