@@ -11,6 +11,7 @@ import pytest
 import memfit
 from memfit.forecast.rows import RowWriter
 from memfit.forecast.series import histories
+from memfit.job.output.durable import finished_record
 from support.command import read_jsonl, run, smallest_budget
 from support.forecasters import shared, wave
 
@@ -127,6 +128,16 @@ def test_an_output_from_another_reading_is_not_up_to_date(model, tmp_path, monke
         memfit.forecast(model, tmp_path / "in.csv", tmp_path / "out.csv", horizon=1)
     with pytest.raises(memfit.InputError, match="--overwrite"):
         memfit.forecast(model, tmp_path / "in.csv", tmp_path / "out.csv", horizon=1)
+
+
+def test_a_plain_job_has_the_options_that_the_first_release_saved(model, source, tmp_path):
+    """Any other would keep that release's outputs from being resumed, or called up to date."""
+    memfit.forecast(model, source, tmp_path / "out.csv", horizon=1, **LONG)
+    options = finished_record(str(tmp_path / "out.csv")).identity["options"]
+    assert {name for name, value in options.items() if value is not None} == {
+        *("shard", "max_row_bytes", "horizon", "quantiles", "samples", "seed"),
+        *("id_column", "value_column", "context", "raw_csv", "task"),
+    }
 
 
 def test_the_wrong_command_names_the_right_one(model, zoo, source, tmp_path):

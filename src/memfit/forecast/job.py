@@ -33,7 +33,7 @@ from memfit.models.folder import WEIGHTS_INDEX, ModelFolder
 from memfit.models.weights import Weights
 from memfit.runtime.runner import Layout
 from memfit.tables.open import Source, open_source
-from memfit.tables.options import input_list
+from memfit.tables.options import FormatOptions, input_list
 from memfit.tables.output import Output, open_output
 from memfit.tables.output.csv import escaped_note
 from memfit.tables.rows import ReadOptions
@@ -183,8 +183,8 @@ class _Forecasting(WritingJob):
         if (inputs := self._source.identity()) is None:
             return None
         self.output.check(None, True, self.inputs)  # what can be refused before that
-        options, request, named = asdict(self.reading), self._request, self._named
-        del options["wanted"], options["keep_columns"], options["skip_bad_rows"]
+        options, request, named = asdict(self.options.part(FormatOptions)), self._request, self._named
+        del options["skip_bad_rows"]
         options |= {"horizon": request.horizon, "quantiles": request.levels}
         options |= {"samples": request.samples, "seed": request.seed}
         options |= {"time_column": named.time, "id_column": named.id, "value_column": named.values}
