@@ -11,6 +11,7 @@ import pytest
 
 from memfit.errors import InputError, MemfitError
 from memfit.job.cloud import bucket as client
+from memfit.job.cloud import faults
 from memfit.job.cloud.urls import Url
 from memfit.job.output import bucket_state, lease
 from memfit.job.output.durable import finished_record
@@ -194,7 +195,9 @@ def test_what_stands_there_is_replaced_only_when_that_is_asked_and_safe(bucket):
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))])
-def test_a_server_that_fails_one_request_in_ten_changes_nothing(s3, bucket, tmp_path, seed):
+def test_a_server_that_fails_one_request_in_ten_changes_nothing(s3, bucket, tmp_path, monkeypatch, seed):
+    # The fixture leaves each request two tries of its six, and timing decides which requests fail.
+    monkeypatch.setattr(faults, "PAUSES_SECONDS", (0,) * 20)
     s3.fail_one_in(10, seed)
     job(f"{bucket.url}/out/", 8)
     assert texts(bucket, "out/") == expected(8) and bucket.listed(".") == [".out.memfit/state"]

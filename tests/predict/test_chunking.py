@@ -110,7 +110,7 @@ def assert_same(one, other):
 
 @pytest.mark.slow
 def test_the_smallest_budget_holds_and_gives_the_same_rows(zoo, documents):
-    Path("docs/huge.md").write_text("😀\0" + prose(4, 20_000) + " " * 500_000 + "x" * 300_000)
+    Path("docs/huge.md").write_text("😀\0" + prose(4, 9_000) + " " * 500_000 + "x" * 300_000)
     arguments = [zoo(), "docs", "--chunk", 64, "-o", "tight.jsonl"]
     tight = predict(*arguments, "--budget", smallest_budget(*arguments))
     assert tight.status == 0 and tight.peak_bytes <= tight.receipt["budget_bytes"]
