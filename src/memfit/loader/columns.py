@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from memfit.errors import InputError
+from memfit.runtime.kernels import widened_dtype
 from memfit.tables.formats.arrow import types
 
 MODEL_COLUMNS: Final = (
@@ -63,7 +64,7 @@ class LoaderColumn:
 
     @cached_property
     def yielded_dtype(self) -> np.dtype[Any]:
-        return np.dtype({"b": np.bool_, "f": np.float32}.get(self.dtype.kind, np.int64))
+        return widened_dtype(self.dtype)
 
 
 class Schema:

@@ -52,6 +52,7 @@ def _batches(
             return
         (_, rows, ends), located = upcoming.pop()
         window.load(located)
+        gatherer.enter_window()
         stages = look_ahead(upcoming)
         for start, stop in itertools.pairwise(itertools.chain([0], ends)):
             yield gatherer.gather(rows[start:stop], begun)

@@ -1,10 +1,8 @@
 """What a loader holds. The budget decides only how many batches are made ahead of the loop."""
 
-import math
 from typing import Final, NamedTuple
 
 from memfit.loader.columns import LoaderColumn
-from memfit.loader.gather import STEP_BYTES
 from memfit.loader.source import LoaderData
 from memfit.loader.window import buffer_values
 from memfit.memory.budget import Budget
@@ -57,7 +55,6 @@ def plan_loader(source: LoaderData, budget: Budget, pinned: bool, copying_bytes:
         "index": source.store.index_bytes,
         "window": _window_bytes(source),
     }
-    held["gathering"] = _gathering_bytes(source)
 
     def cost(way: LoaderWay) -> Footprint:
         batches = (way.ahead + SPARE_BATCHES) * batch
@@ -83,10 +80,3 @@ def _window_bytes(source: LoaderData) -> int:
             is_read = level.offsets is not None or column.is_text or depth == 0
             total += lists[depth] * _LIST_BYTES * (is_read and not (depth == 0 and extent.like))
     return total
-
-
-def _gathering_bytes(source: LoaderData) -> int:
-    """A batch's masks of padding and of nulls, and rows on their way to being widened."""
-    sequences = [column for column in source.extents if column.is_sequence]
-    widest = max((8 * math.prod(source.extents[column].longest) for column in sequences), default=0)
-    return max(STEP_BYTES, widest) + sum(map(source.most_batch_values, sequences))

@@ -82,13 +82,13 @@ class RangeReader:
         else:
             self._read(*self._places(column.leaf, column.dtype.itemsize, spans), into)
 
-    def nulls(self, level: ArrayLevel, spans: Spans, margin: int) -> np.ndarray | None:
-        """Which items are null, with `margin` more on each side; None if no chunk has one."""
+    def nulls(self, level: ArrayLevel, spans: Spans) -> np.ndarray | None:
+        """Which items are null; None if no chunk has one."""
         positions = self.store.validity_positions(level, spans.chunks)
         if (positions < 0).all():
             return None
-        valid = np.ones(spans.total + 2 * margin, bool)
-        self._bits(positions, spans, valid[margin:])
+        valid = np.ones(spans.total, bool)
+        self._bits(positions, spans, valid)
         return np.logical_not(valid, out=valid)
 
     def expect_offsets(self, level: ArrayLevel, spans: Spans) -> None:

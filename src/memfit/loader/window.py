@@ -1,6 +1,5 @@
 """The rows that are in memory at one time, as flat arrays in buffers that every window reuses."""
 
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -22,13 +21,8 @@ class Located:
     spans: dict[LoaderColumn, list[Spans]] = field(default_factory=dict)  # of each level, and of the values
 
 
-def margin_values(column: LoaderColumn, extent: Extent) -> int:
-    """Rows are copied at the width of their batch, so the first and last read past their ends."""
-    return math.prod(extent.longest) if column.is_sequence and extent.is_ragged else 0
-
-
 def buffer_values(column: LoaderColumn, extent: Extent, window_rows: int) -> int:
-    return (extent.window_items[-1] if column.lists else window_rows) + 2 * margin_values(column, extent)
+    return extent.window_items[-1] if column.lists else window_rows
 
 
 class ShuffleBuffer:
@@ -73,12 +67,12 @@ class ShuffleBuffer:
     def load(self, located: Located) -> None:
         self.edges = located.edges
         for column, buffer in self.buffers.items():
-            spans, margin = located.spans[column], margin_values(column, self.extents[column])
-            values = buffer[margin : margin + spans[-1].total]
+            spans = located.spans[column]
+            values = buffer[: spans[-1].total]
             self._reader.values(column, spans[-1], values)
             if column.nullable:
                 items = spans[-2 if column.is_text else -1]
-                self.nulls[column] = self._reader.nulls(column.nullable, items, margin)
+                self.nulls[column] = self._reader.nulls(column.nullable, items)
             if column.dtype == np.uint64 and values.max(initial=0) >= 2**63:
                 raise InputError(
                     f"{self._reader.store.folder}: the column {column.name!r} holds a number too large for "

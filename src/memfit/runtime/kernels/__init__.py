@@ -1,9 +1,10 @@
-"""The arithmetic of the encoder and the forecasters. Other packages use only the names below.
+"""The arithmetic of the encoder, the forecasters and the loader. Other packages use only the names below.
 
 The kernels are the C code in `native/`. They work in arrays that the caller owns, on the caller's threads and
 without the GIL. A row's result is the same to the last bit whatever the other rows and the threads.
 """
 
+from memfit.runtime.kernels.columns import FlatColumn, widened_dtype
 from memfit.runtime.kernels.dense import Dense, dense_bytes, inner_row_bytes
 from memfit.runtime.kernels.library import DTYPES, native
 from memfit.runtime.kernels.operands import (
@@ -45,4 +46,7 @@ __all__ = [  # noqa: RUF022 - grouped by use
     "Dense",
     "dense_bytes",
     "inner_row_bytes",
+    # A loader's batches.
+    "FlatColumn",
+    "widened_dtype",
 ]

@@ -15,6 +15,7 @@ DTYPES = ("float32", "int16", "int8", "fine_int16")
 STORED = ("F32", "F16", "BF16")
 ACTIVATIONS = (None, "gelu", "gelu_tanh", "relu", "silu", "sigmoid", "tanh")
 MERGES = ("store", "add", "multiply")
+COLUMN_TYPES = ("i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "b1")
 CUT_SHORT, OUT_OF_RANGE = -1, -2
 PIECE_QUERIES = 256
 
@@ -65,12 +66,19 @@ class CRun(Structure):
     )
 
 
+class CColumn(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "values edges nulls"),
+        *_fields(c_int64, "type rows items item pad pads_left"),
+    )
+
+
 class Library:
     """One build of the kernels. Packed matrices are good only for the path that packed them."""
 
     def __init__(self, file: Path) -> None:
         try:
-            # Only `work` gives up the GIL: getting it back can take longer than the others do.
+            # Only long calls give up the GIL: getting it back can take longer than the others do.
             quick, slow = ctypes.PyDLL(str(file)), ctypes.CDLL(str(file))
         except OSError as error:
             raise MemfitError(
@@ -91,6 +99,9 @@ class Library:
         self.attention_room = function("attention_room", c_int64, c_int64)
         self.begin = function("begin", ctypes.POINTER(CRun), result=None)
         self.work = function("work", ctypes.POINTER(CRun), c_void_p, c_int64, library=slow)
+        collating = c_void_p, c_void_p, c_int64, c_int64, c_void_p
+        self.collate = function("collate", *collating)
+        self.collate_without_gil = function("collate", *collating, library=slow)
         self._use = function("use_path", c_int64, result=None)
         names = map(function("path_name", c_int64, result=c_char_p), count())
         self.paths: list[str] = [name.decode() for name in takewhile(bool, names)]  # fastest first

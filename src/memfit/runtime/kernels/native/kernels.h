@@ -67,6 +67,16 @@ typedef struct {
     Rows position_keys, position_queries; /* which the text's queries meet, and which its keys meet */
 } Step;
 
+/* A loader's column. Without `edges`, every row has as many items as the batch is wide. */
+typedef struct {
+    const void *values;
+    const i64 *edges; /* where each row starts among the items, and then where the last ends */
+    const uint8_t *nulls;
+    i64 type, rows, items;
+    i64 item; /* the values in one */
+    i64 pad, pads_left;
+} Column;
+
 /* All that is compiled once for each instruction set. */
 typedef struct {
     i64 (*units)(const Step *step, i64 threads);
@@ -76,6 +86,7 @@ typedef struct {
     i64 (*packed_floats)(i64 outputs, i64 inputs, i64 type);
     i64 (*product_room)(i64 inputs, i64 type, i64 streamed);
     i64 (*attention_room)(i64 width, i64 relative);
+    int (*collate)(const Column *column, const i64 *rows, i64 count, i64 width, char *out);
 } Path;
 
 int read_bytes(i64 file, i64 offset, i64 size, void *out);

@@ -1,6 +1,7 @@
 /* The kernels for one instruction set. The build compiles this file once for each, and names it in PATH. */
 
 #include "attention.h"
+#include "collate.h"
 #include "product.h"
 #include "rows.h"
 
@@ -31,4 +32,4 @@ static int work(const Step *step, i64 unit, i64 threads, float *room) {
     }
 }
 
-const Path PATH = {units, work, product_reads, packed_floats, product_room, attention_room};
+const Path PATH = {units, work, product_reads, packed_floats, product_room, attention_room, collate};

@@ -88,6 +88,10 @@ EXPORTED i64 memfit_quantized_floats(i64 inputs, i64 type) {
     return words_of(inputs, type) + TRAILER * parts_of(inputs, chunk_inputs(inputs, type));
 }
 
+EXPORTED i64 memfit_collate(const Column *column, const i64 *rows, i64 count, i64 width, char *out) {
+    return path->collate(column, rows, count, width, out);
+}
+
 int read_bytes(i64 file, i64 offset, i64 size, void *out) {
     for (i64 done = 0; done < size;) {
         ssize_t got = pread((int)file, (char *)out + done, (size_t)(size - done), offset + done);
