@@ -46,6 +46,12 @@ CASES = {
     "pickled": ("distilbert", "ner", "classify", {**EVERY, "saving": {"safe_serialization": False}}),
     "fused": ("modernbert", "ner", "ner", {"target_modules": ["Wqkv", "Wi", "Wo", "dense"]}),
     "distances": ("deberta-v2", "classify", "classify", {"target_modules": r".*_proj"}),
+    "table of distances": (
+        "deberta-v2",
+        "classify",
+        "classify",
+        {"target_modules": ["rel_embeddings", "dense"]},
+    ),
     "questions": ("albert", "embed", "qa", {"target_modules": ["query"]}),
     "transformers": ("albert", "embed", "classify", {**EVERY, "loading": {"num_labels": 4}}),
     "Conv1D": ("gpt2", "embed", "embed", {"target_modules": ["c_attn", "c_proj", "wte"]}),

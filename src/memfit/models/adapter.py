@@ -178,6 +178,8 @@ class SavedAdapter:
             name = place(f"{module}.weight")
             if name not in shapes and module.endswith("pooler.dense"):
                 continue  # PEFT's base made one up, and whatever needs it will say that there is none
+            if module.endswith("encoder.rel_embeddings"):
+                continue  # DeBERTa reads this table past PEFT's wrapper, so its factors have no effect
             if name not in shapes or len(two) < 2:
                 problem = (
                     "which its base does not have" if name not in shapes else "with one of its two factors"
