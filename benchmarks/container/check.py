@@ -109,7 +109,7 @@ def _is_right(name: str, found: Path, wanted: Path) -> bool:
     if name == "serve":
         vectors = [one["embedding"] for one in _rows(wanted / "serve.jsonl")]
         answers = json.loads((found / "served.json").read_bytes())
-        return all(
+        return bool(answers) and all(
             status == 200 and np.allclose(body[0], vectors[at], atol=1e-4) for at, status, body in answers
         )
     pairs = zip_longest(_rows(found / f"{name}.jsonl"), _rows(wanted / f"{name}.jsonl"))

@@ -23,10 +23,9 @@ def _table(path: Path) -> dict[str, int]:
     return {name: int(value) for name, value in map(str.split, path.read_text().splitlines())}
 
 
-def _ask(path: str, body: object = None) -> tuple[int, Any]:
+def _ask(path: str, data: str | None = None) -> tuple[int, Any]:
     connection = http.client.HTTPConnection("127.0.0.1", _PORT, timeout=900)
     try:
-        data = None if body is None else json.dumps(body)
         connection.request("POST" if data else "GET", path, data, {"Content-Type": "application/json"})
         answer = connection.getresponse()
         return answer.status, answer.read()
@@ -48,7 +47,7 @@ def _load(server: subprocess.Popen[bytes], texts: list[str]) -> None:
         answers = []
         for turn in range(_ROUNDS):
             at = (number * _ROUNDS + turn) % len(texts)
-            body = {"inputs": texts[at] + " " * (0 if turn else 1 << 20)}
+            body = json.dumps({"inputs": texts[at]}) + " " * (0 if turn else 1 << 20)
             while (answer := _ask("/embed", body))[0] == 429:  # as a client should
                 time.sleep(1)
             answers.append([at, answer[0], json.loads(answer[1])])

@@ -8,7 +8,7 @@ import re
 import pytest
 
 from memfit.errors import DoesNotFit, InputError
-from memfit.memory.budget import Budget, resolve_budget, safe_limit
+from memfit.memory.budget import Budget, resolve_budget
 from memfit.memory.footprint import Footprint
 from memfit.memory.limits import available_bytes, container_bytes, usable_cores
 from memfit.memory.plan import make_plan
@@ -176,16 +176,19 @@ def test_a_container_that_is_too_small_is_named_whatever_the_budget(tmp_path, mo
 def test_under_its_safe_limit_a_plan_fits_with_no_budget(tmp_path, monkeypatch):
     rng = random.Random(0)
     monkeypatch.setattr("memfit.memory.budget.available_bytes", lambda: available_bytes(root))
+    monkeypatch.setattr("memfit.memory.budget.container_bytes", lambda: container_bytes(root))
     for number in range(100):
         ways = sorted(
             (rng.randint(60 * MIB, rng.choice([200 * MIB, 4 * GIB])) for _ in range(3)), reverse=True
         )
         named = make_plan(ways, lambda size: Footprint({"all": size}), Budget(rng.choice([MIB, *ways])))
-        limit = safe_limit(named.footprint.peak_bytes, named.smallest_budget_bytes)
+        limit = Budget(MIB).safe_limit(named.footprint.peak_bytes, named.smallest_budget_bytes)
         # The container also holds a shell, and the kernel's tables.
         files = {"pod/memory.max": limit, "pod/memory.current": 30 * MIB}
         root = machine(tmp_path / str(number), "0::/pod", V2, files)
-        there = make_plan(ways, lambda size: Footprint({"all": size}), resolve_budget(None, 18 * MIB))
+        budget = resolve_budget(None, 18 * MIB)
+        there = make_plan(ways, lambda size: Footprint({"all": size}), budget)
+        assert budget.safe_limit(budget.limit_bytes, there.smallest_budget_bytes) == limit
         assert there.fits and there.footprint.peak_bytes >= named.footprint.peak_bytes
 
 

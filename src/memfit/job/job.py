@@ -14,7 +14,7 @@ from memfit.job.atomic import check_writable, write_atomically
 from memfit.job.cloud.urls import is_url, refuse_credentials
 from memfit.job.options import JobOptions
 from memfit.job.report import Report, describe_dry_run
-from memfit.memory.budget import resolve_budget, safe_limit
+from memfit.memory.budget import resolve_budget
 from memfit.memory.meter import Meter, process_bytes
 from memfit.memory.plan import Plan
 from memfit.memory.receipt import Receipt, Stopwatch, receipt_fields
@@ -77,7 +77,7 @@ class Job:
     def receipt_of(
         self, budget_bytes: int, smallest_bytes: int, planned_bytes: int, plan: dict[str, Any]
     ) -> Receipt:
-        limit_bytes = safe_limit(planned_bytes, smallest_bytes, self._callers_bytes)
+        limit_bytes = self.budget.safe_limit(planned_bytes, smallest_bytes, self._callers_bytes)
         return Receipt(budget_bytes, smallest_bytes, planned_bytes, plan, safe_limit_bytes=limit_bytes)
 
     def end_dry_run(self, receipt: Receipt) -> Receipt:

@@ -22,7 +22,7 @@ from memfit.loader.schedule import Schedule
 from memfit.loader.source import LoaderData
 from memfit.loader.state import make_state, read_state
 from memfit.loader.store import is_data
-from memfit.memory.budget import resolve_budget, safe_limit
+from memfit.memory.budget import resolve_budget
 from memfit.memory.meter import process_bytes
 from memfit.memory.receipt import Receipt
 
@@ -65,7 +65,7 @@ class Loader:
         chosen = options.check_settings(batch_size, max_tokens, shuffle, seed, drop_last, rank, world_size)
         if pad_token_id is not None:
             pad_token_id = options.whole_number("pad_token_id", pad_token_id, -(2**31))
-        path, limit = options.check_folder(folder), resolve_budget(budget, name="budget")
+        path, self._budget = options.check_folder(folder), resolve_budget(budget, name="budget")
         name, copying_bytes = str(path), 0
         if is_url(folder):
             from memfit.tables.storage.folder_copy import COPYING_BYTES, FolderCopy
@@ -74,7 +74,7 @@ class Loader:
             self._copy = FolderCopy(url, is_data, "a folder of prepared data")
             path = self._copy.path
         self._source = LoaderData(path, options.check_columns(columns), chosen, pad_token_id)
-        self._plan = plan_loader(self._source, limit, self._device.type == "cuda", copying_bytes)
+        self._plan = plan_loader(self._source, self._budget, self._device.type == "cuda", copying_bytes)
         self._plan.require_fit(f"a loader of {name}", "budget")
         self._epoch = self._step = 0
         self._resuming = False
@@ -126,7 +126,7 @@ class Loader:
                 "window_rows": blocks.rows // max(1, blocks.windows),
                 "parts_bytes": plan.footprint.peak_parts,
             },
-            safe_limit_bytes=safe_limit(
+            safe_limit_bytes=self._budget.safe_limit(
                 plan.footprint.peak_bytes, plan.smallest_budget_bytes, process_bytes()
             ),
             rows=self._counts["rows"],

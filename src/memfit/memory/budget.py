@@ -35,6 +35,18 @@ class Budget:
             return self
         return Budget(self.limit_bytes, available, str(ulimit), ulimit.limit_bytes)
 
+    def safe_limit(self, planned_bytes: int, smallest_bytes: int, outside_bytes: int = 0) -> int:
+        """A container's limit whose default budget has room for a plan. The rest is left for the page cache.
+
+        `outside_bytes` is what the container holds that the budget does not cover.
+        """
+        needed_bytes = max(planned_bytes, smallest_bytes) * 100 // _DEFAULT_PERCENT
+        limit_bytes = round_up(needed_bytes + outside_bytes + _CONTAINER_BYTES)
+        # A plan may fill its budget, and must not then ask for more than the container that it fits.
+        if needed_bytes <= (self.available_bytes or 0) and (container := container_bytes()):
+            return min(limit_bytes, round_up(container))
+        return limit_bytes
+
     def shortage(self, needed_bytes: int) -> str:
         """Why no budget can give so much, and the fix; empty if one can."""
         if self.available_bytes is None or needed_bytes <= self.available_bytes:
@@ -45,15 +57,6 @@ class Budget:
         # Enough that the default budget, a share of what is available, fits too.
         enough = round_up(self.limiter_bytes - self.available_bytes + needed_bytes * 100 // _DEFAULT_PERCENT)
         return f"{self.limiter} leaves {available}: raise that limit to {enough // MIB}MiB"
-
-
-def safe_limit(planned_bytes: int, smallest_bytes: int, outside_bytes: int = 0) -> int:
-    """A container's limit whose default budget has room for a plan. The rest is left for the page cache.
-
-    `outside_bytes` is what the container holds that the budget does not cover.
-    """
-    needed_bytes = max(planned_bytes, smallest_bytes) * 100 // _DEFAULT_PERCENT
-    return round_up(needed_bytes + outside_bytes + _CONTAINER_BYTES)
 
 
 def resolve_budget(budget: str | int | None, own_bytes: int = 0, name: str = "--budget") -> Budget:
