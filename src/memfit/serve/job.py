@@ -19,7 +19,6 @@ from memfit.job.extras import require_extra
 from memfit.job.job import Job
 from memfit.job.report import describe_download, describe_limit, describe_memory
 from memfit.memory.allocator import trim
-from memfit.memory.budget import safe_limit
 from memfit.memory.meter import process_bytes, shared_out_bytes
 from memfit.memory.receipt import Receipt
 from memfit.memory.sizes import MIB, format_size
@@ -131,7 +130,7 @@ class _Serving(Job):
         from memfit.serve.trial import size_for_load  # a server that only serves needs no client
 
         await self._download(profiles)
-        limit_for = partial(safe_limit, 0, outside_bytes=self._callers_bytes)
+        limit_for = partial(self.budget.safe_limit, 0, outside_bytes=self._callers_bytes)
         return await size_for_load(self._settings, profiles, plan, self._survey, self.fork_server, limit_for)
 
     def _is_over(self, size_bytes: int) -> bool:
