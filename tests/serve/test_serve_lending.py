@@ -1,6 +1,7 @@
 """Which batches get the idle cores, and that they give the same results with them."""
 
 import signal
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -114,6 +115,22 @@ def test_helpers_change_no_bit(zoo, tmp_path, weights, dtype):
     served.run([part])
     threads.dismiss()
     np.testing.assert_array_equal(np.array(list(map(orjson.loads, part.results)), np.float32), expected)
+
+
+@pytest.mark.parametrize("weights", ["resident", "streamed"])
+def test_a_workers_own_thread_runs_long_and_short_texts_in_one_batch(zoo, weights):
+    """Those that are longer than a tile have buffers of another shape."""
+    folder, texts = zoo("modernbert"), ["a b " * count for count in (3, 400, 1, 30, 300)]
+    with memfit.load(folder, threads=1) as model:
+        expected = np.array(list(model.predict(texts)))
+    options = ServeOptions.parse({"models": {"m": folder}}).models["m"]
+    served = ServedTask(ModelFolder(options.model, None), options, 1 << 16)
+    served.load(weights)
+    threads = threading.active_count()
+    part = RequestPart({}, {}, 0, [orjson.dumps({"text": text}) for text in texts])
+    served.run([part])
+    assert part.tokens > 2 * 512 + 256 and not part.truncated and threading.active_count() <= threads
+    np.testing.assert_allclose(list(map(orjson.loads, part.results)), expected, atol=2e-5)
 
 
 def test_a_lone_request_gets_the_idle_cores_and_concurrent_ones_do_not(zoo, tmp_path):

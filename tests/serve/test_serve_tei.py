@@ -225,6 +225,7 @@ def test_only_the_named_origin_may_call(server):
     ("path", "body", "status", "words"),
     [
         ("/embed", {"inputs": [[5], []]}, 400, "inputs[1] is empty"),
+        ("/embed", {"inputs": "a", "dimensions": 2, "parameters": {"dimensions": 3}}, 422, "give one"),
         ("/embed", {"inputs": [-1]}, 422, ">= 0"),
         ("/embed", {"inputs": [[5], [999_999]]}, 422, "input 2 has the id 999999"),
         ("/embed", {"inputs": [5] * 513, "truncate": False}, 422, "longer than 512"),

@@ -85,6 +85,13 @@ def take_object(document: Document, key: str) -> Document:
     return _without_nulls(value)
 
 
+def add_parameters(document: Document, parameters: Document) -> None:
+    """For the routes whose fields may stand in either place."""
+    for key, value in parameters.items():
+        if document.setdefault(key, value) != value:
+            raise Refusal(f"{key[:100]} has one value in the body and another in parameters: give one")
+
+
 def checked(document: Document, kind: type[_Body], where: str = "the body") -> _Body:
     """It empties `document`."""
     try:

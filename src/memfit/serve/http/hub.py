@@ -5,7 +5,15 @@ from functools import partial
 from typing import Any, Final
 
 from memfit.serve.http import native, tei
-from memfit.serve.http.bodies import TEXT_ROW, Body, Document, checked, encode_rows, take_object
+from memfit.serve.http.bodies import (
+    TEXT_ROW,
+    Body,
+    Document,
+    add_parameters,
+    checked,
+    encode_rows,
+    take_object,
+)
 from memfit.serve.http.catalog import Catalog, Endpoint, Submission, as_list, in_path, listed
 from memfit.serve.server.batcher import Request
 from memfit.serve.server.pool import Pool
@@ -32,7 +40,7 @@ def _read(catalog: Catalog, pool: Pool, document: Document) -> Submission:
     if "model" in document | given:
         raise Refusal("this route does not take model in the body: name it in the path, as in /models/NAME")
     if profile.task in _AS_TEI:
-        document |= given
+        add_parameters(document, given)
         return _AS_TEI[profile.task](catalog, pool, document)
     options, inputs = _read_parameters(given, pool), checked(document, _HubBody).inputs
     is_batch = isinstance(inputs, list)

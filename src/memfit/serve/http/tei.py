@@ -16,6 +16,7 @@ from memfit.serve.http.bodies import (
     Document,
     Inputs,
     ShortText,
+    add_parameters,
     checked,
     encode_inputs,
     encode_rows,
@@ -217,7 +218,7 @@ def route(read: Read, *tasks: str) -> Endpoint:
     """text-embeddings-inference has one model. Here a body may name one of several."""
 
     def read_chosen(catalog: Catalog, pool: Pool, document: Document) -> Submission:
-        document |= take_object(document, "parameters")  # where older clients put their fields
+        add_parameters(document, take_object(document, "parameters"))  # where older clients put their fields
         drop_hub_options(document)
         return read(catalog, catalog.chosen(document.get("model"), pool, tasks), document)
 
