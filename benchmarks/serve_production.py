@@ -36,7 +36,7 @@ def sizing(bench: Bench) -> None:
     cores, seconds = sorted(os.sched_getaffinity(0)), bench.options.seconds
     said_of = "Cores", "Budget", "Capacity said", "Measured", "Sent", "Answered", "p50 said", "Measured"
     table("Model", "Rate", "Tokens", *said_of, "p99 said", "Measured", "Peak")
-    for model, rate, length in LOADS[bench.options.first_load :]:
+    for model, rate, length in LOADS:
         receipt = bench.folder / "sizing.json"
         bench.run(*SERVE, model, "--dry-run", "--rate", rate, "--length", length, "--receipt", receipt)
         said = json.loads(receipt.read_text())["sizing"]
@@ -177,7 +177,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--parts", nargs="+", choices=parts, default=["sizing", "reloads"])
     parser.add_argument("--seconds", type=float, default=8, help="of each load that is sized")
-    parser.add_argument("--first-load", type=int, default=0, help="to size only the later ones")
     parser.add_argument("--budgets", nargs="+", default=["512MiB", "224MiB", "199MiB"], help="for the reloads")
     parser.add_argument("--openapi", help="for protocol: docs/openapi.json of text-embeddings-inference")
     bench = Bench(__doc__, parser)
