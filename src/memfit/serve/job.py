@@ -57,7 +57,7 @@ def run_serve(settings: ServeOptions, *, whole_process: bool) -> Receipt:
         with bind(settings.host, settings.port) as listener:
             return asyncio.run(job.run(listener))
     finally:
-        job.fork_server.kill()
+        job.close()
 
 
 def _allow_more_files() -> None:
@@ -85,6 +85,10 @@ class _Serving(Job):
     def begin(self, *files: Path, inputs: Iterable[Path] = ()) -> None:
         super().begin(*files, inputs=inputs)
         self._survey = Survey(self.fork_server, self.budget, self.meter.baseline_bytes)
+
+    def close(self) -> None:
+        self.fork_server.kill()
+        self._survey.remove_copies()
 
     async def dry_run(self) -> Receipt:
         profiles, plan, receipt = await self._plan()

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from memfit.errors import InputError, spelled
+from memfit.job.cloud.urls import is_url
 from memfit.job.options import advise_shorter
 from memfit.memory.budget import Budget
 from memfit.memory.sizes import MIB, parse_size
@@ -38,8 +39,10 @@ class Survey:
         self._baseline = {"the server": server_bytes}
         self._devices: dict[str, Budget] = {}
         self._connections: int | None = None
+        self._has_copies = False
 
     async def describe(self, settings: ServeOptions, name: str, most_bytes: int | None = None) -> Profile:
+        self._has_copies |= is_url(settings.models[name].model)
         answer = await self._ask(settings, name, "describe", most_bytes, dry_run=settings.dry_run)
         self._baseline.setdefault("libraries", answer["fork_server_bytes"])
         return msgspec.convert(answer["profile"], Profile)
@@ -57,6 +60,13 @@ class Survey:
         pinned = replace(settings.models[name], revision=profile.commit)
         answer = await self._ask(settings, name, "fetch", None, options=pinned, show_progress=show_progress)
         return replace(profile, checksums=answer["checksums"], download_bytes=None, in_memory_bytes=0)
+
+    def remove_copies(self) -> None:
+        """Those of models in buckets. The processes that made them were killed, and could not."""
+        if self._has_copies:
+            from memfit.tables.storage.folder_copy import remove_unused_copies
+
+            remove_unused_copies()
 
     def plan(self, settings: ServeOptions, profiles: Mapping[str, Profile]) -> ServerPlan:
         every, is_first = list(profiles.values()), self._connections is None

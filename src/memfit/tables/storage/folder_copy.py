@@ -81,6 +81,11 @@ def _locked(folder: Path, flags: int = 0) -> Iterator[None]:
 
 def _leave(share: int, root: Path) -> None:
     os.close(share)
+    remove_unused_copies(root)
+
+
+def remove_unused_copies(root: Path | None = None) -> None:
+    root = root or private_folder()
     with contextlib.suppress(OSError), _locked(root, fcntl.LOCK_NB):  # or the next user removes it
         _remove_unused(root)
 
