@@ -177,7 +177,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--parts", nargs="+", choices=parts, default=["sizing", "reloads"])
     parser.add_argument("--seconds", type=float, default=8, help="of each load that is sized")
-    parser.add_argument("--budgets", nargs="+", default=["512MiB", "224MiB", "199MiB"], help="for the reloads")
+    parser.add_argument(
+        "--budgets", nargs="+", default=["512MiB", "224MiB", "199MiB"], help="for the reloads"
+    )
     parser.add_argument("--openapi", help="for protocol: docs/openapi.json of text-embeddings-inference")
     bench = Bench(__doc__, parser)
     for part in bench.options.parts:
