@@ -44,6 +44,8 @@ class FillMask(Task):
         self.first_token_only = self._spec is None
         self.most_top_k = max(options.top_k or 0, MOST_VARIED_TOP_K)
         self._local = threading.local()
+        if mask := self.tokenizer_files.special("mask_token"):  # a server asks before anything is loaded
+            self.example_text = mask.content
         self._take_options()
 
     def _take_options(self) -> None:
