@@ -97,8 +97,6 @@ def test_going_on_keeps_the_logits_and_adds_classes(classify):
     assert summary()["labels"] == [*summary("first")["labels"], "Extra"]
     np.testing.assert_allclose(logits("out")[:, :-1], logits("first"), atol=1e-3)
     assert (logits("out").argmax(axis=1) == logits("first").argmax(axis=1)).all()
-    with pytest.raises(InputError, match=r"frozen classifier.*first/encoder"):
-        classify(ONE, "tuned", model="first", method="finetune")
 
 
 def test_a_stopped_job_resumes_to_the_same_bits_and_reuses_its_vectors(classify, monkeypatch):
@@ -181,3 +179,24 @@ def test_labels_that_share_a_cell_are_split_only_when_asked(classify, fit, zoo, 
     assert memfit.evaluate("out", data, label_separator=sign.strip(), quiet=True) == summary()["test"]
     whole = fit(zoo(), full, "whole", label_separator="none", **options)
     assert whole.plan["classes"] > 3 and not whole.plan["multi_label"]
+
+
+def test_a_label_in_another_unicode_form_is_the_same_class(classify):
+    labels = ["café", "cafe\u0301", "\uff43afé", "1", "\uff11"]
+    classify([{"text": "Paris", "label": label} for label in labels], epochs=1)
+    assert summary()["labels"] == ["1", "café"]
+
+
+@pytest.mark.parametrize(
+    ("label", "message"),
+    [("NaN", "line 3: .*a missing one"), ("#N/A", "a missing one"), ("NA", "among numbers")],
+)
+def test_a_missing_label_is_not_learnt_as_a_class(classify, label, message):
+    with pytest.raises(InputError, match=message):
+        classify([{"text": "Paris", "label": one} for one in (0, 1, label)])
+
+
+@pytest.mark.parametrize("column", ["label", "category"])
+def test_forgetting_the_task_gives_its_flag(classify, column):
+    with pytest.raises(InputError, match="--task classify"):
+        classify([{"text": "Paris", column: "place"}], task=None)

@@ -2,8 +2,9 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import product
+from unicodedata import normalize
 
 from memfit.errors import InputError, spelled
 from memfit.tables.columns import listed
@@ -12,6 +13,7 @@ from memfit.tokenize.tags import UNNAMED
 
 _WHOLE_NUMBER = re.compile(r"(-?[0-9]{1,9})(\.0*)?")  # pandas makes floats of a column that has a null
 _NAMED_IN_NOTE = 4
+_GAPS = {"na", "n/a", "nan", "none", "null", "inf", "-", "?"}
 _SEPARATORS = ",;|#"  # doccano joins labels with the last
 _RENAME = "If the input has other names for the same classes, list them in that order with --labels"
 
@@ -109,9 +111,19 @@ def refuse_joined(new: Iterable[str], names: Iterable[str], where: str) -> None:
             )
 
 
+def refuse_gap_among_numbers(new: Collection[str], where: str) -> None:
+    words = {name for name in new if not is_number(name)}
+    if words and len(words) < len(new) and {*map(loosely, words)} <= _GAPS:
+        raise InputError(
+            f"{where} has the label {min(words)!r} among numbers, which may stand for a missing one: list "
+            f"the classes with {spelled('labels')}, and if it is not one, give {spelled('skip_bad_rows')}"
+        )
+
+
 def is_number(label: str) -> bool:
-    return bool(_WHOLE_NUMBER.fullmatch(label))
+    return bool(_WHOLE_NUMBER.fullmatch(normalize("NFKC", label)))
 
 
 def loosely(label: str) -> str:
+    label = normalize("NFKC", label)
     return number[1] if (number := _WHOLE_NUMBER.fullmatch(label)) else label.strip().casefold()

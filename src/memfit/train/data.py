@@ -4,7 +4,7 @@ import json
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, replace
 from functools import cached_property
 from itertools import islice
@@ -49,17 +49,29 @@ class Data:
         if self._own_inputs and (self.reading.limit is not None or self.reading.shard != (0, 1)):
             raise InputError("limit and shard do not apply to partitions: choose the rows before training")
         self.sources: dict[str, Source] = {}
+        self.corpora: dict[str, Corpus[Any]] = {}
         for role, inputs in given.items():
             reading = (
                 self.reading if role == TRAINING else replace(goal.reading(role), limit=None, shard=(0, 1))
             )
-            self.sources[role] = source = open_source(inputs, reading, folder, one_split=True)
+            with self.naming_other_tasks():
+                self.sources[role] = source = open_source(inputs, reading, folder, one_split=True)
             stack.callback(source.close)
-        self.corpora: dict[str, Corpus[Any]] = {}
         self.labels: list[str] = []  # the model's, by their names
         self.trained_labels: set[str] = set()  # those of them that the training data has
         self.notes: list[str] = []
         self.counts: Counter[str] = Counter()
+
+    @contextmanager
+    def naming_other_tasks(self) -> Iterator[None]:
+        """Whoever forgets --task gets the default task's complaint about the columns."""
+        try:
+            yield
+        except InputError as error:
+            is_first = not any(corpus.rows for corpus in self.corpora.values())
+            if is_first and self.goal.other_tasks and "column" in str(error):
+                error.args = (f"{error}. {self.goal.other_tasks}",)
+            raise
 
     @property
     def paths(self) -> Paths:

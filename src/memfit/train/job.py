@@ -146,6 +146,7 @@ class _Training(Rank):
             self.stopwatch.stage("read"),
             self.report.progress(None, 0, self.meter, self.budget.limit_bytes) as gauge,
             output.writing(),
+            data.naming_other_tasks(),
         ):
             data.read(gauge.show, method.known_labels, method.is_multi_label)
         trim()

@@ -75,9 +75,12 @@ class AnswerGoal(Goal):
         rows, answered = corpus.whole.rows, corpus.whole.marks
         if role == TRAINING:
             if not answered:
-                raise InputError(f"no question in {corpus.name} has an answer: put them under 'answers'")
+                raise InputError(
+                    f"no question in {corpus.name} has a span of its context as an answer: give some that "
+                    "do, in a table under 'answers'"
+                )
             self.has_unanswerable = answered < rows
-        return [f"{corpus.name} has {rows:,} questions, {rows - answered:,} of them with no answer"]
+        return [f"{corpus.name} has {rows:,} question{'s' * (rows > 1)}, {rows - answered:,} with no answer"]
 
     def names(self, labels: Iterable[str]) -> list[str]:
         return []

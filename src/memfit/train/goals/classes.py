@@ -12,7 +12,14 @@ from memfit.tables.fields import bad_row
 from memfit.tables.labels import LABEL, wanted_with_labels
 from memfit.tables.open import Source
 from memfit.tables.rows import BadRow, ReadOptions, Row
-from memfit.train.classes import ClassNames, is_number, loosely, refuse_joined, split_label
+from memfit.train.classes import (
+    ClassNames,
+    is_number,
+    loosely,
+    refuse_gap_among_numbers,
+    refuse_joined,
+    split_label,
+)
 from memfit.train.corpus import Corpus, MarkedTexts, Texts
 from memfit.train.distributed.process_group import ProcessGroup
 from memfit.train.goals.goal import TRAINING, Goal, Marked, Tally
@@ -20,6 +27,7 @@ from memfit.train.scores import ClassScores, unknown_labels_note
 
 _LONGEST_LABEL = 256
 _FRACTION = re.compile(r"-?[0-9]*\.[0-9]*[1-9][0-9]*(e-?[0-9]+)?")
+_NO_VALUE = re.compile(r"NaN|<NA>|#(N/A|NAME\?|(DIV/0|NULL|NUM|REF|VALUE)!)")  # from pandas and spreadsheets
 _TOO_FEW_TO_JUDGE = 20  # texts
 
 
@@ -98,6 +106,8 @@ class ClassGoal(Goal):
                 f"its label {label[:20]} is a fraction, and memfit does not train regression models: round "
                 f"the labels, or list them as classes with {spelled('labels')}"
             )
+        if _NO_VALUE.fullmatch(label):
+            raise Unusable(f"its label is {label}, which stands for a missing one: give it a class")
         if len(label) > _LONGEST_LABEL:
             raise Unusable(f"its label is over {_LONGEST_LABEL} characters long: check {self.label_flag}")
         key = loosely(label)
@@ -110,8 +120,8 @@ class ClassGoal(Goal):
         notes = self._named.numbering_note()
         if self._respelled:
             notes.append(
-                f"in {name}, labels that differ only in letter case are one class ({self._respelled}); "
-                f"{spelled('labels')} keeps them apart"
+                f"in {name}, labels that differ only in letter case or Unicode form are one class "
+                f"({self._respelled}); {spelled('labels')} keeps them apart"
             )
         return notes
 
@@ -130,9 +140,10 @@ class ClassGoal(Goal):
         counts = self.group.totals(*counts) if self.group.ranks.own_inputs else counts
         used = [count for count in counts if count]
         if role == TRAINING:
-            if self.options.label_separator is None and not self._is_closed:
-                new = set(labels).difference(self._named.names)
-                refuse_joined(self.names(new), self.names(labels), corpus.name)
+            new = self.names(set(labels).difference(self._named.names))
+            refuse_gap_among_numbers(new, corpus.name)
+            if self.options.label_separator is None:
+                refuse_joined(new, self.names(labels), corpus.name)
             if set(used) <= {rows} and (len(labels) < 2 or len(used) == len(labels)):
                 raise InputError(
                     f"every text in {corpus.name} has the same label{'s' * (len(used) != 1)}, so there is "

@@ -16,6 +16,7 @@ from memfit.train.scores import Scores, unknown_labels_note
 
 class EntityGoal(Goal):
     name, rows, losses, label_flag = "ner", "sentences", "words", "--tag-column"
+    other_tasks = "To learn classes or answers instead of entities, give --task classify or --task qa"
     corpus = Sentences
 
     def reading(self, role: str) -> ReadOptions:

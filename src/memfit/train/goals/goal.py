@@ -38,6 +38,7 @@ class Goal(ABC):
     rows: ClassVar[str]  # what its rows are called
     losses: ClassVar[str]  # what each has a loss
     label_flag: ClassVar[str] = ""
+    other_tasks: ClassVar[str] = ""  # for input that this task cannot begin to read
     corpus: ClassVar[type[Corpus[Any]]]
     multi_label = False
 
