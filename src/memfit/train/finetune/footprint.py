@@ -26,6 +26,7 @@ from memfit.train.finetune.streamed import updating_bytes
 from memfit.train.finetune.windows import PADDING_TOKENS
 
 _SHORT_TOKENS = 8
+_CLASS_BYTES = 32  # a logit, its flag, their gradients and what the loss makes on the way
 # Products gain nothing from more tokens than these at once.
 _MOST_TOKENS = {False: 1024, True: 32768}
 _FEWEST_TOKENS = 32
@@ -116,6 +117,7 @@ class FinetuneCosts:
     streamed: StreamedCosts | None = None
     adapter: AdapterCosts | None = None
     sentence_token_bytes: int | None = None  # in an input of a sentence's length, if that is less
+    scores_bytes: int = 0  # a classifier's, for a text however short
 
     @property
     def trained_bytes(self) -> int:
@@ -200,8 +202,10 @@ class FinetuneCosts:
     def rows_at_once(self, way: FinetuneWay, length: int) -> int:
         """0 if even one sequence of this length needs checkpointing."""
         if self.streamed and way.streamed:
-            return way.room_bytes // self.streamed.row_bytes(length)
-        return way.room_bytes // (self.sequence_bytes + length * self._token_bytes(length))
+            row_bytes = self.streamed.row_bytes(length)
+        else:
+            row_bytes = self.sequence_bytes + length * self._token_bytes(length)
+        return max(int(row_bytes <= way.room_bytes), way.room_bytes // (row_bytes + self.scores_bytes))
 
     def _token_bytes(self, length: int) -> int:
         """Attention's scores make a token's cost rise with the length, in a straight line."""
@@ -279,4 +283,5 @@ def trace_costs(
         streamed=streamed,
         adapter=adapter,
         sentence_token_bytes=sentence_token_bytes,
+        scores_bytes=_CLASS_BYTES * config.num_labels * (job.task == "classify"),
     )
