@@ -4,6 +4,7 @@ import argparse
 import itertools
 import json
 import shutil
+import sys
 from collections import Counter, defaultdict
 
 from harness import Bench, row, table
@@ -42,7 +43,8 @@ def main() -> None:
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
             try:
-                found[job] += attempt(job, seed, zoo, folder)
+                found[job] += (outcomes := attempt(job, seed, zoo, folder))
+                print(f"{attempt.__name__}({job!r}, {seed}): {outcomes}", file=sys.stderr, flush=True)
             except AssertionError as breach:
                 breaches[job] += 1
                 print(f"{attempt.__name__}({job!r}, {seed}): {str(breach)[:1500]}", flush=True)
