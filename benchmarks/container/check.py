@@ -35,7 +35,7 @@ _JOBS = {
     "download": f"predict {hub.NAME} short.jsonl -o out/download.jsonl",
     "large-output": "predict small wide.jsonl -o out/large-output.jsonl",
     "fine-tuning": f"train medium train.conll -o out/fine-tuning {_FINETUNING}",
-    "serve": "serve small",
+    "serve": "serve small --config patient.toml",
 }
 _CONTROL, _CONTROL_BYTES = "control", 64 * MIB
 _WIDE_ROWS, _WIDE_BYTES = 6000, 50_000
@@ -45,6 +45,8 @@ def _make_inputs() -> None:
     make_model("large", "bert", "embed", hidden=768, heads=12, layers=12)
     make_model("medium", "bert", "embed", hidden=768, heads=12, layers=2)
     make_model("small", "bert", "embed", layers=1)
+    waits = ("max_queue", "client_timeout", "ready_timeout", "batch_timeout")  # emulation is slow
+    Path("patient.toml").write_text("".join(f"{name}_seconds = 900\n" for name in waits))
     write_jsonl("short.jsonl", [{"text": text} for text in _TEXTS[:2]])
     tagged.write_conll("train.conll", tagged.sentences(2, parts=(2, 3)))
     with open("wide.jsonl", "w") as file:

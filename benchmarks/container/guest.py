@@ -50,6 +50,8 @@ def _load(server: subprocess.Popen[bytes], texts: list[str]) -> None:
             body = json.dumps({"inputs": texts[at]}) + " " * (0 if turn else 1 << 20)
             while (answer := _ask("/embed", body))[0] == 429:  # as a client should
                 time.sleep(1)
+            if answer[0] != 200:
+                print("refused:", *answer, flush=True)
             answers.append([at, answer[0], json.loads(answer[1])])
         return answers
 

@@ -62,7 +62,7 @@ class Collator:
             values = FlatColumn(
                 window.buffers[column],
                 math.prod(item_shape),
-                edges_of and window.edges[edges_of][0],
+                window.edges[edges_of][0] if edges_of else None,
                 window.nulls.get(column),
                 padding_value(name, padding.token_id),
                 padding.left,

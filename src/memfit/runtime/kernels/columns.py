@@ -65,5 +65,5 @@ def _address(array: NDArray[Any], dtype: Any) -> int:
         raise ValueError(f"the kernels need a contiguous array of {np.dtype(dtype)}")
     # `array.ctypes` takes three times as long, but it also takes empty and read-only arrays.
     if flags.writeable and array.size:
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
     return array.ctypes.data
