@@ -47,7 +47,7 @@ def _load(server: subprocess.Popen[bytes], texts: list[str]) -> None:
         answers = []
         for turn in range(_ROUNDS):
             at = (number * _ROUNDS + turn) % len(texts)
-            body = json.dumps({"inputs": texts[at]}) + " " * (0 if turn else 1 << 20)
+            body = json.dumps({"inputs": texts[at], "normalize": False}) + " " * (0 if turn else 1 << 20)
             while (answer := _ask("/embed", body))[0] == 429:  # as a client should
                 time.sleep(1)
             if answer[0] != 200:
