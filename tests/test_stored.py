@@ -1,16 +1,18 @@
 """What an earlier version stored opens whole. `support/stored.py` made each archive, in its day."""
 
 import json
+import os
 import tarfile
 from pathlib import Path
 
 import datasets
+import pandas as pd
 import pytest
 
 import memfit
 from support.answers import assert_same
 from support.command import read_jsonl
-from support.stored import LOADING, TRAINING, WORDS, small_tagger
+from support.stored import FORECAST_SUFFIXES, FORECASTING, LOADING, TRAINING, WORDS, small_tagger
 
 STORED = Path(__file__).with_name("stored")
 
@@ -32,6 +34,17 @@ def expected(request, tmp_path, monkeypatch):
 def test_a_frozen_classifier(path, tmp_path, monkeypatch):
     classes = unpack(path, tmp_path, monkeypatch)
     assert_same(next(memfit.load("classifier", top_k=3).predict([" ".join(WORDS)])), classes)
+
+
+@pytest.mark.parametrize("suffix", FORECAST_SUFFIXES)
+@pytest.mark.parametrize("path", sorted(STORED.glob("forecasts-*.tar.xz")), ids=lambda path: path.name)
+def test_a_forecast_resumes_or_is_up_to_date(path, suffix, tmp_path, monkeypatch):
+    for name, date in unpack(path, tmp_path, monkeypatch).items():
+        os.utime(name, ns=(date, date))
+    names = f"half.{suffix}", f"whole.{suffix}"
+    receipts = [memfit.forecast("model", "sales.csv", name, **FORECASTING) for name in names]
+    assert [(one.plan["resumed_rows"], one.rows) for one in receipts] == [(8, 12), (12, 12)]
+    pd.testing.assert_frame_equal(*map(getattr(pd, f"read_{suffix}"), names), atol=1e-3)
 
 
 def test_a_prepared_folder_and_a_loaders_state(expected):

@@ -22,6 +22,8 @@ from support.command import write_jsonl
 WORDS = ["Marta", "met", "Jonas", "Berg", "in", "New", "York", "for", "Siemens"]
 LOADING = {"batch_size": 3, "seed": 5}
 TRAINING = {"epochs": 20, "learning_rate": 0.02, "validation_split": 0.2, "threads": 1, "quiet": True}
+FORECASTING = {"horizon": 4, "id_column": "shop", "quiet": True}
+FORECAST_SUFFIXES = ("csv", "parquet")
 
 
 @contextmanager
@@ -107,6 +109,21 @@ def _make_classifier():
     Path("expected.json").write_text(json.dumps(classes))
 
 
+def _make_forecasts():
+    from support.forecasters import make_forecaster, shops
+
+    make_forecaster(Path("model"), "chronos2")
+    os.utime("model/model.safetensors", (1e9, 1e9))
+    shops((30, 9, 20), 0)[["shop", "day", "sold"]].to_csv("sales.csv", index=False)
+    for suffix in FORECAST_SUFFIXES:
+        memfit.forecast("model", "sales.csv", f"whole.{suffix}", **FORECASTING)
+        with patch("memfit.job.life_cycle.CHECKPOINT_SECONDS", 0):
+            job = partial(memfit.forecast, "model", "sales.csv", f"half.{suffix}", **FORECASTING)
+            _stop_at("memfit.forecast.rows.RowWriter.write", 3, job)
+    dates = {path.name: path.stat().st_mtime_ns for path in Path().glob("whole.*")}  # which tar rounds
+    Path("expected.json").write_text(json.dumps(dates))
+
+
 def _anonymous(member):
     return member.replace(uid=0, gid=0, uname="", gname="", deep=False)
 
@@ -116,5 +133,6 @@ if __name__ == "__main__":
         os.environ["XDG_CACHE_HOME"] = scratch
         Path(scratch, "made").mkdir()
         with chdir(Path(scratch, "made")):
-            _make_classifier() if Path(sys.argv[1]).name.startswith("classifier") else _make()
+            makers = {"classifier": _make_classifier, "forecasts": _make_forecasts}
+            makers.get(Path(sys.argv[1]).name.partition("-")[0], _make)()
             archive.add(".", filter=_anonymous)
