@@ -106,6 +106,18 @@ def test_what_is_known_ahead(forecast, makers):
     assert "known for 5 of the 6 steps ahead: 'price'" in " ".join(forecast.receipt.notes)
 
 
+def test_a_holidays_name_is_known_on_the_ordinary_days_after_it(forecast, makers):
+    table, flags = shops((40,), 6)[["shop", "day", "sold", "ad"]], {"covariates": "ad,holiday", **LONG}
+    table.loc[[5, 18, 30, 41], "holiday"] = "Feast"
+    np.testing.assert_allclose(forecast(table, 6, **flags), makers(table, 6, ["ad", "holiday"]), atol=CLOSE)
+    table.loc[41, "holiday"] = None
+    np.testing.assert_allclose(forecast(table, 6, **flags), makers(table, 6, ["ad"]), atol=CLOSE)
+    assert "taken as unknown for 'holiday'" in " ".join(forecast.receipt.notes)
+    table.loc[[7, 43, 44, 45], "ad"] = None  # it is usually filled, so these are not known
+    forecast(table, 6, **flags)
+    assert "known for 3 of the 6 steps ahead: 'ad'" in " ".join(forecast.receipt.notes)
+
+
 @pytest.mark.parametrize("lengths", [(30,), (30, 20)])
 def test_the_future_in_a_file_of_its_own(forecast, tmp_path, lengths):
     table, flags = shops(lengths, 3), {"covariates": ALL, **(LONG if len(lengths) > 1 else {})}

@@ -177,14 +177,30 @@ class Cases:
             ]
             whose = f" of {called}" * (len(self._leads) > 1)
             self._findings.notes.append(f"the covariates{whose} are {'; '.join(parts)}")
+            if self._grouping.known_ahead is None and any(leads):
+                self._note_events(table, rows, leads)
+
+    def _note_events(self, table: CovariateTable, rows: SeriesRows, leads: tuple[int, ...]) -> None:
+        """With no holiday ahead, their column looks like one of outages, which nobody foresees."""
+        unsure = [at for at in table.categories if not leads[at] and _marks_events(table, rows, at)]
+        note = (
+            f"an empty future is taken as unknown for {listed([table.names[at] for at in unsure])}. If it "
+            "means ordinary days, list all the covariates that you know ahead in --known-ahead"
+        )
+        if unsure and note not in self._findings.notes:
+            self._findings.notes.append(note)
 
     def _lead(self, table: CovariateTable, rows: SeriesRows, is_backtest: bool) -> tuple[int, ...]:
         """For how many steps each covariate is known: at a cutoff, as many as after the last value."""
         horizon, named = self._histories.horizon, self._grouping.known_ahead
+        with_rows = _reach(rows.beyond != NO_ROW)
         if named is not None:
-            lead = horizon if is_backtest else _reach(rows.beyond != NO_ROW)
-            return tuple(lead * (name in named) for name in table.names)
-        return tuple(map(_reach, ~np.isnan(table.read(rows.beyond, range(len(table.names))))))
+            return tuple((horizon if is_backtest else with_rows) * (name in named) for name in table.names)
+        leads = list(map(_reach, ~np.isnan(table.read(rows.beyond, range(len(table.names))))))
+        for column in table.categories:
+            if 0 < leads[column] < with_rows and _marks_events(table, rows, column):
+                leads[column] = with_rows
+        return tuple(leads)
 
     def _case(self, numbers: Iterable[int], several: Iterable[Series]) -> Case:
         labelled, histories, futures = [], list[Doubles](), list[Doubles]()
@@ -219,6 +235,11 @@ class Cases:
         ahead[:, rows.ahead[: max(leads)] == NO_ROW] = np.nan
         histories.extend(past)
         futures.extend(known[:lead] for known, lead in zip(ahead, leads, strict=True))
+
+
+def _marks_events(table: CovariateTable, rows: SeriesRows, column: int) -> bool:
+    """As a holiday's name does: an empty cell is then an ordinary day, and not one that is unknown."""
+    return bool(np.isnan(table.read(rows.past, [column])).mean() > 0.5)
 
 
 def _reach(is_known: np.ndarray) -> int:
