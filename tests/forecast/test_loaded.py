@@ -53,6 +53,24 @@ def test_series_come_in_any_container_and_keep_their_order(bolt):
     assert [one and one["forecast"][0] for one in found] == [at if at % 7 else None for at in range(2500)]
 
 
+def test_room_for_covariates_is_only_what_the_budget_has(tmp_path_factory):
+    folder = shared("chronos2", tmp_path_factory)[0]
+
+    def smallest(**more):
+        with pytest.raises(memfit.DoesNotFit) as refusal:
+            memfit.load(folder, budget="1MiB", **more)
+        return refusal.value.smallest_budget_bytes
+
+    assert smallest() == smallest(max_covariates=0) < smallest(max_covariates=8)
+    tight, roomy = (memfit.load(folder, budget=budget) for budget in (smallest(), smallest(max_covariates=8)))
+    row = {"target": wave(30), "past_covariates": {at: wave(30, at) for at in range(8)}}
+    with pytest.raises(memfit.InputError, match="max_covariates = 8, which may take a larger budget"):
+        next(tight.predict([row], horizon=2))
+    assert len(next(roomy.predict([row], horizon=2))["forecast"]) == 2
+    plain = (next(one.predict([wave(30)], horizon=2))["forecast"] for one in (tight, roomy))
+    np.testing.assert_allclose(*plain, atol=1e-4)
+
+
 @pytest.fixture(scope="module")
 def second(tmp_path_factory):
     folder, answer = shared("chronos2", tmp_path_factory)

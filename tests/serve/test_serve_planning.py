@@ -83,6 +83,25 @@ def test_weights_stay_resident_when_that_is_faster_and_crowds_nobody_out():
     assert chosen(2, 660, threads=2) == [("streamed", 2)] * 2
 
 
+@pytest.mark.parametrize("others", [0, 1])
+def test_room_for_covariates_never_costs_a_model_its_place(others):
+    ways = [
+        replace(way, covariates=count, worker_bytes=way.worker_bytes + count * 8 * MIB)
+        for count in range(9)
+        for way in BERT
+    ]
+    counts = []
+    for budget in range(100 * MIB, 1200 * MIB, 7 * MIB):
+        plain, found = (plan([profile(one), *[profile()] * others], budget) for one in (BERT, ways))
+        assert found.host.smallest_budget_bytes == plain.host.smallest_budget_bytes
+        assert (found.host.fits, found.together) == (plain.host.fits, plain.together)
+        if found.host.fits and found.together:
+            assert found.own_bytes + BASELINE["libraries"] + found.room[HOST] <= budget
+            assert sum(pool.memory(1, True)[HOST] for pool in found.pools.values()) <= found.room[HOST]
+            counts.append(found.pools["m0"].way.covariates)
+    assert counts == sorted(counts) and set(counts) == set(range(9))
+
+
 def test_helpers_take_only_the_memory_that_is_left():
     def helped(ways):
         return [replace(way, helper_bytes=2 * MIB) for way in ways]

@@ -112,7 +112,8 @@ def load(
 
     `prompts` adds to an embedder's own, such as "query" and "document". From `horizon` on, the keywords are a
     forecaster's, as in `memfit.forecast`; no call can ask for a longer horizon (by default, 1,024 steps),
-    and no row for Chronos-2 can bring more than `max_covariates` series beside its target (by default, 8).
+    and no row for Chronos-2 can bring more than `max_covariates` series beside its target (by default 8,
+    or as many as the budget has room for).
     Raises `DoesNotFit` before loading anything if the budget is too small.
     """
     options = LoadOptions.parse(locals())

@@ -63,12 +63,15 @@ def check_groups(options: ForecastOptions, traits: Traits, shards: int) -> None:
         )
 
 
-def with_covariates(costs: Costs, most: int | None) -> Costs:
-    """For a model that is kept loaded, and so plans before it has seen a series."""
+def with_covariates(costs: Costs, most: int | None) -> list[Costs]:
+    """A model that is kept loaded plans before it has seen a series, and takes the first of these that fits.
+
+    With no `most` they go down to no covariates, so that room which nobody asked for causes no refusal.
+    """
     if not costs.model.traits.takes_groups:
-        return costs
-    members = 1 + (USUAL_COVARIATES if most is None else most)
-    return replace(costs, members=members, targets=members)
+        return [costs]
+    counts = range(USUAL_COVARIATES, -1, -1) if most is None else [most]
+    return [replace(costs, members=1 + count, targets=1 + count) for count in counts]
 
 
 def find_costs(folder: ModelFolder, options: HorizonOptions, device: str) -> Costs:

@@ -40,7 +40,8 @@ def read_row(row: Any, place: str, costs: Costs, horizon: int) -> GivenRow:
     if others >= costs.members:
         raise InputError(
             f"{place} has {others:,} series beside its first target, and the plan has room for "
-            f"{costs.members - 1:,}: load the model with max_covariates = {others}"
+            f"{costs.members - 1:,}: load the model with max_covariates = {others}, which may take a larger "
+            "budget"
         )
     if unpaired := [str(name) for name in future if name not in past]:
         raise InputError(f"{place}: future_covariates has {listed(unpaired)}, and past_covariates does not")

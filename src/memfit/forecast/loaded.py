@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from operator import length_hint
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from memfit.errors import InputError
 from memfit.forecast.choice import find_costs, with_covariates
 from memfit.forecast.given import read_row
+from memfit.forecast.models.footprint import Costs
 from memfit.forecast.models.forecaster import Doubles
 from memfit.forecast.models.groups import JointSeries
 from memfit.forecast.models.runner import ForecastRunner
@@ -48,19 +50,24 @@ class LoadedForecaster:
             most = whole_number(0, MOST_COVARIATES).check(most, "max_covariates")
         if most:
             usual.model.traits.require_groups("max_covariates")
-        self.costs = with_covariates(replace(usual, request=replace(usual.request, levels=levels)), most)
         self._in_memory = folder.download_in_memory(self._files)
         self._downloads = (
             bool(folder.peak_with_download_bytes) or folder.download_bytes(self._files) is not None
         )
-        plan = make_plan(self.costs.layouts(threads), self._footprint, budget)
+        for costs in with_covariates(replace(usual, request=replace(usual.request, levels=levels)), most):
+            self.costs, plan = (
+                costs,
+                make_plan(costs.layouts(threads), partial(self._footprint, costs), budget),
+            )
+            if plan.fits:
+                break
         plan.require_fit(folder.name)
         paths = folder.fetch_weights(self._files)
         folder.require(checksums)
         self._runner = ForecastRunner(self.costs, plan.way, Weights(paths), folder)
 
-    def _footprint(self, layout: Layout) -> Footprint:
-        costs, held = self.costs, self.costs.held(layout)
+    def _footprint(self, costs: Costs, layout: Layout) -> Footprint:
+        held = costs.held(layout)
         phases = {"loading": {"weights": costs.loading_bytes(layout)}, "running": costs.running(layout)}
         if self._downloads:
             phases["downloading"] = {"download": max(0, DOWNLOAD_BYTES - sum(held.values()))}

@@ -12,7 +12,7 @@ MOST_SAMPLES: Final = 1000
 MOST_LEVELS: Final = 21
 MOST_STEPS: Final = 100_000
 MOST_COVARIATES: Final = 1000
-USUAL_COVARIATES: Final = 8  # what a loaded or served model keeps room for, unless it is told
+USUAL_COVARIATES: Final = 8  # a loaded or served model keeps room for up to so many, unless it is told
 # A served row is a series' points as doubles; or MessagePack after these bytes, which no point has.
 WITH_COVARIATES: Final = b"\xff" * 8
 LARGEST_VALUE: Final = 1e100  # a variance of these still fits a double

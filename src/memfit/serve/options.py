@@ -8,7 +8,7 @@ from typing import Any, Final, Self
 
 from memfit.errors import InputError, options_as_keys
 from memfit.forecast.options import HorizonOptions
-from memfit.forecast.request import MOST_COVARIATES, MOST_STEPS, USUAL_COVARIATES
+from memfit.forecast.request import MOST_COVARIATES, MOST_STEPS
 from memfit.job.options import (
     NAMES,
     PATH,
@@ -68,7 +68,7 @@ class PoolOptions(Options):
     )
     preload: bool = option(False, SWITCH, "load each model at startup, instead of on its first request")
     max_horizon: int = key_only(2880, whole_number(1, MOST_STEPS))
-    max_covariates: int = key_only(USUAL_COVARIATES, whole_number(0, MOST_COVARIATES))
+    max_covariates: int | None = key_only(None, whole_number(0, MOST_COVARIATES))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -95,7 +95,8 @@ class Survey:
         def is_enough(mebibytes: int) -> bool:
             plan = plan_server(settings, {name: profile}, Budget(mebibytes * MIB), {}, self._baseline)
             pool = plan.pools[name]
-            return plan.host.fits and pool.workers == cores and pool.way.speed >= way.speed
+            is_as_good = pool.way.speed >= way.speed and (pool.way.covariates or 0) >= (way.covariates or 0)
+            return plan.host.fits and pool.workers == cores and is_as_good
 
         # Another start of the server measures its own libraries a little differently.
         return (bisect_left(range(1 << 24), True, 1, key=is_enough) + _NOISE_MEBIBYTES) * MIB

@@ -48,7 +48,8 @@ class PoolPlan:
             each += f" and {format_size(way.device_bytes)} of {self.device}"
         costs = f"weights {way.weights}, {format_size(way.shared_bytes)} shared, {each} per worker"
         cores = f", which can use {1 + self.helpers} cores" if self.helpers else ""
-        return f"{self.limits}; {costs}{cores}"
+        room = "" if way.covariates is None else f"; max_covariates is {way.covariates}"
+        return f"{self.limits}; {costs}{cores}{room}"
 
     def starts_as(self, other: "PoolPlan") -> bool:
         """Whether the processes of one can serve under the other."""
@@ -116,7 +117,9 @@ def plan_server(
     room[HOST] -= sum(host.footprint.held.values())
 
     together = _fits(sum((pool.peak for pool in leanest.values()), Counter()), room)
-    pools = _choose_ways(settings, profiles, leanest, room, together)
+    pools = _choose_ways(
+        settings, profiles, _with_covariates(profiles, leanest, room, together), room, together
+    )
     pools = _with_helpers(pools, room[HOST], settings.thread_count, together)
     most = min(room[HOST], max(start_up_bytes, sum(pool.peak[HOST] for pool in pools.values())))
     spare = min(room[HOST] - most, _MOST_SPARE_QUEUE_BYTES)
@@ -134,6 +137,20 @@ def plan_server(
     )
 
 
+def _with_covariates(
+    profiles: Mapping[str, Profile], leanest: Mapping[str, PoolPlan], room: Memory, together: bool
+) -> dict[str, PoolPlan]:
+    """Room for them costs no model its place. It comes before speed, lest a larger budget take it away."""
+    chosen = dict(leanest)
+    for name, profile in profiles.items():
+        others = sum((pool.peak for other, pool in chosen.items() if together and other != name), Memory())
+        if roomy := [
+            pool for pool in _pools(profile) if pool.way.covariates and _fits(pool.peak + others, room)
+        ]:
+            chosen[name] = max(roomy, key=lambda pool: (pool.way.covariates, -pool.peak[HOST]))
+    return chosen
+
+
 def _choose_ways(
     settings: ServeOptions,
     profiles: Mapping[str, Profile],
@@ -149,7 +166,8 @@ def _choose_ways(
         others = [pool.memory(1, True) for other, pool in chosen.items() if other != name]
         left = room.copy()
         left.subtract(sum(others, Counter()))
-        roomy = [pool for pool in _pools(profile) if together and _fits(pool.peak, left)]
+        alike = [pool for pool in _pools(profile) if pool.way.covariates == leanest[name].way.covariates]
+        roomy = [pool for pool in alike if together and _fits(pool.peak, left)]
         max_workers = settings.models[name].max_workers
         sized = [_sized(pool, room, max_workers, settings.thread_count) for pool in roomy or [leanest[name]]]
         chosen[name] = max(sized, key=lambda pool: pool.workers * pool.way.speed)

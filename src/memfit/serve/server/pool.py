@@ -148,6 +148,7 @@ class Pool:
     def load(self) -> None:
         device_budget = self.plan.way.device_bytes or None
         options = replace(self.options, revision=self.profile.commit, device_budget=device_budget)
+        options = replace(options, max_covariates=self.plan.way.covariates)
         # A link may point to the next model by now, and this one must serve until that is reloaded.
         if self.profile.folder and os.path.isdir(self.profile.folder):
             options = replace(options, model=self.profile.folder)

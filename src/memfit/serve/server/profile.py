@@ -41,6 +41,7 @@ class PoolWay:
     batch_tokens: int
     speed: float  # of one worker, in cores
     helper_bytes: int = 0  # of a thread that lets a worker use one more core; 0 if it cannot
+    covariates: int | None = None  # that a forecaster's row may bring, if the model reads any
 
 
 @dataclass(frozen=True)

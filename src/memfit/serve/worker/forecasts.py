@@ -47,26 +47,31 @@ class ServedForecaster(Served):
         self._request = replace(request, horizon=1, levels=())
         levels = () if traits.lowest_level is None else (0.5,) * MOST_LEVELS
         costs = replace(usual, request=replace(request, horizon=most, levels=levels))
-        self._costs = replace(with_covariates(costs, options.max_covariates), targets=1)
-        self._unpacking_bytes = _UNPACKING_FACTOR * max_row_bytes * (self._costs.members > 1)
+        # The planner chooses among these, and says which as the `max_covariates` of the load.
+        self._offered = [replace(one, targets=1) for one in with_covariates(costs, options.max_covariates)]
+        self._costs, self._unpacking_bytes = self._offered[0], _UNPACKING_FACTOR * max_row_bytes
         rows = max(_TILE_ROWS, self._costs.longest)
         self._layouts = {one.weights: one for one in (Layout(True, 1, rows), Layout(False, 1, rows))}
 
     def profile(self) -> Profile:
-        costs = self._costs
         ways = tuple(
             PoolWay(
                 weights,
                 shared_bytes=sum(costs.held(layout).values()),
                 loading_bytes=costs.loading_bytes(layout),
-                worker_bytes=sum(costs.running(layout).values()) + self._unpacking_bytes,
+                worker_bytes=sum(costs.running(layout).values())
+                + self._unpacking_bytes * (costs.members > 1),
                 device_bytes=0,
                 batch_tokens=2 * _TILE_ROWS,
                 speed=costs.speed(layout),
+                covariates=costs.members - 1 if costs.model.traits.takes_groups else None,
             )
+            for costs in self._offered
             for weights, layout in self._layouts.items()
         )
-        found = Profile("forecast", "cpu", costs.context, costs.model.token_flops, ways, PARAMETERS)
+        found = Profile(
+            "forecast", "cpu", self._costs.context, self._costs.model.token_flops, ways, PARAMETERS
+        )
         required = {} if self._forecasting.horizon else {"horizon": 24}
         return replace(found, required=required, forecasting=self._forecasting, declined=self._declined)
 
