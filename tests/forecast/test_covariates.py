@@ -118,6 +118,18 @@ def test_a_holidays_name_is_known_on_the_ordinary_days_after_it(forecast, makers
     assert "known for 3 of the 6 steps ahead: 'ad'" in " ".join(forecast.receipt.notes)
 
 
+def test_a_column_of_ones_and_empty_cells(forecast, makers):
+    table, flags = shops((40,), 4)[["shop", "day", "sold"]], {"covariates": "sale", **LONG}
+    table.loc[[5, 18, 30, 41], "sale"] = 1
+    forecast(table, 4, **flags)
+    assert "name the column in --categorical" in " ".join(forecast.receipt.notes)
+    theirs = makers(table.assign(sale=table["sale"].notna()), 4, ["sale"])
+    np.testing.assert_allclose(forecast(table, 4, categorical="sale", **flags), theirs, atol=CLOSE)
+    assert "--categorical" not in " ".join(forecast.receipt.notes)
+    forecast(table[:40], 4, backtest=1, **flags)
+    assert "a backtest may read beyond" in " ".join(forecast.receipt.notes)
+
+
 @pytest.mark.parametrize("lengths", [(30,), (30, 20)])
 def test_the_future_in_a_file_of_its_own(forecast, tmp_path, lengths):
     table, flags = shops(lengths, 3), {"covariates": ALL, **(LONG if len(lengths) > 1 else {})}

@@ -177,18 +177,32 @@ class Cases:
             ]
             whose = f" of {called}" * (len(self._leads) > 1)
             self._findings.notes.append(f"the covariates{whose} are {'; '.join(parts)}")
-            if self._grouping.known_ahead is None and any(leads):
-                self._note_events(table, rows, leads)
+            self._findings.notes.extend(self._doubts(table, rows, leads, bool(series.outcome)))
 
-    def _note_events(self, table: CovariateTable, rows: SeriesRows, leads: tuple[int, ...]) -> None:
-        """With no holiday ahead, their column looks like one of outages, which nobody foresees."""
-        unsure = [at for at in table.categories if not leads[at] and _marks_events(table, rows, at)]
-        note = (
-            f"an empty future is taken as unknown for {listed([table.names[at] for at in unsure])}. If it "
-            "means ordinary days, list all the covariates that you know ahead in --known-ahead"
-        )
-        if unsure and note not in self._findings.notes:
-            self._findings.notes.append(note)
+    def _doubts(
+        self, table: CovariateTable, rows: SeriesRows, leads: tuple[int, ...], is_backtest: bool
+    ) -> list[str]:
+        """Notes on what a flag may have been meant to say."""
+        notes, columns = [], range(len(table.names))
+        if marks := [
+            table.names[at]
+            for at, past in zip(columns, table.read(rows.history, columns), strict=True)
+            if at not in table.categories and _is_one_mark(past[rows.history != NO_ROW])
+        ]:
+            notes.append(
+                f"the cells of {listed(marks)} have one number or are empty, which is read as a gap. If the "
+                "number marks an event, name the column in --categorical"
+            )
+        if self._grouping.known_ahead is None and any(leads):
+            # With no holiday ahead, their column looks like one of outages, which nobody foresees.
+            if unsure := [at for at in table.categories if not leads[at] and _marks_events(table, rows, at)]:
+                notes.append(
+                    f"an empty future is taken as unknown for {listed([table.names[at] for at in unsure])}. "
+                    "If it means ordinary days, list all the covariates that you know ahead in --known-ahead"
+                )
+        elif self._grouping.known_ahead is None and is_backtest:
+            notes.append("--known-ahead names the covariates that a backtest may read beyond its cutoffs")
+        return [note for note in notes if note not in self._findings.notes]
 
     def _lead(self, table: CovariateTable, rows: SeriesRows, is_backtest: bool) -> tuple[int, ...]:
         """For how many steps each covariate is known: at a cutoff, as many as after the last value."""
@@ -240,6 +254,12 @@ class Cases:
 def _marks_events(table: CovariateTable, rows: SeriesRows, column: int) -> bool:
     """As a holiday's name does: an empty cell is then an ordinary day, and not one that is unknown."""
     return bool(np.isnan(table.read(rows.past, [column])).mean() > 0.5)
+
+
+def _is_one_mark(past: Doubles) -> bool:
+    """As in a spreadsheet that has a 1 on the days of a promotion, and nothing on the others."""
+    filled = past[~np.isnan(past)]
+    return 0 < len(filled) < len(past) / 2 and not np.ptp(filled)
 
 
 def _reach(is_known: np.ndarray) -> int:
