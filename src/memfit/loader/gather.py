@@ -11,7 +11,7 @@ from memfit.errors import InputError
 from memfit.loader.buffers import BufferPool
 from memfit.loader.columns import LoaderColumn, padding_value
 from memfit.loader.window import ShuffleBuffer
-from memfit.runtime.kernels import FlatColumn
+from memfit.runtime.kernels import FlatColumn, take_rows
 
 _TOKEN_INDEXES: Final = ("start_positions", "end_positions", "context_start", "context_end")
 
@@ -78,15 +78,17 @@ class Collator:
         lengths = {column: of_window[rows] for column, of_window in self._lengths.items()}
         widths = {column: int(of_batch.max()) for column, of_batch in lengths.items()}
         cells: dict[str, Any] = {}
+        takings = []
         for name, column in self._columns.items():
             if lane := self._lanes.get(name):
                 values, item_shape, edges_of = lane
                 width = widths[edges_of] if edges_of else 1
                 shape = (len(rows), width, *item_shape) if edges_of else (len(rows), *item_shape)
-                cells[name] = self._pools[name].take(shape, values.dtype)
-                values.take(rows, width, cells[name])
+                cells[name] = array = self._pools[name].take(shape, values.dtype)
+                takings.append((values, width, array))
             else:
                 cells[name] = self._texts(column, rows)
+        take_rows(rows, takings)
         if self._lead not in lengths:
             return Gathered(cells, len(rows), len(rows) * self._width, 0)
         width, tokens = widths[self._lead], int(lengths[self._lead].sum())

@@ -1,7 +1,7 @@
-"""Reads ranges of rows with `preadv`. A mapping's pages would count as resident, and fault one by one."""
+"""Reads ranges of rows with `pread`. A mapping's pages would count as resident, and fault one by one."""
 
 import os
-from collections.abc import Iterable
+from itertools import pairwise
 from typing import Final, NamedTuple, Self
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from memfit.errors import InputError
 from memfit.loader.columns import ArrayLevel, LoaderColumn
 from memfit.loader.store import ArrowFolder, advise, reading, stamp
+from memfit.runtime.kernels import read_spans
 from memfit.tables.formats.arrow.buffers import Damaged
 
 _MOST_OPEN_FILES: Final = 64
@@ -100,19 +101,21 @@ class RangeReader:
         if column.dtype.kind != "b":
             self._expect(*self._places(column.leaf, column.dtype.itemsize, spans))
 
-    def _places(self, level: ArrayLevel, width: int, spans: Spans) -> tuple[list[int], list[int], list[int]]:
+    def _places(
+        self, level: ArrayLevel, width: int, spans: Spans
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Files, positions in them, and sizes in bytes."""
         chunks, starts, stops = spans.filled()
         positions = self.store.data_positions(level, chunks) + starts * width
-        return self.store.files(chunks).tolist(), positions.tolist(), ((stops - starts) * width).tolist()
+        return self.store.files(chunks), positions, (stops - starts) * width
 
-    def _expect(self, files: list[int], positions: list[int], sizes: list[int]) -> None:
-        places = list(zip(files, positions, sizes, strict=True))
-        if hasattr(os, "posix_fadvise") and not self._are_cached(places[::_PROBE_EVERY]):
-            for file, position, size in places:
+    def _expect(self, *parts: np.ndarray) -> None:
+        places = np.stack(parts, axis=1)
+        if hasattr(os, "posix_fadvise") and not self._are_cached(places[::_PROBE_EVERY].tolist()):
+            for file, position, size in places.tolist():
                 os.posix_fadvise(self._descriptor(file), position, size, os.POSIX_FADV_WILLNEED)
 
-    def _are_cached(self, places: list[tuple[int, int, int]]) -> bool:
+    def _are_cached(self, places: list[list[int]]) -> bool:
         byte = (bytearray(1),)
         try:
             for file, position, size in places:
@@ -121,22 +124,17 @@ class RangeReader:
             return False
         return True
 
-    def _read(
-        self, files: Iterable[int], positions: Iterable[int], sizes: Iterable[int], into: np.ndarray
-    ) -> None:
-        view, at, last = into.view(np.uint8).data, 0, None
-        for file, position, size in zip(files, positions, sizes, strict=True):
-            end = at + size
-            if file != last:
-                last, descriptor = file, self._descriptor(file)
-            try:
-                while at < end and (got := os.preadv(descriptor, (view[at:end],), position)):
-                    at, position = at + got, position + got
-            except OSError:
-                with reading(self.store.paths[file]):
-                    raise
-            if at < end:
+    def _read(self, files: np.ndarray, positions: np.ndarray, sizes: np.ndarray, into: np.ndarray) -> None:
+        rest = into.view(np.uint8)
+        firsts = np.flatnonzero(np.diff(files, prepend=-1)).tolist()
+        for first, stop in pairwise([*firsts, len(files)]):
+            file = int(files[first])
+            descriptor = self._descriptor(file)
+            with reading(self.store.paths[file]):
+                is_whole = read_spans(descriptor, positions[first:stop], sizes[first:stop], rest)
+            if not is_whole:
                 raise self._changed(file)
+            rest = rest[sizes[first:stop].sum() :]
 
     def _bits(self, positions: np.ndarray, spans: Spans, into: np.ndarray) -> None:
         """Where a position is negative, `into` stays as it is."""
@@ -145,7 +143,7 @@ class RangeReader:
         for file, position, start, stop in zip(*(each.tolist() for each in places), strict=True):
             if position >= 0:
                 packed = np.empty((stop + 7) // 8 - start // 8, np.uint8)
-                self._read([file], [position + start // 8], [len(packed)], packed)
+                self._read(*np.array([[file], [position + start // 8], [len(packed)]]), into=packed)
                 bits = np.unpackbits(packed, bitorder="little")
                 into[at : at + stop - start] = bits[start % 8 : start % 8 + stop - start]
             at += stop - start

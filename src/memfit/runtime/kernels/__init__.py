@@ -4,7 +4,7 @@ The kernels are the C code in `native/`. They work in arrays that the caller own
 without the GIL. A row's result is the same to the last bit whatever the other rows and the threads.
 """
 
-from memfit.runtime.kernels.columns import FlatColumn, widened_dtype
+from memfit.runtime.kernels.columns import FlatColumn, read_spans, take_rows, widened_dtype
 from memfit.runtime.kernels.dense import Dense, dense_bytes, inner_row_bytes
 from memfit.runtime.kernels.library import DTYPES, native
 from memfit.runtime.kernels.operands import (
@@ -48,5 +48,7 @@ __all__ = [  # noqa: RUF022 - grouped by use
     "inner_row_bytes",
     # A loader's batches.
     "FlatColumn",
+    "read_spans",
+    "take_rows",
     "widened_dtype",
 ]

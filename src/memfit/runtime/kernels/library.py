@@ -99,7 +99,8 @@ class Library:
         self.attention_room = function("attention_room", c_int64, c_int64)
         self.begin = function("begin", ctypes.POINTER(CRun), result=None)
         self.work = function("work", ctypes.POINTER(CRun), c_void_p, c_int64, library=slow)
-        collating = c_void_p, c_void_p, c_int64, c_int64, c_void_p
+        self.read_spans = function("read_spans", c_int64, c_void_p, c_void_p, c_int64, c_void_p, library=slow)
+        collating = c_void_p, c_int64, c_void_p, c_int64
         self.collate = function("collate", *collating)
         self.collate_without_gil = function("collate", *collating, library=slow)
         self._use = function("use_path", c_int64, result=None)

@@ -88,8 +88,12 @@ EXPORTED i64 memfit_quantized_floats(i64 inputs, i64 type) {
     return words_of(inputs, type) + TRAILER * parts_of(inputs, chunk_inputs(inputs, type));
 }
 
-EXPORTED i64 memfit_collate(const Column *column, const i64 *rows, i64 count, i64 width, char *out) {
-    return path->collate(column, rows, count, width, out);
+/* `takings` has three numbers for each column: its address, the batch's width, and the batch's address. */
+EXPORTED i64 memfit_collate(const i64 *takings, i64 columns, const i64 *rows, i64 count) {
+    int error = 0;
+    for (; columns-- && !error; takings += 3)
+        error = path->collate((const Column *)(intptr_t)takings[0], rows, count, takings[1], (char *)(intptr_t)takings[2]);
+    return error;
 }
 
 int read_bytes(i64 file, i64 offset, i64 size, void *out) {
@@ -100,6 +104,13 @@ int read_bytes(i64 file, i64 offset, i64 size, void *out) {
         done += most(got, 0);
     }
     return 0;
+}
+
+/* Reads the spans of a file into `out`, one after another. */
+EXPORTED i64 memfit_read_spans(i64 file, const i64 *offsets, const i64 *sizes, i64 count, char *out) {
+    int error = 0;
+    for (i64 at = 0; at < count && !error; out += sizes[at++]) error = read_bytes(file, offsets[at], sizes[at], out);
+    return error;
 }
 
 typedef struct {
