@@ -1,8 +1,9 @@
 PYTHON ?= python3
 # The corpora that the benchmarks read; docs/benchmarks.md says where they come from.
 DATA ?= ../shared/data
-BENCHMARKS ?= speed families smallest streaming budgets growth install estimates reading prepare loader \
-	train train_ranks serve forecast forecast_groups spark promises
+BENCHMARKS ?= speed families zero_shot sparse weights smallest streaming budgets growth install estimates \
+	reading documents cloud prepare loader train train_tasks streamed_models train_ranks serve \
+	serve_production forecast forecast_groups spark promises
 DEVICE ?= cuda
 TESTS ?= -m "not slow"
 BIN := .venv/bin

@@ -171,10 +171,11 @@ def _large(folder: Path) -> Path:
 if __name__ == "__main__":
     parts = {"zero-shot": zero_shot, "finetune": finetune, "plain": plain}
     parser = argparse.ArgumentParser()
-    parser.add_argument("part", choices=parts)
+    parser.add_argument("part", nargs="?", choices=parts, help="by default, all")
     parser.add_argument("--models", nargs="+", choices=BUDGETS, default=list(BUDGETS))
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--words", type=int, help="cut each sentence to so many, for a quicker run")
     parser.add_argument("--budgets", nargs="+", choices=("ample", "tight"), default=["ample", "tight"])
     bench = Bench(__doc__, parser)
-    parts[bench.options.part](bench)
+    for name in [bench.options.part] if bench.options.part else parts:
+        parts[name](bench)

@@ -144,6 +144,7 @@ def test_a_tokenizer_larger_than_the_budget_is_refused_unloaded(zoo, tmp_path):
         "planned_peak_bytes",
         "plan",
         "notes",
+        "safe_limit_bytes",
     }
 
 

@@ -75,7 +75,7 @@ def test_a_dry_run_says_what_stands_in_the_way(job, capsys):
     [
         ("--budget 512", "512MiB"),
         ("--task ner", "--task classify"),
-        ("--task poem", "embed, classify"),
+        ("--task poem", "embed, sparse, classify"),
         ("--stride 8", "does not apply"),
         ("--max-length 513", "512"),
         ("--top-k 0", "--top-k"),

@@ -200,3 +200,13 @@ def test_a_missing_label_is_not_learnt_as_a_class(classify, label, message):
 def test_forgetting_the_task_gives_its_flag(classify, column):
     with pytest.raises(InputError, match="--task classify"):
         classify([{"text": "Paris", column: "place"}], task=None)
+
+
+def test_a_label_that_was_rejected_in_prodigy_is_not_learnt_or_scored(classify):
+    export = [row | {"answer": "accept", "_view_id": "classification"} for row in ONE[:20]]
+    export.insert(2, export[0] | {"label": "wrong", "answer": "reject"})
+    with pytest.raises(InputError, match=r"line 3: its answer in Prodigy is reject"):
+        classify(export, epochs=1)
+    assert classify(export, epochs=1, skip_bad_rows=True).rows == 20 and "wrong" not in summary()["labels"]
+    scores = memfit.evaluate("out", write_jsonl("export.jsonl", export), skip_bad_rows=True, quiet=True)
+    assert scores == memfit.evaluate("out", write_jsonl("plain.jsonl", ONE[:20]), quiet=True)

@@ -164,11 +164,11 @@ def test_answers_are_read_or_refused_and_never_all_lost(here, zoo):
     assert prepare()["answer_type"] == ["none"]
 
 
-def test_fine_tuning_cannot_go_on_from_a_frozen_tagger(here):
+def test_fine_tuning_cannot_go_on_from_a_tagger_over_word_vectors(here):
     write_vectors("glove.txt")
     data = conll(here / "a.conll", "B-PER I-PER O O B-LOC O")
     memfit.train("glove.txt", data, "first", epochs=1, **SMALL)
-    with pytest.raises(InputError, match=r"first is a frozen tagger.* first/encoder as MODEL"):
+    with pytest.raises(InputError, match=r"first/encoder holds word vectors.* leave --method out"):
         memfit.train("first", data, "second", method="finetune", **SMALL)
     assert memfit.train("first/encoder", data, "second", epochs=1, **SMALL).rows == 1
 

@@ -18,7 +18,7 @@ from memfit.tables.kinds import SpelledNumber
 from memfit.tables.labels import LABEL, read_labels
 from memfit.tables.printed_lists import parse_list
 from memfit.tables.rows import HELD_FACTOR, Answer, BadRow, InputColumn, ReadOptions, Row
-from memfit.tables.spans import SPANS, read_spans, spans_bytes
+from memfit.tables.spans import SPANS, VERDICT, read_spans, spans_bytes
 
 _SURROGATE: Final = re.compile("[\ud800-\udfff]")
 _EXCERPT_HELD_BYTES: Final = 32 << 10
@@ -71,7 +71,7 @@ def _repair(row: Row, options: ReadOptions) -> None:
     for role, value in row.fields.items():
         fixed: Any
         if role == LABEL:
-            fixed = read_labels(value)
+            fixed = read_labels(value, row.fields.get(VERDICT.role))
         elif role == SPANS:
             fixed = read_spans(row.fields, options.offsets)
         elif role != ANSWER.role:

@@ -8,6 +8,7 @@ from memfit.tables.cost import Unusable
 from memfit.tables.kinds import SpelledNumber
 from memfit.tables.printed_lists import parse_list
 from memfit.tables.rows import InputColumn
+from memfit.tables.spans import VERDICT, VIEW
 
 LABEL: Final = "label"  # the role
 
@@ -17,11 +18,16 @@ def wanted_with_labels(
 ) -> tuple[tuple[InputColumn, ...], ...]:
     """For `ReadOptions.wanted`. The field `label` is a string, a list of strings, or None."""
     names = (LABEL, "labels") if label_column is None else (label_column,)
-    return tuple((*texts, InputColumn(LABEL, name, spelled("label_column"), named=named)) for name in names)
+    plain = [(*texts, InputColumn(LABEL, name, spelled("label_column"), named=named)) for name in names]
+    if label_column and label_column.lower() == VERDICT.name:
+        return tuple(plain)
+    return tuple(ask for columns in plain for ask in ((*columns, VERDICT, VIEW), columns))
 
 
-def read_labels(value: Any) -> str | list[str] | None:
+def read_labels(value: Any, verdict: Any = None) -> str | list[str] | None:
     """Numbers keep their spelling: only the job knows whether they are names. Raises Unusable."""
+    if verdict in ("reject", "ignore"):
+        raise Unusable(f"its answer in Prodigy is {verdict}, so its class is unknown: leave such rows out")
     if isinstance(value, str) and value.lstrip().startswith("["):
         parsed = parse_list(value, "labels")
         value = value if parsed is None else parsed

@@ -19,7 +19,7 @@ _REFUSED: Final = "the answer reject or ignore"
 _BINARY: Final = "a yes or no to one entity, which leaves the others unmarked"
 
 _OTHER_COLUMNS: Final = ("ents", "spans", "label", "labels")  # spaCy's, Prodigy's, and doccano's
-_ANSWER, _VIEW = InputColumn("verdict", "answer", ""), InputColumn("view", "_view_id", "")  # Prodigy's
+VERDICT, VIEW = InputColumn("verdict", "answer", ""), InputColumn("view", "_view_id", "")  # Prodigy's
 _ANNOTATION: Final = InputColumn("annotation", "annotation_id", "")  # in Label Studio's flat exports
 _SHAPE: Final = (
     'its spans must be [{"start": 0, "end": 5, "label": "PER"}] or [[0, 5, "PER"]], in JSON if they are a '
@@ -45,7 +45,7 @@ def wanted_entities(
         # Run on an export, `predict` writes its own entities beside those that people marked.
         others = _OTHER_COLUMNS if name == SPANS and tag_column is None else ()
         spans = InputColumn(SPANS, name, "--tag-column", words=True, doubted_beside=others)
-        more = (_ANSWER, _VIEW), (_ANSWER,), (_ANNOTATION,), ()
+        more = (VERDICT, VIEW), (VERDICT,), (_ANNOTATION,), ()
         spanned += [(text, spans, *columns) for columns in more]
         if name == "label" and text_column is None:  # as some versions of doccano call the text
             spanned.append((InputColumn("text", "data", text.flag), spans))
@@ -68,10 +68,10 @@ def spans_bytes(fields: dict[str, Any]) -> int:
 
 def read_spans(fields: dict[str, Any], offsets: str | None) -> list[TextMark] | str:
     """The marks, or why the row is left out. Its text must be clean already. Raises Unusable."""
-    verdict, value, text = fields.get(_ANSWER.role), fields[SPANS], fields["text"] or ""
+    verdict, value, text = fields.get(VERDICT.role), fields[SPANS], fields["text"] or ""
     if verdict in ("reject", "ignore"):
         return _REFUSED
-    if fields.get(_VIEW.role) == "ner":
+    if fields.get(VIEW.role) == "ner":
         return _BINARY
     if isinstance(value, str):
         value = parse_nested(value, _SHAPE)
