@@ -280,8 +280,8 @@ def test_a_pipeline_trains_on_annotations_and_loads_again(spark, home, vectors, 
     assert len(shares) == 2 and min(shares) > 100 and sum(shares) == len(rows) - held_out
     assert receipt["measured_peak_bytes"] <= receipt["budget_bytes"] == 700 * MIB
     assert receipt["plan"]["validation_f1"] > 0.9
-    page = (Path(__file__).parents[2] / "docs" / "spark-nlp.md").read_text()
-    in_characters = re.search(r'"(transform\(entities.*)"', page)[1]
+    page = (Path(__file__).parents[2] / "docs" / "migrating.md").read_text()
+    in_characters = re.search(r"transform\(entities.*", page)[0]
     results = as_dicts(fitted.transform(df.where("held")).selectExpr("entities", f"{in_characters} chunks"))
     found = [row["entities"] for row in results]
     assert [(chunk["begin"], chunk["end"]) for row in results for chunk in row["chunks"]] == [
