@@ -1,4 +1,8 @@
-"""Documents to chunks, --reuse on the next day, and memory against the number of rows and of files."""
+"""Documents to chunks, --reuse on the next day, and memory against the number of rows and of files.
+
+The documents are made of WikiText's sentences. For the second run, 2% of them are rewritten, 0.5% are added
+and 0.5% are deleted. Times are from start to exit.
+"""
 
 import argparse
 import json

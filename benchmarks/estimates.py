@@ -1,4 +1,9 @@
-"""`memfit estimate` and other ways of sizing, against the measured peaks of real jobs."""
+"""`memfit estimate` and other ways of sizing, against the measured peaks of real jobs.
+
+Each job runs once, as a plain `transformers` program. Constants were fitted on the jobs of MiniLM, DistilBERT
+and DistilGPT2, and the rest are held out. One constant, training's extra waste, was added after a first run
+had given a held-out median of 5.5%.
+"""
 
 import argparse
 import json

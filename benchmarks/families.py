@@ -1,4 +1,8 @@
-"""ModernBERT, NomicBERT and Qwen3 beside sentence-transformers, and the integer types beside float32."""
+"""ModernBERT, NomicBERT and Qwen3 beside sentence-transformers, and the integer types beside float32.
+
+memfit has a budget of 400MiB, in which the weights are streamed. The peer runs in float32 with the same
+length limit, and start-up is left out. NomicBERT and Qwen3 have random weights of the published sizes.
+"""
 
 import argparse
 import json

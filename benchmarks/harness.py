@@ -1,4 +1,8 @@
-"""What the benchmarks share: the corpora, and running a command under a judge of memory."""
+"""What the benchmarks share: the corpora, and running a command under a judge of memory.
+
+Memory is the peak resident size of the whole process tree, mapped files included, measured from outside. A
+shared machine's speed drifts, so engines run by turns, and a lead is the median of the rounds' ratios.
+"""
 
 import argparse
 import csv

@@ -1,6 +1,11 @@
 """memfit.Loader beside datasets with a DataLoader, litdata and memcpy, on 1 GB of pre-training rows.
 
 litdata is left out unless it can be imported.
+
+Every loader shuffles, and memfit has a budget of 128MiB. Speed is from a warm page cache, by turns in one
+process, against the faster of `datasets` with no workers and with two. Memory is the peak less the size after
+imports; that of `datasets` is its mapped file. litdata yields the stored types, where the others widen to
+int64.
 """
 
 import argparse

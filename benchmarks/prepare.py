@@ -1,4 +1,9 @@
-"""`memfit prepare` beside `datasets.map`, by turns on the same rows; and 1 GB in a small budget."""
+"""`memfit prepare` beside `datasets.map`, by turns on the same rows; and 1 GB in a small budget.
+
+The time of `datasets` is that of `map` alone, with the better of one process and two. memfit's includes
+reading the file. Memory includes imports. The English text is the GCIDE dictionary, from Debian's
+`dict-gcide`. The gigabyte is copies of it, each with words of its own, so that the word cache keeps filling.
+"""
 
 import argparse
 import gzip

@@ -1,4 +1,8 @@
-"""Random jobs at random budgets, and jobs stopped at random moments. Exits with 1 if any promise breaks."""
+"""Random jobs at random budgets, and jobs stopped at random moments. Exits with 1 if any promise breaks.
+
+Each job runs on a small random model at the budget that its refusal names, at up to 40 MiB more, and at an
+ample one. Others are stopped by SIGKILL, SIGTERM or a limit on the size of files, and are then run again.
+"""
 
 import argparse
 import itertools

@@ -1,4 +1,13 @@
-"""Measures `memfit serve`, with load from this process. Each part prints its own tables."""
+"""Measures `memfit serve`, with load from this process. Each part prints its own tables.
+
+`speed` has 32 clients that each wait for their answer, on the OpenAI route, with no text repeated. infinity
+runs its torch engine at its default batch size, in an environment of its own: install
+"infinity-emb[torch,server]", "transformers<5", "huggingface_hub<1" and "click<8.2", and give its program as
+--infinity.
+
+`overload` sends each of three models five times a third of its capacity, at random times, and compares every
+answer with `memfit predict`'s.
+"""
 
 import argparse
 import json

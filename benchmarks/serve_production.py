@@ -1,4 +1,9 @@
-"""Measures what a deployment asks of `memfit serve`: sizing, reloads, and another server's protocol."""
+"""Measures what a deployment asks of `memfit serve`: sizing, reloads, and another server's protocol.
+
+`sizing` confines the server to the cores and the budget that the dry run names. It measures the capacity with
+32 waiting clients, and then sends the sized rate at random times. `reloads` swaps two models under load, and
+compares every answer with both models' own.
+"""
 
 import argparse
 import json

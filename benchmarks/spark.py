@@ -1,4 +1,8 @@
-"""memfit on a Spark of two executors, each a process with one task slot: growth of memory, and speed."""
+"""memfit on a Spark of two executors, each a process with one task slot: growth of memory, and speed.
+
+Speed is Parquet to Parquet, by turns with the command on the same two cores. Spark's time is the whole
+action, once the workers have the model. The command's leaves out planning and loading.
+"""
 
 import argparse
 import json

@@ -1,4 +1,8 @@
-"""Sparse vectors over bert-base-uncased, beside sentence-transformers' SparseEncoder."""
+"""Sparse vectors over bert-base-uncased, beside sentence-transformers' SparseEncoder.
+
+The texts are short queries, paragraphs and one of 512 tokens. The peer's speed is the better of batches of 4
+and 16, and its peak is for both. Loading is left out. The published row is memfit's in 160MiB.
+"""
 
 import json
 import sys

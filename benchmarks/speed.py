@@ -1,4 +1,12 @@
-"""Embedding in memfit and in tuned peers, by turns on the same texts."""
+"""Embedding in memfit and in tuned peers, by turns on the same texts.
+
+Every engine sees the same tokens, cut at 256, and times include tokenizing and pooling. Paragraphs are
+WikiText's and queries are BANKING77's. The engines stay loaded, and are paused between their turns. A peer
+sorts its texts by length, runs one stream per core, and goes on with the fastest of its settings. A peak is
+that of a process that embeds the paragraphs.
+
+The published figures use `--rounds 7 --scale 1.5` for MiniLM. `--chart FILE` draws the README's chart.
+"""
 
 import argparse
 import random

@@ -1,4 +1,7 @@
-"""BERT-base at an ample budget and at a small one, with and without the page cache; and a very wide model."""
+"""BERT-base at an ample budget and at a small one, with and without the page cache; and a very wide model.
+
+The wide model has Qwen3-Embedding-4B's widths, and three layers of random weights.
+"""
 
 import argparse
 import os

@@ -1,4 +1,8 @@
-"""Measures `memfit train` and `memfit evaluate`. Each part prints a table of docs/benchmarks-training.md."""
+"""Measures `memfit train` and `memfit evaluate`. Each part prints a table.
+
+Each is one run on one thread, at the default settings. The validation set picks the epoch, and the test set
+is scored once. Times are CPU time, and include embedding.
+"""
 
 import argparse
 import json
@@ -57,7 +61,7 @@ class Training(Bench):
         for path in needed + self.conll * bool(set(self.parts) - {"wnut", "tags"}):
             if not path.is_file():
                 parser.error(
-                    f"{path} is missing: docs/benchmarks-training.md says where to get it"
+                    f"{path} is missing: docs/benchmarks.md says where to get it"
                     + "; --conll names another folder" * (path in self.conll)
                 )
         self.output = self.folder / "tagger"

@@ -1,4 +1,7 @@
-"""Measures `memfit train --workers 2` against one process, for docs/benchmarks-training.md."""
+"""Measures `memfit train --workers 2` against one process.
+
+The one process has one thread. `speed` starts with an empty cache, on every tenth sentence of CoNLL-2003.
+"""
 
 import json
 import shutil

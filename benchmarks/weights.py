@@ -1,4 +1,7 @@
-"""One model as safetensors, as each form of pytorch_model.bin and under LoRA: memory, time and results."""
+"""One model as safetensors, as each form of pytorch_model.bin and under LoRA: memory, time and results.
+
+The pickles come from `torch.save`, and the adapters from PEFT with random values.
+"""
 
 import json
 import os

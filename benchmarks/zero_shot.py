@@ -1,4 +1,7 @@
-"""Zero-shot classification with DeBERTa-v3 in 192MiB, beside transformers' pipeline."""
+"""Zero-shot classification with DeBERTa-v3 in 192MiB, beside transformers' pipeline.
+
+There are four labels, and start-up is left out. The published lead is over the peer's faster batch size.
+"""
 
 import argparse
 import json

@@ -1,4 +1,8 @@
-"""What Elasticsearch reserves for a deployed model, by the arithmetic in its source."""
+"""What Elasticsearch reserves for a deployed model, by the arithmetic in its source.
+
+The size per deployment is that of the parameters and buffers. The size per allocation is the true peak of one
+request, where eland adds up every allocation that the request makes.
+"""
 
 import math
 

@@ -1,4 +1,7 @@
-"""Runs a generator in a thread, a bounded way ahead of whoever takes its items."""
+"""Runs a generator in a thread, a bounded way ahead of whoever takes its items.
+
+Items are handed over in bundles, since waking a thread costs as much as a small batch.
+"""
 
 import atexit
 import contextlib

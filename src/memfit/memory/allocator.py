@@ -1,4 +1,8 @@
-"""Making freed memory really leave the process."""
+"""Making freed memory really leave the process.
+
+A command fixes glibc's mmap threshold and turns huge pages off, so that its peaks repeat. Buffers are reused,
+so this costs almost no time. From Python, the process is left as it is.
+"""
 
 import ctypes
 import os

@@ -1,4 +1,9 @@
-"""`--task pretrain`: BERT's pairs of sentences, half of them true neighbours, with 15% of tokens masked."""
+"""`--task pretrain`: BERT's pairs of sentences, half of them true neighbours, with 15% of tokens masked.
+
+In half of the pairs the second sentence follows the first. In the rest it has about the same length, and
+comes from another document nearby. 15% of the tokens are chosen; 80% of those become the mask token, and 10%
+a random token.
+"""
 
 import random
 import re

@@ -1,6 +1,8 @@
 """Tokenizing many texts at once: known words from the cache, and all else on the pool's threads.
 
 The calling thread does the array work. The thread_pool only calls `tokenizers`, which lets go of the GIL.
+
+Its array calls are short, and another thread would wait for the GIL after each.
 """
 
 import os

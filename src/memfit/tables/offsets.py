@@ -1,6 +1,9 @@
 """Which characters a row's offsets mean. Python counts an emoji as one, and a browser as two.
 
 doccano counts in UTF-16, as early versions of Label Studio did, and both may count a CRLF as one.
+
+The first rule that applies settles a row: the spans' own texts; --offsets; Python's count, for objects with
+`start` and `end` and for spaCy's pairs; and the one count that puts every span on whole words.
 """
 
 import re

@@ -1,4 +1,8 @@
-"""What flows from readers, through a job, to writers; and what a row may cost in memory."""
+"""What flows from readers, through a job, to writers; and what a row may cost in memory.
+
+Text formats become Python rows, not Arrow batches: pyarrow takes 40 MiB to import, and a row takes
+microseconds beside the model's milliseconds.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

@@ -1,6 +1,8 @@
 """Reads a SentencePiece model a piece at a time, as the Unigram vocabulary that transformers makes of it.
 
 The file is a protocol buffer. The numbers of its fields are those of `sentencepiece_model.proto`.
+
+`protobuf` would parse the file whole, and its schema would need `sentencepiece` too, for eight fields.
 """
 
 import math

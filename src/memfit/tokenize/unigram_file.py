@@ -1,4 +1,8 @@
-"""Reads a Unigram `tokenizer.json` a block of pieces at a time. The unusual is left to `tokenizers`."""
+"""Reads a Unigram `tokenizer.json` a block of pieces at a time. The unusual is left to `tokenizers`.
+
+Unusual means byte fallback, no unknown token, a very long piece, a pre-tokenizer other than `Metaspace`, a
+post-processor that trims offsets, or an added token of one character that is white space or in a piece.
+"""
 
 import json
 import re

@@ -1,4 +1,7 @@
-"""The spellings of a time. Whether the day or the month comes first is left for the whole column to say."""
+"""The spellings of a time. Whether the day or the month comes first is left for the whole column to say.
+
+dateutil would guess for each cell on its own.
+"""
 
 import math
 import re

@@ -1,4 +1,8 @@
-"""What attention learns from the distance between two tokens: MPNet's bias, and DeBERTa's vectors."""
+"""What attention learns from the distance between two tokens: MPNet's bias, and DeBERTa's vectors.
+
+DeBERTa's table is held with the nearest distances first. Resident weights keep every layer's keys and queries
+of it. A streamed layer makes them again for each wave, from only the rows that its longest text uses.
+"""
 
 import numpy as np
 from numpy.typing import NDArray

@@ -1,4 +1,8 @@
-"""Keeps connections few, small and short of patience, in front of uvicorn's HTTP/1.1."""
+"""Keeps connections few, small and short of patience, in front of uvicorn's HTTP/1.1.
+
+h11 bounds a request's headers. httptools is faster, but loses the body when a client offers `Upgrade: h2c`.
+Left alone, asyncio would read 256 KiB from every connection before any could be refused.
+"""
 
 import asyncio
 import re

@@ -1,4 +1,7 @@
-"""A served model of any kind, and its workers' loop: a batch of rows in, each result out as JSON."""
+"""A served model of any kind, and its workers' loop: a batch of rows in, each result out as JSON.
+
+A batch runs on the worker's main thread. Handing it to another lets the kernel wake two workers on one core.
+"""
 
 import signal
 import time

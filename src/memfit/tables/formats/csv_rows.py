@@ -1,4 +1,8 @@
-"""One reading of the rows under a table's header."""
+"""One reading of the rows under a table's header.
+
+A row with at most one quoted cell is split by `str` methods, since `csv.reader` takes two to three times as
+long on quoted paragraphs.
+"""
 
 import csv
 import re

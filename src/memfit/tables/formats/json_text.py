@@ -1,4 +1,8 @@
-"""Parses one row's JSON, and says beforehand what that will take."""
+"""Parses one row's JSON, and says beforehand what that will take.
+
+Values are counted first because 4 MiB of `{},` takes 125 MiB once parsed. orjson respells numbers, so rows
+whose columns are kept go to `json`.
+"""
 
 import json
 import re

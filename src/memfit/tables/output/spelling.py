@@ -1,4 +1,7 @@
-"""Cells and results as JSON or plain text: whole when small, in bounded pieces when not."""
+"""Cells and results as JSON or plain text: whole when small, in bounded pieces when not.
+
+A text can be six times as long in JSON, and orjson builds its output whole.
+"""
 
 import binascii
 import json

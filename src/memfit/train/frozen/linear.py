@@ -1,4 +1,8 @@
-"""Trains a linear classifier over texts' vectors that stay on disk."""
+"""Trains a linear classifier over texts' vectors that stay on disk.
+
+The vectors are standardised. Each class starts out pointing at the mean of its texts, so a few examples
+already give a usable model. What is saved is a running average of the weights.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
