@@ -146,7 +146,8 @@ def _other_weights(chance, zoo, folder):
 
 
 def _adapter(chance, base, folder, task):
-    pickles.adapted(base, folder / "adapter", task, r=chance.choice([2, 16]), target_modules="all-linear")
+    targets = {"target_modules": "all-linear", "exclude_modules": ["qa_outputs"]}  # PEFT saves a head whole
+    pickles.adapted(base, folder / "adapter", task, r=chance.choice([2, 16]), **targets)
     return folder / "adapter"
 
 
