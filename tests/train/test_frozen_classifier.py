@@ -210,3 +210,10 @@ def test_a_label_that_was_rejected_in_prodigy_is_not_learnt_or_scored(classify):
     assert classify(export, epochs=1, skip_bad_rows=True).rows == 20 and "wrong" not in summary()["labels"]
     scores = memfit.evaluate("out", write_jsonl("export.jsonl", export), skip_bad_rows=True, quiet=True)
     assert scores == memfit.evaluate("out", write_jsonl("plain.jsonl", ONE[:20]), quiet=True)
+
+
+@pytest.mark.parametrize("column", ["category", "Answer"])
+def test_a_named_column_of_labels_is_not_taken_for_prodigys_answer(classify, column):
+    rows = [{"text": row["text"], column: ("accept", "reject")[at % 2]} for at, row in enumerate(ONE[:20])]
+    assert classify([row | {"_view_id": "x"} for row in rows], epochs=1, label_column=column).rows == 20
+    assert sorted(summary()["labels"]) == ["accept", "reject"]

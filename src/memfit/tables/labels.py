@@ -19,7 +19,7 @@ def wanted_with_labels(
     """For `ReadOptions.wanted`. The field `label` is a string, a list of strings, or None."""
     names = (LABEL, "labels") if label_column is None else (label_column,)
     plain = [(*texts, InputColumn(LABEL, name, spelled("label_column"), named=named)) for name in names]
-    if label_column and label_column.lower() == VERDICT.name:
+    if label_column and label_column.lower() == VERDICT.column:
         return tuple(plain)
     return tuple(ask for columns in plain for ask in ((*columns, VERDICT, VIEW), columns))
 
