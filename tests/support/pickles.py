@@ -41,7 +41,9 @@ def pickled(source, target, form="zipped"):
             save_pickle(
                 {name: state[name] for name in state if files[name] == file}, path.with_name(file), kind
             )
-        path.with_name("pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
+        path.with_name("pytorch_model.bin.index.json").write_text(
+            json.dumps({"metadata": {}, "weight_map": files})
+        )
     return Path(target)
 
 

@@ -146,7 +146,7 @@ def _other_weights(chance, zoo, folder):
 
 
 def _adapter(chance, base, folder, task):
-    targets = {"target_modules": "all-linear", "exclude_modules": ["qa_outputs"]}  # PEFT saves a head whole
+    targets = {"target_modules": "all-linear", "exclude_modules": r".*(classifier|qa_outputs|score).*"}
     pickles.adapted(base, folder / "adapter", task, r=chance.choice([2, 16]), **targets)
     return folder / "adapter"
 

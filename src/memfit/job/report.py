@@ -176,7 +176,7 @@ def describe_dry_run(receipt: Receipt) -> str:
             lines.append(f"disk    about {format_size(plan['disk_bytes'])} {what}")
         if "step_bytes" in plan:
             lines.append(f"        each step writes about {format_size(plan['step_bytes'])} there")
-        what = plan.get("time_summary", f" for about {plan['estimated_rows']:,} rows")
+        what = plan.get("time_summary", f" for about {_counted(plan['estimated_rows'], 'rows')}")
         lines.append(f"time    about {format_seconds(plan['estimated_seconds'])}{what}")
     else:
         lines.append("disk and time depend on the input, which is a stream and was not read")
