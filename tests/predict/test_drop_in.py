@@ -190,6 +190,13 @@ def test_rank_follows_the_saved_activation(zoo, tmp_path, saved):
     assert pair[0].rank("the ferry", []) == []
 
 
+def test_predict_takes_the_keywords_that_a_cross_encoder_is_usually_given(zoo):
+    folder, pairs = zoo("modernbert", "rerank"), [("the ferry", text) for text in TEXTS]
+    options = {"batch_size": 2, "show_progress_bar": False}
+    expected = CrossEncoder(str(folder), device="cpu").predict(pairs, **options)
+    np.testing.assert_allclose(list(memfit.load(folder).predict(pairs, **options)), expected, atol=1e-4)
+
+
 def search(embedder, ranker):
     """As sentence-transformers' users write it."""
     corpus = embedder.encode_document(TEXTS, convert_to_tensor=True, show_progress_bar=False)

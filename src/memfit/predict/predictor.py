@@ -64,12 +64,15 @@ class Predictor(DropInMethods):
         horizon: int | None = None,
         quantiles: str | Sequence[float] | None = None,
         seed: int | None = None,
+        batch_size: int | None = None,
+        show_progress_bar: bool | None = None,
     ) -> Iterator[Any]:
         """Yield a result for each row, in order, reading ahead by at most a few batches.
 
         A row is a text, a mapping with the task's columns, a pair of texts for `qa` and `rerank`, a list of
         words for `ner`, or a series of numbers for a forecaster. A result is what the command adds to a row;
         an embedding is a float32 array, and a null text gives None. The keywords hold for this call alone.
+        `batch_size` and `show_progress_bar` are for programs written for `CrossEncoder`, and have no effect.
         """
         loaded = self._loaded()
         for_texts = _given(prompt=prompt, prompt_name=prompt_name)
