@@ -143,7 +143,8 @@ class RangeReader:
         for file, position, start, stop in zip(*(each.tolist() for each in places), strict=True):
             if position >= 0:
                 packed = np.empty((stop + 7) // 8 - start // 8, np.uint8)
-                self._read(*np.array([[file], [position + start // 8], [len(packed)]]), into=packed)
+                files, firsts, sizes = np.array([[file], [position + start // 8], [len(packed)]])
+                self._read(files, firsts, sizes, packed)
                 bits = np.unpackbits(packed, bitorder="little")
                 into[at : at + stop - start] = bits[start % 8 : start % 8 + stop - start]
             at += stop - start
