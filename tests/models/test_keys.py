@@ -395,7 +395,10 @@ def test_each_key_of_a_module(embedder, tmp_path, name):
             {"max_length"} if "padding" in str(change) else set()
         )
         if words & set(_REFUSED.split()):
-            with pytest.raises(memfit.InputError, match=f"{name}.*({'|'.join(keys_in(change))})"):
+            named = f"{name}.*({'|'.join(keys_in(change))})"
+            if "SparseEncoder" in words:  # that key is followed, and these modules make dense vectors
+                named = r"modules\.json.*SpladePooling"
+            with pytest.raises(memfit.InputError, match=named):
                 memfit.load(folder)
             continue
         prompt = {"prompt": "ab the "} if "include_prompt" in change else {}

@@ -260,7 +260,7 @@ class TestResuming:
         child.send_signal(number)
         _, said = child.communicate()
         if number != signal.SIGKILL:
-            assert child.returncode == 1 and "resumes" in said and "Traceback" not in said
+            assert child.returncode == 1 and "to resume" in said and "Traceback" not in said
         self.assert_resumes(whole, tmp_path / "out.jsonl")
 
     def test_after_a_full_disk(self, whole, tmp_path):
