@@ -63,9 +63,12 @@ def test_scratch_files_go_to_a_disk_or_the_job_is_refused(in_memory, monkeypatch
 @pytest.mark.slow
 def test_a_download_to_tmpfs_is_in_the_budget(tmp_path, in_memory):
     source = write_jsonl(tmp_path / "in.jsonl", [{"text": "Marta"}])
-    job = ["sentence-transformers/all-MiniLM-L6-v2", source, "-o", tmp_path / "out.npy", "--budget", "200MiB"]
-    run = predict(*job, env={**os.environ, "HF_HUB_CACHE": str(in_memory)})
+    job = ["sentence-transformers/all-MiniLM-L6-v2", source, "-o", tmp_path / "out.npy", "--budget"]
+    environment = {**os.environ, "HF_HUB_CACHE": str(in_memory)}
+    run = predict(*job, "140MiB", env=environment)
     assert run.status == 3 and re.search(r"the download \(.*tmpfs\) 87 MiB", run.stderr)
+    run = predict(*job, "200MiB", env=environment)
+    assert run.status == 0 and run.peak_bytes + 87 * MIB <= 200 * MIB
 
 
 def limited(job, kind, limit_mib):
