@@ -93,7 +93,7 @@ def _table(chance, folder, rows, suffixes=("jsonl", "json", "csv", "parquet")):
 def _masked(chance, text, family):
     text, mask = (
         re.sub(r"\[MASK]|<mask>", "", text),
-        "<mask>" if re.search("roberta|mpnet", family) else "[MASK]",
+        "<mask>" if re.search("roberta|mpnet|camembert", family) else "[MASK]",
     )
     at = chance.randint(0, len(text))
     return f"{text[:at]} {mask} {text[at:]}"
