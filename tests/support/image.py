@@ -13,6 +13,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -138,6 +139,9 @@ class Container:
         return self
 
     def __exit__(self, *error):
+        if self._process.poll() is None:  # a change of user undoes --kill-child
+            with suppress(OSError, ValueError, IndexError):
+                self.signal(signal.SIGKILL)
         self._process.kill()
         self._process.wait()
 
