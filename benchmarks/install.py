@@ -15,6 +15,8 @@ from pathlib import Path
 
 from harness import HEADLINE_JOBS, MINILM, Bench, mib, row, table
 
+from support.bucket import S3, made_up_settings, serving
+
 _CHECKOUT = Path(__file__).resolve().parents[1]
 _EXAMPLES = _CHECKOUT / "examples"
 _TORCH = "torch==2.13.0"  # as in the Makefile
@@ -64,17 +66,24 @@ def _without_compiler(bench: Bench) -> dict[str, str]:
 
 def base(bench: Bench) -> None:
     source = bench.write("rows.jsonl", [{"text": text} for text in bench.paragraphs()[:40]])
+    wheel, url, bare = _wheel(bench), f"git+{_CHECKOUT.as_uri()}", _without_compiler(bench)
+    ways = [
+        ("wheel", wheel, os.environ, HEADLINE_JOBS),
+        ("wheel, with no C compiler", wheel, bare, HEADLINE_JOBS[:1]),
+        ("git URL", url, os.environ, HEADLINE_JOBS[:1]),
+        ("git URL, with no C compiler", url, bare, HEADLINE_JOBS[:1]),
+    ]
     table("Installed from", "Model, downloaded by the job", "Rows", "Budget MiB", "Planned", "Measured")
-    url = f"git+{_CHECKOUT.as_uri()}"
-    ways = [("wheel", _wheel(bench), None), ("git URL", url, None)]
-    for name, package, env in [*ways, ("git URL, with no C compiler", url, _without_compiler(bench))]:
-        with _installed(bench, package, env=env) as programs:
+    for name, package, env, jobs in ways:
+        with _installed(bench, package, env=dict(env)) as programs:
             bench.run(programs / "python", "-m", "compileall", "-qq", programs.parent / "lib")  # as pip does
             bench.run(programs / "python", "-c", "import torch", statuses=(1,))
-            command = ["env", f"HF_HOME={programs.parent / 'cache'}", str(programs / "memfit"), "predict"]
-            for model, task, budget in HEADLINE_JOBS:
+            settings = f"PATH={env['PATH']}", f"HF_HOME={programs.parent / 'cache'}"
+            command = ["env", *settings, str(programs / "memfit"), "predict"]
+            for model, task, budget in jobs:
                 flags = "--task", task, "--budget", budget
                 run, receipt = bench.predict(model, source, *flags, command=command)
+                assert run.status == 0, run.stderr
                 sizes = receipt["budget_bytes"], receipt["planned_peak_bytes"], run.peak_bytes
                 row(name, model, receipt["rows"], *map(mib, sizes))
 
@@ -82,6 +91,15 @@ def base(bench: Bench) -> None:
 def _rows(bench: Bench, programs: Path, *arguments: object) -> int:
     bench.run(programs / "memfit", *arguments, "--receipt", "receipt.json")
     return int(json.loads(Path("receipt.json").read_text())["rows"])
+
+
+def _cloud(bench: Bench, programs: Path) -> str:
+    with serving(S3()) as server:
+        bucket = server.new_bucket()
+        bucket["news.csv"] = (_EXAMPLES / "news.csv").read_bytes()
+        job = "predict", MINILM, f"{bucket.url}/news.csv", "-o", f"{bucket.url}/vectors/"
+        bench.run(programs / "memfit", *job, env=os.environ | made_up_settings(server.address))
+        return f"{len(bucket.table('vectors/')['embedding'])} rows from and to a bucket in moto"
 
 
 def _forecast(bench: Bench, programs: Path) -> str:
@@ -127,9 +145,10 @@ def _torch(bench: Bench, programs: Path) -> str:
 
 
 _JOBS: dict[str, Callable[[Bench, Path], str]] = {
-    job.__name__[1:]: job for job in (_forecast, _plot, _serve, _spark, _torch)
+    job.__name__[1:]: job for job in (_cloud, _forecast, _plot, _serve, _spark, _torch)
 }
 _REFUSED = [
+    ("cloud", "-m", "memfit", "predict", MINILM, "s3://absent/news.csv", "-o", "no.jsonl"),
     ("plot", "-m", "memfit", *_FORECAST, "-o", "next.csv", "--plot", "next.png"),
     ("serve", "-m", "memfit", "serve", MINILM, "--dry-run"),
     ("spark", "-c", "from memfit.spark import predict"),
@@ -156,14 +175,18 @@ def extras(bench: Bench) -> None:
             report(extra, programs, _JOBS[extra])
             if extra == "torch":  # here, where pip has no build of torch to choose
                 plan = bench.run(*_pip_install(programs), "--dry-run", f"{wheel}[all]").stdout
-                assert all(f" {name}-" in plan for name in ("matplotlib", "pyspark", "uvicorn")), plan
+                wanted = "matplotlib", "obstore", "pyspark", "uvicorn"
+                assert all(f" {name}-" in plan for name in wanted), plan
                 row("all", "", "resolves")
 
 
 def _refusals(bench: Bench, programs: Path) -> str:
-    for extra, *arguments in _REFUSED:
-        said = bench.run(programs / "python", *arguments, statuses=(1 if "-c" in arguments else 2,)).stderr
-        assert f'pip install "memfit[{extra}]"' in said, said
+    with serving(S3()) as server:
+        environment = os.environ | made_up_settings(server.address)
+        for extra, *arguments in _REFUSED:
+            status = 1 if "-c" in arguments else 2
+            said = bench.run(programs / "python", *arguments, statuses=(status,), env=environment).stderr
+            assert f'pip install "memfit[{extra}]"' in said, said
     return f"{len(_REFUSED)} jobs that need an extra name its install command"
 
 
