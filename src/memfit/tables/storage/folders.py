@@ -10,7 +10,7 @@ from typing import Final
 
 from memfit.errors import InputError
 from memfit.tables.storage.listing import Listing
-from memfit.tables.storage.remote import is_folder, locate, without_links
+from memfit.tables.storage.remote import is_file, is_folder, locate, without_links
 from memfit.tables.storage.table_logs import TableLogs
 from memfit.tables.storage.walk import descendants
 from memfit.tables.streams import unreadable
@@ -75,13 +75,13 @@ def find_parts(
 def saved_dataset(folder: Path) -> list[Path] | None:
     """Its data files in order. Others beside them are caches of `map` and `filter`."""
     try:
-        if (folder / "dataset_dict.json").is_file():
+        if is_file(os.path.join(folder, "dataset_dict.json")):
             splits = json.loads((folder / "dataset_dict.json").read_bytes())["splits"]
             raise InputError(
                 f"{folder} holds several datasets, the splits {', '.join(splits)}: give one, such as "
                 f"{folder / splits[0]}"
             )
-        if not ((folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()):
+        if not all(is_file(os.path.join(folder, name)) for name in ("state.json", "dataset_info.json")):
             return None
         paths = [
             folder / each["filename"]

@@ -33,8 +33,16 @@ def without_links(name: str) -> str:
 
 
 def is_folder(name: str | Path) -> bool:
-    """Unlike a path's own methods, these two say no where they may not look."""
+    """Unlike a path's own methods, these three say no where they may not look.
+
+    They also take a plain string, which is what a check of every folder should give them. pathlib interns
+    each part of a path, and enough short-lived parts make Python build its whole table of strings again.
+    """
     return locate(name).is_dir() if is_object_url(name) else os.path.isdir(name)
+
+
+def is_file(name: str | Path) -> bool:
+    return locate(name).is_file() if is_object_url(name) else os.path.isfile(name)
 
 
 def is_there(name: str | Path) -> bool:

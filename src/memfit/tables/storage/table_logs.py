@@ -64,7 +64,7 @@ def _refuse_table(name: str) -> None:
     # Their files may lie at any depth: under dates, or under prefixes that spread the load.
     while True:
         for log, kind in _LOGS.items():
-            _refuse_if(is_there(folder / log), folder, kind)
+            _refuse_if(is_there(os.path.join(folder, log)), folder, kind)
         if folder.parent == folder:
             return
         folder, name = folder.parent, folder.name
