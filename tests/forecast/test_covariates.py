@@ -106,15 +106,22 @@ def test_what_is_known_ahead(forecast, makers):
     assert "known for 5 of the 6 steps ahead: 'price'" in " ".join(forecast.receipt.notes)
 
 
-def test_a_holidays_name_is_known_on_the_ordinary_days_after_it(forecast, makers):
+@pytest.mark.parametrize("filled", [[5, 18, 30, 41], [5, 18, 30], [*range(7), *range(8, 43)]])
+def test_empty_cells_that_end_a_categorys_future_have_two_readings(forecast, makers, filled):
     table, flags = shops((40,), 6)[["shop", "day", "sold", "ad"]], {"covariates": "ad,holiday", **LONG}
-    table.loc[[5, 18, 30, 41], "holiday"] = "Feast"
-    np.testing.assert_allclose(forecast(table, 6, **flags), makers(table, 6, ["ad", "holiday"]), atol=CLOSE)
-    table.loc[41, "holiday"] = None
-    np.testing.assert_allclose(forecast(table, 6, **flags), makers(table, 6, ["ad"]), atol=CLOSE)
-    assert "taken as unknown for 'holiday'" in " ".join(forecast.receipt.notes)
-    table.loc[[7, 43, 44, 45], "ad"] = None  # it is usually filled, so these are not known
-    forecast(table, 6, **flags)
+    table.loc[filled, "holiday"] = "Feast"
+    for more in ({}, {"skip_bad_rows": True}, {"backtest": 1}):
+        with pytest.raises(memfit.InputError, match="'holiday' .*-ahead ad,holiday for .*-ahead ad for"):
+            forecast(table, 6, **flags, **more)
+    for known in (["ad", "holiday"], ["ad"]):
+        ours = forecast(table, 6, known_ahead=known, **flags)
+        np.testing.assert_allclose(ours, makers(table, 6, known), atol=CLOSE)
+
+
+def test_a_category_that_was_never_empty_is_unknown_where_it_ends(forecast):
+    table = shops((40,), 6)
+    table.loc[43:, "ad"] = None
+    forecast(table, 6, covariates=ALL, **LONG)
     assert "known for 3 of the 6 steps ahead: 'ad'" in " ".join(forecast.receipt.notes)
 
 
@@ -124,7 +131,8 @@ def test_a_column_of_ones_and_empty_cells(forecast, makers):
     forecast(table, 4, **flags)
     assert "name the column in --categorical" in " ".join(forecast.receipt.notes)
     theirs = makers(table.assign(sale=table["sale"].notna()), 4, ["sale"])
-    np.testing.assert_allclose(forecast(table, 4, categorical="sale", **flags), theirs, atol=CLOSE)
+    ours = forecast(table, 4, categorical="sale", known_ahead="sale", **flags)
+    np.testing.assert_allclose(ours, theirs, atol=CLOSE)
     assert "--categorical" not in " ".join(forecast.receipt.notes)
     forecast(table[:40], 4, backtest=1, **flags)
     assert "a backtest may read beyond" in " ".join(forecast.receipt.notes)

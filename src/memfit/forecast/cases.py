@@ -1,5 +1,6 @@
 """The forecasts that a table asks for, in the order of the output, and what the model reads for each."""
 
+import shlex
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -165,6 +166,8 @@ class Cases:
                 "with the covariates filled in and the value left empty",
             )
         leads = self._lead(table, rows, bool(series.outcome))
+        if self._grouping.known_ahead is None:
+            _refuse_empty_futures(table, rows, leads, called)
         if leads not in self._leads and len(self._leads) < _MOST_NOTED:
             self._leads.add(leads)
             by_lead: dict[int, list[str]] = {}
@@ -193,14 +196,7 @@ class Cases:
                 f"the cells of {listed(marks)} have one number or are empty, which is read as a gap. If the "
                 "number marks an event, name the column in --categorical"
             )
-        if self._grouping.known_ahead is None and any(leads):
-            # With no holiday ahead, their column looks like one of outages, which nobody foresees.
-            if unsure := [at for at in table.categories if not leads[at] and _marks_events(table, rows, at)]:
-                notes.append(
-                    f"an empty future is taken as unknown for {listed([table.names[at] for at in unsure])}. "
-                    "If it means ordinary days, list all the covariates that you know ahead in --known-ahead"
-                )
-        elif self._grouping.known_ahead is None and is_backtest:
+        if self._grouping.known_ahead is None and is_backtest and not any(leads):
             notes.append("--known-ahead names the covariates that a backtest may read beyond its cutoffs")
         return [note for note in notes if note not in self._findings.notes]
 
@@ -210,11 +206,7 @@ class Cases:
         with_rows = _reach(rows.beyond != NO_ROW)
         if named is not None:
             return tuple((horizon if is_backtest else with_rows) * (name in named) for name in table.names)
-        leads = list(map(_reach, ~np.isnan(table.read(rows.beyond, range(len(table.names))))))
-        for column in table.categories:
-            if 0 < leads[column] < with_rows and _marks_events(table, rows, column):
-                leads[column] = with_rows
-        return tuple(leads)
+        return tuple(map(_reach, ~np.isnan(table.read(rows.beyond, range(len(table.names))))))
 
     def _case(self, numbers: Iterable[int], several: Iterable[Series]) -> Case:
         labelled, histories, futures = [], list[Doubles](), list[Doubles]()
@@ -251,9 +243,23 @@ class Cases:
         futures.extend(known[:lead] for known, lead in zip(ahead, leads, strict=True))
 
 
-def _marks_events(table: CovariateTable, rows: SeriesRows, column: int) -> bool:
-    """As a holiday's name does: an empty cell is then an ordinary day, and not one that is unknown."""
-    return bool(np.isnan(table.read(rows.past, [column])).mean() > 0.5)
+def _refuse_empty_futures(
+    table: CovariateTable, rows: SeriesRows, leads: tuple[int, ...], called: str
+) -> None:
+    """Where a category's past has empty cells, those that end its future may be ordinary days, or unknown."""
+    with_rows = _reach(rows.beyond != NO_ROW)
+    if unsure := [
+        table.names[at]
+        for at in table.categories
+        if leads[at] < with_rows and np.isnan(table.read(rows.past, [at])).any()
+    ]:
+        known = [name for name, lead in zip(table.names, leads, strict=True) if lead and name not in unsure]
+        raise InputError(
+            f"for {called}, the future of {listed(unsure)} ends in empty cells, and the past has some too. "
+            "They may mean that nothing happens, as between holidays, or that nothing is known yet: give "
+            f"--known-ahead {shlex.quote(','.join(known + unsure))} for the first, or --known-ahead "
+            f"{shlex.quote(','.join(known))} for the second"
+        )
 
 
 def _is_one_mark(past: Doubles) -> bool:
