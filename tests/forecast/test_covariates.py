@@ -111,7 +111,7 @@ def test_empty_cells_that_end_a_categorys_future_have_two_readings(forecast, mak
     table, flags = shops((40,), 6)[["shop", "day", "sold", "ad"]], {"covariates": "ad,holiday", **LONG}
     table.loc[filled, "holiday"] = "Feast"
     for more in ({}, {"skip_bad_rows": True}, {"backtest": 1}):
-        with pytest.raises(memfit.InputError, match="'holiday' .*-ahead ad,holiday for .*-ahead ad for"):
+        with pytest.raises(memfit.InputError, match=r"'holiday' .*-ahead ad,holiday for .*-ahead ad for"):
             forecast(table, 6, **flags, **more)
     for known in (["ad", "holiday"], ["ad"]):
         ours = forecast(table, 6, known_ahead=known, **flags)
@@ -210,6 +210,17 @@ def test_the_budget_that_a_refusal_names_holds_a_large_group(model, tmp_path, jo
     done = run("forecast", *arguments, "--budget", smallest_budget(*arguments, verb="forecast"))
     assert done.status == 0 and done.receipt["plan"]["group_series"] == len(names)
     assert done.peak_bytes < done.receipt["planned_peak_bytes"] <= done.receipt["budget_bytes"]
+
+
+def test_a_budget_too_small_to_sort_in_is_told_the_same_smallest_one(model):
+    table, smallest = shops((12,) * 200, 2), []
+    table.loc[table["shop"] > "s2", "sold"] = np.nan  # these are set aside, and take no room
+    flags = {"horizon": 2, "covariates": ALL, "joint": True, "skip_bad_rows": True, "dry_run": True, **LONG}
+    for budget in ("1MiB", "30MiB"):
+        with pytest.raises(memfit.DoesNotFit) as refusal:
+            memfit.forecast(model, table, budget=budget, **flags)
+        smallest.append(refusal.value.smallest_budget_bytes)
+    assert smallest == [memfit.forecast(model, table, budget="1GiB", **flags).smallest_budget_bytes] * 2
 
 
 @pytest.mark.slow

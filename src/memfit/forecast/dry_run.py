@@ -48,19 +48,6 @@ def sample_shape(named: ColumnChoice, source: Source, max_row_bytes: int) -> Sha
     return Shape(series, -(-total // series), name_bytes)
 
 
-def count_series(named: ColumnChoice, source: Source) -> int:
-    """At the most, by a pass that holds little."""
-    ids, columns = set[int](), None
-    for row in source.read():
-        if isinstance(row, Row):
-            columns = columns or find_columns(named, block_of([row]))
-            names = (
-                columns.series_among(row.cells) if columns.id is None else [str(row.cells.get(columns.id))]
-            )
-            ids.update(map(hash, names))
-    return len(ids)
-
-
 def output_bytes(shape: Shape, request: ForecastRequest, output: Output, shards: int, cutoffs: int) -> int:
     cell_bytes = _OTHER_BYTES * (2 if cutoffs else 1) + shape.name_bytes + _NUMBER_BYTES * len(request.levels)
     rows = -(-shape.series // shards) * max(1, cutoffs) * request.horizon

@@ -9,7 +9,7 @@ from typing import Any, Final, NamedTuple
 from memfit.forecast import plot
 from memfit.forecast.cases import Cases, Grouping
 from memfit.forecast.choice import check_groups, choose_columns, find_costs
-from memfit.forecast.dry_run import count_series, estimate_work, output_bytes, sample_shape
+from memfit.forecast.dry_run import estimate_work, output_bytes, sample_shape
 from memfit.forecast.footprint import Footprints
 from memfit.forecast.models.runner import ForecastRunner
 from memfit.forecast.options import ForecastOptions
@@ -28,7 +28,6 @@ from memfit.job.plots import check_plot, date_plot, is_plot_of
 from memfit.memory.allocator import trim
 from memfit.memory.plan import Plan, make_plan
 from memfit.memory.receipt import Receipt
-from memfit.memory.sizes import MIB
 from memfit.models.folder import WEIGHTS_INDEX, ModelFolder
 from memfit.models.weights import Weights
 from memfit.runtime.runner import Layout
@@ -38,8 +37,6 @@ from memfit.tables.output import Output, open_output
 from memfit.tables.output.csv import escaped_note
 from memfit.tables.rows import ReadOptions
 
-# A budget that leaves less is all but spent on the imports, and only asks for the smallest one.
-_SMALLEST_ROOM_BYTES: Final = 4 * MIB
 _SHORT_CONTEXT: Final = 512  # a refusal advises no --context below this
 
 
@@ -58,6 +55,7 @@ class _Forecasting(WritingJob):
     counts = ("truncated", "replaced", "rejected", "gaps", "escaped")
     options: ForecastOptions
     output: Output
+    _sorts_leanly = False
 
     def __init__(self, options: ForecastOptions, whole_process: bool, stack: ExitStack) -> None:
         super().__init__(options, whole_process)
@@ -140,20 +138,15 @@ class _Forecasting(WritingJob):
     def _measure_groups(self, alone: Plan[Layout]) -> None:
         """A group is held whole, so the plan needs its size, and the table is sorted first.
 
-        If even that would pass the budget, the job will be refused, and an upper bound does for its message.
+        If even that would pass the budget, the job will be refused. The table is then sorted in small pieces,
+        only so that the refusal can name the smallest budget.
         """
-        if (
-            alone.footprint.during("reading") <= self.budget.usable_bytes
-            or self.room_bytes < _SMALLEST_ROOM_BYTES
-        ):
-            cases = self._table.cases
-            sizes = {"context": max(2, cases.longest), "members": cases.members, "targets": cases.targets}
-            self.stopwatch.switch("plan")
-        else:
-            targets = max(1, count_series(self._named, self._source)) if self.options.joint else 1
-            covariates = len(self._named.covariates) * (targets if self._named.id else 1)
-            sizes = {"members": targets + covariates, "targets": targets}
-        self._costs = replace(self._costs, **sizes)  # type: ignore[arg-type]
+        self._sorts_leanly = alone.footprint.during("reading") > self.budget.usable_bytes
+        cases = self._table.cases
+        self.stopwatch.switch("plan")
+        self._costs = replace(
+            self._costs, context=max(2, cases.longest), members=cases.members, targets=cases.targets
+        )
 
     @property
     def _advice(self) -> str:
@@ -263,7 +256,8 @@ class _Forecasting(WritingJob):
         self.stopwatch.switch("read")
         source, store = self._source, self._stack.enter_context(closing(PointStore(self.output.folder)))
         options, skips = self.options, self.reading.skip_bad_rows
-        findings = Gatherer(self._named, store, skips).gather(source.read_blocks(), source.has_semicolons)
+        gatherer = Gatherer(self._named, store, skips, self._sorts_leanly)
+        findings = gatherer.gather(source.read_blocks(), source.has_semicolons)
         trim()
         self.stopwatch.switch("check")
         histories = Histories(store, findings, self._context, options.horizon)

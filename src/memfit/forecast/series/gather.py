@@ -32,6 +32,7 @@ _BLOCK_CELLS: Final = 65_536
 _WAITING_POINTS: Final = 128 << 10  # before they go to disk
 _WAITING_BLOCKS: Final = 1024  # of one row each, if the files are tiny
 _WAITING_NAME_BYTES: Final = 4 * MIB
+_LEANER: Final = 16  # by so much less may wait, where memory matters more than speed
 _LONGEST_NAME: Final = 1000
 _RAW: Final = np.dtype((np.void, POINT.itemsize))  # numpy copies fields one at a time
 _ALIKE: Final = "names that look alike are one series"
@@ -56,7 +57,10 @@ class Findings:
 
 
 class Gatherer:
-    def __init__(self, named: ColumnChoice, store: PointStore, skip_bad_rows: bool) -> None:
+    def __init__(
+        self, named: ColumnChoice, store: PointStore, skip_bad_rows: bool, is_lean: bool = False
+    ) -> None:
+        self._divisor = _LEANER if is_lean else 1
         self._named, self._store, self._skip = named, store, skip_bad_rows
         self._times = TimeReader(TimeFormat(named.time_format) if named.time_format else None)
         self._numbers = NumberReader(named.decimal)
@@ -86,8 +90,8 @@ class Gatherer:
             assert columns
             self._take(columns, block)
             if (
-                self._waiting_points >= _WAITING_POINTS
-                or self._name_bytes >= _WAITING_NAME_BYTES
+                self._waiting_points >= _WAITING_POINTS // self._divisor
+                or self._name_bytes >= _WAITING_NAME_BYTES // self._divisor
                 or len(self._waiting) >= _WAITING_BLOCKS
             ):
                 self._flush()
