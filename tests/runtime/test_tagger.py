@@ -209,7 +209,7 @@ def test_adam_equals_torchs():
     chance = np.random.default_rng(0)
     weights = chance.standard_normal(70_000, np.float32)
     twin = torch.tensor(weights, requires_grad=True)
-    ours = Adam(weights, weights.copy(), lambda calls: [call() for call in calls])
+    ours = Adam(weights, weights.copy())
     theirs = torch.optim.Adam([twin], 0.01, betas=(0.9, 0.99))
     for step, scale in enumerate([1.0, 0.001, 0.5, 0.01]):
         gradient = chance.standard_normal(70_000, np.float32)

@@ -1,4 +1,4 @@
-"""The arithmetic of the encoder, the forecasters and the loader. Other packages use only the names below.
+"""The arithmetic of the encoder, the forecasters, the tagger and the loader. Others use only the names below.
 
 The kernels are the C code in `native/`. They work in arrays that the caller owns, on the caller's threads and
 without the GIL. A row's result is the same to the last bit whatever the other rows and the threads.
@@ -6,6 +6,7 @@ without the GIL. A row's result is the same to the last bit whatever the other r
 
 from memfit.runtime.kernels.columns import FlatColumn, read_spans, take_rows, widened_dtype
 from memfit.runtime.kernels.dense import Dense, dense_bytes, inner_row_bytes
+from memfit.runtime.kernels.learning import AdamRates, LearningProgram, recurrence_floats
 from memfit.runtime.kernels.library import DTYPES, native
 from memfit.runtime.kernels.operands import (
     Attending,
@@ -46,6 +47,10 @@ __all__ = [  # noqa: RUF022 - grouped by use
     "Dense",
     "dense_bytes",
     "inner_row_bytes",
+    # The frozen tagger.
+    "AdamRates",
+    "LearningProgram",
+    "recurrence_floats",
     # A loader's batches.
     "FlatColumn",
     "read_spans",

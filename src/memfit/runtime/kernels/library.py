@@ -9,7 +9,7 @@ from typing import Any
 
 from memfit.errors import InputError, MemfitError
 
-PRODUCT, PACK, QUANTIZE, NORM, ACTIVATE, ROTATE, GATHER, ATTEND, UNFOLD = range(9)
+PRODUCT, PACK, QUANTIZE, NORM, ACTIVATE, ROTATE, GATHER, ATTEND, UNFOLD, RECUR, RECUR_BACK, ADAM = range(12)
 # The last has a scale for every 128 channels, not 384: a third of the squared error, for some speed.
 DTYPES = ("float32", "int16", "int8", "fine_int16")
 STORED = ("F32", "F16", "BF16")

@@ -10,7 +10,8 @@ from memfit.memory.buffers import Scratch
 from memfit.memory.sizes import MIB
 from memfit.models.tagger import TaggerShape
 from memfit.models.weights import Floats
-from memfit.runtime.tagger.network import Parameters, Pass, Share, in_turn, scratch_floats
+from memfit.runtime.tagger.lstm import Share
+from memfit.runtime.tagger.network import Parameters, Pass, in_turn, scratch_floats
 from memfit.runtime.tagger.packing import Places
 
 # A longer sentence is tagged in stretches, each with this many words of its neighbours on either side.

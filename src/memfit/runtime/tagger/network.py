@@ -7,7 +7,7 @@ A tag's score is its label's plus its place's, so B-k and I-k learn from each ot
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -17,9 +17,10 @@ from memfit.job.thread_pool import Call
 from memfit.memory.buffers import Scratch, aligned, allocate
 from memfit.models.tagger import TaggerShape
 from memfit.models.weights import Floats
+from memfit.runtime.kernels import recurrence_floats
 from memfit.runtime.tagger import crf
 from memfit.runtime.tagger.blas import one_blas_thread
-from memfit.runtime.tagger.lstm import Recurrence
+from memfit.runtime.tagger.lstm import Recurrence, Share
 from memfit.runtime.tagger.packing import Packing, Places
 from memfit.runtime.tagger.spelling import (
     CASINGS,
@@ -32,7 +33,6 @@ from memfit.runtime.tagger.spelling import (
 
 _PLACES = 3  # O, B and I
 _VECTOR_SHARE, _JOINED_SHARE = 0.4, 0.6  # of the rate of dropout
-Share = Callable[[Sequence[Call]], None]  # runs calls that do not depend on each other
 
 
 def in_turn(calls: Iterable[Call]) -> None:
@@ -64,12 +64,11 @@ def scratch_floats(shape: TaggerShape, words: int, training: bool) -> int:
     """For a pass over so many words, however they divide into sentences."""
     joined = shape.projection + shape.filters + CASINGS
     spelling = MOST_CHARACTERS * (WINDOW * shape.character + (1 + training) * shape.filters)
-    word = 2 * shape.vector + shape.projection + spelling + 3 * joined + 26 * shape.hidden + 15 * shape.labels
+    word = 2 * shape.vector + shape.projection + spelling + 3 * joined + 14 * shape.hidden + 15 * shape.labels
     word += 2 * shape.filters + 32
-    if not training:
-        return words * word + 1024 + 2 * shape.labels
-    word += shape.vector + 5 * joined + 22 * shape.hidden
-    return words * word + 1024 + 2 * shape.labels + 8 * shape.hidden**2
+    if training:
+        word += shape.vector + 5 * joined + 8 * shape.hidden
+    return words * word + 1024 + 2 * shape.labels + 2 * recurrence_floats(shape.hidden)
 
 
 class Parameters:
@@ -136,7 +135,7 @@ class Pass:
         np.take(joined[0], packing.mirror, axis=0, out=joined[1], mode="clip")
         gates = take(2, count, weights["lstm.input"].shape[2])
         share(_each_direction(joined, weights["lstm.input"], gates))
-        self._lstm = Recurrence(packing, gates, weights["lstm.state"], weights["lstm.bias"], scratch)
+        self._lstm = Recurrence(packing, gates, weights["lstm.state"], weights["lstm.bias"], scratch, share)
         self._states = self._mirrored(self._lstm.states).reshape(count, -1)
         self._states_mask = dropout.apply(self._states, scratch) if dropout else None
 

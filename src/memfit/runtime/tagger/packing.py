@@ -21,6 +21,7 @@ class Packing:
         ranks = np.argsort(np.argsort(-sizes, kind="stable"))
         reaching = np.bincount(sizes)[:0:-1].cumsum()[::-1]
         starts = np.concatenate(([0], reaching.cumsum()))
+        self.starts = starts.astype(np.int32)
         self.steps: list[tuple[int, int]] = list(pairwise(starts.tolist()))
         ends = sizes.cumsum()
         position = np.arange(self.words) - np.repeat(ends - sizes, sizes)

@@ -70,7 +70,7 @@ class FrozenLearner:
         self._weights, self._average = Parameters(shape), Parameters(shape)
         self._message = allocate(parameter_floats(shape) + _COUNTS)  # so that a step is one exchange
         self.gradients, self._part = Parameters(shape, self._message[:-_COUNTS]), Parameters(shape)
-        self._adam = Adam(self._weights.flat, self._average.flat, self._share)
+        self._adam = Adam(self._weights.flat, self._average.flat)
         self._room = pass_words(shape, training=True)
         self._scratch = Scratch.resident(scratch_floats(shape, self._room, training=True))
         if earlier:

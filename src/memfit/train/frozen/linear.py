@@ -20,7 +20,6 @@ from memfit.models.weights import Floats, Weights
 from memfit.predict.tasks.tagger import NUMPY_BYTES
 from memfit.runtime.tagger.blas import one_blas_thread
 from memfit.runtime.tagger.decoder import Standard
-from memfit.runtime.tagger.network import in_turn
 from memfit.train.corpus import Corpus, MarkedTexts
 from memfit.train.distributed.process_group import ProcessGroup
 from memfit.train.frozen.adam import Adam
@@ -69,7 +68,7 @@ class LinearLearner:
         self._weights, self._average, self._gradient, self._part = (
             allocate(linear_floats(*shape)).reshape(classes, -1) for _ in range(4)
         )
-        self._adam = Adam(self._weights.reshape(-1), self._average.reshape(-1), in_turn)
+        self._adam = Adam(self._weights.reshape(-1), self._average.reshape(-1))
         self._standard = Standard(np.zeros(self._width, np.float32), np.ones(self._width, np.float32))
 
     @one_blas_thread()

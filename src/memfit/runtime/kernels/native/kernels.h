@@ -9,7 +9,7 @@
 
 typedef int64_t i64;
 
-enum { PRODUCT, PACK, QUANTIZE, NORM, ACTIVATE, ROTATE, GATHER, ATTEND, UNFOLD };
+enum { PRODUCT, PACK, QUANTIZE, NORM, ACTIVATE, ROTATE, GATHER, ATTEND, UNFOLD, RECUR, RECUR_BACK, ADAM };
 enum { FLOAT32, INT16, INT8, FINE_INT16 }; /* the last has a scale for each block */
 enum { STORED_F32, STORED_F16, STORED_BF16 };
 enum { IDENTITY, GELU, GELU_TANH, RELU, SILU, SIGMOID, TANH };
@@ -39,6 +39,7 @@ typedef struct {
     int32_t query_row, first, count; /* `first` is the position in the text of the query at `query_row` */
 } Piece;
 
+/* learning.h says how the last three kinds use the fields. */
 typedef struct {
     i64 kind;
     i64 beside;       /* it needs nothing from the step before, and may start before that one ends */

@@ -120,14 +120,17 @@ INLINE void store_some(float *at, vf v, i64 count) {
 INLINE vf fused(vf a, vf b, vf sum) { return X86(fmadd_ps)(a, b, sum); }
 INLINE vf larger(vf a, vf b) { return X86(max_ps)(a, b); }
 INLINE vf smaller(vf a, vf b) { return X86(min_ps)(a, b); }
+INLINE vf root(vf v) { return X86(sqrt_ps)(v); }
 #elif defined(NEON)
 INLINE vf fused(vf a, vf b, vf sum) { return vfmaq_f32(sum, a, b); }
 INLINE vf larger(vf a, vf b) { return vmaxq_f32(a, b); }
 INLINE vf smaller(vf a, vf b) { return vminq_f32(a, b); }
+INLINE vf root(vf v) { return vsqrtq_f32(v); }
 #else
 INLINE vf fused(vf a, vf b, vf sum) { return a * b + sum; }
 INLINE vf larger(vf a, vf b) { return choose(a > b, a, b); }
 INLINE vf smaller(vf a, vf b) { return choose(a < b, a, b); }
+INLINE vf root(vf v) { return (vf){sqrtf(v[0]), sqrtf(v[1]), sqrtf(v[2]), sqrtf(v[3])}; }
 #endif
 
 INLINE float sum_of(vf v) {
