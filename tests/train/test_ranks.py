@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import mmap
 import os
 import random
 import shutil
@@ -22,7 +23,7 @@ from memfit.runtime.tagger import crf
 from memfit.runtime.tagger.packing import Packing
 from memfit.train import loop
 from memfit.train.distributed import gloo, rendezvous
-from memfit.train.distributed.process_group import Ranks, torchrun_ranks
+from memfit.train.distributed.process_group import SWAP_BYTES, Ranks, torchrun_ranks
 from memfit.train.finetune import windows
 from memfit.train.frozen.learner import FrozenLearner
 from memfit.train.job import run_train
@@ -288,8 +289,8 @@ def test_ranks_of_one_host_divide_the_default_budget_and_threads_and_one_prints_
     assert capsys.readouterr().err.count("plan    2 ranks") == 1 and not Path("out").exists()
 
 
-@pytest.mark.parametrize("size", [2, 3])
-def test_sums_of_any_length_and_no_socket_but_on_the_address_given(size):
+@pytest.mark.parametrize(("size", "forked"), [(2, False), (2, True), (3, True)])
+def test_sums_of_any_length_and_no_socket_but_on_the_address_given(size, forked):
     def listening():
         rows = [line.split() for kind in ("tcp", "tcp6") for line in _lines(f"/proc/net/{kind}")]
         ours = {os.path.realpath(link).rpartition("/")[2] for link in Path("/proc/self/fd").iterdir()}
@@ -305,7 +306,7 @@ def test_sums_of_any_length_and_no_socket_but_on_the_address_given(size):
             return group.gather("é" * ranks.rank), listening() - before
 
     before = listening()
-    for gathered, places in on_ranks(size, work):
+    for gathered, places in on_ranks(size, work, shared=mmap.mmap(-1, SWAP_BYTES) if forked else None):
         assert gathered == ["é" * rank for rank in range(size)]
         assert {place.partition(":")[0] for place in places} == {"0100007F"}
 
