@@ -1,9 +1,4 @@
 PYTHON ?= python3
-# The corpora that the benchmarks read; docs/benchmarks.md says where they come from.
-DATA ?= ../shared/data
-BENCHMARKS ?= speed families zero_shot sparse weights smallest streaming budgets growth install estimates \
-	reading documents cloud prepare loader train train_tasks streamed_models train_ranks serve \
-	serve_production forecast forecast_groups spark promises
 DEVICE ?= cuda
 TESTS ?= -m "not slow"
 BIN := .venv/bin
@@ -41,11 +36,7 @@ lint: .venv/has-test
 docs: .venv/has-memfit
 	$(BIN)/python scripts/write_flags_page.py
 
-bench: export ORT_DISABLE_TELEMETRY := 1
-bench: .venv/has-bench
-	for name in $(BENCHMARKS); do \
-		$(BIN)/python benchmarks/$$name.py --data $(DATA) $(if $(JUDGE),--judge $(JUDGE)) || exit 1; \
-	done
+include benchmarks/published.mk
 
 # It installs nothing: PYTHON must have a CUDA build of torch. docs/gpu.md has the rest.
 check-gpu:

@@ -91,12 +91,12 @@ def each_case(trials: Trials, cases: list[Case], malloc: str) -> list[tuple[dict
 
 
 def accuracy(trials: Trials, bench: Bench, malloc: str) -> None:
-    results = each_case(trials, FITTED + HELD_OUT, malloc)
-    peaks, held_out = [peaks[0] for _, peaks in results], slice(len(FITTED), None)
+    results = each_case(trials, HELD_OUT if bench.options.held_out else FITTED + HELD_OUT, malloc)
+    peaks, held_out = [peaks[0] for _, peaks in results], slice(-len(HELD_OUT), None)
     methods = {"memfit": [estimate["peak_bytes"] for estimate, _ in results]}
     if malloc == "default":
         peers = json.loads(bench.run(sys.executable, Path(__file__).with_name("estimate_peers.py")).stdout)
-        methods |= {method: [sizes[method] for sizes in peers] for method in peers[0]}
+        methods |= {method: [sizes[method] for sizes in peers[-len(peaks) :]] for method in peers[0]}
     table(
         f"{malloc} malloc", f"Median, all {len(peaks)}", "Worst", f"Median, {len(HELD_OUT)} held out", "Worst"
     )
@@ -131,6 +131,7 @@ if __name__ == "__main__":
     parser.add_argument("--program", help="a transformers program to measure, with estimate's flags")
     parser.add_argument("--peaks", type=Path, help="keeps measured peaks, so that jobs are not run again")
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--held-out", action="store_true", help="leave out the jobs that were fitted on")
     bench = Bench(__doc__, parser)
     trials = Trials(bench)
     for part in bench.options.parts:

@@ -1,7 +1,7 @@
 """Measures `memfit forecast` and served forecasters. Each part prints its own table.
 
 `accuracy` forecasts 96 steps from 512 points of ETTh1. `speed` has both engines read one long CSV of such
-windows and write a CSV, with start-up included; the published figures use `--series 3000`.
+windows and write a CSV, with start-up included.
 """
 
 import argparse

@@ -5,7 +5,7 @@ WikiText's and queries are BANKING77's. The engines stay loaded, and are paused 
 sorts its texts by length, runs one stream per core, and goes on with the fastest of its settings. A peak is
 that of a process that embeds the paragraphs.
 
-The published figures use `--rounds 7 --scale 1.5` for MiniLM. `--chart FILE` draws the README's chart.
+`--chart FILE` draws the README's chart.
 """
 
 import argparse

@@ -141,7 +141,7 @@ def growth(bench: Training) -> None:
     known = sorted({word.lower() for words, _ in read_conll(bench.conll[0]) for word in words})
     vectors = bench.vectors(known)
     table("Input", "Words", "Planned", "Peak", "Resident as the epoch ends", "CPU s")
-    for megabytes in (17, 170):
+    for megabytes in (5, 50):
         run, receipt = bench.train(vectors, bench.repeated(megabytes), "--epochs", 1, "--budget", "768MiB")
         sizes = receipt["planned_peak_bytes"], run.peak_bytes, read_log(bench.output)[0]["resident_bytes"]
         row(

@@ -6,17 +6,15 @@ Each runs on one thread, over the same batches, in turns. The times are the thre
 
 import argparse
 import statistics
-import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import flair
 import numpy as np
 import torch
-from harness import row, table
+from harness import Bench, row, table
 from seqeval.metrics.sequence_labeling import get_entities
-from train import read_conll
+from train import CONLL, read_conll
 
 from memfit.models.tagger import TaggerShape
 from memfit.train.corpus import Corpus, Sentences
@@ -71,15 +69,15 @@ def flair_step(sentences: list, labels: list[str], width: int, **options: object
     return step
 
 
-def main(folder: Path) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--conll", type=Path, required=True, help="holds eng.train")
+def main() -> None:
+    parser = argparse.ArgumentParser()
     parser.add_argument("--width", type=int, default=768, help="of the vectors, which are random")
-    options = parser.parse_args()
+    bench = Bench(__doc__, parser)
+    options, folder = bench.options, bench.folder
     torch.set_num_threads(1)
     corpus, sentences, chance = Sentences("", folder, {}), [], np.random.default_rng(0)
     vectors = []
-    for words, tags in read_conll(options.conll / "eng.train")[::44]:
+    for words, tags in read_conll(options.data / CONLL / "eng.train")[::44]:
         entities = [(label, start, last + 1) for label, start, last in get_entities(tags)]
         corpus.add(words, entities)
         sentences.append(sentence := flair.data.Sentence(words))
@@ -105,18 +103,17 @@ def main(folder: Path) -> None:
     }
     table("Batch", "Tagger", "Words a second", "Range", "memfit is faster by")
     for size in (16, 32):
-        order, rates = BatchOrder(corpus.sentences, 0, size, 0), {name: [] for name in steps}
+        order, rates = BatchOrder(corpus.rows, 0, size, 0), {name: [] for name in steps}
         for epoch in range(4):
             for name, step in steps.items():
                 started = time.thread_time()
                 for number, batch in enumerate(order.batches(epoch)):
                     step(batch, epoch * order.steps + number)
-                rates[name] += [corpus.words / (time.thread_time() - started)] * (epoch > 0)
+                rates[name] += [corpus.units / (time.thread_time() - started)] * (epoch > 0)
         for name, found in rates.items():
             rate, ours = statistics.median(found), statistics.median(rates["memfit"])
             row(size, name, f"{rate:,.0f}", f"{min(found):,.0f}-{max(found):,.0f}", f"{ours / rate:.1f}")
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch))
+    main()

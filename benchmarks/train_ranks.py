@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from harness import MINILM, mib, row, table
-from train import BERT, MEMFIT, Training, read_conll
+from train import BERT, MEMFIT, WNUT, Training, read_conll
 
 from support.tagged import read_log
 
@@ -76,6 +76,14 @@ def speed(bench: Training) -> None:
     _race(bench, BERT, data, "--validation", validation, "--test", test)
 
 
+def small(bench: Training) -> None:
+    """MiniLM on WNUT-17, where the steps outweigh the embedding. A larger batch is shared out more evenly."""
+    data, validation, _ = (bench.options.data / name for name in WNUT)
+    for size in (16, 64):
+        print(f"\n--batch-size {size}")
+        _race(bench, MINILM, data, "--validation", validation, "--batch-size", size)
+
+
 def scores(bench: Training) -> None:
     """Two ranks draw other dropout masks than one, so a seed's two scores differ as two seeds' do."""
     data, validation, _ = every(bench, 10)
@@ -120,7 +128,7 @@ def steps(bench: Training) -> None:
         row(count, *map(round, means), round(sum(means)))
 
 
-_PARTS = {part.__name__: part for part in (loss, speed, scores, batches, steps)}
+_PARTS = {part.__name__: part for part in (loss, speed, small, scores, batches, steps)}
 
 if __name__ == "__main__":
     bench = Training(__doc__, _PARTS)

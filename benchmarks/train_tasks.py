@@ -3,7 +3,7 @@
 It reads banking77/test.csv, xquad/xquad.en.json and wnut17/wnut17train.conll in the folder of --data.
 
 The plain loops start from the same weights and take the same batches, with dropout off. memfit's CPU time
-includes starting and writing the model. The published figures for `answers` use `--batch-size 4`.
+includes starting and writing the model.
 """
 
 import argparse

@@ -247,7 +247,8 @@ def _any_task(chance, zoo, folder, method):
 def _streamed(chance, zoo, folder):
     """The model is large enough for its smallest budget to stream it."""
     method, task = chance.choice(["finetune", "finetune", "lora"]), chance.choice(["ner", "classify", "qa"])
-    trial = _training(chance, zoo, folder, method, task, [{"hidden": 256, "heads": 4, "layers": 2}])
+    hidden = 512 if method == "lora" else 256  # LoRA holds no gradients or moments for the weights
+    trial = _training(chance, zoo, folder, method, task, [{"hidden": hidden, "heads": 4, "layers": 2}])
     return replace(trial, is_tight=True)
 
 
