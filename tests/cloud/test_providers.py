@@ -6,6 +6,7 @@ import random
 import traceback
 from contextlib import closing
 
+import botocore.session
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -181,6 +182,34 @@ def test_the_settings_of_the_providers_own_tools(point_at, s3, tmp_path, monkeyp
         "AZURE_STORAGE_CONNECTION_STRING", "DefaultEndpointsProtocol=https;AccountName=a;AccountKey=Yg=="
     )
     assert store_settings("az") == {"account_name": "a", "account_key": "Yg==", "endpoint": s3.address}
+
+
+@pytest.mark.parametrize("variable", [None, "AWS_PROFILE", "AWS_DEFAULT_PROFILE"])
+def test_a_profile_is_read_as_botocore_reads_it(tmp_path, monkeypatch, variable):
+    """No request is sent."""
+    (tmp_path / "config").write_text(
+        "[profile default]\nregion = eu-west-1\nendpoint_url = http://127.0.0.1:1\n"
+        "aws_access_key_id = A\naws_secret_access_key = B\n"
+        "[profile lab]\nregion = eu-west-2\nendpoint_url = http://127.0.0.1:2\nservices = own\n"
+        "aws_access_key_id = C\naws_secret_access_key = D\n"
+        "[services own]\nsqs =\n  endpoint_url = http://127.0.0.1:3\n"
+        "s3 =\n  endpoint_url = http://127.0.0.1:4\n"
+    )
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "none"))
+    if variable:
+        monkeypatch.setenv(variable, "lab")
+    session = botocore.session.Session()
+    keys, client = session.get_credentials(), session.create_client("s3").meta
+    assert store_settings("s3") == {
+        "access_key_id": keys.access_key,
+        "secret_access_key": keys.secret_key,
+        "region": client.region_name,
+        "endpoint": client.endpoint_url,
+    }
 
 
 def test_a_url_is_refused_or_spelled_back_as_it_was_given():

@@ -6,6 +6,7 @@ key. This adds what the providers' own tools read and it does not.
 
 import configparser
 import os
+import re
 from pathlib import Path
 from typing import Final
 
@@ -60,9 +61,9 @@ def trust_settings(provider: str, endpoint: str) -> dict[str, bool | bytes]:
 def _aws_profile() -> dict[str, str]:
     """In the order of the AWS CLI: the environment, the credentials file, and then the config file."""
     get = os.environ.get
-    name = get("AWS_PROFILE") or "default"
-    in_config = name if name == "default" else f"profile {name}"
-    profile = _section(get("AWS_CONFIG_FILE", "~/.aws/config"), in_config)
+    variable = next(filter(get, ("AWS_PROFILE", "AWS_DEFAULT_PROFILE")), "")
+    name, config = get(variable, "default"), get("AWS_CONFIG_FILE", "~/.aws/config")
+    profile = _section(config, f"profile {name}") or (_section(config, name) if name == "default" else {})
     has_keys = get("AWS_ACCESS_KEY_ID") or get("AWS_WEB_IDENTITY_TOKEN_FILE") or get("AWS_SKIP_SIGNATURE")
     settings = {}
     if not has_keys:
@@ -74,12 +75,15 @@ def _aws_profile() -> dict[str, str]:
                 f"the AWS profile {name!r} gets its keys from another program, which memfit does not run: "
                 'first run `eval "$(aws configure export-credentials --format env)"`'
             )
-        if get("AWS_PROFILE") and not profile:
-            raise InputError(f"AWS_PROFILE names {name!r}, and there is no such profile: correct or unset it")
+        if variable and not profile:
+            raise InputError(f"{variable} names {name!r}, and there is no such profile: correct or unset it")
     if "region" in profile and not (get("AWS_REGION") or get("AWS_DEFAULT_REGION")):
         settings["region"] = profile["region"]
-    if "endpoint_url" in profile:
-        settings["endpoint"] = profile["endpoint_url"].rstrip("/")
+    # A profile may name a section that has each service's settings, indented under the service's name.
+    for_s3 = _section(config, f"services {profile.get('services')}").get("s3", "")
+    own = re.search(r"(?m)^endpoint_url\s*=\s*(\S+)", for_s3)
+    if endpoint := own[1] if own else profile.get("endpoint_url"):
+        settings["endpoint"] = endpoint.rstrip("/")
     return settings
 
 
