@@ -15,6 +15,7 @@ import torch
 import transformers
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
+from transformers.models.auto import tokenization_auto
 
 import memfit
 from memfit.models import keys
@@ -270,6 +271,26 @@ def assert_same_tokens(folder, note):
         whole = theirs(text, add_special_tokens=False, verbose=False).encodings[0]
         assert tokens[:, ID].tolist() == whole.ids, note
         assert list(map(tuple, tokens[:, START : END + 1].tolist())) == whole.offsets, note
+
+
+@pytest.mark.parametrize("model_type", ["granite", "phi3", "gpt2"])
+def test_a_class_that_transformers_disregards_for_a_type_of_model(tmp_path, model_type):
+    stored = json.loads((save_tokenizer(tmp_path, "GPT2", "plain") / "tokenizer.json").read_text())
+    letters = {"type": "Split", "pattern": {"Regex": "."}, "behavior": "Isolated", "invert": False}
+    splitters = {"type": "Sequence", "pretokenizers": [letters, stored["pre_tokenizer"]]}
+    edit(tmp_path / "tokenizer.json", {"pre_tokenizer": splitters})
+    edit(tmp_path / "config.json", {"model_type": model_type})
+    assert_same_tokens(tmp_path, model_type)
+
+
+def test_every_type_whose_class_transformers_disregards_is_known(tmp_path):
+    usual = tokenization_auto.TOKENIZER_MAPPING_NAMES
+    kinds = {kind for kind, name in usual.items() if str(name).endswith("Backend")}
+    kinds |= tokenization_auto.MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS
+    (tmp_path / "tokenizer.json").touch()
+    for kind in kinds - {"qwen2", "hyperclovax_vision_v2"}:  # these get a class that memfit builds
+        edit(tmp_path / "config.json", {"model_type": kind})
+        assert TokenizerFolder(tmp_path, None).file_decides, kind
 
 
 # transformers cannot load the first two. In the others, memfit keeps the Unigram file's own unknown token.

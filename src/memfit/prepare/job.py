@@ -120,6 +120,8 @@ class _Preparation(WritingJob):
             return None
         options = stored_options(self._recipe, self._reading) | {"task": self._recipe.name}
         tokenizer = self._tokenizer.folder.identity(with_files=True)
+        if self._recipe.files.disregards_class:  # an earlier release followed it, and gave other tokens
+            tokenizer |= {"class": None}
         return {"input": inputs, "tokenizer": tokenizer, "options": options, READING: self._source.rules}
 
     def columns(self) -> Mapping[str, Any]:

@@ -53,6 +53,11 @@ class TokenizerFiles:
         else:
             usual, self._max_tokens, self.needs_transformers = model.usual_class, model.max_tokens, False
         self._class_name = named_class(self.config, model.config) or usual
+        self.disregards_class = bool(
+            isinstance(model, TokenizerFolder) and find_class(self._class_name).steps and model.file_decides
+        )
+        if self.disregards_class:
+            self._class_name = "PreTrainedTokenizerFast"
         self._pieces_path = self._find_sentencepiece()
         if self._pieces_path and self.needs_transformers:  # which would need two more packages to read it
             self.needs_transformers = False
