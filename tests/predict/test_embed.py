@@ -195,6 +195,27 @@ def test_a_rerankers_default_prompt_is_not_dropped_silently(zoo, tmp_path):
         memfit.load(tmp_path / "always")
 
 
+@pytest.mark.parametrize("stated", [False, True])
+@pytest.mark.filterwarnings("ignore:a text was cut")
+def test_the_length_of_a_model_that_can_read_past_its_positions(zoo, tmp_path, stated):
+    text, longer = "the cat sat on a mat " * 200, {"max_seq_length": 600}
+    embedder = SentenceTransformer(str(zoo("deberta-v2")), device="cpu")
+    reranker = CrossEncoder(str(zoo("deberta-v2", task="rerank")), device="cpu")
+    for name, model in ("embed", embedder), ("rerank", reranker):
+        model.max_seq_length = 600  # which is saved as the tokenizer's limit
+        model.save(str(tmp_path / name), create_model_card=False)
+        if stated:
+            (tmp_path / name / "sentence_bert_config.json").write_text(
+                json.dumps(json.loads((tmp_path / name / "sentence_bert_config.json").read_text()) | longer)
+            )
+    with memfit.load(tmp_path / "embed") as ours:
+        wanted = SentenceTransformer(str(tmp_path / "embed"), device="cpu").encode(text)
+        np.testing.assert_allclose(ours.encode(text), wanted, atol=1e-5)
+    with memfit.load(tmp_path / "rerank") as ours:
+        wanted = CrossEncoder(str(tmp_path / "rerank"), device="cpu").rank("a", [text])[0]["score"]
+        assert ours.rank("a", [text])[0]["score"] == pytest.approx(wanted, abs=1e-5)
+
+
 def test_a_prompt_that_leaves_no_room_is_refused(zoo):
     with pytest.raises(memfit.InputError, match="prompt fills all 16"):
         memfit.load(zoo(), prompt="word " * 14, max_length=16)

@@ -141,7 +141,11 @@ class TokenizerFiles:
     def max_length(self) -> int:
         """The tokenizer's limit if the model can take it, so that it is no placeholder; else the model's."""
         stated = self.config.values.get("model_max_length", self.config.values.get("max_len"))
-        limit = self._model.spec.longest_tokens if isinstance(self._model, Model) else self._max_tokens
+        model = self._model
+        # sentence-transformers stops at the config's positions, even where the model could go on.
+        limit = (
+            model.spec.longest_tokens if isinstance(model, Model) and not model.modules else self._max_tokens
+        )
         return int(stated) if isinstance(stated, int | float) and 1 <= stated <= limit else self._max_tokens
 
     def special(self, role: str) -> Any:

@@ -155,8 +155,9 @@ class Task(ABC):
         return self._settings.optional("max_seq_length", int)
 
     def _default_length(self) -> int:
-        stated = self.stated_length
-        return min(stated, self.model.spec.max_tokens) if stated else self.tokenizer_files.max_length
+        if not (stated := self.stated_length):
+            return self.tokenizer_files.max_length
+        return stated if stated <= self.model.spec.longest_tokens else self.model.spec.max_tokens
 
     def _wanted(self, role: str) -> InputColumn:
         column = getattr(self.options, f"{role}_column")
