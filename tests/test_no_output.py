@@ -35,6 +35,12 @@ def test_a_table_has_the_inputs_columns_and_the_results(zoo):
     assert memfit.predict(zoo("modernbert"), frame, dry_run=True).plan["estimated_rows"] == 3
 
 
+def test_a_tables_summary_names_no_scratch_file(zoo, capsys):
+    memfit.predict(zoo("modernbert"), pa.table({"text": ["one"]}))
+    said = capsys.readouterr().err
+    assert "the table: 1 row, " in said and "scratch" not in said
+
+
 def test_a_table_says_which_rows_it_lacks(zoo, tmp_path):
     (source := tmp_path / "in.jsonl").write_text('{"text": "a"}\n{"text": \n{"text": "b"}\n{"text": "c"}\n')
     with pytest.raises(memfit.InputError, match="line 2"):

@@ -332,7 +332,7 @@ def test_an_output_that_executors_cannot_see_comes_through_spark(spark, vectors,
 @pytest.mark.slow
 def test_training_names_a_bad_row_and_the_smallest_budget(spark, vectors, tmp_path):
     df = frame(spark, [*sentence_rows(20), {"tokens": ["two", "words"], "tags": ["O"]}], WORDS_AND_TAGS)
-    with pytest.raises(memfit.InputError, match=r'^the row \{"tokens":\["two","words"\].*2 words and 1 tags'):
+    with pytest.raises(memfit.InputError, match=r'^the row \{"tokens":\["two","words"\].*2 words and 1 tag:'):
         memfit.spark.train(df, vectors, tmp_path / "out", workers=1, **QUICKLY)
     with pytest.raises(memfit.DoesNotFit, match=r"(?s)the budget is 200 MiB.*Python worker 160 MiB"):
         memfit.spark.train(df, vectors, tmp_path / "out", workers=1, skip_bad_rows=True, budget="200MiB")

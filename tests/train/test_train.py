@@ -365,7 +365,7 @@ def test_a_dry_run_and_a_short_disk_come_before_any_work(here, zoo, monkeypatch)
         (
             "a.jsonl",
             '{"tokens": ["a"], "tags": ["O"]}\n{"tokens": ["a"], "tags": []}',
-            "line 2: it has 1 words and 0",
+            "line 2: it has 1 word and 0",
         ),
         ("a.jsonl", '{"tokens": ["a"], "ner_tags": [3]}', "line 1: its tag '3' is a number"),
         ("a.jsonl", '{"tokens": ["a"], "tags": null}', "line 1: its tags are null"),

@@ -38,7 +38,7 @@ def receipt_or_table(given: Given, run: Callable[[Given], Receipt]) -> Any:
     if given["output"] is not None:
         return run(given)
     with _scratch_output(given, "table.parquet") as completed:
-        receipt = run(completed)
+        receipt = run({**completed, "returns_table": True})
         if given["dry_run"]:
             return receipt
         if rejected := (receipt.counts or {}).get("rejected"):

@@ -25,6 +25,7 @@ from memfit.forecast.stream import ForecastStream
 from memfit.job.life_cycle import WritingJob
 from memfit.job.output.packaging import Json
 from memfit.job.plots import check_plot, date_plot, is_plot_of
+from memfit.job.report import counted
 from memfit.memory.allocator import trim
 from memfit.memory.plan import Plan, make_plan
 from memfit.memory.receipt import Receipt
@@ -202,7 +203,7 @@ class _Forecasting(WritingJob):
         return self._writer.columns
 
     def describe_done(self, done: int) -> str:
-        return f"{self.tally['series']:,} {self.report.rows}"
+        return counted(self.tally["series"], self.report.rows)
 
     def work(self, done: int, receipt: Receipt) -> None:
         if not done:

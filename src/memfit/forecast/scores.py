@@ -8,6 +8,7 @@ import numpy as np
 
 from memfit.forecast.models.forecaster import Doubles
 from memfit.forecast.series.histories import Outcome
+from memfit.job.report import counted
 
 NAIVE: Final = "seasonal_naive"
 _MODEL, _SEASON = "model", "season "
@@ -51,7 +52,13 @@ def describe_scores(scores: Mapping[str, Any]) -> str:
     naive, levels = scores[NAIVE], list(scores["coverage"])
     levels = sorted({*levels[:1], *levels[len(levels) // 2 :][:1], *levels[-1:]}, key=float)
     rows = [
-        [f"on {scores['points']:,} values", "MAE", "MSE", "MASE", *(f"under q{level}" for level in levels)]
+        [
+            f"on {counted(scores['points'], 'values')}",
+            "MAE",
+            "MSE",
+            "MASE",
+            *(f"under q{level}" for level in levels),
+        ]
     ]
     for name, own in (
         ("model", scores),

@@ -11,6 +11,7 @@ from memfit.job.job import Job
 from memfit.job.options import WritingOptions
 from memfit.job.output.durable import DurableOutput
 from memfit.job.output.packaging import Json
+from memfit.job.report import counted
 from memfit.memory.footprint import Parts
 from memfit.memory.limits import is_in_memory
 from memfit.memory.receipt import Receipt
@@ -94,7 +95,7 @@ class WritingJob(Job, ABC):
 
         self.tmpfs_bytes += self.output.peak_bytes if self._reserved_bytes else 0
         receipt = self.save(self.measured(receipt))
-        self.report.receipt(receipt, "stdout" if self.output.is_stream else self.options.output)
+        self.report.receipt(receipt, "stdout" if self.output.is_stream else self.options.output_name)
         return receipt
 
     @abstractmethod
@@ -128,7 +129,7 @@ class WritingJob(Job, ABC):
             self.report.note(f"resuming after {self.describe_done(done)}")
 
     def describe_done(self, done: int) -> str:
-        return f"{done:,} rows"
+        return counted(done, "rows")
 
     @abstractmethod
     def work(self, done: int, receipt: Receipt) -> None:

@@ -47,7 +47,7 @@ def option(default: Any, type: ValueType, help: str, metavar: str = "") -> Any:
 
 
 def key_only(default: Any, type: ValueType) -> Any:
-    """A field that only a TOML file can set."""
+    """A field with no flag, which a TOML file or memfit itself sets."""
     return field(default=default, metadata={"option": Declaration(type, "", "", "none")})
 
 
@@ -236,6 +236,11 @@ class WritingOptions(JobOptions):
 
     output: str = option(MISSING, PATH, "the folder to write", "FOLDER")
     overwrite: bool = option(False, SWITCH, "replace an existing output")
+
+    @property
+    def output_name(self) -> str:
+        """In the job's summary."""
+        return self.output
 
 
 def advise_shorter(max_length: int, setting: str = "--max-length") -> str:

@@ -23,8 +23,10 @@ def format_seconds(seconds: float) -> str:
     return f"{seconds / 3600:.1f} h" if seconds < 48 * 3600 else f"{seconds / 86400:.0f} days"
 
 
-def _counted(count: int, plural: str) -> str:
-    return f"{count:,} {plural[:-1] if count == 1 else plural}"
+def counted(count: int, plural: str) -> str:
+    """Such as `1 row` and `2,000 rows`."""
+    singular = plural if plural == "series" else plural.replace("ities", "ity").removesuffix("s")
+    return f"{count:,} {singular if count == 1 else plural}"
 
 
 class Report:
@@ -49,7 +51,7 @@ class Report:
         assert receipt.seconds and receipt.stages and receipt.counts and receipt.rows is not None
         amount, done, resumed = self.amount(receipt)
         pace = f"{(done - resumed) / receipt.seconds:,.1f} {self.rows}/s"
-        pace += f"; {resumed:,} were done by an earlier run" * bool(resumed)
+        pace += f"; {resumed:,} {'was' if resumed == 1 else 'were'} done by an earlier run" * bool(resumed)
         stages = sorted(receipt.stages.items(), key=lambda stage: -stage[1])
         shares = [
             f"{name} {share:.0%}" for name, spent in stages if (share := spent / receipt.seconds) >= 0.01
@@ -65,7 +67,7 @@ class Report:
             work = receipt.plan["work_seconds"] / receipt.seconds
             self.say(f"          {work:.0%} was real work, {1 - work:.0%} overhead")
         if counts := [
-            f"{count:,} {name.replace('_', ' ')}" for name, count in receipt.counts.items() if count
+            counted(count, name.replace("_", " ")) for name, count in receipt.counts.items() if count
         ]:
             self.say(f"  counts  {', '.join(counts)}")
 
@@ -73,9 +75,9 @@ class Report:
         """The work in words; how many `self.rows` that is; and how many of those an earlier run did."""
         rows = receipt.rows or 0
         if epochs := receipt.plan.get("epochs_run"):
-            amount = f"{_counted(epochs, 'epochs')} of {_counted(rows // epochs, self.rows)}"
+            amount = f"{counted(epochs, 'epochs')} of {counted(rows // epochs, self.rows)}"
         else:
-            amount = f"{_counted(rows, self.rows)}, {receipt.tokens:,} tokens"
+            amount = f"{counted(rows, self.rows)}, {counted(receipt.tokens or 0, 'tokens')}"
         return amount, rows, receipt.plan.get("resumed_rows", 0)
 
     @contextmanager
@@ -176,7 +178,7 @@ def describe_dry_run(receipt: Receipt) -> str:
             lines.append(f"disk    about {format_size(plan['disk_bytes'])} {what}")
         if "step_bytes" in plan:
             lines.append(f"        each step writes about {format_size(plan['step_bytes'])} there")
-        what = plan.get("time_summary", f" for about {_counted(plan['estimated_rows'], 'rows')}")
+        what = plan.get("time_summary", f" for about {counted(plan['estimated_rows'], 'rows')}")
         lines.append(f"time    about {format_seconds(plan['estimated_seconds'])}{what}")
     else:
         lines.append("disk and time depend on the input, which is a stream and was not read")

@@ -37,7 +37,15 @@ if TYPE_CHECKING:
 # Every other option may change the output. The model and the inputs are known by their contents, and turning
 # --skip-bad-rows on lets a job that a bad row has stopped go on from where it was.
 _NOT_IN_IDENTITY = {*JobOptions.declarations(), *DeviceOptions.declarations(), *ModelOptions.declarations()}
-_NOT_IN_IDENTITY |= {"inputs", "output", "overwrite", "skip_bad_rows", "reuse", "source_columns"}
+_NOT_IN_IDENTITY |= {
+    "inputs",
+    "output",
+    "overwrite",
+    "skip_bad_rows",
+    "reuse",
+    "source_columns",
+    "returns_table",
+}
 _WITHOUT_TEXT = "rows without their text"  # in the tally
 
 

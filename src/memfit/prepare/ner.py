@@ -9,6 +9,7 @@ from typing import ClassVar
 import numpy as np
 
 from memfit.errors import InputError
+from memfit.job.report import counted
 from memfit.prepare.chunks import Chunk, Part, size_of
 from memfit.prepare.frames import Windows, row_edges
 from memfit.prepare.numbering import MOST_LISTED, by_name, neighbours, require_agreement
@@ -207,7 +208,9 @@ def _first_places(rows: Rows, known: list[str], skip_bad_rows: bool) -> dict[str
 
 def _miscount(row: Row) -> str | None:
     words, tags = len(row.fields["tokens"] or ()), len(row.fields["tags"] or ())
-    return None if words == tags else f"it has {words:,} words and {tags:,} tags: give each word one tag"
+    if words == tags:
+        return None
+    return f"it has {counted(words, 'words')} and {counted(tags, 'tags')}: give each word one tag"
 
 
 def _tidied(tag: str, listed: Container[str]) -> str:

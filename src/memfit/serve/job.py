@@ -17,7 +17,7 @@ from typing import Any
 from memfit.errors import MemfitError
 from memfit.job.extras import require_extra
 from memfit.job.job import Job
-from memfit.job.report import describe_download, describe_limit, describe_memory
+from memfit.job.report import counted, describe_download, describe_limit, describe_memory
 from memfit.memory.allocator import trim
 from memfit.memory.meter import process_bytes, shared_out_bytes
 from memfit.memory.receipt import Receipt
@@ -126,7 +126,8 @@ class _Serving(Job):
         self._tree_bytes = supervisor.peak_bytes + self._uncounted_bytes
         receipt = self.measured(receipt)
         log.info(
-            f"served {receipt.rows:,} rows; the most memory seen was {format_size(supervisor.peak_bytes)}"
+            f"served {counted(receipt.rows or 0, 'rows')}; the most memory seen was "
+            f"{format_size(supervisor.peak_bytes)}"
         )
         return self.save(receipt)
 
@@ -192,7 +193,7 @@ def describe_plan(receipt: Receipt) -> str:
         lines.append("the models do not all fit at once, so busy ones take turns")
     if sizing := receipt.sizing:
         servers = f"{sizing['replicas']} servers, each with " if sizing["replicas"] > 1 else ""
-        cores = f"{sizing['cores']} cores" if sizing["cores"] > 1 else "1 core"
+        cores = counted(sizing["cores"], "cores")
         lines += [
             f"load    {sizing['rate']:,g} requests per second, of {sizing['tokens']:,} tokens each, need "
             f"{servers}{cores} and a limit of {sizing['safe_limit_bytes'] // MIB}MiB, or a budget of "

@@ -15,6 +15,7 @@ from memfit.job.options import (
     ValueType,
     WritingOptions,
     argument,
+    key_only,
     option,
     whole_number,
 )
@@ -162,6 +163,11 @@ class TableOutputOptions(WritingOptions):
     raw_csv: bool = option(
         False, SWITCH, "do not put an apostrophe before CSV cells that a spreadsheet would run as formulas"
     )
+    returns_table: bool = key_only(False, SWITCH)  # `output` is then a scratch file
+
+    @property
+    def output_name(self) -> str:
+        return "the table" if self.returns_table else self.output
 
 
 def input_list(inputs: object) -> list[object]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from memfit.errors import MemfitError
-from memfit.job.report import format_seconds
+from memfit.job.report import counted, format_seconds
 from memfit.memory.sizes import format_size
 from memfit.train.data import Data
 from memfit.train.distributed.rank import Rank
@@ -74,5 +74,5 @@ def estimate_time(job: Rank, method: Method, data: Data, order: BatchOrder) -> d
         "estimated_epoch_seconds": round(epoch, 1),
         "estimated_seconds": round(first + epochs * epoch + testing, 1),
         "time_summary": f": {format_seconds(first)} to prepare, then {epochs:,} x {format_seconds(epoch)} "
-        f"for an epoch of {order.trained:,} {data.goal.rows}",
+        f"for an epoch of {counted(order.trained, data.goal.rows)}",
     } | ({} if (download := method.download_bytes()) is None else {"download_bytes": download})

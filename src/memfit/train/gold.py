@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from memfit.errors import InputError
+from memfit.job.report import counted
 from memfit.tables.fields import bad_row
 from memfit.tables.open import Source
 from memfit.tables.rows import BadRow, ReadOptions, Row
@@ -87,7 +88,10 @@ class Gold:
         if words is None or tags is None:
             return f"its {'tags' if words else 'tokens'} are null: give every sentence its words and tags"
         if len(words) != len(tags):
-            return f"it has {len(words):,} words and {len(tags):,} tags: give one tag for each word"
+            return (
+                f"it has {counted(len(words), 'words')} and {counted(len(tags), 'tags')}: "
+                "give one tag for each word"
+            )
         new = set(tags).difference(self._tags)
         for name in sorted(new):
             if name.strip().lstrip("-").replace(".", "", 1).isdecimal():

@@ -15,7 +15,7 @@ from memfit.job.cloud.urls import is_url
 from memfit.job.extras import require_extra
 from memfit.job.output.changes import READING
 from memfit.job.output.packaging import Json
-from memfit.job.report import Report, describe_dry_run
+from memfit.job.report import Report, counted, describe_dry_run
 from memfit.memory.allocator import trim
 from memfit.memory.footprint import Footprint
 from memfit.memory.receipt import Receipt
@@ -176,7 +176,7 @@ class _Training(Rank):
         if done:
             details["resumed_rows"] = done
             epochs, rows = divmod(done, self._order.trained)
-            place = f"{rows:,} {self._goal.rows} of epoch {epochs + 1}" if rows else f"epoch {epochs}"
+            place = f"{counted(rows, self._goal.rows)} of epoch {epochs + 1}" if rows else f"epoch {epochs}"
             self.report.note(f"resuming after {place}")
 
     def work(self, done: int, receipt: Receipt) -> None:
@@ -222,7 +222,8 @@ class _Training(Rank):
             for record in loop.run(show):
                 gauge.say(describe_epoch(record, hyper.epochs, progress.best_epoch, self._goal.losses))
         if loop.stopped_early:
-            report.note(f"stopped early: the validation F1 has not risen for {progress.stale_epochs} epochs")
+            stale = counted(progress.stale_epochs, "epochs")
+            report.note(f"stopped early: the validation F1 has not risen for {stale}")
         summary = {"version": _VERSION, "model": self._method.name, **asdict(hyper), "task": self._goal.name}
         summary |= {"labels": data.labels}
         summary |= {"epochs_run": progress.epochs, "best_epoch": progress.best_epoch}
@@ -252,7 +253,7 @@ class _Training(Rank):
         held_out = round(rows * (hyper.validation_split or 0))
         if hyper.validation_split and not 0 < held_out < rows:
             raise InputError(
-                f"--validation-split {hyper.validation_split:g} of {rows:,} {name} leaves none for "
+                f"--validation-split {hyper.validation_split:g} of {counted(rows, name)} leaves none for "
                 f"{'training' if held_out else 'validation'}: give more {name}, or another share"
             )
         return BatchOrder(rows, held_out, hyper.batch_size, hyper.seed)

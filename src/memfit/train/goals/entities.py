@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from memfit.errors import InputError
+from memfit.job.report import counted
 from memfit.tables.open import Source
 from memfit.tables.rows import BadRow, ReadOptions
 from memfit.tokenize.tags import iob2_names, parse_tags, spans
@@ -47,8 +48,8 @@ class EntityGoal(Goal):
                 )
             return [f"every tag in {corpus.name} is O, so its F1 will be 0: check --tag-column"]
         return [
-            f"{corpus.name} has {whole.rows:,} sentences, {whole.units:,} words and "
-            f"{whole.marks:,} entities, tagged in {next(filter(None, schemes))}",
+            f"{corpus.name} has {counted(whole.rows, 'sentences')}, {counted(whole.units, 'words')} and "
+            f"{counted(whole.marks, 'entities')}, tagged in {next(filter(None, schemes))}",
             *unknown_labels_note(unknown, corpus.name, "which the training data lacks"),
         ]
 
