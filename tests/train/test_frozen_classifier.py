@@ -202,6 +202,12 @@ def test_forgetting_the_task_gives_its_flag(classify, column):
         classify([{"text": "Paris", column: "place"}], task=None)
 
 
+def test_another_fault_that_mentions_a_column_gives_no_task(classify):
+    with pytest.raises(InputError, match="is a number") as refusal:
+        classify([{"tokens": ["Paris"], "tags": ["1"]}], task=None)
+    assert "column" in str(refusal.value) and "--task" not in str(refusal.value)
+
+
 def test_a_label_that_was_rejected_in_prodigy_is_not_learnt_or_scored(classify):
     export = [row | {"answer": "accept", "_view_id": "classification"} for row in ONE[:20]]
     export.insert(2, export[0] | {"label": "wrong", "answer": "reject"})

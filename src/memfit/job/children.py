@@ -19,6 +19,10 @@ _WATCH_SECONDS, _CLEANING_SECONDS = 0.01, 2.0
 _PR_SET_PDEATHSIG = 1
 
 
+class ChildDied(MemfitError):
+    """It ended with no answer, and so with no error of its own."""
+
+
 def plain_option(value: Any) -> Any:
     """A path or one of numpy's numbers as JSON holds it: the `default` of `json.dumps`."""
     if isinstance(value, os.PathLike):
@@ -57,7 +61,7 @@ def ask_child(
             finally:
                 child.kill()
     if child.returncode:
-        raise MemfitError(f"the child process {module} ended with status {child.returncode}")
+        raise ChildDied(f"the child process {module} ended with status {child.returncode}")
     answer: Json = json.loads(printed)
     if "raised" in answer:
         raise error_from_json(answer)

@@ -18,7 +18,7 @@ from pyspark import BarrierTaskContext
 
 from memfit.errors import InputError, MemfitError, OtherRankError
 from memfit.job.atomic import write_atomically
-from memfit.job.children import Json, ask_child, error_as_json
+from memfit.job.children import ChildDied, Json, ask_child, error_as_json
 from memfit.job.output.packaging import explain
 from memfit.memory.allocator import trim
 from memfit.memory.meter import process_bytes
@@ -128,9 +128,7 @@ class _Task:
         }
         try:
             outcome: Json = ask_child(_RANK, request, {}, self._relay)["outcome"]
-        except MemfitError as error:
-            if _RANK not in str(error):
-                raise
+        except ChildDied as error:
             raise MemfitError(
                 f"on {hosts[rank]}, {error}: the executor's stderr may say why, and status -9 is often its "
                 "container's limit on memory"

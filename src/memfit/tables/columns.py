@@ -15,6 +15,10 @@ _LISTED_NAMES: Final = 20
 _LISTED_CHARS: Final = 60
 
 
+class MissingColumn(InputError):
+    """An input lacks a column that the job reads."""
+
+
 def wanted_columns(
     word_column: str | None, tag_column: str | None, named: bool = False
 ) -> tuple[tuple[InputColumn, ...], ...]:
@@ -83,7 +87,7 @@ def find_kept(keep_columns: Sequence[str], names: Collection[str], where: str) -
 
 def missing_column(
     alternatives: Alternatives, names: Collection[str], where: str, hint: str = ""
-) -> InputError:
+) -> MissingColumn:
     absent = [
         next((w for w in alternative if not has_columns([[w]], names)), alternative[0])
         for alternative in alternatives
@@ -96,7 +100,7 @@ def missing_column(
             "text files"
         )
     fix = f". Name the right one with {absent[0].flag}{hint}" if absent[0].flag else ""
-    return InputError(f"{where} has no column {columns}; {present}{fix}")
+    return MissingColumn(f"{where} has no column {columns}; {present}{fix}")
 
 
 def listed(names: Collection[str]) -> str:

@@ -23,7 +23,7 @@ VERDICT, VIEW = InputColumn("verdict", "answer", ""), InputColumn("view", "_view
 _ANNOTATION: Final = InputColumn("annotation", "annotation_id", "")  # in Label Studio's flat exports
 _SHAPE: Final = (
     'its spans must be [{"start": 0, "end": 5, "label": "PER"}] or [[0, 5, "PER"]], in JSON if they are a '
-    "cell of text; --tag-column names another column"
+    "cell of text; --tag-column names another column, and --task classify reads it as classes"
 )
 _ESCAPED_FORMULA: Final = re.compile(r"'[-=+@\t\r]")  # as `output/csv.py` writes a text
 # It matches at least once for each word that a tagger makes.

@@ -14,6 +14,7 @@ from typing import IO, Any
 
 from memfit.errors import InputError
 from memfit.memory.sizes import KIB, round_up
+from memfit.tables.columns import MissingColumn
 from memfit.tables.open import Source, open_source
 from memfit.tables.options import input_list
 from memfit.tables.rejections import Rejections
@@ -67,11 +68,10 @@ class Data:
         """Whoever forgets --task gets the default task's complaint about the columns."""
         try:
             yield
-        except InputError as error:
-            is_first = not any(corpus.rows for corpus in self.corpora.values())
-            if is_first and self.goal.other_tasks and "column" in str(error):
-                error.args = (f"{error}. {self.goal.other_tasks}",)
-            raise
+        except MissingColumn as error:
+            if not self.goal.other_tasks or any(corpus.rows for corpus in self.corpora.values()):
+                raise
+            raise MissingColumn(f"{error}. {self.goal.other_tasks}") from None
 
     @property
     def paths(self) -> Paths:

@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import Final
 
 from memfit.errors import InputError
-from memfit.tables.columns import Alternatives, listed, loosely
+from memfit.tables.columns import Alternatives, MissingColumn, listed, loosely
 from memfit.tables.rows import InputColumn
 
 TAG: Final = re.compile(rb"(?:[OoBI]|[BIESLUM][-_]\S+|[bi]-\S+|[BI]:\w+|[^\s=|]+[-_][BIESLU])\Z")
@@ -126,7 +126,7 @@ class ConllColumns:
             fix = "give --word-column and --tag-column" if needs_tags else "check --word-column"
             raise InputError(f"{name}: the words and the tags would be one column" + f"; {fix}" * has_flag)
         if needs_tags and not tags and (others := [at for at in self._others(None) if at != word]):
-            raise InputError(
+            raise MissingColumn(
                 f"{name} has no column that looks like tags, such as O and B-PER: "
                 f"{self._shown(others[-3:])}. Name the right one with --tag-column"
             )
@@ -196,7 +196,7 @@ class ConllColumns:
             candidates = list(dict.fromkeys([*others[:1], *likely[:1], *richer[:1]]))
         if not candidates or (len(self.values[0]) > 1 and not any(self.values[candidates[0]]) and headed):
             shown = self._shown(list(range(len(self.values)))[:4])
-            raise InputError(
+            raise MissingColumn(
                 f"{name} has no column of words: {shown}" + ". Name one with --word-column" * has_flag
             )
         if len(candidates) > 1:
