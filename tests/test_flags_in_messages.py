@@ -5,6 +5,8 @@ Shared code serves several commands, so each flag that it names must be a flag o
 """
 
 import ast
+import pickle
+import traceback
 from pathlib import Path
 
 import pyarrow as pa
@@ -12,6 +14,7 @@ import pytest
 from pyarrow import feather
 
 import memfit
+from memfit.job.children import error_as_json, error_from_json
 from support import forecasters
 from support.command import flags_named, flags_of
 
@@ -99,6 +102,21 @@ def test_the_source_names_only_flags_of_the_commands_that_reach_it():
                 if lacking := [one for one in PRINTED_BY[place].split() if flag not in flags_of(one)]:
                     strays.append(f"{name}:{line} names {flag}, which {', '.join(lacking)} lack")
     assert not strays, "\n".join(["reword these, or narrow PRINTED_BY:", *sorted(strays)])
+
+
+def test_a_traceback_gives_each_flags_keyword_and_leaves_the_message_alone():
+    message = "a/--top-k/b--c.csv has the row '--stride': lower --max-length, or run `pip install --user x`"
+    error = memfit.DoesNotFit(message, 1)
+    for one in (
+        error,
+        pickle.loads(pickle.dumps(error)),
+        error_from_json(error_as_json(error)),
+    ):  # as Spark's
+        assert str(one) == message
+        assert traceback.format_exception_only(one)[1:] == [
+            "In Python, --stride is stride=, --max-length is max_length=\n"
+        ]
+    assert len(traceback.format_exception_only(memfit.InputError("the input has no rows"))) == 1
 
 
 @pytest.fixture(scope="module")

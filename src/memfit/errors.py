@@ -1,11 +1,13 @@
 """The few kinds of error. The command line turns them into exit statuses."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 _AS_KEYS = ContextVar("options_as_keys", default=False)
+_FLAG = re.compile(r"`[^`]*`|(?<![\w/.-])--([a-z]+(?:-[a-z]+)*)(?![\w/-])")  # whole commands are in backticks
 
 
 class MemfitError(Exception):
@@ -13,6 +15,16 @@ class MemfitError(Exception):
 
     # Among several processes: 0 for its own fault, 1 for word of another's, 2 for another's silence.
     _remoteness = 0
+
+    def __init__(self, *args: object) -> None:
+        """A message names options as flags. A traceback, which no command prints, adds their keywords.
+
+        The message itself is left alone, since it may quote a row or a path that looks like a flag.
+        """
+        super().__init__(*args)
+        if flags := dict.fromkeys(filter(None, _FLAG.findall(str(self)))):
+            keywords = (f"--{flag} is {flag.replace('-', '_')}=" for flag in flags)
+            self.add_note(f"In Python, {', '.join(keywords)}")
 
 
 class OtherRankError(MemfitError):
