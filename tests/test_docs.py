@@ -9,6 +9,7 @@ import pytest
 
 from memfit.cli import command_parser
 from memfit.cli.commands import COMMANDS
+from memfit.serve.options import MODEL_KEYS, SERVER_KEYS, ServeOptions
 
 PROJECT = Path(__file__).parents[1]
 PAGES = sorted([*PROJECT.glob("*.md"), *PROJECT.glob("docs/*.md"), *PROJECT.glob("examples/*.md")])
@@ -58,6 +59,12 @@ def test_pages_that_other_files_name_exist():
     for path in [*files, *PROJECT.glob("src/**/*.py"), *PROJECT.glob("benchmarks/**/*.py")]:
         for name in re.findall(r"docs/[a-z-]+\.md", path.read_text()):
             assert (PROJECT / name).exists(), f"{path} names {name}"
+
+
+def test_each_setting_of_the_server_that_has_no_flag_is_described():
+    section = prose(PROJECT / "docs/serve.md").partition("## Settings")[2].partition("\n## ")[0]
+    keys = {*SERVER_KEYS, *MODEL_KEYS}.difference(ServeOptions.declarations())
+    assert "max_inputs" in keys and not keys.difference(re.findall(r"`(\w+)", section))
 
 
 def test_every_command_line_parses():
