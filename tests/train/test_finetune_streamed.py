@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from contextlib import ExitStack, closing
+from functools import partial
 from importlib import import_module
 
 import numpy as np
@@ -169,6 +170,21 @@ def test_a_dry_run_gives_the_disk_and_what_a_step_writes(train, monkeypatch, cap
     train("out", True)
     # Most of this model is its table, of which so few sentences leave the moments of most rows unwritten.
     assert plan["step_bytes"] / 3 < (sum(written) - plan["model_bytes"]) / 6 < plan["step_bytes"]
+
+
+@pytest.mark.parametrize("how", ["finetune", "lora"])
+def test_a_dry_runs_time_has_the_checkpoints_and_the_finished_model(train, zoo, monkeypatch, how):
+    monkeypatch.setattr(method, "writing_seconds_a_byte", lambda folder: 1)  # so seconds count bytes
+    monkeypatch.setattr(loop, "_CHECKPOINT_SECONDS", 1e9)
+    sizes, save = [], TrainingState.save
+    monkeypatch.setattr(
+        TrainingState, "save", lambda *given: save(*given) or sizes.append(os.path.getsize(given[1]))
+    )
+    job = partial(memfit.train, zoo(), "train.conll", "out", method=how, epochs=3, max_length=64, threads=1)
+    said = job(dry_run=True).plan["estimated_seconds"]
+    job()
+    sizes += [os.path.getsize("out/model.safetensors")] * (how == "lora")  # else it is the best model's file
+    assert said == pytest.approx(sum(sizes), rel=0.05)
 
 
 _KILLED = """

@@ -1,19 +1,26 @@
 """The disk and the time that a training job needs, over all its ranks."""
 
+import os
 import shutil
+import time
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 from memfit.errors import MemfitError
 from memfit.job.report import counted, format_seconds
-from memfit.memory.sizes import format_size
+from memfit.memory.sizes import MIB, format_size
 from memfit.train.data import Data
 from memfit.train.distributed.rank import Rank
 from memfit.train.frozen.cache import existing_above
 from memfit.train.goals.goal import TRAINING
+from memfit.train.loop import checkpoint_spacing
 from memfit.train.method import Method
 from memfit.train.order import BatchOrder
+
+_TIMED_MIB = 32
 
 
 def check_disk(job: Rank, method: Method, data: Data, output_folder: Path) -> dict[str, Any]:
@@ -57,14 +64,32 @@ def check_disk(job: Rank, method: Method, data: Data, output_folder: Path) -> di
     return details
 
 
+def writing_seconds_a_byte(folder: Path) -> float:
+    """As a checkpoint is written: through to the disk."""
+    piece, started = os.urandom(MIB), time.perf_counter()
+    with suppress(OSError), TemporaryFile(dir=folder, buffering=0) as file:  # a full disk has its own note
+        for _ in range(_TIMED_MIB):
+            file.write(piece)
+        os.fsync(file.fileno())
+    return (time.perf_counter() - started) / (_TIMED_MIB * MIB)
+
+
 def estimate_time(job: Rank, method: Method, data: Data, order: BatchOrder) -> dict[str, Any]:
+    """Every epoch is taken to give the best model so far."""
+    planning = sum(job.stopwatch.stages().values())  # with reading; a real run does it all again
     seconds, epochs = method.estimate(order), method.hyper.epochs
     units = Counter({role: corpus.units for role, corpus in data.corpora.items()})
     validated = units["validation"] + units[TRAINING] * order.held_out / order.rows
-    epoch = seconds["training"] + validated * seconds["scoring"]
-    first = job.stopwatch.stages()["read"] + seconds["preparing"]
-    own = first, epoch, units["test"] * seconds["scoring"]
-    first, epoch, testing = map(max, zip(*job.group.gather(own), strict=True))
+    checkpoint = seconds.get("checkpoint", 0)
+    # Some come during an epoch, and one after each but the last.
+    checkpoints = seconds["training"] // checkpoint_spacing(checkpoint) + (epochs - 1) / epochs
+    saving = checkpoints * checkpoint + seconds.get("best", 0)
+    own = (
+        planning + seconds["preparing"],
+        seconds["training"] + validated * seconds["scoring"] + saving,
+        units["test"] * seconds["scoring"] + seconds.get("finishing", 0),
+    )
+    first, epoch, last = map(max, zip(*job.group.gather(own), strict=True))
     written = {"step_bytes": int(seconds["step_bytes"])} if "step_bytes" in seconds else {}
     return {
         **written,
@@ -72,7 +97,7 @@ def estimate_time(job: Rank, method: Method, data: Data, order: BatchOrder) -> d
         "epochs": epochs,
         "estimated_preparing_seconds": round(first, 1),
         "estimated_epoch_seconds": round(epoch, 1),
-        "estimated_seconds": round(first + epochs * epoch + testing, 1),
+        "estimated_seconds": round(first + epochs * epoch + last, 1),
         "time_summary": f": {format_seconds(first)} to prepare, then {epochs:,} x {format_seconds(epoch)} "
         f"for an epoch of {counted(order.trained, data.goal.rows)}",
     } | ({} if (download := method.download_bytes()) is None else {"download_bytes": download})

@@ -24,6 +24,10 @@ from memfit.train.output import ModelOutput
 _CHECKPOINT_SECONDS, _CHECKPOINT_SPACING = 5.0, 30
 
 
+def checkpoint_spacing(writing_seconds: float) -> float:
+    return max(_CHECKPOINT_SECONDS, _CHECKPOINT_SPACING * writing_seconds)
+
+
 @dataclass
 class TrainingProgress:
     """As a checkpoint stores it. `words` counts whatever each has a loss."""
@@ -179,4 +183,4 @@ class Loop:
                 self.learner.save(self.output.work / progress.checkpoint, whole_state=True)
         self.output.commit(self.rows_done, asdict(progress), (progress.checkpoint, progress.best))
         ended = time.monotonic()
-        self._due = ended + max(_CHECKPOINT_SECONDS, _CHECKPOINT_SPACING * (ended - started))
+        self._due = ended + checkpoint_spacing(ended - started)

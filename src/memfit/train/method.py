@@ -93,7 +93,8 @@ class Method(ABC):
     def estimate(self, order: BatchOrder) -> dict[str, float]:
         """This rank's seconds: `preparing`, once; `training` for an epoch; and `scoring` for a unit.
 
-        A method that writes in every step adds `step_bytes`.
+        A method that writes in every step adds `step_bytes`. One whose files are large adds the seconds
+        to write them: `best` for a best model, `checkpoint` for the whole state, and `finishing`.
         """
 
     @abstractmethod

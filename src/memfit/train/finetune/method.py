@@ -28,6 +28,7 @@ from memfit.tokenize.tokenizer import TOKENIZING_BYTES
 from memfit.train.data import Data
 from memfit.train.distributed.process_group import ProcessGroup
 from memfit.train.distributed.rank import Rank
+from memfit.train.dry_run import writing_seconds_a_byte
 from memfit.train.finetune.export import export_adapter, export_settings
 from memfit.train.finetune.footprint import FinetuneWay, StreamedCosts, trace_costs
 from memfit.train.finetune.gradients import PIECE_BYTES
@@ -90,7 +91,7 @@ class Finetuning(Method):
 
     def plan(self, data: Data, around: Footprint, output_folder: Path) -> tuple[Plan[Any], dict[str, Any]]:
         job, task, config, device = self.job, self._task, self._config, self.job.options.device
-        self._data = data
+        self._data, self._output_folder = data, output_folder
         self._objective.configure(config, data.goal, data.labels)
         step = TorchJob(
             self._objective.name, 1, task.max_length, mode="training", optimizer="sgd", device=device
@@ -197,7 +198,18 @@ class Finetuning(Method):
         elif self._lora:
             written["step_bytes"] = 0
         training = unit_seconds * trained_units + updates
-        return {"preparing": 0, "training": training, "scoring": unit_seconds / 3, **written}
+        return {"training": training, "scoring": unit_seconds / 3, **written, **self._file_seconds()}
+
+    def _file_seconds(self) -> dict[str, float]:
+        trained, whole = self._costs.trained_bytes, self._costs.weights_bytes
+        pace = writing_seconds_a_byte(self._output_folder) if self.group.is_leader else 0
+        merging = whole * (pace + 1 / _WEIGHT_BYTES_A_SECOND) if self._lora else 0
+        return {
+            "preparing": whole / _WEIGHT_BYTES_A_SECOND,
+            "best": trained * pace,
+            "checkpoint": 3 * trained * pace,  # with two moments
+            "finishing": trained / _WEIGHT_BYTES_A_SECOND + merging,  # the best model is read back
+        }
 
     def _step_bytes(self, streamed: StreamedCosts, lengths: list[int], share: float) -> float:
         """What a step writes once every word has been seen, if its inputs are `share` of these."""
