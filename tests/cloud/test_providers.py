@@ -59,6 +59,22 @@ def test_google_and_azure(kind, point_at, zoo, tmp_path, monkeypatch):
         assert client.get("large")[0] == data
 
 
+def test_a_copy_that_azure_finishes_later(point_at, zoo, tmp_path, monkeypatch):
+    monkeypatch.setattr(bucket_state, "PART_BYTES", 1)
+    (tmp_path / "in.parquet").write_bytes(parquet("a", "b"))
+    with serving(Azure()) as server:
+        point_at(server)
+        server.copy_looks = 2
+        memfit.predict(zoo(), tmp_path / "in.parquet", "az://box/soon/", quiet=True)
+        assert texts("az://box/soon")[0] == ["a", "b"]
+        server.copy_looks = 1000
+        with pytest.raises(MemfitError, match="has not finished copying"):
+            memfit.predict(zoo(), tmp_path / "in.parquet", "az://box/late/", quiet=True)
+        server.copy_looks = 0
+        memfit.predict(zoo(), tmp_path / "in.parquet", "az://box/late/", quiet=True)
+        assert texts("az://box/late")[0] == ["a", "b"]
+
+
 @pytest.fixture
 def hub(point_at, monkeypatch):
     with serving(DatasetHub()) as server:

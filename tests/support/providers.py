@@ -46,8 +46,11 @@ class Azure(Front):
     def __init__(self):
         super().__init__()
         self.blobs, self._blocks, self._tags = {}, {}, count(1)
+        self.copy_looks = 0  # how many requests for a copy find it pending, and so empty
+        self._pending = {}
 
     def put(self, name, data):
+        self._pending.pop(name, None)
         self.blobs[name] = data, f"0x{next(self._tags):X}"
         return 201, {"ETag": f'"{self.blobs[name][1]}"'}, b""
 
@@ -62,6 +65,10 @@ class Azure(Front):
         if query.get("comp") == "block":
             self._blocks[query["blockid"]] = body
             return 201, {}, b""
+        if method != "PUT" and name in self._pending:
+            source, looks = self._pending[name]
+            if not next(looks, None) and source in self.blobs:
+                self.put(name, self.blobs[source][0])
         data, tag = self.blobs.get(name, (None, None))
         if data is None and method != "PUT":
             return 404, {}, b"<Error><Code>BlobNotFound</Code></Error>"
@@ -74,6 +81,10 @@ class Azure(Front):
         if query.get("comp") == "blocklist":
             body = b"".join(self._blocks[one] for one in re.findall(r"<Uncommitted>(.*?)<", body.decode()))
         if source := headers.get("x-ms-copy-source"):
+            if self.copy_looks:
+                _, answered, _ = self.put(name, b"")
+                self._pending[name] = self._name(source), iter([True] * self.copy_looks)
+                return 202, answered | {"x-ms-copy-status": "pending"}, b""
             body = self.blobs[self._name(source)][0]
         return self.put(name, body)
 

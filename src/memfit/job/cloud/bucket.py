@@ -10,7 +10,15 @@ from pathlib import Path
 from typing import Any, Final, NamedTuple, TypeVar
 
 from memfit.errors import InputError, MemfitError
-from memfit.job.cloud.faults import AccessDenied, Fault, NoSuchObject, ObjectChanged, retried, unavailable
+from memfit.job.cloud.faults import (
+    AccessDenied,
+    Fault,
+    NoSuchObject,
+    ObjectChanged,
+    StorageUnavailable,
+    retried,
+    unavailable,
+)
 from memfit.job.cloud.settings import CREDENTIAL_ADVICE, environment_of, store_settings, trust_settings
 from memfit.job.cloud.urls import Url
 from memfit.job.extras import require_extra
@@ -191,6 +199,18 @@ class Bucket:
 
     def copy(self, source: str, key: str) -> None:
         self._call("write", key, lambda: self._client.copy(source, key))
+        if self._root.provider != "az":
+            return
+        # Azure may answer first and copy later, which the library does not report. Until then the copy is
+        # empty, and it stays so if its source is deleted.
+        original = self.head(source)
+
+        def require_whole() -> None:
+            if not (original and (copied := self.head(key)) and copied.size == original.size):
+                raise TimeoutError
+
+        late = f"cannot write {self._root / key}: Azure has not finished copying it: run the command again"
+        retried(require_whole, lambda _: Fault(StorageUnavailable(late), may_pass=True))
 
     def delete(self, keys: Sequence[str]) -> None:
         """Any that are not there are passed over."""
