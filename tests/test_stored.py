@@ -12,7 +12,7 @@ import pytest
 import memfit
 from support.answers import assert_same
 from support.command import read_jsonl
-from support.stored import FORECAST_SUFFIXES, FORECASTING, LOADING, TRAINING, WORDS, small_tagger
+from support.stored import FORECAST_SUFFIXES, FORECASTING, LOADING, PREPARING, TRAINING, WORDS, small_tagger
 
 STORED = Path(__file__).with_name("stored")
 
@@ -45,6 +45,15 @@ def test_a_forecast_resumes_or_is_up_to_date(path, suffix, tmp_path, monkeypatch
     receipts = [memfit.forecast("model", "sales.csv", name, **FORECASTING) for name in names]
     assert [(one.plan["resumed_rows"], one.rows) for one in receipts] == [(8, 12), (12, 12)]
     pd.testing.assert_frame_equal(*map(getattr(pd, f"read_{suffix}"), names), atol=1e-3)
+
+
+@pytest.mark.parametrize("task", PREPARING)
+@pytest.mark.parametrize("path", sorted(STORED.glob("prepared-*.tar.xz")), ids=lambda path: path.name)
+def test_a_checkpoint_of_preparing(path, task, tmp_path, monkeypatch):
+    unpack(path, tmp_path, monkeypatch)
+    receipt = memfit.prepare("encoder", PREPARING[task], f"half-{task}", task=task, quiet=True)
+    half, whole = (datasets.load_from_disk(f"{name}-{task}").to_dict() for name in ("half", "whole"))
+    assert half == whole and receipt.plan["resumed_rows"] == len(whole["input_ids"])
 
 
 def test_a_prepared_folder_and_a_loaders_state(expected):

@@ -22,6 +22,7 @@ from support.command import write_jsonl
 WORDS = ["Marta", "met", "Jonas", "Berg", "in", "New", "York", "for", "Siemens"]
 LOADING = {"batch_size": 3, "seed": 5}
 TRAINING = {"epochs": 20, "learning_rate": 0.02, "validation_split": 0.2, "threads": 1, "quiet": True}
+PREPARING = {"text": "texts.jsonl", "pretrain": "texts.jsonl", "ner": "train.conll"}
 FORECASTING = {"horizon": 4, "id_column": "shop", "quiet": True}
 FORECAST_SUFFIXES = ("csv", "parquet")
 
@@ -124,6 +125,17 @@ def _make_forecasts():
     Path("expected.json").write_text(json.dumps(dates))
 
 
+def _make_prepared():
+    _make_encoder("encoder")
+    tagged.write_conll("train.conll", tagged.sentences(60))
+    write_jsonl("texts.jsonl", [{"text": " ".join(words)} for words, _ in tagged.sentences(60)])
+    for task, source in PREPARING.items():
+        job = partial(memfit.prepare, "encoder", source, task=task, quiet=True)
+        job(f"whole-{task}")
+        _stop_at("memfit.prepare.output._Folder.stage", 1, partial(job, f"half-{task}"))
+    Path("expected.json").write_text("{}")
+
+
 def _anonymous(member):
     return member.replace(uid=0, gid=0, uname="", gname="", deep=False)
 
@@ -133,6 +145,10 @@ if __name__ == "__main__":
         os.environ["XDG_CACHE_HOME"] = scratch
         Path(scratch, "made").mkdir()
         with chdir(Path(scratch, "made")):
-            makers = {"classifier": _make_classifier, "forecasts": _make_forecasts}
+            makers = {
+                "classifier": _make_classifier,
+                "forecasts": _make_forecasts,
+                "prepared": _make_prepared,
+            }
             makers.get(Path(sys.argv[1]).name.partition("-")[0], _make)()
             archive.add(".", filter=_anonymous)

@@ -13,6 +13,7 @@ def stored_options(recipe: Recipe, reading: ReadOptions) -> dict[str, Any]:
     options = asdict(reading) | asdict(recipe.options) | {"max_length": recipe.max_length}
     # Turning --skip-bad-rows on lets a job that a bad row has stopped go on from where it was.
     del options["wanted"], options["skip_bad_rows"]
+    del options["all_answers"], options["only_input"], options["expects_documents"]  # no flag sets these
     as_stored: dict[str, Any] = json.loads(json.dumps(options))
     return as_stored
 
