@@ -51,3 +51,11 @@ def test_the_sdist_compiles_with_no_warning_to_one_wheel_for_every_python(tmp_pa
     code = "from memfit.runtime import kernels; assert kernels.flops_a_second(); print(kernels.__file__)"
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     assert str(tmp_path) in subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
+
+
+@pytest.mark.parametrize("call", ["memfit.cli.main()", "memfit.serve('model')"])
+def test_serving_without_its_extra_names_it(call):
+    absent = dict.fromkeys(["msgspec", "prometheus_client", "starlette", "uvicorn"])
+    code = f"import sys; sys.modules.update({absent}); import memfit.cli; {call}"
+    said = subprocess.run([sys.executable, "-c", code, "serve", "model"], capture_output=True, text=True)
+    assert said.returncode and 'pip install "memfit[serve]"' in said.stderr

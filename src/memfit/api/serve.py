@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from memfit.api.paths import AnyPath
+from memfit.job.extras import require_extra
 from memfit.memory.receipt import Receipt
 from memfit.serve.options import ServeOptions
 
@@ -55,6 +56,7 @@ def serve(
     `predict` are for every model that takes them.
     """
     options = ServeOptions.parse(locals())
+    require_extra("serve", "serving")
     from memfit.serve.job import run_serve
 
     return run_serve(options, whole_process=False)

@@ -12,6 +12,7 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 from memfit.errors import DoesNotFit, InputError
+from memfit.job.extras import require_extra
 from memfit.job.options import Options
 from memfit.memory.allocator import settle_process
 from memfit.memory.sizes import format_size
@@ -116,6 +117,7 @@ def _evaluate(options: "EvaluateOptions", format: str) -> None:
 
 def _serve(options: "ServeOptions", _: str) -> None:
     settle_process()
+    require_extra("serve", "serving")
     from memfit.serve.job import run_serve
 
     run_serve(options, whole_process=True)

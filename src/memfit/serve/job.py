@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 from memfit.errors import MemfitError
-from memfit.job.extras import require_extra
 from memfit.job.job import Job
 from memfit.job.report import counted, describe_download, describe_limit, describe_memory
 from memfit.memory.allocator import trim
@@ -34,7 +33,6 @@ _FORK_SERVER = "memfit.serve.worker.fork_server"
 
 
 def run_serve(settings: ServeOptions, *, whole_process: bool) -> Receipt:
-    require_extra("serve", "serving")
     try:
         asyncio.get_running_loop()
     except RuntimeError:
