@@ -44,6 +44,7 @@ run_promises := promises.py --runs 500 --kills 150
 
 bench: $(BENCHMARKS:%=$(RESULTS)/%.md)
 
+$(RESULTS)/%.md: export ORT_DISABLE_TELEMETRY := 1
 $(RESULTS)/flair.md: export PYTHONPATH := $(FLAIR):$(PYTHONPATH)
 $(RESULTS)/%.md: | .venv/has-bench
 	mkdir -p $(@D)
