@@ -36,7 +36,7 @@ _PAIR_OR_TEXT: Final = ((InputColumn("query", "query", ""), *TEXT_ROW[0]), *TEXT
 class _TeiBody(Body, kw_only=True):
     model: str | None = None
     truncate: bool | None = None
-    truncation_direction: Literal["left", "right", "Left", "Right", None] = None
+    truncation_direction: Literal["left", "right", "Left", "Right"] | None = None
 
     def options(self, settings: ServeOptions, **others: Any) -> Document:
         """Only what departs from the model's own settings, so that usual requests share a pass."""
