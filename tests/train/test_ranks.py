@@ -2,12 +2,12 @@
 
 import inspect
 import json
-import mmap
 import os
 import random
 import shutil
 import threading
 import time
+from contextlib import closing
 from functools import partial, partialmethod
 from importlib import import_module
 from pathlib import Path
@@ -23,7 +23,8 @@ from memfit.runtime.tagger import crf
 from memfit.runtime.tagger.packing import Packing
 from memfit.train import loop
 from memfit.train.distributed import gloo, rendezvous
-from memfit.train.distributed.process_group import SWAP_BYTES, Ranks, torchrun_ranks
+from memfit.train.distributed.exchange import Exchange
+from memfit.train.distributed.process_group import Ranks, torchrun_ranks
 from memfit.train.finetune import windows
 from memfit.train.frozen.learner import FrozenLearner
 from memfit.train.job import run_train
@@ -289,8 +290,25 @@ def test_ranks_of_one_host_divide_the_default_budget_and_threads_and_one_prints_
     assert capsys.readouterr().err.count("plan    2 ranks") == 1 and not Path("out").exists()
 
 
+@pytest.fixture
+def exchange():
+    with closing(Exchange()) as made:
+        yield made
+
+
+def test_a_rank_that_waits_for_a_swap_hears_of_the_others_error(exchange):
+    def work(ranks):
+        with gloo.joined(ranks) as group:
+            if ranks.rank:
+                raise InputError("a bad row")
+            group.all_reduce(np.zeros(MIB, np.float32))
+
+    for error in on_ranks(2, work, exchange=exchange):
+        assert isinstance(error, InputError) and "a bad row" in str(error)
+
+
 @pytest.mark.parametrize(("size", "forked"), [(2, False), (2, True), (3, True)])
-def test_sums_of_any_length_and_no_socket_but_on_the_address_given(size, forked):
+def test_sums_of_any_length_and_no_socket_but_on_the_address_given(size, forked, exchange):
     def listening():
         rows = [line.split() for kind in ("tcp", "tcp6") for line in _lines(f"/proc/net/{kind}")]
         ours = {os.path.realpath(link).rpartition("/")[2] for link in Path("/proc/self/fd").iterdir()}
@@ -306,7 +324,7 @@ def test_sums_of_any_length_and_no_socket_but_on_the_address_given(size, forked)
             return group.gather("é" * ranks.rank), listening() - before
 
     before = listening()
-    for gathered, places in on_ranks(size, work, shared=mmap.mmap(-1, SWAP_BYTES) if forked else None):
+    for gathered, places in on_ranks(size, work, exchange=exchange if forked else None):
         assert gathered == ["é" * rank for rank in range(size)]
         assert {place.partition(":")[0] for place in places} == {"0100007F"}
 

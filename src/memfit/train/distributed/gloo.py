@@ -19,14 +19,15 @@ from numpy.typing import NDArray
 from memfit.errors import MemfitError
 from memfit.job.children import error_as_json, error_from_json
 from memfit.memory.sizes import MIB
-from memfit.train.distributed.process_group import SWAP_BYTES, ProcessGroup, Ranks
+from memfit.train.distributed.exchange import BOX_BYTES
+from memfit.train.distributed.process_group import ProcessGroup, Ranks
 from memfit.train.distributed.rendezvous import connect
 
 SILENT_SECONDS = 60.0
 _BEAT_SECONDS, _FOREVER = 0.5, timedelta(days=20)
 _GLANCE = timedelta(seconds=0.2)  # Python handles signals only between two waits
 _WORKING, _FINISHED, _FAILED = range(3)
-_LARGE_BYTES = MIB
+_LARGE_BYTES, _INBOX_BYTES = MIB, 4 * MIB
 _RESUMES = "run the job again, and it goes on from its last checkpoint"
 
 
@@ -88,41 +89,31 @@ class _Working(_Gloo):
         self._pulse = _Gloo(ranks, pulse)
         self._ending: SimpleQueue[MemfitError | None] = SimpleQueue()
         self._verdict: MemfitError | None = None
-        self._inbox, self._coming = np.empty(SWAP_BYTES, np.uint8), list[Any]()
-        halves = np.split(np.frombuffer(ranks.shared, np.uint8), 2) if ranks.shared else []
-        self._boxes = halves[::-1] if ranks.rank else halves
+        self._inbox, self._coming = np.empty(_INBOX_BYTES, np.uint8), list[Any]()
         self._thread = threading.Thread(target=self._beat, name="memfit pulse", daemon=True)
         self._thread.start()
 
     def expect(self, values: NDArray[Any]) -> None:
-        if self._swaps(values) and not self._boxes:
-            self._coming.append(self._receive(values.reshape(-1)[: SWAP_BYTES // values.itemsize]))
+        if self._swaps(values) and not self.ranks.exchange:
+            self._coming.append(self._receive(values.reshape(-1)[: _INBOX_BYTES // values.itemsize]))
 
     def all_reduce(self, values: NDArray[Any]) -> None:
         if not self._swaps(values):
             super().all_reduce(values)
             return
         # Two ranks just swap their numbers: as many bytes as gloo's ring sends, in 60% of its time.
-        # A signal cannot end these waits, but only gradients are so large, and the ranks are then in step.
-        swap, room = (self._swap_in_memory, self._boxes[0]) if self._boxes else (self._swap, self._inbox)
-        flat, count = values.reshape(-1), room.nbytes // values.itemsize
+        exchange = self.ranks.exchange
+        flat, count = values.reshape(-1), (BOX_BYTES if exchange else _INBOX_BYTES) // values.itemsize
         for own in (flat[start : start + count] for start in range(0, len(flat), count)):
-            own += swap(own)
+            own += exchange.swap(self.rank, own, self.check) if exchange else self._swap(own)
 
     def _swap(self, own: NDArray[Any]) -> NDArray[Any]:
+        """No signal ends these waits, but only gradients are so large, and the ranks are then in step."""
         coming = self._coming.pop() if self._coming else self._receive(own)
         with self._failures():
             self._backend.send([torch.from_numpy(own)], 1 - self.rank, 0).wait(_FOREVER)
             coming.wait(_FOREVER)
         return self._inbox[: own.nbytes].view(own.dtype)
-
-    def _swap_in_memory(self, own: NDArray[Any]) -> NDArray[Any]:
-        """A rank next writes to the box that it last read, which the other has by then no use for."""
-        written, read = (box[: own.nbytes].view(own.dtype) for box in self._boxes)
-        written[:] = own
-        self._swap(np.zeros(1, np.uint8))
-        self._boxes.reverse()
-        return read
 
     def _swaps(self, values: NDArray[Any]) -> bool:
         return self.size == 2 and values.nbytes >= _LARGE_BYTES

@@ -1,7 +1,6 @@
 """The ranks that train one model together, and what they can tell each other."""
 
 import json
-import mmap
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,9 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from memfit.errors import InputError
-from memfit.memory.sizes import MIB
+from memfit.train.distributed.exchange import Exchange
 
-SWAP_BYTES = 4 * MIB  # through which two ranks exchange their gradients
 _TORCHRUN = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
@@ -30,7 +28,7 @@ class Ranks:
     local_rank: int = 0  # among the ranks on this host, which share its memory, cores and disks
     local_size: int = 1
     original: str | None = None  # where the model is, if this rank was given a copy that does not last
-    shared: mmap.mmap | None = None  # SWAP_BYTES that all the ranks map, if one parent forked them
+    exchange: Exchange | None = None  # if one parent forked them
 
 
 def torchrun_ranks() -> Ranks | None:

@@ -6,7 +6,6 @@ Called from Python, that parent is a child process: the caller may have threads,
 import gc
 import importlib
 import json
-import mmap
 import os
 import selectors
 import signal
@@ -36,7 +35,8 @@ from memfit.memory.receipt import Receipt
 from memfit.memory.sizes import MIB, round_up
 from memfit.tables.options import input_list
 from memfit.tables.streams import is_descriptor
-from memfit.train.distributed.process_group import SWAP_BYTES, Ranks
+from memfit.train.distributed.exchange import Exchange
+from memfit.train.distributed.process_group import Ranks
 from memfit.train.distributed.rank import Tree
 from memfit.train.options import TrainOptions
 
@@ -113,8 +113,8 @@ def _supervise(options: TrainOptions, run_rank: RunRank) -> Receipt:
     tree = Tree(budget, size, process_bytes(), _COPIED_BYTES[_kind(options)])
     if tree.part.limit_bytes < _STARTING_BYTES[_kind(options)]:
         size = 2
-    file, shared = _rendezvous_file(size), mmap.mmap(-1, SWAP_BYTES)
-    ranks = Ranks(0, size, "127.0.0.1", file=file, local_size=tree.workers, shared=shared)
+    file, exchange = _rendezvous_file(size), Exchange()
+    ranks = Ranks(0, size, "127.0.0.1", file=file, local_size=tree.workers, exchange=exchange)
     children: dict[int, tuple[int, socket.socket]] = {}  # by rank, until they have been waited for
     try:
         for rank in range(size):
@@ -127,6 +127,7 @@ def _supervise(options: TrainOptions, run_rank: RunRank) -> Receipt:
         return _watch(children)
     finally:
         _end(children)
+        exchange.close()
 
 
 def _live(
