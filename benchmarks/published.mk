@@ -8,7 +8,7 @@ TIMED := minilm bert streaming families zero_shot sparse documents bart finetune
 	$(if $(FLAIR),flair) prepare loader serve sizing forecast covariates spark
 # These measure memory, results and CPU time.
 UNTIMED := integers smallest weights growth reuse_growth cloud conll classifiers plain_loop gigabyte \
-	forecast_memory backtest spark_growth estimates install promises
+	forecast_accuracy forecast_pools backtest spark_growth estimates install promises
 BENCHMARKS ?= $(TIMED) $(UNTIMED)
 
 run_minilm := speed.py --embedders minilm --parts speed memory --rounds 7 --chart $(RESULTS)/memory-and-speed.svg
@@ -36,10 +36,11 @@ run_conll := train.py conll growth
 run_classifiers := train_tasks.py classifier classes
 run_plain_loop := streamed_models.py plain
 run_gigabyte := prepare.py --parts gigabyte
-run_forecast_memory := forecast.py --parts accuracy,pools
+run_forecast_accuracy := forecast.py --parts accuracy
+run_forecast_pools := forecast.py --parts pools
 run_backtest := forecast_groups.py --parts smallest,backtest --points 512
 run_spark_growth := spark.py growth
-run_estimates := estimates.py --parts fixed default checkpoints --held-out
+run_estimates := estimates.py --parts default checkpoints fixed --held-out
 run_promises := promises.py --runs 500 --kills 150
 
 bench: $(BENCHMARKS:%=$(RESULTS)/%.md)
