@@ -279,6 +279,19 @@ def test_a_signal_as_the_command_ends_prints_no_traceback():
     assert (done.returncode, done.stderr) == (-signal.SIGTERM, "")
 
 
+def test_a_signal_during_a_finalizer_still_stops_the_job():
+    program = """
+import signal, time, memfit.cli as c
+class Doomed:
+    def __del__(self):
+        signal.raise_signal(signal.SIGTERM)
+c._run = lambda _: (Doomed() and None, time.sleep(9))
+c.main()
+"""
+    done = subprocess.run([MEMFIT[0], "-c", program], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (1, "memfit: stopped by SIGTERM\n")
+
+
 def smallest_of(receipt):
     return f"{receipt['smallest_budget_bytes']}B"
 

@@ -22,6 +22,7 @@ from memfit.memory.page_cache import dropping_spent_pages
 from memfit.memory.ulimits import require_room_for_imports, tightest_ulimit
 
 _RESUMING = (["predict"], ["forecast"], ["prepare"], ["train"])
+_AGAIN_SECONDS = 0.01
 _POSITIONAL = ("model", "models", "tokenizer", "inputs")
 _STATUSES = ((InputError, 2), (DoesNotFit, 3))
 _STATUS_HELP = (
@@ -140,11 +141,25 @@ def _fail(message: str, status: int) -> NoReturn:
 def _stoppable() -> Iterator[None]:
     """Afterwards nothing would catch `_Stopped`, so a signal simply ends the process."""
     numbers = [one for one in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(one) != signal.SIG_IGN]
+    report = sys.unraisablehook
+
+    def stop_again(lost: "sys.UnraisableHookArgs") -> None:
+        """Python discards what is raised while it runs a finalizer, and the job would go on."""
+        if not isinstance(lost.exc_value, _Stopped):
+            report(lost)
+            return
+        number = signal.Signals[str(lost.exc_value)]
+        signal.signal(signal.SIGALRM, lambda _, frame: _stop(number, frame))
+        signal.setitimer(signal.ITIMER_REAL, _AGAIN_SECONDS)
+
     try:
+        sys.unraisablehook = stop_again
         for number in numbers:
             signal.signal(number, _stop)
         yield
     finally:
+        sys.unraisablehook = report
+        signal.setitimer(signal.ITIMER_REAL, 0)
         for number in numbers:
             signal.signal(number, signal.SIG_DFL)
 
