@@ -12,7 +12,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 import memfit
 from memfit import DoesNotFit, InputError, MemfitError
@@ -52,6 +52,19 @@ def weights(folder):
 
 def found(entities):
     return [(entity["label"], entity["start"], entity["end"]) for entity in entities]
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize("name", ["lstm.state", "standard.mean"])
+def test_a_tagger_whose_scores_are_not_numbers_gives_no_result(here, name):
+    train(epochs=1)
+    tensors = load_file("out/tagger.safetensors")
+    tensors[name].flat[0] = np.nan
+    save_file(tensors, "out/tagger.safetensors")
+    for job in (partial(memfit.predict, output="found.jsonl"), memfit.evaluate):
+        with pytest.raises(MemfitError, match="not a number: check its weights"):
+            job("out", "dev.conll")
+    assert not (here / "found.jsonl").exists()
 
 
 @pytest.mark.parametrize("family", ["bert", "roberta", "albert"])

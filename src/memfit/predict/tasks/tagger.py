@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from memfit.errors import InputError
+from memfit.errors import InputError, MemfitError
 from memfit.memory.buffers import Scratch
 from memfit.memory.sizes import MIB
 from memfit.models import tagger
@@ -106,6 +106,7 @@ class _Tagged:
         self._words: list[str] = []
         self._spans: list[tuple[int, int]] = []
         self._own_from = self._unanswered = 0
+        self._has_nan = False
 
     def sequences(self) -> Iterator[tuple[TokenSequence, Any]]:
         return self._task.word_sequences(self._runs())
@@ -135,6 +136,7 @@ class _Tagged:
 
     def _receive(self, spans: list[tuple[int, int]], tags: Places, shares: Floats) -> None:
         self._unanswered -= 1
+        self._has_nan |= bool(np.isnan(shares).any())
         for (start, end), tag, share in zip(spans, tags.tolist(), shares.tolist(), strict=True):
             self._joiner.add(self._task.tags[tag], share, start, end)
 
@@ -142,4 +144,6 @@ class _Tagged:
         with self._task.lock:
             if self._unanswered:
                 self._task.decoder.flush()
+        if self._has_nan:  # its tags would pass for a text with few entities
+            raise MemfitError("the model gave a score that is not a number: check its weights")
         return self._joiner.result()
