@@ -154,7 +154,7 @@ class TrainOptions(WritingOptions, GoldOptions, DeviceOptions, ModelOptions):
     )
     learning_rate: float | None = option(
         None,
-        real_number(1e-300, 10, "above 0, such as 0.001", "RATE"),
+        real_number(1e-300, 10, "above 0 and up to 10, such as 0.001", "RATE"),
         "the learning rate (default: 0.001; 0.00005 for finetune, 0.002 for a frozen tagger)",
     )
     decay: float | None = option(
