@@ -7,8 +7,8 @@ RESULTS ?= build/bench
 TIMED := minilm bert streaming families zero_shot sparse documents bart finetune lora answers ranks \
 	$(if $(FLAIR),flair) prepare loader serve sizing forecast covariates spark
 # These measure memory, results and CPU time.
-UNTIMED := integers smallest weights growth reuse_growth cloud conll classifiers plain_loop gigabyte \
-	forecast_accuracy forecast_pools backtest spark_growth estimates install promises
+UNTIMED := integers smallest weights reuse_growth cloud conll tagger_growth classifiers plain_loop \
+	gigabyte forecast_accuracy forecast_pools backtest spark_growth estimates install promises
 BENCHMARKS ?= $(TIMED) $(UNTIMED)
 
 run_minilm := speed.py --embedders minilm --parts speed memory --rounds 7 --chart $(RESULTS)/memory-and-speed.svg
@@ -32,7 +32,8 @@ run_covariates := forecast_groups.py --parts makers
 run_spark := spark.py speed --jobs 1 --turns 2
 run_integers := families.py --parts integers entities
 run_reuse_growth := documents.py --parts rows files
-run_conll := train.py conll growth
+run_conll := train.py conll
+run_tagger_growth := train.py growth
 run_classifiers := train_tasks.py classifier classes
 run_plain_loop := streamed_models.py plain
 run_gigabyte := prepare.py --parts gigabyte

@@ -17,11 +17,14 @@ def many_columns(chance, folder):
     names = [f"column {at}" + "x" * chance.choice([0, 0, 60]) for at in range(chance.randint(1000, 4000))]
     count = chance.randint(2_000_000, 12_000_000) // len(names)
     cells = [chance.randbytes(chance.randint(1, 6)).hex() for _ in range(chance.choice([3, 5000]))]
+    suffix = chance.choice(["csv", "csv", "jsonl", "parquet"])
+    if suffix == "jsonl":  # more keys than 2,048 are refused
+        del names[2000:]
     rows = [
         _row(chance, at) | dict(zip(names, chance.choices(cells, k=len(names)), strict=True))
         for at in range(count)
     ]
-    return write_table(folder / f"in.{chance.choice(['csv', 'csv', 'jsonl', 'parquet'])}", rows), count
+    return write_table(folder / f"in.{suffix}", rows), count
 
 
 def many_files(chance, folder):
