@@ -81,7 +81,7 @@ def limited(job, kind, limit_mib):
 
 @pytest.mark.parametrize(
     ("flag", "kind", "limits"),
-    [("-v", resource.RLIMIT_AS, (60, 200, 320)), ("-d", resource.RLIMIT_DATA, (30, 90, 130))],
+    [("-v", resource.RLIMIT_AS, (60, 200, 212, 240, 320)), ("-d", resource.RLIMIT_DATA, (30, 90, 130))],
     ids=["v", "d"],
 )
 def test_a_low_ulimit_is_named_and_the_advised_one_works(zoo, tmp_path, flag, kind, limits):

@@ -8,9 +8,9 @@ from memfit.errors import DoesNotFit
 from memfit.memory.meter import process_bytes
 from memfit.memory.sizes import MIB, format_size
 
-# Each limit, the row of /proc/self/status that it caps, and that row once numpy and the runtime are imported.
+# Each limit, the row of /proc/self/status that it caps, and that row once numpy and Arrow are imported.
 _KINDS: Final = (
-    ("ulimit -v", resource.RLIMIT_AS, "VmSize", 192 * MIB),
+    ("ulimit -v", resource.RLIMIT_AS, "VmSize", 232 * MIB),
     ("ulimit -d", resource.RLIMIT_DATA, "VmData", 80 * MIB),
 )
 # Mapped later and hardly touched: the matrix library's buffer and late imports, and each thread's stack.
