@@ -41,7 +41,7 @@ run_forecast_accuracy := forecast.py --parts accuracy
 run_forecast_pools := forecast.py --parts pools
 run_backtest := forecast_groups.py --parts smallest,backtest --points 512
 run_spark_growth := spark.py growth
-run_estimates := estimates.py --parts default checkpoints fixed --held-out
+run_estimates := estimates.py --parts default checkpoints --held-out
 run_promises := promises.py --runs 500 --kills 150
 
 bench: $(BENCHMARKS:%=$(RESULTS)/%.md)

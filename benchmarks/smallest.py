@@ -40,6 +40,7 @@ def budgets(bench: Bench) -> None:
     for name, task, length in _JOBS:
         model = random_model(bench, _BUILT[name]) if name in _BUILT else name
         flags = ["--task", task, "--max-length", length, *["--labels", "a,b"] * (task == "zero-shot")]
+        bench.predict(model, source, *flags, "--dry-run")  # a first download would need more
         # A refusal names the smallest budget too, and loads nothing.
         _, receipt = bench.predict(model, source, *flags, "--dry-run", "--budget", "1MiB")
         row(name + " \\*" * (name in _BUILT), task, f"{length:,}", mib(receipt["smallest_budget_bytes"]))

@@ -23,7 +23,7 @@ from memfit.runtime.tagger import crf
 from memfit.runtime.tagger.packing import Packing
 from memfit.train import loop
 from memfit.train.distributed import gloo, rendezvous
-from memfit.train.distributed.exchange import Exchange
+from memfit.train.distributed.exchange import SwapBoxes
 from memfit.train.distributed.process_group import Ranks, torchrun_ranks
 from memfit.train.finetune import windows
 from memfit.train.frozen.learner import FrozenLearner
@@ -292,7 +292,7 @@ def test_ranks_of_one_host_divide_the_default_budget_and_threads_and_one_prints_
 
 @pytest.fixture
 def exchange():
-    with closing(Exchange()) as made:
+    with closing(SwapBoxes()) as made:
         yield made
 
 

@@ -18,7 +18,7 @@ BOX_BYTES = 2 * MIB
 _GLANCE_SECONDS = 0.2
 
 
-class Exchange:
+class SwapBoxes:
     """Made before the fork."""
 
     def __init__(self) -> None:

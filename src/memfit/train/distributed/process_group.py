@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from memfit.errors import InputError
-from memfit.train.distributed.exchange import Exchange
+from memfit.train.distributed.exchange import SwapBoxes
 
 _TORCHRUN = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
@@ -28,7 +28,7 @@ class Ranks:
     local_rank: int = 0  # among the ranks on this host, which share its memory, cores and disks
     local_size: int = 1
     original: str | None = None  # where the model is, if this rank was given a copy that does not last
-    exchange: Exchange | None = None  # if one parent forked them
+    exchange: SwapBoxes | None = None  # if one parent forked them
 
 
 def torchrun_ranks() -> Ranks | None:

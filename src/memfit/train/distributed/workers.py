@@ -35,7 +35,7 @@ from memfit.memory.receipt import Receipt
 from memfit.memory.sizes import MIB, round_up
 from memfit.tables.options import input_list
 from memfit.tables.streams import is_descriptor
-from memfit.train.distributed.exchange import Exchange
+from memfit.train.distributed.exchange import SwapBoxes
 from memfit.train.distributed.process_group import Ranks
 from memfit.train.distributed.rank import Tree
 from memfit.train.options import TrainOptions
@@ -113,7 +113,7 @@ def _supervise(options: TrainOptions, run_rank: RunRank) -> Receipt:
     tree = Tree(budget, size, process_bytes(), _COPIED_BYTES[_kind(options)])
     if tree.part.limit_bytes < _STARTING_BYTES[_kind(options)]:
         size = 2
-    file, exchange = _rendezvous_file(size), Exchange()
+    file, exchange = _rendezvous_file(size), SwapBoxes()
     ranks = Ranks(0, size, "127.0.0.1", file=file, local_size=tree.workers, exchange=exchange)
     children: dict[int, tuple[int, socket.socket]] = {}  # by rank, until they have been waited for
     try:
