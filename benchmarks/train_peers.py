@@ -1,6 +1,7 @@
 """The frozen tagger's training words a second, beside Flair's SequenceTagger and on the same vectors.
 
-Flair wants transformers 4, so install it apart and put it on PYTHONPATH; no transformer is used here.
+Flair wants transformers 4, and so huggingface_hub 0 and datasets 4. Install them in a folder of their own,
+with no torch or numpy, and put it on PYTHONPATH. No transformer is used here.
 Each runs on one thread, over the same batches, in turns. The times are the thread's CPU time.
 """
 
